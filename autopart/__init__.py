@@ -1,0 +1,42 @@
+"""Split an unmodified PyTorch model into the fastest pipeline that fits your devices."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from autopart.api import partition, plan, profile, verify
+    from autopart.errors import AutopartError, AutopartWarning
+    from autopart.models.empty import without_weights
+    from autopart.runtime.pipeline import Pipeline
+    from autopart.runtime.single import load
+
+__all__ = [
+    "AutopartError",
+    "AutopartWarning",
+    "Pipeline",
+    "load",
+    "partition",
+    "plan",
+    "profile",
+    "verify",
+    "without_weights",
+]
+
+# Imported on first use, so that the command line starts without torch.
+_HOMES = {
+    **dict.fromkeys(("partition", "plan", "profile", "verify"), "api"),
+    **dict.fromkeys(("AutopartError", "AutopartWarning"), "errors"),
+    "Pipeline": "runtime.pipeline",
+    "load": "runtime.single",
+    "without_weights": "models.empty",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autopart' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"autopart.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

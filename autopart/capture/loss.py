@@ -1,0 +1,311 @@
+"""Rewriting a variant so that its microbatches add up to the whole batch.
+
+Whatever is counted over the inputs, such as the labels that are not ignored, becomes a *total*: it
+is taken once over the whole batch and handed to each microbatch. A mean then becomes this
+microbatch's sum over that total, and the loss of a step is the plain sum of its microbatches'.
+"""
+
+import enum
+
+from msgspec.structs import replace
+
+from autopart.capture.dependence import mark_local
+from autopart.capture.draft import Draft, map_atoms, with_inputs
+from autopart.capture.rows import Rows, has_rows, uses_row_count
+from autopart.schema.graph import TOTAL, Argument, Atom, Expression, Op, Ref, TorchName, Value
+from autopart.schema.sizes import BATCH, UNKNOWN
+
+_NONE, _MEAN, _SUM = range(3)  # ATen's codes for `reduction`
+_CLASSIFYING = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d")
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "truediv", "pow")
+_LINEAR = {
+    *("sum", "mean", "neg", "clone", "detach", "contiguous", "select", "slice", "expand"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+}
+
+
+class Parts(enum.Enum):
+    """How the microbatches' versions of a value without rows give the whole batch's."""
+
+    SUMMED = enum.auto()
+    AVERAGED = enum.auto()  # weighted by rows
+
+
+def split_over_microbatches(draft: Draft) -> None:
+    if BATCH in draft.sizes:
+        _MeanSplitter(draft).run()
+        mark_local(draft)
+        _take_totals(draft)
+        _Combiner(draft).run()
+        draft.remove_dead_ops()
+    mark_local(draft)
+
+
+class _MeanSplitter:
+    """Turns each mean whose count depends on the data into a sum and a count."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._producer = {value: op for op in draft.ops for value in op.outputs}
+
+    def run(self) -> None:
+        draft = self._draft
+        ops, draft.ops = draft.ops, []
+        for op in ops:
+            self._call = op.call
+            count = self._count(op)
+            if count is None:
+                draft.ops.append(op)
+                continue
+            result = draft.values[op.outputs[0]]
+            total = self._sum(op, result)
+            division = Op("aten.div.Tensor", {"self": total, "other": count}, op.outputs, op.call)
+            if draft.values[total.value].dtype != result.dtype:
+                wide = draft.emit(
+                    division.target, _scalar("float32"), op.call, **division.arguments
+                )
+                arguments: dict[str, Argument] = {"self": wide, "dtype": TorchName(result.dtype)}
+                division = Op("aten.to.dtype", arguments, op.outputs, op.call)
+            draft.ops.append(division)
+
+    def _emit(self, target: str, result: Value, /, **arguments: Argument) -> Ref:
+        return self._draft.emit(f"aten.{target}", result, self._call, **arguments)
+
+    def _sum(self, op: Op, result: Value) -> Ref:
+        if op.name == "mean":
+            terms = op.arguments["self"]
+        elif result.dtype != "float16" or op.name not in _CLASSIFYING:
+            summed = op.arguments | {"reduction": _SUM}
+            return self._draft.emit(op.target, replace(result, name="loss_sum"), op.call, **summed)
+        else:
+            each = Value("", result.dtype, self._draft.shape(op.arguments["target"]))
+            terms = self._draft.emit(
+                op.target, each, op.call, **op.arguments | {"reduction": _NONE}
+            )
+        # A sum of many losses overflows float16 where their mean does not.
+        dtype = "float32" if result.dtype == "float16" else result.dtype
+        return self._emit(
+            "sum.default", _scalar(dtype, "loss_sum"), self=terms, dtype=TorchName(dtype)
+        )
+
+    def _count(self, op: Op) -> Ref | None:
+        draft, arguments = self._draft, op.arguments
+        is_mean = op.name == "mean" or arguments.get("reduction") == _MEAN
+        if not is_mean or len(op.outputs) != 1 or draft.values[op.outputs[0]].shape != ():
+            return None
+        labels = arguments.get("target")
+        if op.name in _CLASSIFYING and isinstance(labels, Ref):
+            described = draft.values[labels.value]
+            if "int" in described.dtype:
+                has_some = any(map(has_rows, described.shape or ()))
+                return self._count_labels(op, labels, described.shape) if has_some else None
+        operand = next(iter(arguments.values()))
+        elementwise = op.name == "mean" or draft.shape(labels) == draft.shape(operand)
+        if UNKNOWN in draft.shape(operand) and elementwise and op.name not in _CLASSIFYING:
+            return self._count_selected(operand)
+        return None
+
+    def _count_labels(self, op: Op, labels: Ref, shape: tuple[int | str, ...] | None) -> Ref:
+        ignored, weights = op.arguments["ignore_index"], op.arguments["weight"]
+        kept = self._emit("ne.Scalar", Value("", "bool", shape), self=labels, other=ignored)
+        dtype = "int64"
+        if isinstance(weights, Ref):
+            dtype = self._draft.values[weights.value].dtype
+            safe = self._emit("mul.Tensor", Value("", "int64", shape), self=labels, other=kept)
+            each = self._emit(
+                "index.Tensor", Value("", dtype, shape), self=weights, indices=(safe,)
+            )
+            kept = self._emit("mul.Tensor", Value("", dtype, shape), self=each, other=kept)
+        return self._emit("sum.default", _scalar(dtype, "label_count"), self=kept)
+
+    def _count_selected(self, operand: Argument) -> Ref | None:
+        """Count the elements of something like `errors[mask]` from the mask."""
+        draft, shape = self._draft, self._draft.shape(operand)
+        if not isinstance(operand, Ref) or shape.count(UNKNOWN) > 1:
+            return None
+        op = self._producer[operand.value]
+        while selected := [v for v in op.inputs() if UNKNOWN in draft.shape(Ref(v))]:
+            if draft.shape(Ref(selected[0])).count(UNKNOWN) > 1 or op.name in (
+                "index",
+                "cat",
+                "slice",
+            ):
+                return None
+            op = self._producer[selected[0]]
+            if op.name in ("view", "reshape", "flatten", "repeat", "masked_select"):
+                break
+        masks = [v for v in op.inputs() if draft.values[v].dtype == "bool"]
+        whole = op.name == "index" or draft.shape(op.arguments.get("self")) == draft.shape(
+            op.arguments.get("mask")
+        )
+        if op.name not in ("index", "masked_select") or len(masks) != 1 or not whole:
+            return None
+        count = self._emit("sum.default", _scalar("int64", "count"), self=Ref(masks[0]))
+        for size in shape:
+            if size != UNKNOWN:
+                factor = size if isinstance(size, int) else Expression(size)
+                count = self._emit(
+                    "mul.Tensor", _scalar("int64", "count"), self=count, other=factor
+                )
+        return count
+
+
+def _scalar(dtype: str, name: str = "") -> Value:
+    return Value(name, dtype, ())
+
+
+def _take_totals(draft: Draft) -> None:
+    """Take over the whole batch whatever is counted from the inputs and then used by the rows."""
+    rows = Rows(draft)
+    counted: set[int] = set()
+    totals: dict[Atom, Ref] = {}
+
+    def total(atom: Atom, call: int) -> Atom:
+        if isinstance(atom, Ref) and atom.value in counted:
+            result = replace(draft.values[atom.value], view_of=None)
+        elif isinstance(atom, Expression) and has_rows(atom.text):
+            result = Value("total_rows" if atom.text == BATCH else "total_size", "int", None)
+        else:
+            return atom
+        if atom not in totals:
+            totals[atom] = draft.emit(
+                TOTAL, replace(result, name=result.name or "total"), call, of=atom
+            )
+        return totals[atom]
+
+    ops, draft.ops = draft.ops, []
+    for op in ops:
+        rows.visit(op)
+        has_none = not any(value in rows.axes for value in op.outputs)
+        arithmetic = op.name.rstrip("_") in _ARITHMETIC
+        counts_rows = arithmetic and any(map(uses_row_count, op.arguments.values()))
+        if op.scope == "local" and has_none:
+            if rows.reduces(op) or counts_rows or counted.intersection(op.inputs()):
+                counted.update(op.outputs)
+        else:
+            op = map_atoms(
+                op,
+                lambda atom, op=op, sizes_too=arithmetic: (  # type: ignore[misc]
+                    total(atom, op.call) if sizes_too or isinstance(atom, Ref) else atom
+                ),
+            )
+            if op.writes and op.writes[0] in counted:
+                op = replace(op, writes=(totals[Ref(op.writes[0])].value,))
+        draft.ops.append(op)
+    if draft.loss in counted:
+        draft.loss = None  # it depends on no parameter
+
+
+class _Combiner:
+    """Finds how each reduction over rows combines, and scales the loss's terms to add up."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self._rows = Rows(draft)
+        self._parts: dict[int, Parts] = {}
+        self._share: Ref | None = None
+
+    def run(self) -> None:
+        draft = self._draft
+        ops, draft.ops = draft.ops, []
+        totals_only = self._feeding_only_totals(ops)
+        for op in ops:
+            mixes = self._rows.visit(op)
+            partial = [value for value in op.inputs() if value in self._parts]
+            keeps_rows = any(value in self._rows.axes for value in op.outputs)
+            parts = None
+            if op.target == TOTAL or totals_only.issuperset(op.outputs or [-1]):
+                mixes = False
+            elif keeps_rows or any(draft.root(value) in draft.state for value in op.writes):
+                mixes |= bool(partial) or self._rows.reduces(op)
+            elif partial or self._rows.reduces(op):
+                if partial and not self._rows.reduces(op):
+                    op, parts = self._combine(op, partial)
+                elif not partial:
+                    parts = self._reduce(op)
+                mixes = parts is None
+                # The best that can be done for a coupled term is what gradient accumulation does.
+                self._parts |= dict.fromkeys(op.outputs, parts or Parts.AVERAGED)
+            # A statistic that is only returned needs no warning: `predict` then splits nothing.
+            if mixes and (keeps_rows or op.writes or self._matters(ops, op)):
+                draft.coupled.append(draft.calls[op.call].path)
+            draft.ops.append(op)
+        draft.coupled = list(dict.fromkeys(draft.coupled))
+
+        if draft.loss is not None and self._parts.get(draft.loss) != Parts.SUMMED:
+            scaled = self._summed(Ref(draft.loss), 0)
+            draft.rename_results({draft.loss: scaled.value})
+        for value in draft.output.values():
+            found = self._rows.axes.get(value)
+            if found and found.repeats == 1 and draft.values[value].has_known_shape:
+                draft.row_axes[value] = found.axis
+
+    def _feeding_only_totals(self, ops: list[Op]) -> set[int]:
+        used = set(self._draft.results())
+        for op in reversed(ops):
+            if op.target != TOTAL and (op.scope != "local" or used.intersection(op.outputs)):
+                used.update(op.inputs())
+        return {value for op in ops if op.scope == "local" for value in op.outputs} - used
+
+    def _matters(self, ops: list[Op], source: Op) -> bool:
+        reached = set(source.outputs)
+        for op in ops:
+            if reached.intersection(op.inputs()):
+                reached.update(op.outputs)
+        return self._draft.loss in reached
+
+    def _reduce(self, op: Op) -> Parts | None:
+        reduction = op.arguments.get("reduction")
+        if op.name == "sum" or reduction == _SUM or op.name in ("dot", "mm", "matmul", "mv"):
+            return Parts.SUMMED
+        known = all(self._draft.values[value].has_known_shape for value in op.inputs())
+        return Parts.AVERAGED if known and (op.name == "mean" or reduction == _MEAN) else None
+
+    def _combine(self, op: Op, partial: list[int]) -> tuple[Op, Parts | None]:
+        """Return an op on partial values, rewritten to combine them like with like."""
+        name, first = op.name.rstrip("_"), self._parts[partial[0]]
+        operands = [op.arguments.get("self"), op.arguments.get("other")]
+        is_partial = [isinstance(item, Ref) and item.value in self._parts for item in operands]
+        if name in _LINEAR or (name == "to" and "float" in self._draft.values[op.outputs[0]].dtype):
+            return op, first
+        if name == "mul" and is_partial.count(True) == 1:
+            return op, first
+        if name == "div" and is_partial == [True, False] and not op.arguments.get("rounding_mode"):
+            return op, first
+        if name not in ("add", "sub", "rsub", "stack", "cat"):
+            return op, None
+        if all(self._parts[value] == Parts.AVERAGED for value in partial):
+            return op, Parts.AVERAGED  # a constant is its own average
+        renamed = {
+            value: self._summed(Ref(value), op.call).value
+            for value in op.inputs()
+            if self._parts.get(value) != Parts.SUMMED
+        }
+        op = with_inputs(op, lambda value: renamed.get(value, value))
+        constant = op.arguments.get("other")
+        if isinstance(constant, int | float | Expression):
+            number = Value("", "float", None)
+            factors = {"0": constant, "1": self._share_of_rows(op.call)}
+            scaled = self._draft.emit("operator.mul", number, op.call, **factors)
+            op = replace(op, arguments=op.arguments | {"other": scaled})
+        return op, Parts.SUMMED
+
+    def _summed(self, averaged: Ref, call: int) -> Ref:
+        share = self._share_of_rows(call)
+        result = replace(self._draft.values[averaged.value], view_of=None)
+        if result.shape is None:
+            factors = {"0": averaged, "1": share}
+            return self._draft.emit("operator.mul", replace(result, dtype="float"), call, **factors)
+        if "float" not in result.dtype:
+            result = replace(result, dtype="float32")
+        return self._draft.emit("aten.mul.Tensor", result, call, self=averaged, other=share)
+
+    def _share_of_rows(self, call: int) -> Ref:
+        if self._share is None:
+            draft, rows = self._draft, Expression(BATCH)
+            total = draft.emit(TOTAL, Value("total_rows", "int", None), call, of=rows)
+            operands: dict[str, Argument] = {"0": rows, "1": total}
+            self._share = draft.emit(
+                "operator.truediv", Value("share", "float", None), call, **operands
+            )
+        return self._share

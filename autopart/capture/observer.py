@@ -1,0 +1,129 @@
+"""What an exported graph leaves out: module calls, variable names, views and branches on sizes."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+
+from autopart.common import internals
+from autopart.common.names import is_within
+
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_TORCH_LAYERS = str(Path(nn.__file__).parent)
+_NOTE = "autopart"
+
+
+@dataclasses.dataclass
+class Note:
+    """What is known of one node."""
+
+    call: int = 0
+    viewed: list[int | None] = dataclasses.field(default_factory=list)
+    grad_enabled: bool = True
+    autocast: bool = False
+    name: str = ""
+    passed_as: dict[int, str] = dataclasses.field(default_factory=dict)  # by call
+
+
+def is_model_code(filename: str) -> bool:
+    return not filename.startswith((*(library + "/" for library in _LIBRARIES), "<"))
+
+
+class Observer:
+    def __init__(self, model: nn.Module) -> None:
+        self.calls: list[tuple[str, int | None]] = [("", None)]
+        self.conditions: list[tuple[Any, bool]] = []
+        self.stack = [0]
+        self._model = model
+        self._notes: list[Note] = []
+        self._watcher = internals.OpWatcher(self._on_op)
+        self._paths: dict[nn.Module, list[str]] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            self._paths.setdefault(module, []).append(path)
+
+    @property
+    def current_path(self) -> str:
+        return self.calls[self.stack[-1]][0]
+
+    def note(self, node: fx.Node) -> Note:
+        # Export rebuilds its graph, and carries over only the "custom" part of a node's metadata.
+        custom = node.meta.get("custom") or {}
+        if _NOTE not in custom:
+            custom = node.meta["custom"] = custom | {_NOTE: len(self._notes)}
+            self._notes.append(Note(call=self.stack[-1]))
+        return self._notes[custom[_NOTE]]
+
+    @contextlib.contextmanager
+    def observing(self) -> Iterator[None]:
+        decide = torch.SymBool.__bool__
+
+        def decide_and_record(condition: torch.SymBool) -> bool:
+            outcome = decide(condition)
+            # Export takes every size to be 2 or more, so it keeps no guard for `if length == 1`.
+            filename = sys._getframe(1).f_code.co_filename
+            if not self._watcher.inside_op and is_model_code(filename):
+                self.conditions.append((internals.expression_of(condition), outcome))
+            return outcome
+
+        with contextlib.ExitStack() as stack:
+            for module in self._paths.keys() - {self._model}:
+                enter = module.register_forward_pre_hook(
+                    self._enter, prepend=True, with_kwargs=True
+                )
+                stack.enter_context(enter)
+                stack.enter_context(module.register_forward_hook(self._leave))
+            stack.enter_context(self._watcher.watching())
+            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide_and_record))
+            yield
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        here = self.current_path
+        below = [path for path in self._paths[module] if path != here and is_within(path, here)]
+        if not below:
+            # A module reached by some other route than its parent: its ops count as the caller's.
+            self.stack.append(self.stack[-1])
+            return
+        self.calls.append((min(below, key=lambda path: path.count(".")), self.stack[-1]))
+        self.stack.append(len(self.calls) - 1)
+        self._name_variables(internals.tensors_in((args, kwargs)))
+        formals = inspect.signature(module.forward).parameters.values()
+        names = [formal.name for formal in formals if formal.kind == formal.POSITIONAL_OR_KEYWORD]
+        for name, argument in (dict(zip(names, args, strict=False)) | kwargs).items():
+            if isinstance(argument, Tensor) and (node := self._watcher.node_of(argument)):
+                self.note(node).passed_as.setdefault(self.stack[-1], name)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.stack.pop()
+
+    def _on_op(self, node: fx.Node, operands: list[Tensor], viewed: list[int | None]) -> None:
+        note = self.note(node)
+        note.viewed = viewed
+        note.grad_enabled = torch.is_grad_enabled()
+        note.autocast = torch.is_autocast_enabled("cpu")
+        self._name_variables(operands)
+
+    def _name_variables(self, tensors: list[Tensor]) -> None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame and not is_model_code(frame.f_code.co_filename):
+            if (
+                frame.f_code.co_filename.startswith(_TORCH_LAYERS)
+                and "forward" in frame.f_code.co_name
+            ):
+                break
+            frame = frame.f_back
+        if frame is None:
+            return
+        variables = {id(held): name for name, held in reversed(dict(frame.f_locals).items())}
+        for tensor in tensors:
+            if id(tensor) in variables and (node := self._watcher.node_of(tensor)):
+                note = self.note(node)
+                if not note.name and variables[id(tensor)] != "input":
+                    note.name = variables[id(tensor)]

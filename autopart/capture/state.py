@@ -1,0 +1,88 @@
+"""The tensors that a model owns, and the stand-ins and modes that it is traced with."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopart.common import internals
+from autopart.common.names import dtype_name
+from autopart.errors import CaptureError
+from autopart.schema.interface import StateTensor
+
+
+def state_of(model: nn.Module) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
+    """Return each distinct parameter and buffer, and all their names in `state_dict` order."""
+    found: dict[int, tuple[list[str], Any, Tensor]] = {}
+    paths = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        parameters, buffers = internals.own_tensors(module)
+        for name, tensor in (parameters | buffers).items():
+            if tensor is None:
+                continue
+            saved = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
+            kind = "parameter" if name in parameters else saved
+            paths.append(f"{path}.{name}" if path else name)
+            found.setdefault(id(tensor), ([], kind, tensor))[0].append(paths[-1])
+            _check_plain(paths[-1], tensor)
+    state = [
+        (StateTensor(tuple(names), kind, dtype_name(t.dtype), tuple(t.shape), t.requires_grad), t)
+        for names, kind, t in found.values()
+    ]
+    return state, paths
+
+
+def _check_plain(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise CaptureError(f"{name} has no shape yet. Run the model once before partitioning it.")
+    if internals.has_backward_hooks(tensor):
+        raise CaptureError(
+            f"{name} has a gradient hook, which stage files cannot carry. "
+            "Register it on the pipeline's parameter instead."
+        )
+
+
+@contextlib.contextmanager
+def on_fake_tensors(model: nn.Module) -> Iterator[None]:
+    """Stand in for the model's tensors, so that tracing neither needs nor changes their data."""
+    mode = internals.FakeTensorMode()
+    stand_ins: dict[int, Tensor] = {}
+    originals = [
+        (tensors, dict(tensors))
+        for module in model.modules()
+        for tensors in internals.own_tensors(module)
+    ]
+    try:
+        for tensors, before in originals:
+            for name, tensor in before.items():
+                if tensor is not None and id(tensor) not in stand_ins:
+                    with mode:
+                        fake = torch.empty_strided(
+                            tensor.shape, tensor.stride(), dtype=tensor.dtype
+                        )
+                        if isinstance(tensor, nn.Parameter):
+                            fake = nn.Parameter(fake, tensor.requires_grad)
+                    stand_ins[id(tensor)] = fake
+                tensors[name] = stand_ins.get(id(tensor))
+        yield
+    finally:
+        for tensors, before in originals:
+            tensors.clear()
+            tensors.update(before)
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Switch modes. Submodules that were set apart, such as frozen norms, stay as they were."""
+    before = {module: module.training for module in model.modules()}
+    try:
+        if model.training != training:
+            model.train(training)
+        yield
+    finally:
+        if model.training != before[model]:
+            model.train(before[model])
+        for module, was_training in before.items():
+            module.training = was_training

@@ -1,0 +1,178 @@
+"""Writing a bundle: all of it or nothing, and never over someone's work."""
+
+import collections
+import os
+import shutil
+import subprocess
+import uuid
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from autopart.codegen.conditions import Flags
+from autopart.codegen.division import divide
+from autopart.codegen.pipeline_file import pipeline_source, result_names
+from autopart.codegen.stage_file import Unit, stage_docstring
+from autopart.errors import AutopartWarning, FileError
+from autopart.schema import files, manifest
+from autopart.schema.graph import Graph
+from autopart.schema.manifest import Manifest
+from autopart.schema.plan import Plan
+from autopart.schema.profile import Profile
+from autopart.schema.source import Source
+
+_TOTALS_DOCSTRING = """What is counted over the whole batch, before it is split into microbatches.
+
+Each mean in the loss divides by one of these, so the microbatches' losses add up to the batch's."""
+_DATA_FILES = (
+    manifest.MANIFEST_FILE,
+    manifest.PLAN_FILE,
+    manifest.PROFILE_FILE,
+    manifest.CONSTANTS_FILE,
+)
+
+
+def check_destination(folder: Path, force: bool) -> None:
+    """Raise unless writing a bundle there would lose nothing."""
+    for parent in (folder, *folder.parents):
+        if parent.exists() and not parent.is_dir():
+            raise FileError(f"{parent} is a file. Give a folder for the bundle.")
+    present = (
+        {p.name for p in folder.iterdir()} - {"__pycache__", ".ruff_cache"}
+        if folder.exists()
+        else set()
+    )
+    written: dict[str, str] = {}
+    if manifest.MANIFEST_FILE in present:
+        try:
+            written = files.read(Manifest, folder / manifest.MANIFEST_FILE).files
+        except FileError as error:
+            if not force:
+                raise FileError(
+                    f"{folder} holds a damaged bundle. Use --force to replace it."
+                ) from error
+            patterns = ("stage_*.py", manifest.PIPELINE_FILE, manifest.TOTALS_FILE)
+            written = {path.name: "" for pattern in patterns for path in folder.glob(pattern)}
+        present -= {*_DATA_FILES, *written}
+    if present:
+        raise FileError(
+            f"{folder} holds other files, such as {min(present)}. Move them, or give another folder."
+        )
+    edited = [
+        n for n, was in written.items() if (folder / n).exists() and _fingerprint(folder / n) != was
+    ]
+    if edited and not force:
+        raise FileError(
+            f"{folder / edited[0]} has been edited. Give another folder, or --force to overwrite it."
+        )
+
+
+def write_bundle(
+    folder: Path,
+    graph: Graph,
+    constants: Mapping[str, Tensor],
+    profile: Profile,
+    plan: Plan,
+    source: Source,
+    checkpoint_prefix: str = "",
+    force: bool = False,
+) -> None:
+    flags = Flags(graph)
+    counting, shares = divide(graph, plan)
+    totals = Unit(graph, flags, counting, "Totals")
+    stages = [Unit(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)]
+    readers = collections.defaultdict(list)
+    for index, stage in enumerate(stages):
+        for need in stage.arguments.values():
+            if isinstance(need, int) and need not in graph.inputs:
+                readers[need].append(index)
+
+    sources = {
+        manifest.stage_file(index): stage.source(stage_docstring(plan, stages, index, readers))
+        for index, stage in enumerate(stages)
+    }
+    sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
+    if totals.results:
+        sources[manifest.TOTALS_FILE] = totals.source(_TOTALS_DOCSTRING)
+    for library in sorted({library for stage in stages for library in stage.libraries}):
+        message = f"The stage files are not standalone: they import {library} for a custom op."
+        warnings.warn(message, AutopartWarning, stacklevel=2)
+
+    check_destination(folder, force)
+    folder = folder.resolve()
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    try:
+        draft.mkdir(parents=True)
+        for name, text in sources.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        _format(draft)
+        if constants:
+            stored = {name: tensor.contiguous().clone() for name, tensor in constants.items()}
+            save_file(stored, draft / manifest.CONSTANTS_FILE)
+            shutil.copymode(draft / manifest.PIPELINE_FILE, draft / manifest.CONSTANTS_FILE)
+        described = Manifest(
+            source=source,
+            source_from_bundle=_relative(source.location, folder)
+            if source.kind in ("folder", "function")
+            else "",
+            weights_from_bundle=_relative(source.weights, folder),
+            checkpoint_prefix=checkpoint_prefix,
+            graph=plan.graph,
+            layout=plan.layout,
+            interface=graph.interface,
+            flags=flags.sets,
+            result_names=result_names(graph),
+            written=tuple(value for value, weight in profile.weights.items() if weight.written),
+            totals=totals.ports({}),
+            stages=tuple(stage.ports(readers) for stage in stages),
+            files={name: _fingerprint(draft / name) for name in sources},
+        )
+        files.write(described, draft / manifest.MANIFEST_FILE)
+        files.write(plan, draft / manifest.PLAN_FILE)
+        files.write(profile, draft / manifest.PROFILE_FILE)
+        _swap(draft, folder)
+    except OSError as error:
+        raise FileError(f"Cannot write {folder}: {error.strerror}.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _swap(draft: Path, folder: Path) -> None:
+    old = draft.with_name(draft.name + ".old")
+    if folder.exists():
+        folder.rename(old)
+    try:
+        draft.rename(folder)
+    finally:
+        if not folder.exists() and old.exists():
+            old.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _format(folder: Path) -> None:
+    from ruff.__main__ import find_ruff_bin
+
+    command = [
+        find_ruff_bin(),
+        "format",
+        "--isolated",
+        "--no-cache",
+        "--quiet",
+        *folder.glob("*.py"),
+    ]
+    subprocess.run(command, check=True, timeout=120)
+
+
+def _fingerprint(path: Path) -> str:
+    return files.digest(path.read_bytes().replace(b"\r\n", b"\n"))
+
+
+def _relative(path: str, folder: Path) -> str:
+    return (
+        Path(os.path.relpath(Path(path).resolve(), folder)).as_posix()
+        if path and Path(path).exists()
+        else ""
+    )

@@ -1,0 +1,86 @@
+"""Pieces of Python source that know when they need parentheses."""
+
+import ast
+import dataclasses
+import enum
+import json
+
+from autopart.common.names import is_identifier
+
+
+class Binding(enum.IntEnum):
+    """How tightly an expression holds together."""
+
+    CONDITIONAL = enum.auto()
+    COMPARISON = enum.auto()
+    OR = enum.auto()
+    XOR = enum.auto()
+    AND = enum.auto()
+    SUM = enum.auto()
+    PRODUCT = enum.auto()
+    UNARY = enum.auto()
+    POWER = enum.auto()
+    ATOM = enum.auto()
+
+
+OPERATORS = {
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), Binding.COMPARISON),
+    "|": Binding.OR,
+    "^": Binding.XOR,
+    "&": Binding.AND,
+    "**": Binding.POWER,
+    **dict.fromkeys(("+", "-"), Binding.SUM),
+    **dict.fromkeys(("*", "/", "//", "%", "@"), Binding.PRODUCT),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    text: str
+    binding: Binding = Binding.ATOM
+    # For `base[a, b]`, its parts, so that further slicing can join the same brackets.
+    subscript: tuple["Code", tuple[str, ...]] | None = None
+
+    def __str__(self) -> str:
+        return self.text
+
+    def operand(self, least: int = Binding.ATOM) -> str:
+        return self.text if self.binding >= least else f"({self.text})"
+
+
+def binary(left: Code, symbol: str, right: Code) -> Code:
+    binding = OPERATORS[symbol]
+    chains = binding not in (Binding.COMPARISON, Binding.POWER)
+    return Code(
+        f"{left.operand(binding + (not chains))} {symbol} {right.operand(binding + 1)}", binding
+    )
+
+
+def parsed(text: str) -> Code:
+    node = ast.parse(text, mode="eval").body
+    if isinstance(node, ast.BinOp):
+        binding = Binding.SUM if isinstance(node.op, ast.Add | ast.Sub) else Binding.PRODUCT
+    elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        binding = Binding.UNARY
+    else:
+        is_atom = isinstance(node, ast.Name | ast.Constant | ast.Call | ast.Attribute)
+        binding = Binding.ATOM if is_atom else Binding.CONDITIONAL
+    return Code(ast.unparse(node), binding)
+
+
+def quoted(text: str) -> str:
+    """Return a string literal, whatever the text holds."""
+    return json.dumps(text) if text.isascii() else ascii(text)
+
+
+def attribute(owner: str, name: str) -> str:
+    return f"{owner}.{name}" if is_identifier(name) else f"getattr({owner}, {quoted(name)})"
+
+
+def prose(text: str) -> str:
+    """Make a model's own text harmless inside a docstring."""
+    return "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "_" for c in text)
+
+
+def indented(lines: list[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]

@@ -1,0 +1,57 @@
+"""Saying in code which variants something applies to."""
+
+import itertools
+from collections.abc import Callable
+
+from autopart.common.names import unique
+from autopart.schema.graph import Graph
+from autopart.schema.interface import VariantSet
+
+TRAINING = "training"
+
+
+class Flags:
+    """The facts that tell variants apart: the mode, and which optional inputs are given."""
+
+    def __init__(self, graph: Graph) -> None:
+        variants = graph.interface.variants
+        self.everything = (1 << len(variants)) - 1
+        self.sets = {TRAINING: sum(v.training << index for index, v in enumerate(variants))}
+        self.inputs: dict[str, int] = {}  # the value behind each flag that stands for an input
+        self.given: dict[int, VariantSet] = {}
+        taken = {*graph.inputs.values(), *graph.interface.sizes}
+        for value, name in graph.inputs.items():
+            given = [any(item.name == name for item in variant.inputs) for variant in variants]
+            self.given[value] = sum(is_given << index for index, is_given in enumerate(given))
+            if not all(given):
+                flag = unique(f"has_{name}", taken)
+                self.sets[flag], self.inputs[flag] = self.given[value], value
+        # Calls that differ only in an argument that is no tensor each get a flag of their own.
+        for index, variant in enumerate(variants):
+            if any(self._facts(earlier) == self._facts(index) for earlier in range(index)):
+                alike = sum((v.constants == variant.constants) << i for i, v in enumerate(variants))
+                self.sets[unique("other_call", {*taken, *self.sets})] = alike
+
+    def _facts(self, variant: int) -> list[int]:
+        return [members >> variant & 1 for members in self.sets.values()]
+
+    def condition(
+        self, wanted: VariantSet, among: VariantSet, spell: Callable[[str, bool], str]
+    ) -> str:
+        """Return the shortest test that picks `wanted` out of `among`."""
+        literals = [(flag, sense) for flag in self.sets for sense in (True, False)]
+        terms, left = [], wanted & among
+        while left:
+            best: tuple[int, tuple[tuple[str, bool], ...]] = (0, ())
+            for size in range(1, len(self.sets) + 1):
+                for term in itertools.combinations(literals, size):
+                    picked = among
+                    for flag, sense in term:
+                        picked &= self.sets[flag] if sense else ~self.sets[flag]
+                    if not picked & ~wanted and (picked & left).bit_count() > best[0].bit_count():
+                        best = (picked & left, term)
+                if best[0]:
+                    break
+            terms.append(" and ".join(spell(flag, sense) for flag, sense in best[1]))
+            left &= ~best[0]
+        return " or ".join(terms)

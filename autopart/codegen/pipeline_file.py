@@ -1,0 +1,141 @@
+"""The source of pipeline.py, which calls the stages in order."""
+
+from collections.abc import Sequence
+
+from autopart.codegen.code import indented, prose, quoted
+from autopart.codegen.conditions import TRAINING, Flags
+from autopart.codegen.functions import DEVICE
+from autopart.codegen.stage_file import Unit
+from autopart.common.names import identifier, unique
+from autopart.schema.graph import Graph
+from autopart.schema.manifest import stage_file
+
+_LOAD_WEIGHTS = '''
+def load_weights(self, tensors: dict[str, Tensor]) -> None:
+    """Take the model's state dict, together with constants.safetensors if there is one."""
+    for stage in self.children():
+        for name, tensor in (*stage.named_parameters(), *stage.named_buffers()):
+            tensor.data = tensors[name].to(tensor)
+'''
+
+
+def result_names(graph: Graph) -> dict[int, str]:
+    """Return the key under which `forward` returns each of the model's results."""
+    names: dict[int, str] = {}
+    for value in graph.results():
+        names[value] = unique(identifier(graph.values[value].name), names.values())
+    return names
+
+
+def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Unit]) -> str:
+    units = {f"stage_{index}": unit for index, unit in enumerate(stages)}
+    imports = [f"from {stage_file(i)[:-3]} import Stage{i}" for i in range(len(stages))]
+    setup = [f"self.stage_{index} = Stage{index}()" for index in range(len(stages))]
+    if totals.results:
+        units = {"totals": totals} | units
+        imports.append("from totals import Totals")
+        setup.insert(0, "self.totals = Totals()")
+    methods = [
+        "def __init__(self) -> None:",
+        *indented(["super().__init__()", *setup, *_ties(units)]),
+        "",
+        *_forward(totals.graph, flags, units),
+        *_LOAD_WEIGHTS.splitlines(),
+    ]
+    return "\n".join(
+        [
+            f'"""The stages of {prose(model)} in one process, in the order that the data takes."""',
+            "",
+            *sorted(imports),
+            "from torch import Tensor, nn",
+            "\n\nclass Pipeline(nn.Module):",
+            *indented(methods),
+            "",
+        ]
+    )
+
+
+def _ties(units: dict[str, Unit]) -> list[str]:
+    first: dict[int, str] = {}
+    lines = []
+    for owner, unit in units.items():
+        for name, value in unit.ports({}).state.items():
+            if unit.graph.interface.state[value].kind != "parameter":
+                continue
+            path, _, key = name.rpartition(".")
+            if all(part.isidentifier() and identifier(part) == part for part in name.split(".")):
+                getter = f"self.{owner}.{name}"
+                setter = f"{getter} = {{}}"
+            else:
+                getter = f"self.{owner}.get_parameter({quoted(name)})"
+                setter = f"self.{owner}.get_submodule({quoted(path)}).register_parameter({quoted(key)}, {{}})"
+            if first.setdefault(value, getter) != getter:
+                before, _, after = setter.rpartition("{}")
+                lines.append(before + first[value] + after)
+    return lines
+
+
+def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
+    variants = graph.interface.variants
+    optional = {value for value, given in flags.given.items() if given != flags.everything}
+    parameters = [
+        f"{name}: Tensor" for value, name in graph.inputs.items() if value not in optional
+    ]
+    parameters += [
+        f"{name}: Tensor | None = None" for value, name in graph.inputs.items() if value in optional
+    ]
+    parameters += [
+        f"{flag}: bool = False" for flag in flags.sets if flag not in (TRAINING, *flags.inputs)
+    ]
+
+    def literal(flag: str, sense: bool) -> str:
+        if flag in flags.inputs:
+            return f"{graph.inputs[flags.inputs[flag]]} is {'not ' * sense}None"
+        return "not " * (not sense) + ("self.training" if flag == TRAINING else flag)
+
+    def read_off_inputs(need: str) -> str:
+        sources: dict[str, int] = {}
+        for index, variant in enumerate(variants):
+            found = [
+                f"{i.name}.shape[{i.shape.index(need)}]" for i in variant.inputs if need in i.shape
+            ]
+            source = f"{variant.inputs[0].name}.device" if need == DEVICE else [*found, "0"][0]
+            sources[source] = sources.get(source, 0) | 1 << index
+        *conditional, last = sources
+        tests = [
+            f"{s} if {flags.condition(sources[s], flags.everything, literal)} else "
+            for s in conditional
+        ]
+        return "".join(tests) + last
+
+    needs = {
+        need for unit in units.values() for need in unit.arguments.values() if isinstance(need, str)
+    }
+    lines = [f"{need} = {literal(need, True)}" for need in flags.inputs if need in needs]
+    lines += [
+        f"{need} = {read_off_inputs(need)}"
+        for need in (*graph.interface.sizes, DEVICE)
+        if need in needs
+    ]
+
+    names = dict(graph.inputs)
+    reserved = {*names.values(), *graph.interface.sizes, *flags.sets, DEVICE}
+    last_use = {
+        need: at for at, unit in enumerate(units.values()) for need in unit.arguments.values()
+    }
+    last_use |= dict.fromkeys(graph.results(), len(units))
+    for at, (owner, unit) in enumerate(units.items()):
+        arguments = [
+            names[need] if isinstance(need, int) else need for need in unit.arguments.values()
+        ]
+        live = reserved | {name for value, name in names.items() if last_use.get(value, -1) > at}
+        for value, name in unit.results.items():
+            names[value] = unique(name, live)
+            live.add(names[value])
+        targets = ", ".join(names[value] for value in unit.results)
+        lines.append(f"{targets}{' = ' * bool(targets)}self.{owner}({', '.join(arguments)})")
+    returned = ", ".join(
+        f"{quoted(key)}: {names[value]}" for value, key in result_names(graph).items()
+    )
+    signature = f"def forward(self, {', '.join(parameters)}) -> dict[str, Tensor | None]:"
+    return [signature, *indented([*lines, f"return {{{returned}}}"])]

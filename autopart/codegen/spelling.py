@@ -1,0 +1,234 @@
+"""One op as the Python that a person would have written for it."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from autopart.codegen.code import Binding, Code, binary
+from autopart.common import internals, operators
+from autopart.schema.graph import SELECT, TOTAL, Argument, Op, Ref, RunningDevice, TorchName
+
+_END = 2**63 - 1
+_SYMBOLS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "truediv": "/",
+    "pow": "**",
+    "matmul": "@",
+    "floor_divide": "//",
+    "floordiv": "//",
+    "remainder": "%",
+    "mod": "%",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "__and__": "&",
+    "bitwise_and": "&",
+    "and_": "&",
+    "__or__": "|",
+    "bitwise_or": "|",
+    "or_": "|",
+    "__xor__": "^",
+    "bitwise_xor": "^",
+}
+_PREFIXES = {"neg": "-", "bitwise_not": "~"}
+_SPREAD = ("view", "reshape", "expand", "permute", "repeat")  # they take sizes one by one
+# Functions that are written in Python, so that their signatures need not follow the op's schema.
+# These do, apart from the renamed arguments.
+_FUNCTIONAL = {
+    **dict.fromkeys(("relu", "silu", "mish", "elu", "leaky_relu", "hardtanh", "hardswish"), ""),
+    **dict.fromkeys(("dropout", "pad", "glu", "layer_norm", "rms_norm", "group_norm"), ""),
+    **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d", "max_pool1d", "max_pool2d"), ""),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div"), ""),
+    **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), ""),
+    "cross_entropy_loss": "cross_entropy",
+    "nll_loss_nd": "nll_loss",
+}
+_RENAMED = {"train": "training"}
+_PYTHON_METHODS = ("split", "unflatten")
+_AS_FUNCTIONS = (
+    "where",
+    "min",
+    "max",
+    "minimum",
+    "maximum",
+    "addmm",
+    "baddbmm",
+    "bmm",
+    "tanh",
+    "rsqrt",
+)
+_NO_EFFECT: dict[str, tuple[Any, ...]] = {
+    "layout": (None, TorchName("strided")),
+    "pin_memory": (None, False),
+    "cudnn_enable": (True, False),
+    "implicit": (True, False),
+    "memory_format": (None, TorchName("preserve_format")),
+}
+
+Render = Callable[[Argument], Code]
+
+
+def spell(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code:
+    """`render` writes an argument, and must be called only for those that end up in the code."""
+    arguments = list(op.arguments.values())
+    if op.target in (SELECT, TOTAL):
+        return render(arguments[0])
+    if operators.is_python(op.target):
+        if op.name in _SYMBOLS:
+            return binary(render(arguments[0]), _SYMBOLS[op.name], render(arguments[1]))
+        return _call(op.target, [render(argument) for argument in arguments])
+
+    formals = internals.formals(operators.resolve(op.target))
+    given = [f for f in formals if f.name in op.arguments and _matters(op, f)]
+    if op.target.startswith("aten."):
+        special = _operator(op, given, render) or _subscript(op, render, rank_of)
+        if special:
+            return special
+        function = _public_name(op, formals)
+    else:
+        function = None
+    if function is None:
+        given = [
+            f
+            for f in formals
+            if f in given or (f.default is internals.REQUIRED and f.name in op.arguments)
+        ]
+
+    positional: list[Code] = []
+    keywords: list[Code] = []
+    for formal in given:
+        argument = op.arguments[formal.name]
+        in_line = len(positional) == formals.index(formal) and not keywords
+        by_position = formal.default is internals.REQUIRED and formal.name not in ("train", "dim")
+        by_position |= isinstance(argument, Ref)
+        if formal.name == "reduction" and function and function.startswith("F."):
+            keywords.append(Code(f'reduction="{("none", "mean", "sum")[argument]}"'))  # type: ignore[index]
+        elif function and op.name in _SPREAD and isinstance(argument, tuple) and argument:
+            positional += map(render, argument)
+        elif (
+            in_line and not formal.keyword_only and (by_position or _required_later(formal, given))
+        ):
+            positional.append(render(argument))
+        else:
+            name = (
+                _RENAMED.get(formal.name, formal.name) if function == "F.dropout" else formal.name
+            )
+            is_axis = name == "dim" and isinstance(argument, tuple) and len(argument) == 1
+            keywords.append(
+                Code(f"{name}={render(argument[0] if is_axis and function else argument)}")
+            )  # type: ignore[index]
+    if function == "method":
+        function = f"{positional.pop(0).operand()}.{op.name}"
+    if function == "F.embedding":
+        positional[:2] = positional[1::-1]
+    return _call(function or f"torch.ops.{op.target}", positional + keywords)
+
+
+def _required_later(formal: internals.Formal, given: Sequence[internals.Formal]) -> bool:
+    return any(later.default is internals.REQUIRED for later in given[given.index(formal) + 1 :])
+
+
+def _call(function: str, arguments: Sequence[Code]) -> Code:
+    return Code(f"{function}({', '.join(map(str, arguments))})")
+
+
+def _matters(op: Op, formal: internals.Formal) -> bool:
+    argument = op.arguments[formal.name]
+    default = tuple(formal.default) if isinstance(formal.default, list) else formal.default
+    if formal.name in _NO_EFFECT and argument in _NO_EFFECT[formal.name]:
+        return False
+    if isinstance(argument, RunningDevice):
+        return "self" not in op.arguments
+    if formal.keyword_only and argument is None:
+        return False
+    return default is internals.REQUIRED or argument != default
+
+
+def _public_name(op: Op, formals: Sequence[internals.Formal]) -> str | None:
+    """Return what to call. A function written in C takes its arguments as the schema says."""
+    name = op.name
+    if name in _FUNCTIONAL:
+        return f"F.{_FUNCTIONAL[name] or name}"
+    if name == "embedding":
+        return "F.embedding"
+    if name.startswith("_") and not name.startswith("__i"):
+        return None
+    is_method = name in _PYTHON_METHODS or inspect.ismethoddescriptor(getattr(Tensor, name, None))
+    on_tensor = (
+        bool(formals) and formals[0].name == "self" and isinstance(op.arguments["self"], Ref)
+    )
+    if is_method and on_tensor and name not in _AS_FUNCTIONS:
+        return "method"
+    for prefix, library in (("F", F), ("torch", torch)):
+        if inspect.isbuiltin(getattr(library, name, None)):
+            return f"{prefix}.{name}"
+    return "torch.einsum" if name == "einsum" and op.arguments["path"] is None else None
+
+
+def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code | None:
+    operands = [op.arguments[formal.name] for formal in given]
+    if op.name in _PREFIXES:
+        return Code(_PREFIXES[op.name] + render(operands[0]).operand(Binding.POWER), Binding.UNARY)
+    if op.name == "rsub" and len(operands) == 2:
+        return binary(render(operands[1]), "-", render(operands[0]))
+    if (
+        op.name in _SYMBOLS
+        and len(operands) == 2
+        and not any(isinstance(o, bool) for o in operands)
+    ):
+        return binary(render(operands[0]), _SYMBOLS[op.name], render(operands[1]))
+    if op.name == "alias":
+        return Code(f"{render(operands[0]).operand()}[...]")
+    if op.name == "numpy_T":
+        return Code(f"{render(operands[0]).operand()}.T")
+    if op.name == "sym_size":
+        return Code(f"{render(operands[0]).operand()}.shape[{render(operands[1])}]")
+    return None
+
+
+def _subscript(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code | None:
+    arguments, operand, axis = op.arguments, op.arguments.get("self"), op.arguments.get("dim")
+    if op.target == "aten.index.Tensor" and isinstance(indices := arguments["indices"], tuple):
+        entries = [":" if index is None else str(render(index)) for index in indices]
+        return Code(f"{render(operand).operand()}[{', '.join(entries)}]")
+    if op.name not in ("slice", "select", "unsqueeze") or not isinstance(operand, Ref):
+        return None
+    assert isinstance(axis, int)
+    source, rank = render(operand), rank_of(operand.value)
+    axis %= rank + (op.name == "unsqueeze")
+    if op.name == "slice":
+        bounds = [
+            (arguments["start"], (0, None)),
+            (arguments["end"], (_END, None)),
+            (arguments["step"], (1,)),
+        ]
+        parts = ["" if bound in whole else str(render(bound)) for bound, whole in bounds]
+        entry = ":".join(parts if parts[2] else parts[:2])
+    else:
+        entry = "None" if op.name == "unsqueeze" else str(render(arguments["index"]))
+
+    base, before = source.subscript or (source, (":",) * rank)
+    entries = list(before)
+    axes = [at for at, item in enumerate(entries) if item == "None" or ":" in item] + [len(entries)]
+    if op.name == "unsqueeze":
+        entries.insert(axes[axis], entry)
+    elif entries[axes[axis]] == ":":
+        entries[axes[axis]] = entry
+    else:
+        base, entries = source, [entry if at == axis else ":" for at in range(rank)]
+    shown = list(entries)
+    while len(shown) > 1 and shown[-1] == ":":
+        shown.pop()
+    if len(shown) == len(entries) > 2 and set(shown[:-1]) == {":"}:
+        shown = ["...", shown[-1]]
+    return Code(f"{base.operand()}[{', '.join(shown)}]", subscript=(base, tuple(entries)))

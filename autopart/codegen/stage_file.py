@@ -1,0 +1,137 @@
+"""One stage's source file, and the ports through which it is called."""
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from autopart.codegen.classes import ClassWriter
+from autopart.codegen.code import prose
+from autopart.codegen.conditions import Flags
+from autopart.codegen.division import Share
+from autopart.codegen.frames import nest
+from autopart.common import internals, operators
+from autopart.errors import CaptureError
+from autopart.schema.graph import Graph
+from autopart.schema.manifest import Port, StagePorts
+from autopart.schema.plan import Plan
+from autopart.schema.sizes import format_shape
+from autopart.schema.units import format_count, format_seconds
+
+_WIDTH = 88
+_IMPORTS = (
+    (r"\bmath\.", "import math"),
+    (r"\boperator\.", "import operator"),
+    (r"\btorch\.", "import torch"),
+    (r"\bF\.", "import torch.nn.functional as F"),
+)
+
+
+class Unit:
+    """A generated module: a stage, or the one that takes totals."""
+
+    def __init__(self, graph: Graph, flags: Flags, share: Share, class_name: str) -> None:
+        self.graph, self.share, self._flags = graph, share, flags
+        self._writer = ClassWriter(graph, flags, nest(graph, share.ops, share.results), class_name)
+        self.arguments = self._writer.forward.parameters
+        self.results = dict(zip(share.results, self._writer.forward.result_names, strict=True))
+        self.libraries = _libraries(graph, share)
+
+    def ports(self, readers: Mapping[int, Sequence[int]]) -> StagePorts:
+        graph = self.graph
+        presence = self._flags.given | {v: op.variants for op in graph.ops for v in op.outputs}
+        results = []
+        for value, name in self.results.items():
+            described, variants = graph.values[value], presence.get(value, self._flags.everything)
+            results.append(
+                Port(
+                    name=name,
+                    value=value,
+                    dtype=described.dtype,
+                    shape=described.shape,
+                    variants=variants,
+                    needs_grad=described.needs_grad,
+                    order=described.order,
+                    readers=tuple(readers.get(value, ())),
+                )
+            )
+        arguments = {
+            name: graph.inputs.get(need, need) if isinstance(need, int) else need
+            for name, need in self.arguments.items()
+        }
+        return StagePorts(arguments, tuple(results), self._writer.state)
+
+    def source(self, docstring: str) -> str:
+        body = "\n\n\n".join(self._writer.definitions)
+        return f'"""{docstring}\n"""\n\n{imports_for(body, self.libraries)}\n\n\n{body}\n'
+
+
+def imports_for(body: str, libraries: Sequence[str] = ()) -> str:
+    code = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", body)
+    lines = [line for pattern, line in _IMPORTS if re.search(pattern, code)]
+    standard = [line for line in lines if "torch" not in line]
+    others = [line for line in lines if "torch" in line]
+    others += [f"import {library}  # noqa: F401" for library in libraries]
+    others.append(
+        "from torch import Tensor, nn" if re.search(r"\bTensor\b", code) else "from torch import nn"
+    )
+    return "\n\n".join("\n".join(group) for group in (standard, others) if group)
+
+
+def _libraries(graph: Graph, share: Share) -> list[str]:
+    """Return the modules that define the custom ops in a share."""
+    found = set()
+    for op in share.ops:
+        if (
+            "." in op.target
+            and not op.target.startswith(("aten.", "prims."))
+            and not operators.is_python(op.target)
+        ):
+            library = internals.defining_module(op.target)
+            if library in (None, "__main__") or not re.fullmatch(r"[\w.]+", library or ""):
+                raise CaptureError(
+                    f"{graph.calls[op.call].path or 'The model'} uses the custom op {op.target}, and a stage "
+                    "file cannot tell what to import for it. Define it with torch.library.custom_op, in "
+                    "a module that can be imported."
+                )
+            found.add(library)
+    return sorted(filter(None, found))
+
+
+def stage_docstring(
+    plan: Plan, units: Sequence[Unit], index: int, readers: Mapping[int, Sequence[int]]
+) -> str:
+    unit, figures = units[index], plan.prediction.stages[index]
+    graph = unit.graph
+    makers = {value: stage for stage, other in enumerate(units[:index]) for value in other.results}
+    rows = []
+    for name, need in unit.arguments.items():
+        if isinstance(need, int):
+            origin = (
+                f"stage {makers[need]}"
+                if need in makers
+                else "the batch"
+                if need in graph.inputs
+                else "totals.py"
+            )
+            rows.append(("Takes", name, need, f"from {origin}"))
+    for value, name in unit.results.items():
+        stages = list(map(str, readers.get(value, ())))
+        places = [f"stage{'s' * (len(stages) > 1)} {', '.join(stages)}"] * bool(stages)
+        places += ["the caller"] * (value in graph.results())
+        rows.append(("Returns", name, value, f"to {' and '.join(places)}"))
+
+    def described(value: int) -> str:
+        found = graph.values[value]
+        return found.dtype if found.shape is None else f"{found.dtype} {format_shape(found.shape)}"
+
+    name_width = max((len(row[1]) for row in rows), default=0)
+    type_width = max((len(described(row[2])) for row in rows), default=0)
+    table = [
+        f"{verb if not at or verb != rows[at - 1][0] else '':8} {name:{name_width}}  {described(value):{type_width}}  {place}"
+        for at, (verb, name, value, place) in enumerate(rows)
+    ]
+    title = f"Stage {index} of {len(units)} of {plan.model}, on device {plan.stages[index].device}: {figures.modules}."
+    cost = f"{format_count(figures.parameters)} parameters. Predicted: {format_seconds(figures.forward)} forward"
+    cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
+    needs = [f"Not standalone: it imports {library} for a custom op." for library in unit.libraries]
+    return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *needs])

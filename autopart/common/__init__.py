@@ -1,0 +1,1 @@
+"""What several of the passes that use torch have in common."""

@@ -1,0 +1,214 @@
+"""Every use of torch's private API, each for something that nothing public offers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch._library.custom_ops import OPDEFS
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = ["FakeTensorMode", "PythonPrinter", "TorchDispatchMode", "tree_leaves", "tree_map"]
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+REQUIRED = object()
+
+
+class Formal(NamedTuple):
+    """One argument in an operator's schema."""
+
+    name: str
+    default: Any
+    keyword_only: bool
+    written: bool
+    type_name: str
+
+
+@functools.cache
+def formals(operator: Any) -> tuple[Formal, ...]:
+    return tuple(
+        Formal(
+            argument.name,
+            argument.default_value if argument.has_default_value() else REQUIRED,
+            argument.kwarg_only,
+            argument.alias_info is not None and argument.alias_info.is_write,
+            str(argument.real_type),
+        )
+        for argument in operator._schema.arguments
+    )
+
+
+def defining_module(target: str) -> str | None:
+    """Return the module whose import registers a custom op, if it was written in Python."""
+    namespace, name, *_ = target.split(".")
+    definition = OPDEFS.get(f"{namespace}::{name}")
+    return definition._init_fn.__module__ if definition else None
+
+
+def is_operator(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Identify a tensor's storage. `data_ptr` cannot: it is zero on the meta device."""
+    return tensor.untyped_storage()._cdata
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a module's own parameters and buffers, as dicts that can be written to."""
+    return module._parameters, module._buffers
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """Return a module's children, as a dict that can be written to and keeps repeated ones."""
+    return module._modules
+
+
+def is_saved(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(item: torch.nn.Module | Tensor) -> bool:
+    return bool(item._backward_hooks or getattr(item, "_backward_pre_hooks", None))
+
+
+def expression_of(number: Any) -> Any:
+    """Return the sympy expression behind a symbolic number."""
+    return number.node.expr
+
+
+def example_value(number: Any) -> int | None:
+    """Return what a size was in the traced example, unless it depends on data."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def recorded_guards(size: torch.SymInt) -> tuple[list[Any], dict[Any, Any]]:
+    """Return the conditions that a trace assumed, and the symbols that it found to be equal."""
+    environment = size.node.shape_env
+    return [guard.expr for guard in environment.guards], dict(environment.replacements)
+
+
+class _StandIn:
+    """Replaces an operator's kernel. The operator takes its hash from it, so that must not change."""
+
+    def __init__(self, function: Callable[..., Any], code: int) -> None:
+        self._function, self._code = function, code
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return self._code
+
+
+class OpWatcher:
+    """Sees each op that `torch.export` records, and remembers the shapes that ops give.
+
+    Working out symbolic shapes is most of an export's time, and a deep model asks the same
+    questions in every block.
+    """
+
+    def __init__(self, on_op: Callable[[fx.Node, list[Tensor], list[int | None]], None]) -> None:
+        """`on_op` gets the node, its tensor operands, and the operand that each result views."""
+        self.inside_op = False
+        self._on_op = on_op
+        self._tracer: Any = None
+        self._answers: dict[Hashable, tuple[Any, list[int | None]]] = {}
+
+    def node_of(self, tensor: Tensor) -> fx.Node | None:
+        mode = proxy_tensor.get_proxy_mode()
+        tracer = mode.tracer if mode else self._tracer
+        slot = proxy_tensor.get_proxy_slot(tensor, tracer, None) if tracer else None
+        return slot.proxy.node if slot else None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        record = proxy_tensor.proxy_call
+
+        def watched(mode: Any, operator: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
+            if self.inside_op or not is_operator(operator):
+                return record(mode, operator, pre_dispatch, args, kwargs)
+            self._tracer, kernel = mode.tracer, operator._op
+            views: list[list[int | None]] = []
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                operator._op = kernel
+                result, viewed = self._answer(operator, args, kwargs)
+                views.append(viewed)
+                return result
+
+            operator._op, self.inside_op = _StandIn(run, hash(kernel)), True
+            try:
+                result = record(mode, operator, pre_dispatch, args, kwargs)
+            finally:
+                operator._op, self.inside_op = kernel, False
+            for viewed in views:
+                node = next(n for n in reversed(mode.tracer.graph.nodes) if n.target is operator)
+                self._on_op(node, tensors_in((args, kwargs)), viewed)
+            return result
+
+        with mock.patch.object(proxy_tensor, "proxy_call", watched):
+            yield
+
+    def _answer(self, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[int | None]]:
+        operands = tensors_in((args, kwargs))
+        reusable = not any(formal.written for formal in formals(operator)) and all(
+            isinstance(operand, FakeTensor) and operand.constant is None for operand in operands
+        )
+        key = (operator, torch.is_grad_enabled(), _describe(args), _describe(kwargs))
+        if not reusable or key not in self._answers:
+            result = operator(*args, **kwargs)
+            storages = [storage_key(operand) for operand in operands]
+            viewed = [
+                storages.index(storage_key(item)) if storage_key(item) in storages else None
+                for item in tensors_in(result)
+            ]
+            if not reusable or not all(map(_has_known_shape, tree_leaves(result))):
+                return result, viewed
+            self._answers[key] = result, viewed
+        result, viewed = self._answers[key]
+        return tree_map(_new_handle, result), viewed
+
+
+def _describe(item: Any) -> Hashable:
+    if isinstance(item, Tensor):
+        layout = _describe((*item.shape, *item.stride(), item.storage_offset()))
+        return item.dtype, item.requires_grad, layout
+    if isinstance(item, SYMBOLIC):
+        return expression_of(item)
+    if isinstance(item, dict):
+        return _describe(list(item.items()))
+    if isinstance(item, list | tuple):
+        return tuple(map(_describe, item))
+    return item if type(item) is int else repr(item)
+
+
+def _has_known_shape(item: Any) -> bool:
+    if not isinstance(item, FakeTensor) or item.constant is not None:
+        return False
+    return all(example_value(size) is not None for size in item.shape)
+
+
+def _new_handle(tensor: FakeTensor) -> Tensor:
+    """Return another tensor object of the same description, without any symbolic arithmetic."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        handle = Tensor._make_subclass(
+            FakeTensor, tensor, False, dispatch_device=True, device_for_backend_keys=tensor.device
+        )
+        handle.__dict__.update(tensor.__dict__)
+    return handle

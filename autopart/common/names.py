@@ -1,0 +1,49 @@
+"""Turning a model's own text into names that are safe in generated code."""
+
+import builtins
+import keyword
+import re
+from collections.abc import Container
+
+import torch
+
+_RESERVED = frozenset(
+    {*dir(builtins), "F", "Tensor", "device", "math", "nn", "operator", "self", "torch", "training"}
+)
+
+
+def is_identifier(text: str) -> bool:
+    """Say whether text can stand after a dot. Two underscores in front would be mangled."""
+    plain = text.isascii() and text.isidentifier() and not text.startswith("__")
+    return plain and not keyword.iskeyword(text)
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:48] or "value"
+    if name[0].isdigit():
+        name = f"value_{name}"
+    return f"{name}_" if name in _RESERVED or keyword.iskeyword(name) or name in "lIO" else name
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name.rstrip('_')}_{number}"
+    return candidate
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def is_within(path: str, parent: str) -> bool:
+    """Say whether a module path is the parent's or lies below it."""
+    return not parent or path == parent or path.startswith(parent + ".")

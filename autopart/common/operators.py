@@ -1,0 +1,57 @@
+"""Running one op of a Graph."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from autopart.schema import graph
+from autopart.schema.sizes import evaluate
+
+_PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
+
+
+@functools.cache
+def resolve(target: str) -> Any:
+    namespace, *path = target.split(".")
+    root = _PYTHON_MODULES.get(namespace) or getattr(torch.ops, namespace)
+    return functools.reduce(getattr, path, root)
+
+
+def is_python(target: str) -> bool:
+    """Say whether a target is arithmetic on Python numbers, whose arguments have no names."""
+    return target.partition(".")[0] in _PYTHON_MODULES
+
+
+def run(
+    op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
+) -> list[Any]:
+    """Run an op as the first variant does, and return what stands for each of its outputs."""
+
+    def concrete(argument: graph.Argument) -> Any:
+        match argument:
+            case graph.Ref(value):
+                return value_of(value)
+            case graph.Expression(text):
+                return evaluate(text, sizes)
+            case graph.TorchName(name):
+                return getattr(torch, name)
+            case graph.RunningDevice():
+                return device
+            case graph.Choice():
+                return concrete(next(graph.atoms_of(argument, 1)))
+            case tuple():
+                return [concrete(atom) for atom in argument]
+        return argument
+
+    arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
+    if op.target in (graph.SELECT, graph.TOTAL):
+        return list(arguments.values())
+    function = resolve(op.target)
+    result = function(*arguments.values()) if is_python(op.target) else function(**arguments)
+    if op.writes and op.outputs and op.name.endswith("_"):
+        return [value_of(op.writes[0])]
+    return list(result) if op.returns_list else [result]

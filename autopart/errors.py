@@ -1,0 +1,40 @@
+"""The errors and the warning that autopart raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class AutopartError(Exception):
+    """Something the user can put right. The message gives the cause and the remedy."""
+
+
+class CaptureError(AutopartError):
+    """The model cannot be turned into a graph that is sure to compute the same thing."""
+
+
+class DoesNotFitError(AutopartError):
+    """No plan stays within the devices' memory."""
+
+
+class FileError(AutopartError):
+    """A file is missing, damaged or of the wrong kind."""
+
+
+class InputError(AutopartError):
+    """A call breaks something that capture assumed."""
+
+
+class AutopartWarning(UserWarning):
+    """The work goes on, but with a consequence that the user should know."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the nearest choice, or nothing if none is near."""
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of another library's error, for quoting in one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), repr(error))

@@ -1,0 +1,1 @@
+"""Building an original model from its name, and reading its weights."""

@@ -1,0 +1,172 @@
+"""Reading single tensors from a checkpoint, by their names in the model."""
+
+import functools
+import json
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import huggingface_hub
+import safetensors
+import torch
+from huggingface_hub import errors as hub_errors
+from torch import Tensor
+
+from autopart.errors import FileError, first_line, suggestion
+from autopart.schema.files import StrPath
+from autopart.schema.interface import StateTensor
+
+Weights = Mapping[str, Tensor] | StrPath
+
+SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# Names that older checkpoints use.
+_OLD_NAMES = (
+    (r"LayerNorm\.weight$", "LayerNorm.gamma"),
+    (r"LayerNorm\.bias$", "LayerNorm.beta"),
+    (r"parametrizations\.weight\.original0$", "weight_g"),
+    (r"parametrizations\.weight\.original1$", "weight_v"),
+)
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _FILES)
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A file, a folder or a hub id. A shard is fetched and mapped only when it is needed."""
+
+    def __init__(self, location: StrPath, revision: str = "") -> None:
+        path = Path(location)
+        self._fetch: Callable[[str], Path | None]
+        if path.exists():
+            folder = path if path.is_dir() else path.parent
+            self._fetch = lambda name: folder / name if (folder / name).exists() else None
+        elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(location)) and path.suffix not in SUFFIXES:
+            self._fetch = functools.partial(_download, str(location), revision)
+        else:
+            raise FileError(f"There is no checkpoint at {location}.")
+        self._shards: dict[str, Mapping[str, Tensor]] = {}
+        names = (path.name,) if path.is_file() else _FILES
+        first = next((name for name in names if self._fetch(name)), None)
+        if first is None:
+            raise FileError(
+                f"{location} holds no weights. Give a checkpoint that does, as `weights`."
+            )
+        self._shard_of = (
+            self._read_index(first)
+            if first.endswith(".json")
+            else dict.fromkeys(self._shard(first), first)
+        )
+
+    def _read_index(self, name: str) -> dict[str, str]:
+        path = self._fetch(name)
+        try:
+            return {
+                key: Path(shard).name
+                for key, shard in json.loads(path.read_bytes())["weight_map"].items()
+            }  # type: ignore[union-attr]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise FileError(f"The checkpoint index {path} is damaged.") from error
+
+    def _shard(self, name: str) -> Mapping[str, Tensor]:
+        if name not in self._shards:
+            path = self._fetch(name)
+            if path is None:
+                raise FileError(f"The checkpoint's shard {name} is missing.")
+            self._shards[name] = _open(path)
+        return self._shards[name]
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._shard(self._shard_of[name])[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._shard_of
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._shard_of)
+
+    def __len__(self) -> int:
+        return len(self._shard_of)
+
+
+class _Safetensors(Mapping[str, Tensor]):
+    def __init__(self, path: Path) -> None:
+        self._file = safetensors.safe_open(path, "pt")
+        self._names = self._file.keys()
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise FileError(f"The checkpoint's index lists {name}, but its shard does not hold it.")
+        return self._file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _open(path: Path) -> Mapping[str, Tensor]:
+    try:
+        if path.suffix == ".safetensors":
+            return _Safetensors(path)
+        with path.open("rb") as file:
+            can_map = file.read(2) == b"PK"  # torch's older format is no zip file
+        stored = torch.load(path, map_location="cpu", mmap=can_map, weights_only=True)
+    except (
+        safetensors.SafetensorError,
+        pickle.UnpicklingError,
+        OSError,
+        RuntimeError,
+        EOFError,
+        KeyError,
+        IndexError,
+    ) as error:
+        raise FileError(f"{path} is damaged or not a checkpoint: {first_line(error)}") from error
+    if not isinstance(stored, Mapping) or not any(
+        isinstance(item, Tensor) for item in stored.values()
+    ):
+        raise FileError(f"{path} is not a state dict. Save `model.state_dict()` by itself.")
+    return stored
+
+
+def _download(repository: str, revision: str, name: str) -> Path | None:
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, name, revision=revision or None))
+    except hub_errors.EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise FileError(
+            f"{repository} is no local path, and the hub did not serve it: {first_line(error)}"
+        ) from error
+
+
+def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> Tensor:
+    """Find a tensor under any of its names. A checkpoint may have the base model's prefix or not."""
+    names = list(tensor.names)
+    if prefix:
+        names += [
+            n.removeprefix(f"{prefix}.") if n.startswith(f"{prefix}.") else f"{prefix}.{n}"
+            for n in names
+        ]
+    names += [re.sub(pattern, old, name) for name in names for pattern, old in _OLD_NAMES]
+    name = next((name for name in names if name in stored), None)
+    if name is None:
+        raise FileError(
+            f"The weights hold no tensor {tensor.name}.{suggestion(tensor.name, stored)}"
+        )
+    found = stored[name]
+    if found.is_meta:
+        raise FileError(f"The tensor {name} is on the meta device, so it has no values to load.")
+    if tuple(found.shape) != tensor.shape:
+        raise FileError(
+            f"The tensor {name} has the shape {list(found.shape)}, and the model needs {list(tensor.shape)}."
+        )
+    return found

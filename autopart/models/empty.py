@@ -1,0 +1,49 @@
+"""Building a model without the memory for its weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class _StayPut(TorchFunctionMode):
+    """Ignores requests for a device, so that a model that calls `.cuda()` builds anywhere."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in (Tensor.cuda, Tensor.cpu):
+            return args[0]
+        if func is Tensor.to:
+            dtypes = [getattr(item, "dtype", item) for item in (*args[1:], *kwargs.values())]
+            return func(
+                args[0], next((d for d in dtypes if isinstance(d, torch.dtype)), args[0].dtype)
+            )
+        if kwargs.get("device") is not None and torch.device(kwargs["device"]).type != "meta":
+            kwargs["device"] = "cpu"
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_weights() -> Iterator[None]:
+    """Build modules with their parameters on the meta device.
+
+    Unlike under `torch.device("meta")`, buffers keep their values: no checkpoint holds some of them.
+    """
+    emptied = WeakIdKeyDictionary()
+
+    def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta or nn.parameter.is_lazy(parameter):
+            return parameter
+        if parameter not in emptied:
+            emptied[parameter] = nn.Parameter(
+                torch.empty_like(parameter, device="meta"), parameter.requires_grad
+            )
+        return emptied[parameter]
+
+    with register_module_parameter_registration_hook(empty), _StayPut():
+        yield

@@ -1,0 +1,122 @@
+"""A model given as a hub id or a Transformers folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import transformers
+from msgspec.structs import replace
+from torch import nn
+from transformers.models.auto import modeling_auto
+
+from autopart.common.names import dtype_named
+from autopart.errors import AutopartError, first_line, suggestion
+from autopart.models import tasks
+from autopart.schema.source import Source
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    had_bars = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
+
+
+def read_config(source: Source) -> Any:
+    if source.kind == "folder" and not Path(source.location, "config.json").is_file():
+        raise AutopartError(
+            f"{source.location} has no config.json, so it is not a Transformers folder."
+        )
+    try:
+        with _quietly():
+            return transformers.AutoConfig.from_pretrained(
+                source.location,
+                revision=source.revision or None,
+                trust_remote_code=source.remote_code,
+            )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            remedy = "It comes with code of its own. If you trust that, add --trust-remote-code."
+        elif source.kind == "hub":
+            remedy = (
+                "Check the id and the network. MODEL can also be a folder, or file.py:function."
+            )
+        else:
+            remedy = "Check its config.json."
+        raise AutopartError(
+            f"Cannot read the model {source.location}: {first_line(error)}\n{remedy}"
+        ) from error
+
+
+def completed(source: Source, config: Any) -> Source:
+    """Fill in the task and the sizes that the user left out."""
+    task = source.task or _task_of(config)
+    if task not in tasks.TASKS:
+        raise AutopartError(
+            f"There is no task {task!r}.{suggestion(task, tasks.TASKS)} Known: {', '.join(tasks.TASKS)}."
+        )
+    longest = tasks.longest_input(config)
+    has_target, has_text = "seq2seq" in task, task not in ("image-classification", "speech-seq2seq")
+    for flag, size, applies in (
+        ("--seq-len", source.seq_len, has_text),
+        ("--target-len", source.target_len, has_target),
+    ):
+        if size is not None and not applies:
+            raise AutopartError(f"{flag} does not apply to the task {task}. Leave it out.")
+        if size and longest and size > longest:
+            raise AutopartError(f"{flag} {size} is more than the model's {longest} positions.")
+    return replace(
+        source,
+        task=task,
+        revision=source.revision or getattr(config, "_commit_hash", None) or "",
+        seq_len=source.seq_len
+        or (min(tasks.DEFAULT_LENGTH, longest or 2**30) if has_text else None),
+        target_len=source.target_len
+        or (min(tasks.DEFAULT_TARGET_LENGTH, longest or 2**30) if has_target else None),
+        microbatch_size=source.microbatch_size or 1,
+        dtype=source.dtype or "float32",
+    )
+
+
+def _task_of(config: Any) -> str:
+    classes = {
+        task: getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type)
+        for task, (_, table) in tasks.TASKS.items()
+    }
+    remote = getattr(config, "auto_map", {})
+    possible = [
+        t for t, (head, _) in tasks.TASKS.items() if classes[t] or f"AutoModelFor{head}" in remote
+    ]
+    named = [task for task in possible if classes[task] in (config.architectures or ())]
+    if not possible:
+        raise AutopartError(
+            f"None of the known tasks suits a {config.model_type} model. "
+            "Build it and a batch in a function of your own, and give that as file.py:function."
+        )
+    return (named or possible)[0]
+
+
+def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
+    """Build the model, with random weights if there is no checkpoint."""
+    factory = getattr(transformers, f"AutoModelFor{tasks.TASKS[source.task][0]}")
+    settings = {"dtype": dtype_named(source.dtype), "trust_remote_code": source.remote_code}
+    try:
+        with _quietly():
+            if checkpoint is None:
+                return factory.from_config(config, **settings).eval()
+            revision = source.revision if checkpoint == source.location else ""
+            return factory.from_pretrained(
+                checkpoint, config=config, revision=revision or None, **settings
+            )
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        raise AutopartError(
+            f"Cannot build {source.label} for the task {source.task}: {first_line(error)}"
+        ) from error

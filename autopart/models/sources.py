@@ -1,0 +1,105 @@
+"""MODEL, as it is given on the command line -> the model and an example batch."""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from autopart.common.batches import Batch, map_leaves
+from autopart.common.names import dtype_named
+from autopart.errors import AutopartError
+from autopart.models.checkpoints import has_weights
+from autopart.models.empty import without_weights
+from autopart.models.user_function import call_builder
+from autopart.schema.source import Source
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Original:
+    source: Source
+    model: nn.Module
+    batch: Batch
+    loss_fn: Any = None
+
+
+def source_named(text: str, **workload: Any) -> Source:
+    path, colon, function = text.rpartition(":")
+    if colon and path.endswith(".py"):
+        source = Source("function", path, function, **workload)
+        for name in ("task", "seq_len", "target_len", "microbatch_size"):
+            if getattr(source, name):
+                flag = "--" + name.replace("_", "-")
+                raise AutopartError(
+                    f"{flag} is for Transformers models. Here the function's example batch sets the workload."
+                )
+        return source
+    if text.endswith(".py"):
+        raise AutopartError(f"Name the function that builds the model too, as in {text}:build.")
+    if Path(text).is_file():
+        raise AutopartError(
+            f"{text} is a file. Give the folder that holds config.json, or file.py:function."
+        )
+    if not Path(text).is_dir() and (text.startswith((".", "/", "~")) or text.count("/") > 1):
+        raise AutopartError(f"There is no folder {text}.")
+    return Source("folder" if Path(text).is_dir() else "hub", text, **workload)
+
+
+def build(source: Source, *, weights: bool, rows: int | None = None) -> Original:
+    """Build the model with its own weights, or where possible with none."""
+    if source.dtype not in ("", *DTYPES):
+        raise AutopartError(f"dtype must be one of {', '.join(DTYPES)}, not {source.dtype!r}.")
+    if source.kind == "function":
+        with without_weights() if source.weights and not weights else contextlib.nullcontext():
+            model, batch, loss_fn = call_builder(Path(source.location), source.function)
+        if source.dtype:
+            model.to(dtype_named(source.dtype))
+        return Original(source, model, cast(batch, source.dtype), loss_fn)
+
+    # Importing Transformers takes seconds, which other models need not wait for.
+    from autopart.models import pretrained, tasks
+
+    config = pretrained.read_config(source)
+    source = pretrained.completed(source, config)
+    with torch.random.fork_rng(), contextlib.nullcontext() if weights else without_weights():
+        torch.manual_seed(0)
+        model = pretrained.build(
+            source, config, source.location if weights and has_own_weights(source) else None
+        )
+    sizes = rows or source.microbatch_size or 1, source.seq_len or 1, source.target_len or 1
+    return Original(
+        source, model, cast(tasks.example_batch(source.task, config, *sizes), source.dtype)
+    )
+
+
+def has_own_weights(source: Source) -> bool:
+    """Say whether the model's name is also that of the checkpoint to use."""
+    has_some = source.kind == "hub" or (
+        source.kind == "folder" and has_weights(Path(source.location))
+    )
+    return has_some and not source.weights
+
+
+def cast(batch: Batch, dtype: str) -> Batch:
+    def converted(_: str, leaf: Any) -> Any:
+        is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+        return leaf.to(dtype_named(dtype)) if is_float else leaf
+
+    return map_leaves(converted, batch) if dtype else batch
+
+
+def located(source: Source, bundle: Path, location: str, weights: str) -> Source:
+    """Find a source's files again: where they lay in relation to the bundle, or else as typed."""
+
+    def found(typed: str, relative: str) -> str:
+        nearby = bundle.resolve() / relative
+        return str(nearby.resolve()) if relative and nearby.exists() else typed
+
+    return replace(
+        source, location=found(source.location, location), weights=found(source.weights, weights)
+    )

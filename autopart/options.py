@@ -1,0 +1,99 @@
+"""The options of `partition`, `profile` and `plan`, grouped by the pass that they are for."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autopart.errors import AutopartError, suggestion
+from autopart.schema.cluster import (
+    MAX_DEVICES,
+    Cluster,
+    ClusterFile,
+    DeviceEntry,
+    HostEntry,
+    LinkEntry,
+    read_cluster,
+)
+from autopart.schema.files import StrPath
+from autopart.schema.hardware import hardware_named
+from autopart.schema.profile import Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """For a model given by name."""
+
+    task: str = ""
+    seq_len: int | None = None
+    target_len: int | None = None
+    microbatch_size: int | None = None
+    dtype: str = ""
+    weights: StrPath = ""
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("seq_len", "target_len", "microbatch_size"):
+            size = getattr(self, name)
+            if size is not None and (not isinstance(size, int) or size < 1):
+                raise AutopartError(f"{name} must be 1 or more, not {size!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Capturing:
+    loss_fn: Callable[..., Any] | None = None
+    batch_axes: Mapping[str, int] | None = None
+    other_batches: Sequence[Any] = ()
+    inference: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Measuring:
+    hardware: str = ""
+    threads: int = 1
+    cache: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hardware", self.hardware and hardware_named(self.hardware))
+        if not isinstance(self.threads, int) or self.threads < 1:
+            raise AutopartError(f"threads must be 1 or more, not {self.threads!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    hardware: str = ""
+    memory: str | int | None = None
+    bandwidth: str | float | None = None
+    cluster: StrPath | None = None
+
+    def resolve(self, count: int | None, origin: Origin) -> Cluster:
+        if count is not None and (type(count) is not int or not 1 <= count <= MAX_DEVICES):
+            raise AutopartError(f"The number of devices must be 1 to {MAX_DEVICES}, not {count!r}.")
+        if self.cluster is None:
+            if count is None:
+                raise AutopartError("Say how many devices to use, with -n N or a --cluster file.")
+            link = None if self.bandwidth is None else LinkEntry(self.bandwidth)
+            host = HostEntry((DeviceEntry(count, self.hardware, self.memory),), link=link)
+            return ClusterFile((host,)).resolve(origin)
+        if self.memory is not None or self.bandwidth is not None:
+            raise AutopartError(
+                "The cluster file sets memory and bandwidth. Leave out --memory and --bandwidth."
+            )
+        whole = read_cluster(self.cluster, origin)
+        if (count or 0) > len(whole.devices):
+            raise AutopartError(
+                f"{self.cluster} has {len(whole.devices)} devices, fewer than the {count} asked for."
+            )
+        return Cluster(whole.devices[:count], whole.network)
+
+
+def grouped(options: Mapping[str, Any], *groups: type) -> list[Any]:
+    """Build each group from the options that it has a field for. None stands for the default."""
+    fields = {group: [field.name for field in dataclasses.fields(group)] for group in groups}
+    known = [name for names in fields.values() for name in names]
+    for name in options.keys() - known:
+        raise AutopartError(f"There is no option {name!r} here.{suggestion(name, known)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    return [
+        group(**{name: given[name] for name in names if name in given})
+        for group, names in fields.items()
+    ]

@@ -1,0 +1,1 @@
+"""Plans and verdicts, for people and for programs."""

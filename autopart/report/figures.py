@@ -1,0 +1,54 @@
+"""A plan's figures as plain data."""
+
+from typing import Any
+
+import msgspec
+
+from autopart.schema.plan import Plan
+
+
+def figures(plan: Plan) -> dict[str, Any]:
+    """Return what `autopart inspect --json` prints. Times are in seconds and sizes in bytes."""
+    prediction = plan.prediction
+    stages = [
+        {
+            "device": stage.device,
+            **msgspec.structs.asdict(predicted),
+            "recompute": stage.recompute,
+            "recomputed_blocks": list(stage.recomputed_blocks),
+        }
+        for stage, predicted in zip(plan.stages, prediction.stages, strict=True)
+    ]
+    devices = []
+    for rank, device in enumerate(plan.cluster.devices):
+        replica, place = divmod(rank, plan.depth)
+        predicted = prediction.devices[place]
+        devices.append(
+            {
+                "replica": replica,
+                "stages": [index for index, home in enumerate(plan.placement) if home == place],
+                **msgspec.structs.asdict(predicted),
+                "peak_memory": predicted.peak_memory,
+                "memory_limit": device.memory,
+                "memory_reserve": device.reserve,
+            }
+        )
+    return {
+        "model": plan.model,
+        "costs": plan.origin,
+        "step_time": prediction.step_time,
+        "lower_bound": prediction.lower_bound,
+        "gap": prediction.step_time / prediction.lower_bound - 1,
+        "balance": prediction.balance,
+        "utilization": prediction.utilization,
+        "baselines": prediction.baselines,
+        "schedule": plan.schedule.name,
+        "microbatches": plan.schedule.microbatches * plan.replicas,
+        "replicas": plan.replicas,
+        "sizes": plan.sizes,
+        "coupled": list(plan.coupled),
+        "notes": list(plan.notes),
+        "stages": stages,
+        "devices": devices,
+        "transfers": msgspec.to_builtins(plan.transfers),
+    }

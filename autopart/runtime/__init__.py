@@ -1,0 +1,1 @@
+"""Running a bundle, in one process or on torch.distributed."""

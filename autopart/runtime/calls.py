@@ -1,0 +1,177 @@
+"""Checking a call against what capture assumed, and giving its results their original form."""
+
+import collections
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.common.batches import by_name, flatten
+from autopart.common.names import dtype_name
+from autopart.errors import InputError
+from autopart.schema.interface import Interface, Output, Variant
+from autopart.schema.sizes import BATCH, evaluate, format_shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    variant: Variant
+    bit: int  # the variant, as a member of a `VariantSet`
+    inputs: dict[str, Tensor]
+    sizes: dict[str, int]
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.get(BATCH, 1)
+
+    def part(self, start: int, stop: int, device: torch.device) -> "Call":
+        """Return the call for some of the rows."""
+        inputs = {}
+        for given in self.variant.inputs:
+            tensor = self.inputs[given.name]
+            if given.batch_axis is not None:
+                tensor = tensor.narrow(given.batch_axis, start, stop - start)
+            inputs[given.name] = tensor.to(device).contiguous()
+        return Call(self.variant, self.bit, inputs, self.sizes | {BATCH: stop - start})
+
+
+def match(
+    interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool
+) -> Call:
+    tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
+    index = _find_variant(interface, set(tensors), constants, training)
+    variant = interface.variants[index]
+    if any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")):
+        raise InputError(
+            "The stages were captured without autocast. Turn it off, and partition with --dtype."
+        )
+
+    sizes: dict[str, int] = {}
+    for given in variant.inputs:
+        tensor = tensors[given.path]
+        if dtype_name(tensor.dtype) != given.dtype:
+            raise InputError(
+                f"{given.path} is {dtype_name(tensor.dtype)}, and the bundle was made for {given.dtype}."
+            )
+        if tensor.dim() != len(given.shape) or not tensor.numel():
+            raise _misshapen(given.path, tensor, given.shape, {})
+        for size, actual in zip(given.shape, tensor.shape, strict=True):
+            if isinstance(size, str) and size.isidentifier():
+                sizes.setdefault(size, actual)
+    for given in variant.inputs:
+        if tuple(evaluate(size, sizes) for size in given.shape) != tensors[given.path].shape:
+            raise _misshapen(given.path, tensors[given.path], given.shape, sizes)
+    for guard in variant.guards:
+        if not evaluate(guard, sizes):
+            raise InputError(
+                f"The stages hold only where {guard}, and this batch has {_listed(sizes)}. "
+                "Pad or cut the inputs, or partition with an example of these sizes."
+            )
+    return Call(
+        variant, 1 << index, {given.name: tensors[given.path] for given in variant.inputs}, sizes
+    )
+
+
+def _find_variant(
+    interface: Interface, paths: set[str], constants: dict[str, str], training: bool
+) -> int:
+    calls = []
+    for index, variant in enumerate(interface.variants):
+        if variant.training == training:
+            if {given.path for given in variant.inputs} == paths and variant.constants == constants:
+                return index
+            calls.append(_call_text([given.path for given in variant.inputs], variant.constants))
+    if not calls:
+        raise InputError(
+            "This bundle was made for inference only. Call eval(), or partition again without --inference."
+        )
+    raise InputError(
+        f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
+        f"It has {' and '.join(calls)}. Partition with such a batch, or add one to `other_batches`."
+    )
+
+
+def _call_text(paths: Sequence[str], constants: Mapping[str, str]) -> str:
+    return f"({', '.join([*paths, *(f'{path}={value}' for path, value in constants.items())])})"
+
+
+def _listed(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _misshapen(
+    path: str, tensor: Tensor, shape: Sequence[int | str], sizes: Mapping[str, int]
+) -> InputError:
+    where = f" with {_listed(sizes)}" if sizes else ""
+    return InputError(
+        f"{path} has the shape {list(tensor.shape)}, and the bundle needs {format_shape(shape)}{where}."
+    )
+
+
+class OutputBuilder:
+    def __init__(self) -> None:
+        self._classes: dict[str, Any] = {}
+
+    def build(self, output: Output, value_of: Callable[[int], Any]) -> Any:
+        if output.kind in ("value", "constant"):
+            return value_of(output.value) if output.kind == "value" else output.constant
+        items = [self.build(item, value_of) for item in output.items]
+        if output.kind in ("tuple", "list"):
+            return tuple(items) if output.kind == "tuple" else items
+        fields: dict[Any, Any] = dict(zip(output.keys, items, strict=True))
+        if not output.type_name:
+            return fields
+        if output.type_name not in self._classes:
+            self._classes[output.type_name] = _find_class(output.type_name) or _stand_in(output)
+        cls = self._classes[output.type_name]
+        if output.kind == "dataclass":
+            # Its `__post_init__` ran when it was traced, and the fields hold the result of that.
+            instance = object.__new__(cls)
+            for name, item in fields.items():
+                object.__setattr__(instance, name, item)
+            return instance
+        if output.kind == "namedtuple" or dataclasses.is_dataclass(cls):
+            return cls(**fields)
+        mapping = cls()
+        mapping.update(fields)
+        return mapping
+
+
+def _find_class(type_name: str) -> type | None:
+    module, _, name = type_name.partition(":")
+    if module.partition(".")[0] == "transformers":
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    # A search of what is loaded also finds classes that cannot be imported, such as local ones.
+    found, seen, pending = None, set(), [object]
+    while pending:
+        for cls in type.__subclasses__(pending.pop()):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+                if cls.__qualname__ == name and cls.__module__ == module:
+                    found = cls
+    return found
+
+
+def _stand_in(output: Output) -> type:
+    """Return a class of the same name and fields, for a process that has not loaded the original."""
+    name, fields = (
+        output.type_name.replace(":", ".").rpartition(".")[2],
+        list(map(str, output.keys)),
+    )
+    if output.kind == "dataclass":
+        return dataclasses.make_dataclass(name, fields)
+    if output.kind == "namedtuple":
+        return collections.namedtuple(name, fields)
+
+    def field(mapping: dict[str, Any], key: str) -> Any:
+        if key not in mapping:
+            raise AttributeError(key)
+        return mapping[key]
+
+    return type(name, (dict,), {"__getattr__": field})

@@ -1,0 +1,66 @@
+"""Parameters that several ranks hold: tied weights, and every weight of a replicated pipeline."""
+
+import collections
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.transport import Transport
+
+
+def holders(bundle: Bundle) -> dict[int, tuple[int, ...]]:
+    """Return the ranks that hold each tensor. One that no stage reads goes with the first stage."""
+    plan = bundle.plan
+    devices = collections.defaultdict(set)
+    for ports, stage in zip(bundle.manifest.stages, plan.stages, strict=True):
+        for value in ports.state.values():
+            devices[value].add(stage.device)
+    return {
+        value: tuple(
+            replica * plan.depth + device
+            for replica in range(plan.replicas)
+            for device in sorted(devices[value] or [plan.stages[0].device])
+        )
+        for value in bundle.interface.state
+    }
+
+
+class SharedGradients:
+    def __init__(
+        self, ranks: Mapping[int, tuple[int, ...]], own: Mapping[int, Tensor], transport: Transport
+    ) -> None:
+        """`ranks` has the holders of each parameter in the model, and `own` this rank's parameters."""
+        self._own, self._transport = own, transport
+        self._shared = sorted((group, value) for value, group in ranks.items() if len(group) > 1)
+        self.groups = list(dict.fromkeys(group for group, _ in self._shared))
+        self.led = [
+            parameter for value, parameter in own.items() if ranks[value][0] == transport.rank
+        ]
+        self._followed = [
+            parameter for value, parameter in own.items() if ranks[value][0] != transport.rank
+        ]
+
+    def before_step(self) -> None:
+        """Leave the gradients of earlier steps on one holder alone, so that the sum has them once."""
+        for parameter in self._followed:
+            parameter.grad = None
+
+    def sum_with(self, loss: Tensor) -> Tensor:
+        """Sum the shared gradients over their holders and the loss over all ranks, and return that."""
+        has_gradient = [
+            value in self._own and self._own[value].grad is not None for _, value in self._shared
+        ]
+        summary = torch.tensor(
+            [0, *has_gradient], dtype=torch.float64, device=self._transport.device
+        )
+        summary[0] = loss
+        self._transport.all_reduce(summary)
+        for (group, value), anywhere in zip(self._shared, summary[1:].tolist(), strict=True):
+            if anywhere and value in self._own:
+                parameter = self._own[value]
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                parameter.grad = gradient.contiguous()
+                self._transport.all_reduce(parameter.grad, group)
+        return summary[0]

@@ -1,0 +1,160 @@
+"""One stage's forward and backward passes, for the microbatches that it has in flight."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+
+from autopart.common.names import dtype_name
+from autopart.errors import FileError
+from autopart.runtime.calls import Call
+from autopart.runtime.deferral import Deferral
+from autopart.runtime.replay import Snapshot, recompute_in_backward
+from autopart.schema.manifest import Port, StagePorts
+from autopart.schema.plan import Stage
+from autopart.schema.sizes import UNKNOWN, evaluate_shape
+
+
+def call_module(
+    module: nn.Module,
+    ports: StagePorts,
+    flags: Mapping[str, int],
+    call: Call,
+    values: Mapping[int, Any],
+    device: torch.device,
+) -> dict[int, Any]:
+    """Call a generated module, and return those of its results that this variant has."""
+    named = {"device": device, **call.sizes, **call.inputs}
+    named |= {flag: bool(members & call.bit) for flag, members in flags.items()}
+    returned = module(
+        *(named.get(s) if isinstance(s, str) else values.get(s) for s in ports.arguments.values())
+    )
+    results = [returned] if len(ports.results) == 1 else list(returned or ())
+    if len(results) != len(ports.results):
+        raise FileError(
+            f"{type(module).__name__} returns {len(results)} values, and must return {len(ports.results)}."
+        )
+    present = [
+        pair for pair in zip(ports.results, results, strict=True) if pair[0].variants & call.bit
+    ]
+    for port, result in present:
+        if port.readers:
+            _check(type(module).__name__, port, result, call.sizes)
+    return {port.value: result for port, result in present}
+
+
+def _check(stage: str, port: Port, result: Any, sizes: Mapping[str, int]) -> None:
+    """The receiver sizes its buffer from the manifest, so anything else would arrive garbled."""
+    assert port.shape is not None and UNKNOWN not in port.shape
+    expected = port.dtype, list(evaluate_shape(port.shape, sizes))
+    found = (
+        (dtype_name(result.dtype), list(result.shape))
+        if isinstance(result, Tensor)
+        else (type(result).__name__, "")
+    )
+    if found != expected:
+        raise FileError(
+            f"{stage} returns {port.name} as {found[0]} {found[1]}, and its readers expect {expected[0]} {expected[1]}."
+        )
+
+
+@dataclasses.dataclass
+class _InFlight:
+    call: Call
+    inputs: dict[int, Any]
+    deferral: Deferral | None
+    snapshot: Snapshot | None = None
+    # Edges and not the results themselves, whose memory is free once they have been sent.
+    edges: dict[int, GradientEdge] = dataclasses.field(default_factory=dict)
+
+
+class StageRunner:
+    def __init__(
+        self,
+        module: nn.Module,
+        ports: StagePorts,
+        planned: Stage,
+        flags: Mapping[str, int],
+        written: Collection[Tensor],
+        device: torch.device,
+    ) -> None:
+        self.module, self.ports = module, ports
+        self._recompute, self._flags, self._written, self._device = (
+            planned.recompute,
+            flags,
+            written,
+            device,
+        )
+        self._in_flight: dict[int, _InFlight] = {}
+        self._scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        modules = dict(module.named_modules())
+        for path in modules.keys() & planned.recomputed_blocks:
+            recompute_in_backward(modules[path], self._snapshot, lambda: self._scope)
+
+    def _snapshot(self, module: nn.Module) -> Snapshot:
+        return Snapshot(module, self._written, self._device)
+
+    def reset(self) -> None:
+        self._in_flight.clear()
+
+    def forward(
+        self, microbatch: int, call: Call, inputs: dict[int, Any], split: bool
+    ) -> dict[int, Any]:
+        """`split` says that backward will come in two halves. With grad mode off, none comes."""
+        state = _InFlight(call, inputs, Deferral() if split else None)
+        if not torch.is_grad_enabled():
+            return self._run(state)
+        self._in_flight[microbatch] = state
+        if not self._recompute:
+            return self._run(state)
+        state.snapshot = self._snapshot(self.module)
+        # Not under no_grad, where an op may choose another kernel and draw other random numbers.
+        with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+            results = self._run(state)
+        state.edges.clear()
+        return results
+
+    def recompute(self, microbatch: int) -> None:
+        state = self._in_flight[microbatch]
+        assert state.snapshot is not None
+        with state.snapshot.restored():
+            self._run(state)
+
+    def _run(self, state: _InFlight) -> dict[int, Any]:
+        self._scope = state.deferral or contextlib.nullcontext()
+        with self._scope:
+            results = call_module(
+                self.module, self.ports, self._flags, state.call, state.inputs, self._device
+            )
+        for value, result in results.items():
+            if isinstance(result, Tensor) and result.requires_grad:
+                if value == state.call.variant.loss or any(
+                    p.value == value and p.readers for p in self.ports.results
+                ):
+                    state.edges[value] = get_gradient_edge(result)
+                results[value] = result.detach()
+        return results
+
+    def backward(self, microbatch: int, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """Take the gradients of the results, and return those of the inputs that need one."""
+        state = self._in_flight[microbatch]
+        roots = [value for value in state.edges if value in gradients]
+        if roots:
+            torch.autograd.backward([state.edges[v] for v in roots], [gradients[v] for v in roots])
+        leaves = {
+            v: t for v, t in state.inputs.items() if isinstance(t, Tensor) and t.requires_grad
+        }
+        found = {v: torch.zeros_like(t) if t.grad is None else t.grad for v, t in leaves.items()}
+        state.inputs, state.edges = {}, {}
+        if state.deferral is None:
+            del self._in_flight[microbatch]
+        return found
+
+    def weight_half(self, microbatch: int) -> None:
+        deferral = self._in_flight.pop(microbatch).deferral
+        assert deferral is not None
+        deferral.finish()

@@ -1,0 +1,137 @@
+"""Reading and writing records as versioned JSON."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from autopart.errors import FileError
+
+MAX_FILE_BYTES = 256 * 2**20
+LINE_WIDTH = 100
+
+StrPath = str | os.PathLike[str]
+
+
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """An immutable piece of data."""
+
+
+class Document(Record, frozen=True):
+    """A record that is a file of its own. `__post_init__` rejects one that contradicts itself."""
+
+    FORMAT: ClassVar[str]
+    VERSION: ClassVar[int] = 1
+    REMEDY: ClassVar[str]
+
+
+D = TypeVar("D", bound=Document)
+
+
+def require(condition: object, problem: str) -> None:
+    """Reject a record, from its `__post_init__`."""
+    if not condition:
+        raise ValueError(problem)
+
+
+def digest(data: object) -> str:
+    """Return a short fingerprint of records or plain data."""
+    return hashlib.sha256(msgspec.json.encode(data, order="deterministic")).hexdigest()[:16]
+
+
+def dumps(document: Document) -> str:
+    header = {"format": f"autopart-{document.FORMAT}", "version": document.VERSION}
+    return _layout(header | msgspec.to_builtins(document, str_keys=True), "") + "\n"
+
+
+def write(document: Document, path: StrPath) -> None:
+    """Write the whole file or leave it as it was."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_text(dumps(document), encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def check_replaceable(kind: type[Document], path: StrPath) -> None:
+    """Raise if writing a document there would destroy something of another kind."""
+    path = Path(path)
+    if path.is_dir():
+        raise FileError(f"{path} is a folder. Give a file name for the {kind.FORMAT}.")
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if f'"autopart-{kind.FORMAT}"'.encode() not in file.read(200):
+                raise FileError(f"{path} exists and is not a {kind.FORMAT}. Give another name.")
+
+
+def read(kind: type[D], path: StrPath, *, header_required: bool = True) -> D:
+    """Return the document in a file, or raise a `FileError` that says what is wrong with it."""
+    fields = _read_object(Path(path), kind)
+    expected = f"autopart-{kind.FORMAT}"
+    found = fields.pop("format", None if header_required else expected)
+    version = fields.pop("version", None if header_required else kind.VERSION)
+    if found != expected:
+        actual = f" but an {found} file" if isinstance(found, str) else ""
+        raise FileError(f"{path} is not a {kind.FORMAT}{actual}. {kind.REMEDY}")
+    if type(version) is not int or version < 1:
+        raise FileError(f"{path} is damaged: it has no valid version. {kind.REMEDY}")
+    if version > kind.VERSION:
+        raise FileError(
+            f"{path} has format version {version}, and this autopart reads up to {kind.VERSION}. "
+            "Upgrade autopart."
+        )
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise FileError(f"{path} is not a valid {kind.FORMAT}: {error}. {kind.REMEDY}") from error
+
+
+def _read_object(path: Path, kind: type[Document]) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise FileError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: not a {kind.FORMAT}.")
+        # Given bytes, json finds the encoding and skips a byte order mark.
+        fields = json.loads(path.read_bytes(), object_pairs_hook=_distinct, parse_constant=_refuse)
+    except OSError as error:
+        raise FileError(f"Cannot read {path}: {error.strerror}. {kind.REMEDY}") from error
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is damaged or not JSON: {error}. {kind.REMEDY}") from error
+    if not isinstance(fields, dict):
+        raise FileError(f"{path} is not a {kind.FORMAT}. {kind.REMEDY}")
+    return fields
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
+    return fields
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a usable number")
+
+
+def _layout(data: Any, indent: str) -> str:
+    """Format JSON with about one record to a line, so that files are small and diff well."""
+    flat = json.dumps(data, separators=(",", ":"))
+    if not isinstance(data, dict | list | tuple) or len(indent + flat) <= LINE_WIDTH:
+        return flat
+    if len(indent) >= 2 and len(flat) <= 4 * LINE_WIDTH:
+        return flat
+    inner = indent + " "
+    if isinstance(data, dict):
+        lines = [f"{inner}{json.dumps(key)}: {_layout(item, inner)}" for key, item in data.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    return "[\n" + ",\n".join(inner + _layout(item, inner) for item in data) + f"\n{indent}]"

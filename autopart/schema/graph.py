@@ -1,0 +1,143 @@
+"""The model as a list of ops.
+
+One list holds every variant, and each op says which variants run it. So the variants share their
+cuts and their parameters' placement by construction.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+from autopart.schema.files import Document, Record
+from autopart.schema.interface import Constant, Interface, VariantSet
+from autopart.schema.sizes import UNKNOWN, Size
+
+SELECT = "select"  # picks the value that the running variant made
+TOTAL = "total"  # its argument, taken over the whole batch instead of one microbatch
+
+
+class Ref(Record, frozen=True, tag=True):
+    value: int
+
+
+class Expression(Record, frozen=True, tag=True):
+    """A number that follows from the symbolic sizes."""
+
+    text: str
+
+
+class TorchName(Record, frozen=True, tag=True):
+    """An attribute of `torch`, such as a dtype."""
+
+    name: str
+
+
+class RunningDevice(Record, frozen=True, tag=True):
+    """Whichever device the op runs on."""
+
+
+Atom = Ref | Expression | TorchName | RunningDevice | Constant
+
+
+class Choice(Record, frozen=True, tag=True):
+    """An argument that differs between variants."""
+
+    options: tuple[tuple[VariantSet, Atom], ...]
+
+
+Argument = Atom | Choice | tuple[Atom, ...]
+
+
+class Value(Record, frozen=True):
+    name: str  # the variable that held it in the model's source, if one did
+    dtype: str
+    shape: tuple[Size, ...] | None  # None for a Python number
+    order: tuple[int, ...] = ()  # the axes from outermost in memory, if not in their own order
+    view_of: int | None = None
+    needs_grad: VariantSet = 0  # where a gradient flows through it to a parameter
+
+    @property
+    def has_known_shape(self) -> bool:
+        return self.shape is not None and UNKNOWN not in self.shape
+
+
+class Op(Record, frozen=True):
+    target: str  # such as `aten.linear.default`, `operator.add`, `SELECT` or `TOTAL`
+    arguments: dict[str, Argument]
+    outputs: tuple[int, ...]
+    call: int  # the innermost module call that it is in
+    variants: VariantSet = 1
+    # A `local` op is cheap and depends on the inputs alone, so each stage that needs it runs it.
+    # A `repeatable` one also reads a small parameter, and the plan says whether it counts as local.
+    scope: Literal["placed", "local", "repeatable"] = "placed"
+    # The values changed in place. If that is an activation, the output is its next version.
+    writes: tuple[int, ...] = ()
+    returns_list: bool = False
+    random: bool = False
+
+    @property
+    def name(self) -> str:
+        """The target without its namespace and overload."""
+        parts = self.target.split(".")
+        return parts[1] if len(parts) > 1 else self.target
+
+    def inputs(self, variants: VariantSet = -1) -> list[int]:
+        atoms = (atom for item in self.arguments.values() for atom in atoms_of(item, variants))
+        read = [atom.value for atom in atoms if isinstance(atom, Ref)]
+        return list(dict.fromkeys([*read, *self.writes]))
+
+
+class Call(Record, frozen=True):
+    """One call of a module."""
+
+    path: str
+    parent: int | None
+    argument_names: dict[int, str]
+
+
+class Module(Record, frozen=True):
+    class_name: str
+    layer: str = ""  # for a standard `torch.nn` layer, the source that builds it
+
+
+class Graph(Document, frozen=True):
+    FORMAT: ClassVar[str] = "graph"
+    REMEDY: ClassVar[str] = "Capture the model again."
+
+    interface: Interface
+    inputs: dict[int, str]  # the name of the `Input` behind each such value
+    values: dict[int, Value]
+    ops: tuple[Op, ...]
+    calls: tuple[Call, ...]
+    modules: dict[str, Module]
+
+    def producers(self) -> dict[int, int]:
+        return {value: index for index, op in enumerate(self.ops) for value in op.outputs}
+
+    def root(self, value: int) -> int:
+        """Return the value that owns the storage that a value views."""
+        while (base := self.values[value].view_of) is not None:
+            value = base
+        return value
+
+    def call_chain(self, call: int) -> list[int]:
+        """Return the calls that enclose one, from the model's own down to that one."""
+        chain = [call]
+        while (parent := self.calls[chain[-1]].parent) is not None:
+            chain.append(parent)
+        return chain[::-1]
+
+    def results(self) -> list[int]:
+        """Return the values that some variant returns or uses as its loss."""
+        variants = self.interface.variants
+        losses = [variant.loss for variant in variants if variant.loss is not None]
+        returned = [value for variant in variants for value in variant.output.values()]
+        return list(dict.fromkeys(losses + returned))
+
+
+def atoms_of(argument: Argument, variants: VariantSet = -1) -> Iterator[Atom]:
+    if isinstance(argument, Choice):
+        yield from (atom for applies, atom in argument.options if applies & variants)
+    elif isinstance(argument, tuple):
+        yield from argument
+    else:
+        yield argument

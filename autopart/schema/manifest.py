@@ -1,0 +1,71 @@
+"""How a bundle's stage files fit together."""
+
+from typing import ClassVar
+
+from autopart.schema.files import Document, Record, require
+from autopart.schema.interface import Interface, VariantSet
+from autopart.schema.sizes import Size
+from autopart.schema.source import Source
+
+MANIFEST_FILE = "manifest.json"
+PLAN_FILE = "plan.json"
+PROFILE_FILE = "profile.json"
+TOTALS_FILE = "totals.py"
+PIPELINE_FILE = "pipeline.py"
+CONSTANTS_FILE = "constants.safetensors"
+
+
+def stage_file(index: int) -> str:
+    return f"stage_{index:02d}.py"
+
+
+class Port(Record, frozen=True):
+    """A value that a stage returns."""
+
+    name: str
+    value: int
+    dtype: str
+    shape: tuple[Size, ...] | None
+    variants: VariantSet  # elsewhere it is None
+    needs_grad: VariantSet = 0
+    order: tuple[int, ...] = ()
+    readers: tuple[int, ...] = ()  # stages
+
+
+class StagePorts(Record, frozen=True):
+    # Each argument is a total or an earlier stage's value, or by name an input, a size, a flag or
+    # the device.
+    arguments: dict[str, int | str]
+    results: tuple[Port, ...]
+    state: dict[str, int]  # the value behind each of its parameters and buffers
+
+
+class Manifest(Document, frozen=True):
+    FORMAT: ClassVar[str] = "manifest"
+    REMEDY: ClassVar[str] = "`autopart partition` writes the bundle again."
+
+    source: Source
+    source_from_bundle: str  # the source's path as seen from the bundle, if it has a path
+    weights_from_bundle: str
+    checkpoint_prefix: str  # that a checkpoint's names may lack, or have in addition
+    graph: str
+    layout: str  # a fingerprint of the cuts that the stage files were written for
+    interface: Interface
+    flags: dict[str, VariantSet]
+    result_names: dict[int, str]  # the keys under which pipeline.py returns values
+    written: tuple[int, ...]  # the buffers that the forward pass updates
+    totals: StagePorts
+    stages: tuple[StagePorts, ...]
+    files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
+
+    def __post_init__(self) -> None:
+        require(self.stages and self.interface.variants, "it has no stages or no variants")
+        made = {port.value for port in self.totals.results}
+        for index, stage in enumerate(self.stages):
+            received = {source for source in stage.arguments.values() if isinstance(source, int)}
+            require(received <= made, f"stage {index} takes a value that no stage returns")
+            require(set(stage.state.values()) <= self.interface.state.keys(), "a tensor is unknown")
+            made.update(port.value for port in stage.results)
+        for variant in self.interface.variants:
+            results = {*variant.output.values(), variant.loss} - {None}
+            require(results <= made, "an output is returned by no stage")

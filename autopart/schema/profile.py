@@ -1,0 +1,126 @@
+"""What each op costs. It holds all that planning needs, so planning needs no model."""
+
+import math
+from collections.abc import Iterable
+from typing import ClassVar, Literal
+
+from autopart.schema.files import Document, Record, require
+from autopart.schema.hardware import DATA_SHEETS, Work
+
+
+class Origin(Record, frozen=True):
+    """Where the costs came from."""
+
+    kind: Literal["measured", "estimated"]
+    device: str  # a processor's name, or the key of a data sheet
+    is_gpu: bool
+    memory: int
+    torch_version: str
+    threads: int = 0
+
+    def __str__(self) -> str:
+        if self.kind == "estimated":
+            return f"estimated from the {self.device} data sheet"
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
+        return f"measured on {self.device}{threads}, torch {self.torch_version}"
+
+
+class Cost(Record, frozen=True):
+    """Of one distinct op and shape. Triples are forward, then backward's input and weight halves."""
+
+    seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    work: tuple[Work, Work, Work] = (Work(), Work(), Work())
+    saved_bytes: int = 0  # kept for backward, beside the op's inputs and outputs
+    forward_temporary: int = 0
+    backward_temporary: int = 0
+    deferrable: bool = False  # whether the runtime can leave the weight half for later
+
+
+class Node(Record, frozen=True, array_like=True):
+    op: str
+    call: int
+    cost: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    saves: tuple[int, ...] = ()  # the inputs and outputs that are kept for backward
+    scope: Literal["placed", "local", "repeatable"] = "placed"
+
+
+class Activation(Record, frozen=True, array_like=True):
+    name: str
+    bytes: int
+    needs_grad: bool = False
+    view_of: int | None = None
+    sendable: bool = True
+
+
+class Weight(Record, frozen=True):
+    """A parameter or a buffer."""
+
+    name: str
+    shape: tuple[int, ...]
+    bytes: int
+    is_parameter: bool = True
+    trainable: bool = True
+    written: bool = False  # by the forward pass, so that it can have no copies
+
+
+class ModuleCall(Record, frozen=True, array_like=True):
+    path: str
+    class_name: str
+    parent: int | None
+    divisible: bool = True
+
+
+class Profile(Document, frozen=True):
+    FORMAT: ClassVar[str] = "profile"
+    REMEDY: ClassVar[str] = "`autopart profile MODEL` writes one."
+
+    model: str
+    graph: str  # a fingerprint of the ops and their sizes
+    origin: Origin
+    dtype: str
+    sizes: dict[str, int]
+    inference: bool
+    coupled: tuple[str, ...]  # modules in which one row affects another
+    calls: tuple[ModuleCall, ...]
+    weights: dict[int, Weight]
+    activations: dict[int, Activation]
+    costs: tuple[Cost, ...]
+    nodes: tuple[Node, ...]
+
+    def __post_init__(self) -> None:
+        require(self.origin.memory > 0, "the device has no memory")
+        known = self.origin.kind == "measured" or self.origin.device in DATA_SHEETS
+        require(known, f"there is no data sheet for {self.origin.device!r}")
+        require(self.calls and self.calls[0].parent is None, "the model's own call is missing")
+        for index, call in enumerate(self.calls[1:], start=1):
+            require(
+                call.parent is not None and 0 <= call.parent < index, f"call {index} is orphaned"
+            )
+        for cost in self.costs:
+            work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
+            memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
+            require(_are_amounts([*cost.seconds, *work, *memory]), "a cost is out of range")
+        for weight in self.weights.values():
+            require(_are_amounts([weight.bytes, *weight.shape]), f"{weight.name} has a bad size")
+        require(_are_amounts(a.bytes for a in self.activations.values()), "a size is out of range")
+        require(any(node.scope == "placed" for node in self.nodes), "there is no op to place")
+
+        made = set(self.weights)
+        for index, node in enumerate(self.nodes):
+            consistent = (
+                0 <= node.call < len(self.calls)
+                and 0 <= node.cost < len(self.costs)
+                and made.issuperset(node.inputs)
+                and made.isdisjoint(node.outputs)
+                and all(value in self.activations for value in node.outputs)
+                and set(node.saves) <= {*node.inputs, *node.outputs}
+                and all(self.activations[v].view_of in (None, *node.inputs) for v in node.outputs)
+            )
+            require(consistent, f"node {index} refers to something that is not there")
+            made.update(node.outputs)
+
+
+def _are_amounts(numbers: Iterable[float]) -> bool:
+    return all(0 <= number < 1e24 and math.isfinite(number) for number in numbers)

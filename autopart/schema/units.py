@@ -1,0 +1,77 @@
+"""Quantities as people type and read them."""
+
+import re
+
+from autopart.errors import AutopartError
+
+_QUANTITY = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([a-zµμ/ ]*?)\s*", re.IGNORECASE)
+_PREFIXES = {"": 1} | {
+    prefix + binary: (1024 if binary else 1000) ** power
+    for power, prefix in enumerate("kmgt", start=1)
+    for binary in ("", "i")
+}
+_SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
+_LARGEST = 1e18
+
+
+def parse_bytes(text: str | float) -> int:
+    """Read `11GiB`, `11 gb` or a number of bytes."""
+    number, unit = _split(text)
+    prefix = unit.lower().removesuffix("b")
+    if prefix not in _PREFIXES or not 1024 <= number * _PREFIXES[prefix] < _LARGEST:
+        raise AutopartError(f"{text!r} is not a memory size. Write it like 11GiB or 512MB.")
+    return int(number * _PREFIXES[prefix])
+
+
+def parse_bandwidth(text: str | float) -> float:
+    """Read `12GB/s`, `10Gbit/s`, `10Gbps` or a number of bytes per second."""
+    number, unit = _split(text)
+    match = re.fullmatch(r"(?:([kmgt]i?)?(b/s|bps|bits?/s|bits?|b))?", unit, re.IGNORECASE)
+    if match is None:
+        number = 0
+    elif match[2]:
+        prefix, rate = (match[1] or "").lower(), match[2]
+        if rate in ("b/s", "b") and prefix:
+            raise AutopartError(
+                f"{text!r} could mean bits or bytes. Write {prefix.upper()}B/s for bytes, "
+                f"or {prefix.upper()}bit/s for bits."
+            )
+        in_bits = "bit" in rate.lower() or rate == "bps"
+        number *= _PREFIXES[prefix] / (8 if in_bits else 1)
+    if not 1000 <= number < _LARGEST:
+        raise AutopartError(f"{text!r} is not a bandwidth. Write it like 12GB/s or 10Gbit/s.")
+    return number
+
+
+def parse_seconds(text: str | float) -> float:
+    """Read `50us`, `2 ms` or a number of seconds."""
+    number, unit = _split(text)
+    scale = _SECONDS.get(unit.lower() or "s")
+    if scale is None or not 0 <= number < _LARGEST:
+        raise AutopartError(f"{text!r} is not a time. Write it like 50us, 2ms or 30s.")
+    return number * scale
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
+
+
+def format_count(count: int) -> str:
+    for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count)
+
+
+def _split(text: str | float) -> tuple[float, str]:
+    match = _QUANTITY.fullmatch(str(text))
+    return (float(match[1]), match[2].replace(" ", "")) if match else (-1.0, "")

@@ -1,0 +1,25 @@
+"""The result of comparing a bundle with the original model."""
+
+from autopart.schema.files import Record
+
+
+class Check(Record, frozen=True):
+    label: str
+    compared: int
+    wrong: int
+    worst: str
+    error: float  # the norm of the difference, over that of the original's tensor
+    tolerance: float
+
+
+class Verdict(Record, frozen=True):
+    setting: str
+    checks: tuple[Check, ...]
+    failure: str = ""  # why a rank did not finish
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.checks) and not self.failure and not any(c.wrong for c in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.passed

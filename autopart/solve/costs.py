@@ -1,0 +1,229 @@
+"""What a stretch of the chain costs as a stage on some device."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from autopart.schema.cluster import Cluster, Device
+from autopart.schema.hardware import DATA_SHEETS
+from autopart.schema.plan import Optimizer
+from autopart.solve.activations import ActivationMemory, activation_memory
+from autopart.solve.chain import Chain
+from autopart.solve.replicas import Replicas
+from autopart.solve.weights import update_temporary, weight_memory
+
+# What the runtime itself is assumed to take.
+ACTION_SECONDS = 100e-6  # for each forward or backward of a stage
+DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """A stage as the solver sees it."""
+
+    start: int
+    stop: int
+    device: int
+    recompute: bool = False
+    recomputed_blocks: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class StageCost:
+    forward: float
+    backward: float  # whole, with the blocks that it recomputes
+    weight_half: float = 0.0  # the part of `backward` that can be deferred
+    overhead: float = 0.0
+    split_overhead: float = 0.0
+    recomputation: float = 0.0
+    recompute: bool = False
+    memory: ActivationMemory = dataclasses.field(default_factory=ActivationMemory)
+    weights: frozenset[int] = frozenset()
+
+    @property
+    def working_bytes(self) -> int:
+        """The most that one pass needs on top of what the microbatches in flight hold."""
+        memory = self.memory
+        if self.recompute:
+            return max(memory.forward_peak, memory.saved + memory.backward_peak)
+        return max(memory.forward_peak - memory.saved, memory.backward_peak)
+
+    @property
+    def useful(self) -> float:
+        return self.forward + self.backward - (0 if self.recompute else self.recomputation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Edge:
+    """What one stage hands to another for a microbatch."""
+
+    bytes: int
+    values: tuple[int, ...] = (0,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """All that the scheduler and the simulator know of a plan."""
+
+    stages: Sequence[StageCost]
+    placement: Sequence[int]
+    edges: dict[tuple[int, int], Edge]  # those that lead back carry gradients
+    cluster: Cluster  # of one replica
+    microbatches: int
+    training: bool = True
+    resident: Sequence[tuple[int, ...]] = ()  # for each device, bytes by `weights.KINDS`
+    update_temporary: Sequence[int] = ()
+    exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action
+
+    @property
+    def depth(self) -> int:
+        return len(self.cluster.devices)
+
+    @functools.cached_property
+    def sources(self) -> list[tuple[list[int], list[int]]]:
+        """For each stage, those that it gets values from, and those that it gets gradients from."""
+        found: list[tuple[list[int], list[int]]] = [([], []) for _ in self.stages]
+        for source, target in sorted(self.edges):
+            found[target][source > target].append(source)
+        return found
+
+    @functools.cached_property
+    def targets(self) -> list[tuple[list[int], list[int]]]:
+        """The same for what it sends, nearest first, since the nearest needs it soonest."""
+        found: list[tuple[list[int], list[int]]] = [([], []) for _ in self.stages]
+        for source, target in sorted(self.edges, key=lambda edge: abs(edge[0] - edge[1])):
+            found[source][source > target].append(target)
+        return found
+
+    def transfer_seconds(self, source: int, target: int) -> float:
+        edge = self.edges[source, target]
+        link = self.cluster.link(self.placement[source], self.placement[target])
+        return link.latency * len(edge.values) + edge.bytes / link.bandwidth
+
+    def input_bytes(self, stage: int) -> int:
+        return sum(self.edges[source, stage].bytes for source in self.sources[stage][0])
+
+
+class CostModel:
+    def __init__(self, chain: Chain, blocks: list[int], optimizer: Optimizer | None) -> None:
+        """With no optimizer the work is inference."""
+        self.chain, self.blocks, self.optimizer = chain, blocks, optimizer
+        self.training = optimizer is not None
+        weights = chain.profile.weights
+        self.weight_bytes = {v: weight_memory(weight, optimizer) for v, weight in weights.items()}
+        self._seconds: dict[tuple[str, float], np.ndarray] = {}
+        self._stages: dict[tuple[object, ...], StageCost] = {}
+        # The runtime finds a block by its path, so one that is called twice cannot be singled out.
+        calls = collections.Counter(call.path for call in chain.profile.calls)
+        self.recomputable = [b for b in blocks if calls[chain.profile.calls[b].path] == 1]
+
+    def seconds(self, device: Device) -> np.ndarray:
+        """Return, for each node of the profile, its forward, input half and deferrable time."""
+        key = (device.hardware, device.speed)
+        if key not in self._seconds:
+            profile = self.chain.profile
+            table = np.array([cost.seconds for cost in profile.costs], dtype=float)
+            if device.hardware:
+                estimate = functools.partial(
+                    DATA_SHEETS[device.hardware].seconds, dtype=profile.dtype
+                )
+                table = np.array([list(map(estimate, cost.work)) for cost in profile.costs])
+            undeferrable = np.array([not cost.deferrable for cost in profile.costs])
+            table[undeferrable, 1] += table[undeferrable, 2]
+            table[undeferrable, 2] = 0
+            table[:, 1:] *= self.training
+            self._seconds[key] = table[[node.cost for node in profile.nodes]] / device.speed
+        return self._seconds[key]
+
+    def stage(self, piece: Piece, device: Device) -> StageCost:
+        key = (dataclasses.replace(piece, device=0), device.hardware, device.speed)
+        if key not in self._stages:
+            self._stages[key] = self._stage(piece, device)
+        return self._stages[key]
+
+    def _stage(self, piece: Piece, device: Device) -> StageCost:
+        chain, profile = self.chain, self.chain.profile
+        span = slice(piece.start, piece.stop)
+        indices = sorted({*chain.indices[span]}.union(*chain.local_needs[span]))
+        nodes = [profile.nodes[index] for index in indices]
+        block_at = {chain.indices[at]: b for b in piece.recomputed_blocks for at in chain.spans[b]}
+        recomputed = [block_at.get(index) for index in indices]
+        memory = activation_memory(
+            profile, nodes, chain.live[piece.stop], recomputed, self.training
+        )
+
+        seconds = self.seconds(device)[indices]
+        forward, input_half, weight_half = map(float, seconds.sum(axis=0))
+        in_blocks = float(seconds[[block is not None for block in recomputed], 0].sum())
+        return StageCost(
+            forward=forward,
+            backward=input_half + weight_half + in_blocks,
+            weight_half=weight_half,
+            overhead=ACTION_SECONDS,
+            split_overhead=DEFERRAL_SECONDS * int(np.count_nonzero(seconds[:, 2])),
+            recomputation=forward if piece.recompute else in_blocks,
+            recompute=piece.recompute,
+            memory=memory,
+            weights=frozenset(value for values in chain.weights_at[span] for value in values),
+        )
+
+    def edges(self, pieces: Sequence[Piece]) -> dict[tuple[int, int], Edge]:
+        chain, activations = self.chain, self.chain.profile.activations
+        stage_at = [s for s, piece in enumerate(pieces) for _ in range(piece.start, piece.stop)]
+        carried = collections.defaultdict(list)
+        for value in sorted({value for piece in pieces for value in chain.live[piece.start]}):
+            source = stage_at[chain.producer[value]]
+            for target in {stage_at[reader] for reader in chain.readers[value]} - {source}:
+                carried[source, target].append(value)
+                if self.training and activations[value].needs_grad:
+                    carried[target, source].append(value)
+        return {
+            ends: Edge(sum(activations[value].bytes for value in values), tuple(values))
+            for ends, values in sorted(carried.items())
+        }
+
+    def pipeline(self, pieces: Sequence[Piece], replicas: Replicas) -> Pipeline:
+        cluster, weights = replicas.cluster, self.chain.profile.weights
+        stages = [self.stage(piece, cluster.devices[piece.device]) for piece in pieces]
+        held: list[set[int]] = [set() for _ in cluster.devices]
+        for piece, stage in zip(pieces, stages, strict=True):
+            held[piece.device] |= stage.weights
+        return Pipeline(
+            stages=stages,
+            placement=[piece.device for piece in pieces],
+            edges=self.edges(pieces),
+            cluster=cluster,
+            microbatches=replicas.microbatches,
+            training=self.training,
+            resident=[
+                tuple(sum(self.weight_bytes[value][kind] for value in own) for kind in range(4))
+                for own in held
+            ],
+            update_temporary=[
+                max((update_temporary(weights[value], self.optimizer) for value in own), default=0)
+                for own in held
+            ],
+            exchange_seconds=self._exchange_seconds(held, replicas) if self.training else 0.0,
+        )
+
+    def _exchange_seconds(self, held: list[set[int]], replicas: Replicas) -> float:
+        """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
+        holders = collections.defaultdict(list)
+        for device, own in enumerate(held):
+            for value in own:
+                holders[value].append(device)
+        shared = collections.defaultdict(list)
+        for value, devices in holders.items():
+            if self.weight_bytes[value][1]:
+                shared[tuple(devices)].append(self.weight_bytes[value][1])
+        finished = [replicas.all_reduce_seconds(range(len(held)), [8])] * len(held)
+        for group, sizes in sorted(shared.items()):
+            end = max(finished[device] for device in group) + replicas.all_reduce_seconds(
+                group, sizes
+            )
+            for device in group:
+                finished[device] = end
+        return max(finished)

@@ -1,0 +1,112 @@
+"""Where a cut may fall, and where one must."""
+
+import dataclasses
+import fnmatch
+
+from autopart.errors import AutopartError, suggestion
+from autopart.solve.chain import Chain
+from autopart.solve.options import PlanOptions
+
+GRANULARITIES = ("block", "module", "op")
+
+
+@dataclasses.dataclass(frozen=True)
+class CutPoints:
+    allowed: dict[str, list[int]]  # at each granularity up to the one asked for
+    forced: list[int]
+    between_blocks: list[int]  # for the baselines, which ignore the user's limits
+
+
+def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> CutPoints:
+    calls, spans = chain.profile.calls, chain.spans
+    possible = _possible(chain)
+    inside_blocks = {at for block in blocks for at in spans[block][1:]}
+    block_ends = {end for block in blocks for end in (spans[block].start, spans[block].stop)}
+    module_ends = {end for span in spans.values() for end in (span.start, span.stop)}
+    between_blocks = sorted(possible & (block_ends if blocks else module_ends))
+
+    permitted = set(possible)
+    for pattern in options.keep_whole:
+        for call in _matching(chain, pattern, "--keep-whole"):
+            permitted.difference_update(spans[call][1:])
+    forced = set()
+    for pattern in options.cut_before:
+        for call in _matching(chain, pattern, "--cut-before"):
+            position, path = spans[call].start, calls[call].path
+            if position not in permitted:
+                raise AutopartError(f"Cannot cut before {path}: {_why_not(position, possible)}.")
+            forced.add(position)
+
+    # The first and last op of a block are often shared with a list or a stack around it.
+    outside = {
+        at for at in module_ends - inside_blocks if at in block_ends or _is_shallow(chain, at)
+    }
+    levels = {"block": outside, "module": module_ends, "op": permitted}
+    wanted = GRANULARITIES[: GRANULARITIES.index(options.granularity) + 1]
+    allowed = {level: sorted(levels[level] & permitted | forced) for level in wanted}
+    return CutPoints(allowed, sorted(forced), between_blocks)
+
+
+def _is_shallow(chain: Chain, position: int) -> bool:
+    """Say whether a layer with weights starts here, as a final norm or a head does."""
+    starting = (span for span in chain.spans.values() if span.start == position)
+    return any(chain.weights_at[at] for span in starting for at in span)
+
+
+def _possible(chain: Chain) -> set[int]:
+    profile = chain.profile
+    activations = profile.activations
+    possible = {
+        position
+        for position in range(1, len(chain))
+        if all(activations[value].sendable for value in chain.live[position])
+    }
+    for call, span in chain.spans.items():
+        if not profile.calls[call].divisible:
+            possible.difference_update(span[1:])
+    # A buffer that the forward pass changes lives on one stage, with every view of it.
+    aliases = {value: value for value, weight in profile.weights.items() if weight.written}
+    touching: dict[int, list[int]] = {value: [] for value in aliases}
+    for at, node in enumerate(chain.nodes):
+        for value in aliases.keys() & node.inputs:
+            touching[aliases[value]].append(at)
+        for value in node.outputs:
+            if (base := activations[value].view_of) is not None and base in aliases:
+                aliases[value] = aliases[base]
+    for users in filter(None, touching.values()):
+        possible.difference_update(range(users[0] + 1, users[-1] + 1))
+    return possible
+
+
+def _matching(chain: Chain, pattern: str, option: str) -> list[int]:
+    """Return the calls that a class name, a module path or a glob of paths names."""
+    calls = chain.profile.calls
+    found = [
+        call
+        for call in chain.spans
+        if pattern in (calls[call].class_name, calls[call].path)
+        or fnmatch.fnmatchcase(calls[call].path, pattern)
+    ]
+    if not found:
+        # A list of modules is never called itself, so it stands for its members.
+        members = [call for call in chain.spans if calls[call].path.startswith(pattern + ".")]
+        if members and option == "--cut-before":
+            return [min(members, key=lambda call: chain.spans[call].start)]
+        if any(pattern in (call.path, call.class_name) for call in calls):
+            raise AutopartError(
+                f"{option} {pattern}: that module does no work that could be placed."
+            )
+        names = {name for call in calls for name in (call.path, call.class_name)}
+        raise AutopartError(
+            f"{option} {pattern}: the model calls no module or class of that name."
+            + suggestion(pattern, names)
+        )
+    return found
+
+
+def _why_not(position: int, possible: set[int]) -> str:
+    if position == 0:
+        return "nothing comes before it"
+    if position in possible:
+        return "it is inside a module named by --keep-whole"
+    return "a value whose size depends on the data, or a buffer being updated, is in use there"

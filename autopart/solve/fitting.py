@@ -1,0 +1,164 @@
+"""From cuts and a placement to a schedule that stays within memory."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from autopart.schema.schedule import FORWARD, INPUT_HALF, Action
+from autopart.solve import orders
+from autopart.solve.costs import CostModel, Piece, Pipeline
+from autopart.solve.recomputation import choose_recomputation, recompute_all
+from autopart.solve.replicas import Replicas
+from autopart.solve.scheduler import Playout
+from autopart.solve.simulator import Simulation, simulate
+
+_ATTEMPTS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Style:
+    """A way to schedule."""
+
+    order: str  # "1f1b" (interleaved, with several stages on a device), "gpipe" or "greedy"
+    split: bool = False
+    slack: float = 1.0  # microbatches in flight, over the fewest that could keep all devices busy
+    whole_stages: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    model: CostModel
+    replicas: Replicas
+    style: Style
+    pieces: Sequence[Piece]
+    pipeline: Pipeline
+    actions: list[list[Action]]
+    simulation: Simulation
+    playouts: int  # that it took to find
+
+    @property
+    def shortfall(self) -> int:
+        """The bytes that the fullest device lacks."""
+        pairs = zip(self.simulation.peaks, self.pipeline.cluster.devices, strict=True)
+        return max(0, *(peak - device.usable_memory for peak, device in pairs))
+
+    @property
+    def step_time(self) -> float:
+        return math.inf if self.shortfall else self.simulation.step_time
+
+    @property
+    def schedule_name(self) -> str:
+        if not self.pipeline.training:
+            return "forward only"
+        if self.style.order == "greedy":
+            split = any(action.kind == INPUT_HALF for own in self.actions for action in own)
+            return "searched, backward split" if split else "searched"
+        several = len(self.pieces) > self.pipeline.depth
+        return "interleaved" if several and self.style.order == "1f1b" else self.style.order
+
+
+def rank(candidate: Candidate) -> tuple[int, float]:
+    return candidate.shortfall, candidate.simulation.step_time
+
+
+def fit(
+    model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
+) -> Candidate:
+    """Schedule the pieces, recomputing more until the simulator agrees that they fit."""
+    devices = replicas.cluster.devices
+    plain = model.pipeline(pieces, replicas)
+    if recompute == "always" and model.training:
+        pieces = [recompute_all(model, piece, devices[piece.device]) for piece in pieces]
+        plain = model.pipeline(pieces, replicas)
+    homes = orders.stages_by_device(plain)
+    in_flight = _in_flight(plain, style)
+    room = [
+        float(device.usable_memory - sum(resident))
+        for device, resident in zip(devices, plain.resident, strict=True)
+    ]
+    if style.order == "greedy":
+        room = [free - _buffer_bytes(plain, own) for free, own in zip(room, homes, strict=True)]
+
+    candidate = None
+    for attempt in range(1, _ATTEMPTS + 1):
+        chosen = list(pieces)
+        for device, own in enumerate(homes) if model.training and recompute == "auto" else ():
+            counts = [in_flight[stage] for stage in own]
+            inputs = sum(in_flight[stage] * plain.input_bytes(stage) for stage in own)
+            own_pieces = [pieces[stage] for stage in own]
+            picked = choose_recomputation(
+                model,
+                own_pieces,
+                devices[device],
+                counts,
+                room[device] - inputs,
+                style.whole_stages,
+            )
+            for stage, piece in zip(own, picked, strict=True):
+                chosen[stage] = piece
+        if candidate and chosen == candidate.pieces and not style.split:
+            break
+        pipeline = model.pipeline(chosen, replicas)
+        actions = Playout(pipeline, _policy(pipeline, style, in_flight, room)).actions()
+        simulation = simulate(pipeline, actions)
+        before = candidate
+        candidate = Candidate(
+            model, replicas, style, chosen, pipeline, actions, simulation, attempt
+        )
+        if not candidate.shortfall or (before and before.shortfall <= candidate.shortfall / 2):
+            break
+        for device, peak in enumerate(simulation.peaks):
+            room[device] -= max(peak - devices[device].usable_memory, 0) * attempt
+    assert candidate is not None
+    return candidate
+
+
+def _policy(
+    pipeline: Pipeline, style: Style, in_flight: list[int], room: list[float]
+) -> orders.Policy:
+    if not pipeline.training or style.order == "greedy":
+        return orders.Greedy(
+            pipeline, in_flight, room if style.split and pipeline.training else None
+        )
+    if style.order == "gpipe":
+        return orders.FixedOrder(orders.gpipe(pipeline))
+    return orders.FixedOrder(orders.one_forward_one_backward(pipeline))
+
+
+def _in_flight(pipeline: Pipeline, style: Style) -> list[int]:
+    """Return how many microbatches each stage holds when its device is fullest."""
+    count, stages = pipeline.microbatches, range(len(pipeline.stages))
+    if not pipeline.training:
+        farthest = [max(pipeline.targets[stage][0], default=stage) for stage in stages]
+        return [max(1, math.ceil(style.slack * (farthest[stage] - stage + 1))) for stage in stages]
+    if style.order == "gpipe":
+        return [count for _ in stages]
+    if style.order == "1f1b":
+        held = [0 for _ in stages]
+        for order in orders.one_forward_one_backward(pipeline):
+            for action in itertools.takewhile(lambda action: action.kind == FORWARD, order):
+                held[action.stage] += 1
+        return held
+
+    # By Little's law: the time that a microbatch spends beyond a stage, over the time between two.
+    loads = [0.0] * pipeline.depth
+    for cost, device in zip(pipeline.stages, pipeline.placement, strict=True):
+        loads[device] += cost.forward + cost.backward + 2 * cost.overhead
+    caps, beyond = [], 0.0
+    for stage in reversed(stages):
+        cost = pipeline.stages[stage]
+        beyond += cost.forward + cost.backward - cost.weight_half * style.split + 2 * cost.overhead
+        remote = [
+            t
+            for t in pipeline.targets[stage][0][:1]
+            if pipeline.placement[t] != pipeline.placement[stage]
+        ]
+        beyond += sum(2 * pipeline.transfer_seconds(stage, target) for target in remote)
+        caps.append(max(1, math.ceil(min(count, style.slack * (beyond / max(loads) + 0.5)))))
+    return caps[::-1]
+
+
+def _buffer_bytes(pipeline: Pipeline, stages: list[int]) -> int:
+    """Guess what a device's transfers will hold. The simulator has the last word."""
+    return 2 * sum(edge.bytes for (source, _), edge in pipeline.edges.items() if source in stages)

@@ -1,0 +1,104 @@
+"""Choosing what to recompute: as little as makes each device fit."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from autopart.schema.cluster import Device
+from autopart.solve.costs import CostModel, Piece
+
+
+def choose_recomputation(
+    model: CostModel,
+    pieces: Sequence[Piece],
+    device: Device,
+    in_flight: Sequence[int],
+    room: float,
+    whole_stages: bool = False,
+) -> list[Piece]:
+    """Return one device's pieces so that they need at most `room`, or else as little as they can.
+
+    With `whole_stages`, a stage is recomputed as one wherever that is enough.
+    """
+
+    def need(choice: Sequence[Piece]) -> float:
+        costs = [model.stage(piece, device) for piece in choice]
+        held = sum(
+            n * c.memory.saved for n, c in zip(in_flight, costs, strict=True) if not c.recompute
+        )
+        return held + max(cost.working_bytes for cost in costs)
+
+    def seconds(choice: Sequence[Piece]) -> float:
+        return sum(model.stage(piece, device).recomputation for piece in choice)
+
+    chosen = best = list(pieces)
+    while (current := need(chosen)) > room:
+        options = [
+            [*chosen[:index], step, *chosen[index + 1 :]]
+            for index, piece in enumerate(chosen)
+            for step in _next_steps(model, piece, device)
+            if need([*chosen[:index], step, *chosen[index + 1 :]]) < current
+        ]
+        if not options:
+            break
+        enough = [option for option in options if need(option) <= room]
+        wholes = [option for option in enough if any(piece.recompute for piece in option)]
+        if whole_stages and wholes:
+            return min(wholes, key=seconds)
+        best = min([best, *options], key=lambda option: (max(need(option), room), seconds(option)))
+        # Go on with the best value for time, in case small steps end up cheaper than one large.
+        spent = seconds(chosen)
+        by_blocks = [o for o in options if _whole_count(o) == _whole_count(chosen)]
+        pool = options if len(chosen) > 1 else by_blocks or options
+        chosen = min(pool, key=lambda o: (seconds(o) - spent) / (current - max(need(o), room)))
+    return best
+
+
+def _whole_count(pieces: Sequence[Piece]) -> int:
+    return sum(piece.recompute for piece in pieces)
+
+
+def _next_steps(model: CostModel, piece: Piece, device: Device) -> list[Piece]:
+    if piece.recompute:
+        return []
+    steps = [dataclasses.replace(piece, recompute=True, recomputed_blocks=())]
+    blocks = blocks_in(model, piece, device)
+    done = len(piece.recomputed_blocks)
+    if len(blocks) > 1:
+        # One more block may only move the peak into backward, where two more lower it.
+        counts = sorted({min(done + 1, len(blocks)), min(done + 2, len(blocks))} - {done})
+        steps += [dataclasses.replace(piece, recomputed_blocks=blocks[:count]) for count in counts]
+    return steps
+
+
+def blocks_in(model: CostModel, piece: Piece, device: Device) -> tuple[int, ...]:
+    """Return the blocks that a piece has some of, first those that free the most for their time."""
+    found = []
+    for block in model.recomputable:
+        span = model.chain.spans[block]
+        start, stop = max(span.start, piece.start), min(span.stop, piece.stop)
+        if start >= stop or _changes_an_input(model, start, stop):
+            continue
+        if (cost := model.stage(Piece(start, stop, 0), device)).memory.saved:
+            found.append((float(f"{cost.forward / cost.memory.saved:.2g}"), start, block))
+    return tuple(block for *_, block in sorted(found))
+
+
+def _changes_an_input(model: CostModel, start: int, stop: int) -> bool:
+    """Such a block would not find its input as it was. A whole stage works on a copy."""
+    chain = model.chain
+    updated = (
+        value for node in chain.nodes[start:stop] if node.op.endswith("_") for value in node.outputs
+    )
+    bases = (chain.profile.activations[value].view_of for value in updated)
+    return any(
+        chain.producer.get(base, -1) < start
+        for base in bases
+        if base is not None and base not in chain.profile.weights
+    )
+
+
+def recompute_all(model: CostModel, piece: Piece, device: Device) -> Piece:
+    blocks = blocks_in(model, piece, device)
+    if len(blocks) > 1:
+        return dataclasses.replace(piece, recomputed_blocks=blocks)
+    return dataclasses.replace(piece, recompute=True)

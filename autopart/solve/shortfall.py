@@ -1,0 +1,88 @@
+"""What to tell the user when nothing fits."""
+
+import math
+
+from msgspec.structs import replace
+
+from autopart.errors import DoesNotFitError
+from autopart.schema.cluster import MAX_DEVICES
+from autopart.schema.sizes import BATCH
+from autopart.schema.units import format_bytes
+from autopart.solve.costs import CostModel
+from autopart.solve.fitting import Candidate
+from autopart.solve.options import PlanOptions
+from autopart.solve.weights import KINDS, weight_memory
+
+
+def does_not_fit(
+    nearest: Candidate, options: PlanOptions, fitting_count: int | None
+) -> DoesNotFitError:
+    """`fitting_count` is a number of devices on which a plan was found to fit."""
+    devices, simulation = nearest.pipeline.cluster.devices, nearest.simulation
+    fullest = max(range(len(devices)), key=lambda d: simulation.peaks[d] - devices[d].usable_memory)
+    device, memory, peak = devices[fullest], simulation.memory[fullest], simulation.peaks[fullest]
+    profile = nearest.model.chain.profile
+    held = {
+        v
+        for p, s in zip(nearest.pieces, nearest.pipeline.stages, strict=True)
+        if p.device == fullest
+        for v in s.weights
+    }
+    resident = sum(memory[kind] for kind in KINDS)
+
+    changes: dict[str, float] = {}
+    for optimizer in ("adafactor", "sgd") if nearest.model.training else ():
+        lighter = sum(sum(weight_memory(profile.weights[value], optimizer)) for value in held)
+        changes[f"--optimizer {optimizer}"] = peak - resident + lighter
+    if (rows := profile.sizes.get(BATCH, 1)) > 1:
+        changes["--microbatch-size 1"] = resident + (peak - resident) / rows
+    if profile.dtype == "float32":
+        halved = [
+            replace(profile.weights[value], bytes=profile.weights[value].bytes // 2)
+            for value in held
+        ]
+        half = sum(sum(weight_memory(weight, nearest.model.optimizer)) for weight in halved)
+        changes["--dtype bfloat16"] = half + (peak - resident) / 2
+
+    remedies = (
+        [f"-n {fitting_count}: a plan fits on that many such devices"] if fitting_count else []
+    )
+    remedies += [
+        f"{change}: about {format_bytes(need)} on that device, "
+        + ("which would fit" if need <= device.usable_memory else "still too much by itself")
+        for change, need in sorted(changes.items(), key=lambda item: item[1])
+        if need < peak
+    ]
+    limits = {
+        "--recompute auto": options.recompute == "never",
+        "--schedule auto": options.schedule != "auto",
+        "a finer --granularity, or less --keep-whole": options.granularity != "op"
+        or options.keep_whole,
+        "fewer --replicas": nearest.replicas.count > 1,
+    }
+    remedies += [
+        f"{change}: it gives the solver more room" for change, applies in limits.items() if applies
+    ]
+    reserve = f" after a reserve of {format_bytes(device.reserve)}" if device.reserve else ""
+    kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory.items() if size)
+    return DoesNotFitError(
+        f"No plan fits. The nearest is {format_bytes(nearest.shortfall)} short: device {fullest} needs "
+        f"{format_bytes(peak)} ({kinds}) and has {format_bytes(device.usable_memory)}{reserve}.\n"
+        "What would help:\n"
+        + "\n".join(f"  {remedy}" for remedy in remedies or ["devices with more --memory"])
+    )
+
+
+def larger_counts(model: CostModel, nearest: Candidate) -> list[int]:
+    """Return a few device counts that might be enough, smallest first."""
+    devices = nearest.pipeline.cluster.devices
+    usable = min(device.usable_memory for device in devices)
+    if max(map(sum, model.weight_bytes.values()), default=0) > usable:
+        return []
+    needed = sum(map(sum, model.weight_bytes.values())) / usable
+    counts = {
+        max(math.ceil(needed * factor), len(devices) + step)
+        for step, factor in enumerate((1.2, 1.6), 1)
+    }
+    counts.add(max(2 * len(devices), math.ceil(2.5 * needed)))
+    return sorted(count for count in counts if count <= min(MAX_DEVICES, len(model.chain)))

@@ -1,0 +1,162 @@
+"""A pipeline and its schedule -> the time of a step and each device's peak memory."""
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Sequence
+
+from autopart.schema.schedule import (
+    BACKWARD,
+    FORWARD,
+    INPUT_HALF,
+    RECEIVE,
+    RECOMPUTE,
+    SEND,
+    WAIT,
+    WEIGHT_HALF,
+    Action,
+    Message,
+)
+from autopart.solve.costs import Pipeline, StageCost
+from autopart.solve.weights import KINDS
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    step_time: float
+    busy: list[float]
+    memory: list[dict[str, int]]  # by kind, at each device's peak
+
+    @property
+    def peaks(self) -> list[int]:
+        return [sum(kinds.values()) for kinds in self.memory]
+
+
+def durations(stage: StageCost) -> dict[str, float]:
+    return {
+        FORWARD: stage.forward + stage.overhead,
+        RECOMPUTE: stage.forward + stage.overhead,
+        BACKWARD: stage.backward + stage.overhead,
+        INPUT_HALF: stage.backward - stage.weight_half + stage.overhead,
+        WEIGHT_HALF: stage.weight_half + stage.split_overhead,
+    }
+
+
+class Links:
+    """Each device, and between hosts each host, sends one transfer and receives one at a time."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        devices = pipeline.cluster.devices
+        self._routes: dict[tuple[int, int], tuple[int, int, float]] = {}
+        for source, target in pipeline.edges:
+            ends = [pipeline.placement[source], pipeline.placement[target]]
+            if devices[ends[0]].host != devices[ends[1]].host:
+                ends = [len(devices) + devices[end].host for end in ends]
+            self._routes[source, target] = (
+                ends[0],
+                ends[1],
+                pipeline.transfer_seconds(source, target),
+            )
+        self._sending: dict[int, float] = collections.defaultdict(float)
+        self._receiving: dict[int, float] = collections.defaultdict(float)
+
+    def carry(self, source: int, target: int, ready: float) -> float:
+        """Book a transfer between two stages, and return when it arrives. Call in time order."""
+        out, into, seconds = self._routes[source, target]
+        end = max(ready, self._sending[out], self._receiving[into]) + seconds
+        self._sending[out] = self._receiving[into] = end
+        return end
+
+
+def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulation:
+    seconds = [durations(stage) for stage in pipeline.stages]
+    links = Links(pipeline)
+    busy, finished = [0.0] * len(actions), [0.0] * len(actions)
+    positions = [0] * len(actions)
+    half_posted: set[Message] = set()
+    arrivals: dict[Message, float] = {}
+    blocked: dict[Message, int] = {}
+    events = [(0.0, device) for device in range(len(actions))]
+    while events:
+        now, device = heapq.heappop(events)
+        own = actions[device]
+        while positions[device] < len(own):
+            kind, stage, microbatch, target = own[positions[device]]
+            message = (stage, target, microbatch)
+            resume = now
+            if kind == WAIT:
+                if message not in arrivals:
+                    blocked[message] = device
+                    break
+                resume = arrivals[message]
+            elif kind not in (SEND, RECEIVE):
+                busy[device] += seconds[stage][kind]
+                resume = now + seconds[stage][kind]
+            elif message not in half_posted:
+                half_posted.add(message)
+            else:
+                arrivals[message] = links.carry(stage, target, now)
+                if message in blocked:
+                    heapq.heappush(events, (now, blocked.pop(message)))
+            positions[device] += 1
+            if resume > now:
+                heapq.heappush(events, (resume, device))
+                break
+        finished[device] = now
+    if blocked:
+        raise ValueError("the schedule deadlocks")
+    memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
+    return Simulation(max(finished) + pipeline.exchange_seconds, busy, memory)
+
+
+def _peak_memory(pipeline: Pipeline, device: int, actions: Sequence[Action]) -> dict[str, int]:
+    """Memory follows from the order of a device's actions, whatever their timing."""
+    placement, edges = pipeline.placement, pipeline.edges
+    activations = transfers = 0
+    update = pipeline.update_temporary[device] if pipeline.update_temporary else 0
+    peak, at_peak = update, (0, 0, update)
+    traffic = {
+        stage: [
+            (
+                sum(edges[source, stage].bytes for source in pipeline.sources[stage][back]),
+                sum(
+                    edges[stage, t].bytes
+                    for t in pipeline.targets[stage][back]
+                    if placement[t] == device
+                ),
+            )
+            for back in (False, True)
+        ]
+        for stage, home in enumerate(placement)
+        if home == device
+    }
+    for kind, stage, _, target in actions:
+        temporary = kept = 0
+        if kind in (SEND, RECEIVE):
+            transfers += edges[stage, target].bytes
+        elif kind == WAIT:
+            transfers -= edges[stage, target].bytes if placement[stage] == device else 0
+        else:
+            cost = pipeline.stages[stage]
+            memory, (inputs, handed_on) = cost.memory, traffic[stage][0]
+            consumed = 0
+            if kind == FORWARD:
+                temporary, consumed = memory.forward_peak, inputs
+                kept = inputs * pipeline.training + (0 if cost.recompute else memory.saved)
+            elif kind == RECOMPUTE:
+                temporary, kept, handed_on = memory.forward_peak, memory.saved, 0
+            elif kind == WEIGHT_HALF:
+                temporary, kept, handed_on = memory.weight_half_peak, -memory.deferred, 0
+            else:
+                split = kind == INPUT_HALF
+                temporary = memory.input_half_peak if split else memory.backward_peak
+                kept = memory.deferred * split - memory.saved - inputs
+                consumed, handed_on = traffic[stage][1]
+        if activations + transfers + temporary > peak:
+            peak, at_peak = activations + transfers + temporary, (activations, transfers, temporary)
+        if target < 0:
+            activations += kept
+            transfers += handed_on - consumed
+    resident = pipeline.resident[device] if pipeline.resident else (0,) * len(KINDS)
+    names = (*KINDS, "activations", "transfers", "temporary")
+    return dict(zip(names, (*resident, *at_peak), strict=True))

@@ -1,0 +1,105 @@
+"""A chosen candidate -> Plan."""
+
+import math
+from collections.abc import Iterable
+
+from autopart.schema.plan import DeviceFigures, Plan, Prediction, Stage, StageFigures, Transfer
+from autopart.schema.schedule import Schedule
+from autopart.solve.blocks import describe
+from autopart.solve.fitting import Candidate
+from autopart.solve.options import PlanOptions
+from autopart.solve.orders import held_bytes, stages_by_device
+
+
+def to_plan(
+    chosen: Candidate,
+    options: PlanOptions,
+    lower_bound: float,
+    baselines: dict[str, float | None],
+    notes: list[str],
+) -> Plan:
+    chain, pipeline = chosen.model.chain, chosen.pipeline
+    profile, cluster = chain.profile, chosen.replicas.whole
+    stages = [
+        Stage(
+            chain.anchor(piece.start),
+            piece.device,
+            piece.recompute,
+            tuple(profile.calls[block].path for block in sorted(piece.recomputed_blocks)),
+        )
+        for piece in chosen.pieces
+    ]
+    transfers = [
+        Transfer(*ends, tuple(profile.activations[value].name for value in edge.values), edge.bytes)
+        for ends, edge in pipeline.edges.items()
+    ]
+    sheets = sorted({device.hardware for device in cluster.devices} - {""})
+    origins = [str(profile.origin)] * any(not device.hardware for device in cluster.devices)
+    origins += [f"estimated from the {sheet} data sheet" for sheet in sheets]
+    if any(device.speed != 1 for device in cluster.devices):
+        origins.append("scaled by the cluster file's speeds")
+    return Plan(
+        model=profile.model,
+        graph=profile.graph,
+        origin="; ".join(dict.fromkeys(origins)),
+        dtype=profile.dtype,
+        sizes=profile.sizes,
+        optimizer=options.optimizer,
+        inference=options.inference,
+        replicas=chosen.replicas.count,
+        repeat_small_layers=chain.repeat_small_layers,
+        coupled=profile.coupled,
+        notes=tuple(notes),
+        stages=tuple(stages),
+        transfers=tuple(transfers),
+        prediction=_prediction(chosen, lower_bound, baselines),
+        cluster=cluster,
+        schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, chosen.actions),
+    )
+
+
+def _prediction(
+    chosen: Candidate, lower_bound: float, baselines: dict[str, float | None]
+) -> Prediction:
+    model, pipeline, simulation = chosen.model, chosen.pipeline, chosen.simulation
+
+    def parameters(values: Iterable[int]) -> int:
+        weights = (model.chain.profile.weights[value] for value in set(values))
+        return sum(math.prod(weight.shape) for weight in weights if weight.is_parameter)
+
+    stages = [
+        StageFigures(
+            modules=describe(model.chain, model.blocks, piece.start, piece.stop),
+            parameters=parameters(cost.weights),
+            forward=cost.forward,
+            backward=max(cost.useful - cost.forward, 0.0),
+            recomputation=cost.recomputation,
+            saved_bytes=held_bytes(pipeline, index) * pipeline.training,
+        )
+        for index, (piece, cost) in enumerate(zip(chosen.pieces, pipeline.stages, strict=True))
+    ]
+    devices = [
+        DeviceFigures(
+            parameters(v for stage in own for v in pipeline.stages[stage].weights), busy, memory
+        )
+        for own, busy, memory in zip(
+            stages_by_device(pipeline), simulation.busy, simulation.memory, strict=True
+        )
+    ]
+    # An op that several stages repeat is useful only once.
+    needed: set[int] = set()
+    useful = 0.0
+    for piece in chosen.pieces:
+        span = slice(piece.start, piece.stop)
+        fresh = {*model.chain.indices[span]}.union(*model.chain.local_needs[span]) - needed
+        needed |= fresh
+        useful += float(model.seconds(pipeline.cluster.devices[piece.device])[sorted(fresh)].sum())
+    return Prediction(
+        step_time=simulation.step_time,
+        lower_bound=lower_bound,
+        balance=sum(simulation.busy) / pipeline.depth / max(simulation.busy),
+        utilization=useful * pipeline.microbatches / pipeline.depth / simulation.step_time,
+        stages=tuple(stages),
+        devices=tuple(devices),
+        baselines=baselines,
+    )

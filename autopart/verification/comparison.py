@@ -1,0 +1,59 @@
+"""How far the pipeline's tensors are from the original's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.schema.verdict import Check
+
+# The largest relative error that a different order of summing can explain.
+TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def compare(
+    label: str,
+    expected: Mapping[str, Any],
+    ranks: Sequence[Mapping[str, Any]],
+    dtype: str,
+    gradients: bool,
+) -> Check:
+    """Compare every copy of every tensor. A tensor that no rank has counts as wrong."""
+    tolerance = TOLERANCES.get(dtype, TOLERANCES["float32"])
+    # A gradient that is zero in theory is rounding noise in practice, so it needs a scale.
+    norms = [_norm(item) for item in expected.values() if gradients and isinstance(item, Tensor)]
+    floor = 0.1 * tolerance * max(norms, default=0.0)
+    errors = {
+        name: max(
+            (relative_error(rank[name], item, floor) for rank in ranks if name in rank),
+            default=math.inf,
+        )
+        for name, item in expected.items()
+    }
+    errors |= {name: math.inf for rank in ranks for name in rank if name not in expected}
+    worst = max(errors, key=errors.__getitem__, default="")
+    wrong = sum(error > tolerance for error in errors.values())
+    return Check(label, len(errors), wrong, worst, errors.get(worst, 0.0), tolerance)
+
+
+def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
+    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        return 0.0 if type(found) is type(expected) and found == expected else math.inf
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return math.inf
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return 0.0 if torch.equal(found, expected) else math.inf
+    # A NaN matches nothing, not even a NaN. Masks' huge values must be equal, and set no scale.
+    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 4
+    if not torch.equal(found[~ordinary], expected[~ordinary]) or not found.isfinite().equal(
+        expected.isfinite()
+    ):
+        return math.inf
+    difference = _norm((found - expected).where(ordinary, 0))
+    return difference and difference / max(_norm(expected.where(ordinary, 0)) + floor, 1e-30)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.abs().nan_to_num(0, 0, 0), dtype=torch.float64))

@@ -1,0 +1,91 @@
+"""The calls on which the pipeline and the original are compared."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopart.common.batches import flatten, map_leaves
+from autopart.schema.interface import Interface
+
+
+class Trial(NamedTuple):
+    label: str
+    training: bool
+    backward: bool
+    named: dict[str, Any]
+
+
+def with_rows(interface: Interface, named: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """Repeat an example's rows, varying the copies so that mixing two up would show."""
+    axes = {given.path: given.batch_axis for given in interface.variants[0].inputs}
+    draw = torch.Generator().manual_seed(0)
+
+    def grown(path: str, leaf: Any) -> Any:
+        if (axis := axes.get(path)) is None:
+            return leaf
+        originals = leaf.detach().cpu().unbind(axis)
+        copies = [originals[row % len(originals)] for row in range(rows)]
+        if len(leaf.unique()) > 2:  # not a mask
+            for row in range(len(originals), rows):
+                if leaf.is_floating_point():
+                    copies[row] = copies[row] * (
+                        1 - 0.1 * torch.rand(copies[row].shape, generator=draw)
+                    ).to(leaf.dtype)
+                elif copies[row].dim():
+                    copies[row] = copies[row].roll(row // len(originals), -1)
+        return torch.stack(copies, axis)
+
+    return map_leaves(grown, dict(named))
+
+
+def rows_of(interface: Interface, named: Mapping[str, Any], rows: range) -> dict[str, Any]:
+    axes = {
+        given.path: given.batch_axis for variant in interface.variants for given in variant.inputs
+    }
+
+    def part(path: str, leaf: Any) -> Any:
+        axis = axes.get(path)
+        return leaf if axis is None else leaf.narrow(axis, rows.start, len(rows)).contiguous()
+
+    return map_leaves(part, dict(named))
+
+
+def trials_for(interface: Interface, named: dict[str, Any], inference: bool) -> list[Trial]:
+    """Return a trial for each variant that can be called with the example's inputs."""
+    offered = dict(named)
+    if isinstance(named.get("labels"), Tensor) and "decoder_input_ids" not in named:
+        offered["decoder_input_ids"] = named["labels"].clamp(min=0)
+    trials = []
+    for variant in interface.variants:
+        wanted = {*(given.path for given in variant.inputs), *variant.constants}
+        chosen = {
+            name: item
+            for name, item in offered.items()
+            if name in {path.partition(".")[0] for path in wanted}
+        }
+        tensors, constants = flatten(chosen, interface.defaults)
+        if {*tensors, *constants} != wanted or constants != variant.constants:
+            continue
+        missing = [name for name in named if name not in chosen and isinstance(named[name], Tensor)]
+        label = (
+            "training" if variant.training else "evaluation"
+        ) + f" without {', '.join(missing)}" * bool(missing)
+        steps = variant.loss is not None and not inference
+        if not variant.training or not (steps or missing):
+            trials.append(Trial(label, variant.training, False, chosen))
+        if steps:
+            trials.append(Trial(label, variant.training, True, chosen))
+    # Training comes last, since it updates buffers.
+    return sorted(trials, key=lambda trial: trial.training)
+
+
+def results_of(output: Any) -> dict[str, Any]:
+    """Return an output's leaves by their paths."""
+    leaves: dict[str, Any] = {}
+    map_leaves(lambda path, leaf: leaves.setdefault(path or "output", leaf), output)
+    return {
+        path: leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf
+        for path, leaf in leaves.items()
+    }

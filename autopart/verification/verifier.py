@@ -1,0 +1,218 @@
+"""Running the same batch through the original model and through real ranks."""
+
+import contextlib
+import copy
+import pickle
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+
+from autopart.common.batches import map_leaves
+from autopart.common.subject import Subject
+from autopart.errors import AutopartError, first_line
+from autopart.models import sources
+from autopart.models.checkpoints import Checkpoint, read_tensor
+from autopart.models.sources import Original
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.calls import match
+from autopart.runtime.pipeline import split_rows
+from autopart.schema.sizes import BATCH, evaluate
+from autopart.schema.verdict import Check, Verdict
+from autopart.verification import rank
+from autopart.verification.comparison import compare
+from autopart.verification.fixed_draws import FixedDraws
+from autopart.verification.launch import run_ranks
+from autopart.verification.trials import Trial, results_of, rows_of, trials_for, with_rows
+
+_MOST_RANKS = 32
+_SHORT = {"seq": 24, "target": 11}  # lengths that keep a run on the CPU quick
+
+
+def verify(
+    bundle: Bundle,
+    original: Original | None,
+    weights: str,
+    timeout: float,
+    step: Callable[[str], contextlib.AbstractContextManager[Any]],
+) -> Verdict:
+    """Compare outputs, loss, gradients and buffers. `original` is by default the bundle's source."""
+    ranks = len(bundle.plan.cluster.devices)
+    if ranks > _MOST_RANKS:
+        raise AutopartError(
+            f"verify starts a process for each device, up to {_MOST_RANKS}, and this bundle has {ranks}."
+        )
+    bundle.pipeline()  # a damaged stage file is reported before any long work
+    # Where the bundle names a checkpoint the ranks read that themselves, as they will in a real run.
+    has_checkpoint = sources.has_own_weights(bundle.source) or bool(bundle.source.weights)
+    reads_checkpoint = has_checkpoint and original is None and not weights
+    with step("Building the original model"):
+        original = _with_weights(bundle, original, weights)
+        subject = Subject(original.model, original.loss_fn, original.batch)
+        trials = _trials(bundle, subject.named(original.batch), made_up=bool(original.source.task))
+    call = [match(bundle.interface, (), trial.named, trial.training) for trial in trials][0]
+
+    on_gpu = torch.cuda.device_count() >= ranks
+    facts = [f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if on_gpu else 'gloo'}"]
+    facts += [f"{name} {size}" for name, size in call.sizes.items()]
+    if original.source.kind == "folder" and not (
+        sources.has_own_weights(original.source) or original.source.weights or weights
+    ):
+        facts.append("random weights")
+    with tempfile.TemporaryDirectory(prefix="autopart-") as temporary:
+        folder, saved = Path(temporary), None
+        if not reads_checkpoint:
+            torch.save(original.model.state_dict(), saved := folder / "weights.pt")
+        plain = [trial._replace(named=_in_plain_containers(trial.named)) for trial in trials]
+        job = rank.Job(bundle.folder.resolve(), saved, plain, ranks, on_gpu, timeout)
+        (folder / rank.JOB_FILE).write_bytes(pickle.dumps(job))
+        with step(f"Running {facts[0]}"):
+            failed = run_ranks(folder, ranks)
+        if failed is not None:
+            return Verdict(", ".join(facts), (), _failure(folder, failed))
+        with step("Comparing with the original"):
+            checks = [
+                c
+                for number, trial in enumerate(trials)
+                for c in _check(bundle, subject, trial, folder, number)
+            ]
+    return Verdict(", ".join(facts), tuple(checks))
+
+
+def _rows(bundle: Bundle) -> int:
+    """Return enough rows for every planned microbatch, and unless rows are coupled, one more."""
+    count = bundle.plan.schedule.microbatches * bundle.plan.replicas
+    return count * bundle.plan.sizes.get(BATCH, 1) if _is_coupled(bundle) else count + 1
+
+
+def _is_coupled(bundle: Bundle) -> bool:
+    return any(variant.coupled for variant in bundle.interface.variants)
+
+
+def _trials(bundle: Bundle, named: dict[str, Any], made_up: bool) -> list[Trial]:
+    interface = bundle.interface
+    call = match(interface, (), named, interface.variants[0].training)
+    if BATCH in call.sizes:
+        if _is_coupled(bundle) and made_up:
+            # Gradient accumulation is the oracle only if the microbatches have as many labels each.
+            named = rows_of(interface, named, range(min(call.rows, interface.sizes[BATCH])))
+        named = with_rows(interface, named, _rows(bundle))
+    return trials_for(interface, named, bundle.plan.inference)
+
+
+def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Original:
+    """Return the original on the CPU, as a copy that is ours to run, with its weights."""
+    if original is None:
+        source = replace(bundle.source, weights=weights or bundle.source.weights)
+        if source.kind == "object":
+            raise AutopartError(
+                "This bundle was made from a model in memory. Give one with --model file.py:function, "
+                "or call autopart.verify(folder, model, batch)."
+            )
+        if source.task:
+            source = replace(
+                source,
+                seq_len=_short(bundle, "seq", source.seq_len),
+                target_len=_short(bundle, "target", source.target_len),
+            )
+        original, weights = sources.build(source, weights=True, rows=_rows(bundle)), source.weights
+        model = original.model.cpu()
+    else:
+        model = copy.deepcopy(original.model).cpu()
+    if weights:
+        stored, own = Checkpoint(weights), model.state_dict(keep_vars=True)
+        for tensor in (
+            tensor for tensor in bundle.interface.state.values() if tensor.in_checkpoint
+        ):
+            own[tensor.name].data.copy_(
+                read_tensor(stored, tensor, bundle.manifest.checkpoint_prefix)
+            )
+    return Original(original.source, model, original.batch, original.loss_fn)
+
+
+def _short(bundle: Bundle, name: str, planned: int | None) -> int | None:
+    """Return a shorter length if the bundle takes one, which also tests that it does."""
+    sizes = bundle.interface.sizes
+    guards = [guard for variant in bundle.interface.variants for guard in variant.guards]
+    if planned is None or sizes.get(name) != planned or planned <= _SHORT[name]:
+        return planned
+    return (
+        _SHORT[name]
+        if all(evaluate(guard, sizes | {name: _SHORT[name]}) for guard in guards)
+        else planned
+    )
+
+
+def _in_plain_containers(named: dict[str, Any]) -> dict[str, Any]:
+    """Return inputs with the same paths that a process can unpickle without the user's classes."""
+    plain: dict[str, Any] = {}
+
+    def place(path: str, leaf: Any) -> None:
+        top, dot, rest = path.partition(".")
+        if dot:
+            plain.setdefault(top, {})[rest] = leaf
+        else:
+            plain[top] = leaf
+
+    map_leaves(place, named)
+    return plain
+
+
+def _failure(folder: Path, failed: int) -> str:
+    if not (folder / "failure").exists() or not (folder / "failure").stat().st_size:
+        tail = (folder / f"{failed}.log").read_text(errors="replace").strip().splitlines()[-5:]
+        raise AutopartError(
+            "\n".join([f"Rank {failed} was ended, perhaps for lack of memory.", *tail])
+        )
+    message, during_setup = pickle.loads((folder / "failure").read_bytes())
+    if during_setup:
+        raise AutopartError(message)
+    return message
+
+
+def _check(
+    bundle: Bundle, subject: Subject, trial: Trial, folder: Path, number: int
+) -> Iterator[Check]:
+    try:
+        expected = _expected(bundle, subject, trial)
+    except Exception as error:
+        raise AutopartError(
+            f"The original model fails on the test batch: {first_line(error)}"
+        ) from error
+    files = [folder / f"{number}.{index}.pt" for index in range(len(bundle.plan.cluster.devices))]
+    found = [torch.load(path, mmap=True, weights_only=True) for path in files]
+    for kind, tensors in expected.items():
+        # Each replica keeps statistics of its own rows.
+        if tensors and (kind != "buffers" or (trial.training and bundle.plan.replicas == 1)):
+            copies = [results[kind] for results in found if kind in results]
+            yield compare(
+                f"{trial.label}: {kind}", tensors, copies, bundle.plan.dtype, kind == "gradients"
+            )
+
+
+def _expected(bundle: Bundle, subject: Subject, trial: Trial) -> dict[str, dict[str, Any]]:
+    model = subject.model.train(trial.training)
+    model.zero_grad()
+    call = match(bundle.interface, (), trial.named, trial.training)
+    if call.variant.loss is None:
+        subject = subject.without_loss()
+    with FixedDraws(), torch.set_grad_enabled(trial.backward):
+        if not trial.backward:
+            return {"outputs": results_of(subject.call(copy.deepcopy(trial.named))[0])}
+        losses = []
+        for rows in (
+            split_rows(bundle.plan, call.rows) if call.variant.coupled else [range(call.rows)]
+        ):
+            loss = subject.call(copy.deepcopy(rows_of(bundle.interface, trial.named, rows)))[1]
+            assert loss is not None
+            losses.append(loss * len(rows) / call.rows)
+            if loss.requires_grad:
+                losses[-1].backward()
+    return {
+        "loss": results_of({"loss": sum(losses)}),
+        "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
+        "buffers": dict(model.named_buffers()),
+    }

@@ -1,0 +1,124 @@
+"""The flags that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+COUNT = click.IntRange(min=1)
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _choice(*names: str) -> click.Choice[str]:
+    return click.Choice(names, case_sensitive=False)
+
+
+def _batch_axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    try:
+        return {name: int(axis) for name, axis in (text.rsplit("=", 1) for text in texts)}
+    except ValueError:
+        raise click.BadParameter("write it as NAME=AXIS, such as input_ids=0") from None
+
+
+def _replicas(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
+    return int(text) if text and text.isdecimal() else text
+
+
+workload = _together(
+    click.option("--task", help="Such as causal-lm or classification. Read from the config."),
+    click.option("--seq-len", type=COUNT, metavar="N", help="Tokens in a row.  [default: 128]"),
+    click.option(
+        "--target-len", type=COUNT, metavar="N", help="Tokens in a target.  [default: 32]"
+    ),
+    click.option(
+        "--microbatch-size", type=COUNT, metavar="N", help="Rows in a microbatch.  [default: 1]"
+    ),
+    click.option(
+        "--dtype",
+        type=_choice("float32", "bfloat16", "float16"),
+        help="Of weights and activations.",
+    ),
+    click.option(
+        "--weights", metavar="CHECKPOINT", help="Use these, and build the model without any."
+    ),
+    click.option(
+        "--batch-axis",
+        "batch_axes",
+        multiple=True,
+        metavar="NAME=AXIS",
+        callback=_batch_axes,
+        help="An input's batch axis, where probing cannot tell.",
+    ),
+    click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
+    click.option(
+        "--threads", type=COUNT, metavar="N", help="CPU threads to measure with.  [default: 1]"
+    ),
+    click.option(
+        "--cache/--no-cache", default=True, help="Reuse an earlier measurement of the same graph."
+    ),
+)
+common = _together(
+    click.option("--inference", is_flag=True, help="Forward passes only."),
+    click.option(
+        "--hardware",
+        metavar="NAME",
+        help="Estimate for a GPU such as a100-80gb instead of measuring.",
+    ),
+)
+solving = _together(
+    click.option("-n", "--devices", type=COUNT, metavar="N", help="How many devices to use."),
+    click.option("--memory", metavar="SIZE", help="Of each device, such as 11GiB."),
+    click.option(
+        "--bandwidth", metavar="RATE", help="Between devices, such as 12GB/s or 10Gbit/s."
+    ),
+    click.option("--cluster", metavar="FILE", help="Hosts, devices and links, as JSON."),
+    click.option("--microbatches", type=COUNT, metavar="M", help="In a step.  [default: 4 x N]"),
+    click.option(
+        "--optimizer",
+        type=_choice("sgd", "adamw", "adafactor"),
+        help="Whose state must fit.  [default: adamw]",
+    ),
+    click.option(
+        "--replicas",
+        metavar="R|auto",
+        callback=_replicas,
+        help="Data-parallel copies of the pipeline.  [default: 1]",
+    ),
+    click.option(
+        "--granularity",
+        type=_choice("op", "module", "block"),
+        help="Where cuts may fall.  [default: op]",
+    ),
+    click.option(
+        "--keep-whole",
+        multiple=True,
+        metavar="CLASS|PATH",
+        help="Never cut inside this. Repeatable.",
+    ),
+    click.option(
+        "--cut-before", multiple=True, metavar="MODULE", help="Always cut here. Repeatable."
+    ),
+    click.option(
+        "--schedule", type=_choice("auto", "1f1b", "gpipe", "interleaved"), help="[default: auto]"
+    ),
+    click.option(
+        "--recompute",
+        type=_choice("auto", "always", "never"),
+        help="[default: auto, as memory forces]",
+    ),
+    click.option(
+        "--time-limit",
+        type=click.FloatRange(min=0, min_open=True),
+        metavar="SECONDS",
+        help="End the search early.",
+    ),
+)

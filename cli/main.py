@@ -1,0 +1,149 @@
+"""The commands. Each imports the library only when it runs, so that `--help` is instant."""
+
+import functools
+import json
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from autopart.errors import AutopartError, AutopartWarning
+
+from . import flags
+
+_MISMATCH, _MISTAKE, _INTERRUPTED = 1, 2, 130
+_DEBUG_HELP = "Show tracebacks."
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="autopart")
+@click.option("--debug", is_flag=True, help=_DEBUG_HELP)
+def main(debug: bool) -> None:
+    """Split an unmodified PyTorch model into the fastest pipeline that fits your devices.
+
+    MODEL is a hub id, a Transformers folder, or file.py:function, where the function returns
+    (model, example_batch).
+    """
+
+
+def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
+    @click.option("--debug", is_flag=True, help=_DEBUG_HELP)
+    @functools.wraps(function)
+    def command(debug: bool, **options: Any) -> None:
+        debug = debug or click.get_current_context().find_root().params["debug"]
+        with warnings.catch_warnings():
+            if not debug:
+                warnings.simplefilter("ignore")
+                warnings.showwarning = lambda message, *_, **__: click.echo(
+                    f"Warning: {message}", err=True
+                )
+            warnings.simplefilter("always", AutopartWarning)
+            try:
+                function(**options)
+            except (AutopartError, KeyboardInterrupt) as error:
+                if debug:
+                    raise
+                is_mistake = isinstance(error, AutopartError)
+                click.echo(f"Error: {error}" if is_mistake else "Interrupted.", err=True)
+                sys.exit(_MISTAKE if is_mistake else _INTERRUPTED)
+
+    return command
+
+
+@main.command()
+@_reporting_errors
+@click.argument("model")
+@click.option("-o", "--out", metavar="DIR", help="The bundle's folder.  [default: generated/MODEL]")
+@flags.solving
+@flags.common
+@flags.workload
+@click.option("--profile", metavar="FILE", help="Use this profile instead of measuring.")
+@click.option("--plan", metavar="FILE", help="Use this plan instead of solving.")
+@click.option("--force", is_flag=True, help="Overwrite stage files that have been edited.")
+def partition(model: str, out: str | None, **options: Any) -> None:
+    """Capture, profile, solve and write the stage files."""
+    from autopart import api
+    from autopart.report import terminal
+
+    chosen = api.partition(model, out=out, progress=True, **options)
+    terminal.print_summary(terminal.console(), chosen)
+    click.echo(
+        f"\nWrote {out or api.default_folder(model)}. `autopart inspect` shows it, `autopart verify` checks it."
+    )
+
+
+@main.command()
+@_reporting_errors
+@click.argument("model")
+@click.option("-o", "--out", metavar="FILE", help="[default: profiles/MODEL.json]")
+@flags.common
+@flags.workload
+def profile(model: str, out: str | None, **options: Any) -> None:
+    """Measure each op of a model on this machine."""
+    from autopart import api
+    from autopart.report import terminal
+
+    out = out or f"profiles/{api.default_folder(model).name}.json"
+    terminal.print_profile(
+        terminal.console(), api.profile(model, out=out, progress=True, **options)
+    )
+    click.echo(f"\nWrote {out}.")
+
+
+@main.command()
+@_reporting_errors
+@click.argument("profile")
+@click.option("-o", "--out", metavar="FILE", help="Save the plan.")
+@flags.solving
+@flags.common
+def plan(profile: str, out: str | None, **options: Any) -> None:
+    """Find the fastest plan from a profile, without the model."""
+    from autopart import api
+    from autopart.report import terminal
+
+    terminal.print_plan(terminal.console(), api.plan(profile, out=out, progress=True, **options))
+    if out:
+        click.echo(f"\nWrote {out}.")
+
+
+@main.command()
+@_reporting_errors
+@click.argument("path", metavar="DIR|PLAN")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def inspect(path: str, as_json: bool) -> None:
+    """Show what runs where, at what cost, beside the baselines."""
+    from autopart import api
+    from autopart.report import figures, terminal
+
+    chosen = api.read_plan(path)
+    if as_json:
+        click.echo(json.dumps(figures.figures(chosen), indent=2))
+    else:
+        terminal.print_plan(terminal.console(), chosen)
+
+
+@main.command()
+@_reporting_errors
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--model", metavar="MODEL", help="The original, if not the one that the bundle records."
+)
+@click.option("--weights", metavar="CHECKPOINT", help="The weights, if not the original's own.")
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=1),
+    default=600,
+    metavar="SECONDS",
+    help="How long a rank waits for another.  [default: 600]",
+)
+def verify(folder: str, **options: Any) -> None:
+    """Compare the pipeline with the original model. Exits 1 on a mismatch."""
+    from autopart import api
+    from autopart.report import terminal
+
+    verdict = api.verify(folder, progress=True, **options)
+    terminal.print_verdict(terminal.console(), verdict)
+    if not verdict.passed:
+        sys.exit(_MISMATCH)
