@@ -66,11 +66,12 @@ def partition(
         )
     original = _original(model, batch, workload, capturing, progress)
     captured = _capture(original, capturing, progress)
-    for given in filter(None, (costs, chosen)):
-        if given.graph != measure.fingerprint(captured.graph):
+    for given in (costs, chosen):
+        if given and given.graph != measure.fingerprint(captured.graph):
             sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
             raise AutopartError(
-                f"That {given.FORMAT} is of another model or workload: {given.model}, {sizes}, {given.dtype}. "
+                f"That {given.FORMAT} is of another model or workload: "
+                f"{given.model}, {sizes}, {given.dtype}. "
                 "Give the same model and options as it was made with, or make it again."
             )
     costs = costs or _profile(original, captured, measuring, progress)
@@ -144,7 +145,7 @@ def verify(
 ) -> Verdict:
     """Run a bundle on real processes and compare it with the original model.
 
-    The original is by default the source that the bundle records. The verdict is true if they match.
+    By default the original is the bundle's recorded source. The verdict is true if they match.
     """
     from autopart import verification
     from autopart.models import sources
@@ -209,7 +210,8 @@ def _original(
     settings["remote_code"] = settings.pop("trust_remote_code")
     if not isinstance(workload.weights, str | os.PathLike):
         raise AutopartError(
-            "`weights` here is a checkpoint's path, to record. Give a state dict to load or Pipeline."
+            "`weights` here is a checkpoint's path, to record. "
+            "Give a state dict to load or Pipeline."
         )
     settings["weights"] = os.fspath(workload.weights)
     if settings["weights"] and Path(settings["weights"]).suffix in checkpoints.SUFFIXES:
@@ -228,7 +230,8 @@ def _original(
         )
     if dataclasses.replace(workload, weights="") != Workload():
         raise AutopartError(
-            "task, dtype and the sizes are for models given by name. Here the model and its batch set them."
+            "task, dtype and the sizes are for models given by name. "
+            "Here the model and its batch set them."
         )
     return sources.Original(
         Source("object", type(model).__name__, weights=settings["weights"]),
@@ -254,12 +257,15 @@ def _capture(original: Original, capturing: Capturing, progress: bool) -> Captur
     if primary.coupled and not capturing.inference:
         more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
         _warn(
-            f"Rows of a batch can affect each other in {primary.coupled[0] or 'the model'}{more}. A step gives "
-            "the result of gradient accumulation over its microbatches, not that of one large batch."
+            "Rows of a batch can affect each other in "
+            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
+            "the result of gradient accumulation over its microbatches, not that of "
+            "one large batch."
         )
     if primary.loss is None and not capturing.inference:
         _warn(
-            "The model returns no loss, so Pipeline.step will not work. Give a loss_fn, or plan with --inference."
+            "The model returns no loss, so Pipeline.step will not work. "
+            "Give a loss_fn, or plan with --inference."
         )
     return captured
 

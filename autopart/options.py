@@ -81,7 +81,8 @@ class Devices:
         whole = read_cluster(self.cluster, origin)
         if (count or 0) > len(whole.devices):
             raise AutopartError(
-                f"{self.cluster} has {len(whole.devices)} devices, fewer than the {count} asked for."
+                f"{self.cluster} has {len(whole.devices)} devices, fewer than the "
+                f"{count} asked for."
             )
         return Cluster(whole.devices[:count], whole.network)
 

@@ -70,7 +70,8 @@ def partition(model: str, out: str | None, **options: Any) -> None:
     chosen = api.partition(model, out=out, progress=True, **options)
     terminal.print_summary(terminal.console(), chosen)
     click.echo(
-        f"\nWrote {out or api.default_folder(model)}. `autopart inspect` shows it, `autopart verify` checks it."
+        f"\nWrote {out or api.default_folder(model)}. "
+        "`autopart inspect` shows it, `autopart verify` checks it."
     )
 
 

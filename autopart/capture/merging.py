@@ -118,7 +118,7 @@ class Merger:
                 return tuple(common(a) if isinstance(a, Ref) else repr(a) for a in argument)
             if isinstance(argument, Ref):
                 return ("state", merged[argument.value]) if argument.value in draft.state else Ref
-            return type(argument) if isinstance(argument, bool | float) else argument
+            return type(argument).__name__ if isinstance(argument, bool | float) else repr(argument)
 
         arguments = tuple((name, common(item)) for name, item in op.arguments.items())
         results = tuple((draft.values[v].dtype, draft.values[v].shape) for v in op.outputs)
@@ -149,7 +149,7 @@ class Merger:
             each = {bit: list(graph.atoms_of(op.arguments[name])) for bit, op in shared.items()}
             count = len(argument) if isinstance(argument, tuple) else 1
             united = [unite({bit: atoms[i] for bit, atoms in each.items()}) for i in range(count)]
-            arguments[name] = tuple(united) if isinstance(argument, tuple) else united[0]  # type: ignore[assignment]
+            arguments[name] = tuple(united) if isinstance(argument, tuple) else united[0]  # type: ignore[arg-type]
         # A buffer may be written in training only.
         writers = {bit: op.writes for bit, op in shared.items() if op.writes}
         written = zip(*writers.values(), strict=True)

@@ -5,6 +5,8 @@ again from that version. No value is then read after it has gone stale, so any o
 to another device. Buffers are not versioned: all that touches a written one stays in one stage.
 """
 
+import functools
+
 from msgspec.structs import replace
 
 from autopart.capture.draft import Draft, with_inputs
@@ -35,12 +37,14 @@ def version_writes(draft: Draft) -> None:
         fresh[root] = {root: copy.value}
     roots = {value: draft.root(value) for value in range(len(draft.values))}
 
+    bases = [value.view_of for value in draft.values]
+
     def current(value: int, call: int) -> int:
         views = fresh.get(roots[value])
         if views is None:
             return value
         if value not in views:
-            op, base = producer[value], draft.values[value].view_of
+            op, base = producer[value], bases[value]
             assert base is not None
             if op.writes:
                 return current(base, call)
@@ -54,8 +58,11 @@ def version_writes(draft: Draft) -> None:
         return views[value]
 
     for original in ops:
-        op = with_inputs(original, lambda value, call=original.call: current(value, call))  # type: ignore[misc]
         targets = [value for value in original.writes if roots[value] not in draft.state]
+        for root in (roots[value] for value in targets):
+            # The view that is written through is taken just before, so that no cut parts the two.
+            fresh[root] = {root: current(root, original.call)}
+        op = with_inputs(original, functools.partial(current, call=original.call))
         if targets:
             if len(op.writes) > 1 or not op.name.endswith("_"):
                 where = draft.calls[op.call].path or "The model"

@@ -52,7 +52,7 @@ class Reader:
         draft.sizes = self._symbols.sizes
         draft.guards = self._symbols.guards(observer.conditions)
 
-        by_name = {}
+        by_name: dict[str | None, Ref] = {}
         for tensor in self._state:
             value = draft.add(Value("", tensor.dtype, tensor.shape))
             draft.state[value] = tensor
@@ -134,7 +134,10 @@ class Reader:
         """Write a literal such as `torch.tensor(0.5)` out, instead of storing it."""
         stored = self._draft.state[self._read[node.args[0]].value]
         number = self._argument(self._constants[stored.name].item())
-        settings = {"dtype": graph.TorchName(stored.dtype), "device": graph.RunningDevice()}
+        settings: dict[str, Argument] = {
+            "dtype": graph.TorchName(stored.dtype),
+            "device": graph.RunningDevice(),
+        }
         call = self._trace.observer.note(node).call
         result = Value("", stored.dtype, ())
         return self._draft.emit(
@@ -172,12 +175,13 @@ class Reader:
         return self._draft.ops[-1].call if self._draft.ops else 0
 
     def _describe(self, node: Any, where: str) -> Op:
-        target = node.target
+        target: Any = node.target
         if not internals.is_operator(target):
             for library in (operator, math, torch):
-                if getattr(library, getattr(target, "__name__", ""), None) is target:
+                name = getattr(target, "__name__", "")
+                if getattr(library, name, None) is target:
                     positional = {str(i): self._argument(item) for i, item in enumerate(node.args)}
-                    return Op(f"{library.__name__}.{target.__name__}", positional, (), 0)
+                    return Op(f"{library.__name__}.{name}", positional, (), 0)
             raise CaptureError(f"{where} uses {target}, which cannot be split into ops.")
         formals = internals.formals(target)
         given = dict(zip((formal.name for formal in formals), node.args, strict=False))

@@ -2,13 +2,9 @@
 
 import contextlib
 import dataclasses
-import gc
-import io
-import logging
 import pickle
 import random
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -21,8 +17,10 @@ from torch.export import Dim, ExportedProgram
 from autopart.capture import outputs
 from autopart.capture.observer import Observer, is_model_code
 from autopart.capture.state import in_mode, on_fake_tensors
+from autopart.collector import without_collection
 from autopart.common import internals
 from autopart.common.batches import flatten, map_leaves
+from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, CaptureError, first_line
 from autopart.schema.interface import Output
@@ -90,7 +88,8 @@ def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: 
     observer = Observer(subject.model)
     try:
         with (
-            _quietly(),
+            quietly(),
+            without_collection(),
             torch.enable_grad(),
             in_mode(subject.model, training),
             _refusing_hidden_effects(subject.model),
@@ -103,21 +102,6 @@ def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: 
     except Exception as error:
         raise _explain(error, observer.current_path) from error
     return Trace(program, observer, **flat.found())
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Keep export's warnings and partial graphs off the terminal, and the collector off its back."""
-    level, collecting = logging.root.manager.disable, gc.isenabled()
-    logging.disable(logging.CRITICAL)
-    gc.disable()
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
-        if collecting:
-            gc.enable()
 
 
 @contextlib.contextmanager
@@ -143,19 +127,34 @@ def _refusing_hidden_effects(model: nn.Module) -> Iterator[None]:
     def generators() -> bytes:
         return pickle.dumps((random.getstate(), np.random.get_state()))
 
-    def check_draws(*_: Any) -> None:
-        if generators() != states[-1]:
+    def settings() -> dict[str, Any]:
+        return {
+            f"{path}.{name}".lstrip("."): item
+            for path, module in model.named_modules()
+            for name, item in vars(module).items()
+            if isinstance(item, bool | int | float)
+        }
+
+    def check_effects(*_: Any) -> None:
+        draws, attributes = before[-1]
+        if generators() != draws:
             raise CaptureError(
                 "The model draws from Python's or NumPy's random numbers, and one draw would be "
                 "frozen into the stages. Draw with torch instead."
             )
+        for name, number in settings().items():
+            if repr(attributes.get(name)) != repr(number):
+                raise CaptureError(
+                    f"The model changes its attribute {name} as it runs, and one value would be "
+                    "frozen into the stages. Keep it in a buffer, or set it before the call."
+                )
 
-    states: list[bytes] = []
+    before: list[tuple[bytes, dict[str, Any]]] = []
     with (
         mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse_function)),
         mock.patch.object(Tensor, "register_hook", refuse_hook),
-        model.register_forward_pre_hook(lambda *_: states.append(generators())),
-        model.register_forward_hook(check_draws),
+        model.register_forward_pre_hook(lambda *_: before.append((generators(), settings()))),
+        model.register_forward_hook(check_effects),
     ):
         yield
 
@@ -166,6 +165,10 @@ def _explain(error: Exception, module: str) -> CaptureError:
     place = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
     if isinstance(error, AutopartError):
         cause = str(error)
+    elif "fake tensor in the exported program constant" in str(error):
+        cause = (
+            "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
+        )
     elif "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         cause = (
             "Its control flow depends on the values in a tensor. "

@@ -218,9 +218,9 @@ def _guesses(tensors: Mapping[str, Tensor], given: dict[str, int]) -> Iterator[d
 def _without_labels(subject: Subject, named: Mapping[str, Any]) -> dict[str, Any] | None:
     kept = {name: value for name, value in named.items() if subject.reaches_model(name)}
     labels = {name: kept.pop(name) for name in list(kept) if subject.is_optional_label(name)}
-    if getattr(subject.config, "is_encoder_decoder", False) and "labels" in labels:
-        if labels["labels"].dim() == 2:
-            kept.setdefault("decoder_input_ids", labels["labels"])
+    has_decoder = getattr(subject.config, "is_encoder_decoder", False)
+    if has_decoder and isinstance(targets := labels.get("labels"), Tensor) and targets.dim() == 2:
+        kept.setdefault("decoder_input_ids", targets)
     return kept if kept and kept.keys() != named.keys() else None
 
 

@@ -59,14 +59,16 @@ def check_destination(folder: Path, force: bool) -> None:
         present -= {*_DATA_FILES, *written}
     if present:
         raise FileError(
-            f"{folder} holds other files, such as {min(present)}. Move them, or give another folder."
+            f"{folder} holds other files, such as {min(present)}. "
+            "Move them, or give another folder."
         )
     edited = [
         n for n, was in written.items() if (folder / n).exists() and _fingerprint(folder / n) != was
     ]
     if edited and not force:
         raise FileError(
-            f"{folder / edited[0]} has been edited. Give another folder, or --force to overwrite it."
+            f"{folder / edited[0]} has been edited. "
+            "Give another folder, or --force to overwrite it."
         )
 
 

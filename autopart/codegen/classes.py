@@ -155,7 +155,8 @@ def _register(key: str, tensor: StateTensor) -> str:
     dtype = f", dtype=torch.{tensor.dtype}" * (tensor.dtype != "float32")
     empty = f"torch.empty({', '.join(map(str, tensor.shape)) or '()'}{dtype})"
     if tensor.kind != "parameter":
-        return f"self.register_buffer({quoted(key)}, {empty}{', persistent=False' * (not tensor.in_checkpoint)})"
+        unsaved = ", persistent=False" * (not tensor.in_checkpoint)
+        return f"self.register_buffer({quoted(key)}, {empty}{unsaved})"
     parameter = f"nn.Parameter({empty}{', requires_grad=False' * (not tensor.trainable)})"
     return (
         f"self.{key} = {parameter}"

@@ -34,10 +34,11 @@ def divide(graph: Graph, plan: Plan) -> tuple[Share, list[Share]]:
         pending = [*wanted, *(value for index in found for value in graph.ops[index].inputs())]
         while pending:
             index = producer.get(pending.pop())
-            if index is not None and index not in found and graph.ops[index].scope in unplaced:
-                if graph.ops[index].target != TOTAL:
-                    found.add(index)
-                    pending += graph.ops[index].inputs()
+            if index is None or index in found:
+                continue
+            if graph.ops[index].scope in unplaced and graph.ops[index].target != TOTAL:
+                found.add(index)
+                pending += graph.ops[index].inputs()
         return [graph.ops[index] for index in sorted(found)]
 
     # The last stage returns whatever no stage makes: inputs, buffers and local values.

@@ -67,6 +67,11 @@ class FunctionWriter:
         graph, frame = self._graph, self._frame
         passed_as = graph.calls[frame.call].argument_names
         self._arguments.sort(key=lambda value: value not in passed_as)
+        if self._is_stage:
+            # In the order that they were made, so that a value has one name on both sides of a cut.
+            made = graph.producers()
+            totals = {v for op in graph.ops if op.target == ir.TOTAL for v in op.outputs}
+            self._arguments.sort(key=lambda v: (v in totals, v not in made, made.get(v, v)))
         for value in self._arguments:
             self._declare(value, passed_as.get(value, ""), set(self._variables.values()))
         parameters: dict[str, Need] = {self._variables[value]: value for value in self._arguments}
@@ -105,16 +110,25 @@ class FunctionWriter:
         # A flag is read off its input, so that variable must never be reused.
         last_use |= dict.fromkeys(self._flags.inputs.values(), len(items))
 
-        statements = []
+        statements: list[_Statement] = []
         for at, item in enumerate(items):
             text = str(self._expression(item))
             live = {name for value, name in self._variables.items() if last_use.get(value, -1) > at}
             assigns = self._assign(item, live, last_use)
+            if (
+                isinstance(item, Op)
+                and item.target == ir.TOTAL
+                and statements
+                and not item.variants & ~statements[-1].variants
+            ):
+                statements[-1].assigns |= assigns
             is_update = isinstance(item, Op) and item.writes and item.name.endswith("_")
             if assigns and not is_update:
                 targets = [assigns.get(value, "_") for value in _outputs(item)]
                 unpacks = isinstance(item, Op) and item.returns_list and len(targets) == 1
                 text = f"{', '.join(targets)}{',' * unpacks} = {text}"
+            if text.partition(" = ")[0] == text.partition(" = ")[2]:
+                continue
             member = item.path if isinstance(item, Frame) else ""
             statements.append(_Statement(item.variants, text, assigns, member))
 
@@ -136,9 +150,8 @@ class FunctionWriter:
             if absent:
                 lines += ["else:", f"    {' = '.join(dict.fromkeys(absent))} = None"]
         if frame.results:
-            lines.append(
-                f"return {', '.join(str(self._render(ir.Ref(v), self._variants)) for v in frame.results)}"
-            )
+            returned = (self._render(ir.Ref(value), self._variants) for value in frame.results)
+            lines.append(f"return {', '.join(map(str, returned))}")
         return lines
 
     def _assign(self, item: Op | Frame, live: set[str], last_use: dict[int, int]) -> dict[int, str]:

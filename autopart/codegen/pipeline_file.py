@@ -46,8 +46,10 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
         [
             f'"""The stages of {prose(model)} in one process, in the order that the data takes."""',
             "",
-            *sorted(imports),
             "from torch import Tensor, nn",
+            "",
+            "# isort: split",
+            *sorted(imports),
             "\n\nclass Pipeline(nn.Module):",
             *indented(methods),
             "",
@@ -68,7 +70,8 @@ def _ties(units: dict[str, Unit]) -> list[str]:
                 setter = f"{getter} = {{}}"
             else:
                 getter = f"self.{owner}.get_parameter({quoted(name)})"
-                setter = f"self.{owner}.get_submodule({quoted(path)}).register_parameter({quoted(key)}, {{}})"
+                setter = f"self.{owner}.get_submodule({quoted(path)})"
+                setter += f".register_parameter({quoted(key)}, {{}})"
             if first.setdefault(value, getter) != getter:
                 before, _, after = setter.rpartition("{}")
                 lines.append(before + first[value] + after)

@@ -123,10 +123,9 @@ def spell(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code:
             name = (
                 _RENAMED.get(formal.name, formal.name) if function == "F.dropout" else formal.name
             )
-            is_axis = name == "dim" and isinstance(argument, tuple) and len(argument) == 1
-            keywords.append(
-                Code(f"{name}={render(argument[0] if is_axis and function else argument)}")
-            )  # type: ignore[index]
+            if function and name == "dim" and isinstance(argument, tuple) and len(argument) == 1:
+                argument = argument[0]
+            keywords.append(Code(f"{name}={render(argument)}"))
     if function == "method":
         function = f"{positional.pop(0).operand()}.{op.name}"
     if function == "F.embedding":

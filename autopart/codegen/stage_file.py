@@ -89,8 +89,10 @@ def _libraries(graph: Graph, share: Share) -> list[str]:
             library = internals.defining_module(op.target)
             if library in (None, "__main__") or not re.fullmatch(r"[\w.]+", library or ""):
                 raise CaptureError(
-                    f"{graph.calls[op.call].path or 'The model'} uses the custom op {op.target}, and a stage "
-                    "file cannot tell what to import for it. Define it with torch.library.custom_op, in "
+                    f"{graph.calls[op.call].path or 'The model'} uses the custom op "
+                    f"{op.target}, and a stage "
+                    "file cannot tell what to import for it. "
+                    "Define it with torch.library.custom_op, in "
                     "a module that can be imported."
                 )
             found.add(library)
@@ -126,12 +128,16 @@ def stage_docstring(
 
     name_width = max((len(row[1]) for row in rows), default=0)
     type_width = max((len(described(row[2])) for row in rows), default=0)
-    table = [
-        f"{verb if not at or verb != rows[at - 1][0] else '':8} {name:{name_width}}  {described(value):{type_width}}  {place}"
-        for at, (verb, name, value, place) in enumerate(rows)
-    ]
-    title = f"Stage {index} of {len(units)} of {plan.model}, on device {plan.stages[index].device}: {figures.modules}."
-    cost = f"{format_count(figures.parameters)} parameters. Predicted: {format_seconds(figures.forward)} forward"
+    table = []
+    for at, (verb, name, value, place) in enumerate(rows):
+        heading = "" if at and verb == rows[at - 1][0] else verb
+        table.append(f"{heading:8} {name:{name_width}}  {described(value):{type_width}}  {place}")
+    title = f"Stage {index} of {len(units)} of {plan.model}, "
+    title += f"on device {plan.stages[index].device}: {figures.modules}."
+    cost = (
+        f"{format_count(figures.parameters)} parameters. Predicted: "
+        f"{format_seconds(figures.forward)} forward"
+    )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
     needs = [f"Not standalone: it imports {library} for a custom op." for library in unit.libraries]
     return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *needs])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.fx.config
 from torch import Tensor, fx
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -19,6 +20,7 @@ __all__ = ["FakeTensorMode", "PythonPrinter", "TorchDispatchMode", "tree_leaves"
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REQUIRED = object()
+_MOST_NESTING = 2
 
 
 class Formal(NamedTuple):
@@ -97,14 +99,14 @@ def example_value(number: Any) -> int | None:
     return number.node.hint if isinstance(number, SYMBOLIC) else number
 
 
-def recorded_guards(size: torch.SymInt) -> tuple[list[Any], dict[Any, Any]]:
+def recorded_guards(size: Any) -> tuple[list[Any], dict[Any, Any]]:
     """Return the conditions that a trace assumed, and the symbols that it found to be equal."""
     environment = size.node.shape_env
     return [guard.expr for guard in environment.guards], dict(environment.replacements)
 
 
 class _StandIn:
-    """Replaces an operator's kernel. The operator takes its hash from it, so that must not change."""
+    """Replaces an operator's kernel. The operator takes its hash from it, which must stay."""
 
     def __init__(self, function: Callable[..., Any], code: int) -> None:
         self._function, self._code = function, code
@@ -138,6 +140,8 @@ class OpWatcher:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        from torch._dynamo import config  # slow to import, and of no use to the runtime
+
         record = proxy_tensor.proxy_call
 
         def watched(mode: Any, operator: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
@@ -162,7 +166,12 @@ class OpWatcher:
                 self._on_op(node, tensors_in((args, kwargs)), viewed)
             return result
 
-        with mock.patch.object(proxy_tensor, "proxy_call", watched):
+        with (
+            mock.patch.object(proxy_tensor, "proxy_call", watched),
+            # Both cost more than they give here.
+            config.patch(fake_tensor_cache_enabled=False),
+            mock.patch.object(fx.config, "do_not_emit_stack_traces", True, create=True),
+        ):
             yield
 
     def _answer(self, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[int | None]]:
@@ -173,6 +182,11 @@ class OpWatcher:
         key = (operator, torch.is_grad_enabled(), _describe(args), _describe(kwargs))
         if not reusable or key not in self._answers:
             result = operator(*args, **kwargs)
+            sizes = (size for item in tensors_in(result) for size in item.shape)
+            if any(
+                _nesting(expression_of(s)) > _MOST_NESTING for s in sizes if isinstance(s, SYMBOLIC)
+            ):
+                raise OverflowError("the symbolic sizes grow too intricate to follow")
             storages = [storage_key(operand) for operand in operands]
             viewed = [
                 storages.index(storage_key(item)) if storage_key(item) in storages else None
@@ -183,6 +197,12 @@ class OpWatcher:
             self._answers[key] = result, viewed
         result, viewed = self._answers[key]
         return tree_map(_new_handle, result), viewed
+
+
+@functools.lru_cache(maxsize=4096)
+def _nesting(expression: Any) -> int:
+    """Return how deep the roundings in a size go. The time to simplify it explodes with that."""
+    return expression.is_Function + max(map(_nesting, expression.args), default=0)
 
 
 def _describe(item: Any) -> Hashable:

@@ -92,7 +92,7 @@ class _Walk:
         self._graph, self._sheet = graph, DATA_SHEETS[hardware] if hardware else None
         self._outcomes: dict[Hashable, Outcome] = {}
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
-        self._unsendable = _read_by_address(graph)
+        self._unsendable = _bound_to_storage(graph)
 
         given = {value: tensors.get(name) for value, name in graph.inputs.items()}
         self._samples: dict[int, Any] = {v: t.cpu() for v, t in given.items() if t is not None}
@@ -199,11 +199,12 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
     return op.target, *arguments, *(described(Ref(value)) for value in op.writes)
 
 
-def _read_by_address(graph: Graph) -> set[int]:
-    """Return the views under an `as_strided`. A copy of one has another layout in memory."""
+def _bound_to_storage(graph: Graph) -> set[int]:
+    """Return the views that a copy cannot stand for: those written to, or read by address."""
     found = set()
     for op in graph.ops:
-        value = graph.values[op.outputs[0]].view_of if op.name == "as_strided" else None
+        is_bound = op.name == "as_strided" or (op.writes and op.name.endswith("_"))
+        value = op.inputs()[0] if is_bound else None
         while value is not None and graph.values[value].view_of is not None:
             found.add(value)
             value = graph.values[value].view_of

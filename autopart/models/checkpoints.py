@@ -67,11 +67,10 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def _read_index(self, name: str) -> dict[str, str]:
         path = self._fetch(name)
+        assert path is not None
         try:
-            return {
-                key: Path(shard).name
-                for key, shard in json.loads(path.read_bytes())["weight_map"].items()
-            }  # type: ignore[union-attr]
+            shards = json.loads(path.read_bytes())["weight_map"]
+            return {key: Path(shard).name for key, shard in shards.items()}
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise FileError(f"The checkpoint index {path} is damaged.") from error
 
@@ -149,7 +148,7 @@ def _download(repository: str, revision: str, name: str) -> Path | None:
 
 
 def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> Tensor:
-    """Find a tensor under any of its names. A checkpoint may have the base model's prefix or not."""
+    """Find a tensor under any of its names. The base model's prefix may be there or not."""
     names = list(tensor.names)
     if prefix:
         names += [
@@ -167,6 +166,7 @@ def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) 
         raise FileError(f"The tensor {name} is on the meta device, so it has no values to load.")
     if tuple(found.shape) != tensor.shape:
         raise FileError(
-            f"The tensor {name} has the shape {list(found.shape)}, and the model needs {list(tensor.shape)}."
+            f"The tensor {name} has the shape {list(found.shape)}, and the model needs "
+            f"{list(tensor.shape)}."
         )
     return found

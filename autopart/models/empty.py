@@ -28,11 +28,15 @@ class _StayPut(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def staying_on_cpu() -> TorchFunctionMode:
+    return _StayPut()
+
+
 @contextlib.contextmanager
 def without_weights() -> Iterator[None]:
     """Build modules with their parameters on the meta device.
 
-    Unlike under `torch.device("meta")`, buffers keep their values: no checkpoint holds some of them.
+    Unlike under `torch.device("meta")`, buffers keep their values: some are in no checkpoint.
     """
     emptied = WeakIdKeyDictionary()
 
@@ -45,5 +49,6 @@ def without_weights() -> Iterator[None]:
             )
         return emptied[parameter]
 
-    with register_module_parameter_registration_hook(empty), _StayPut():
+    hook = register_module_parameter_registration_hook(empty)  # type: ignore[arg-type]
+    with hook, _StayPut():
         yield

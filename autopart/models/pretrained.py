@@ -1,7 +1,5 @@
 """A model given as a hub id or a Transformers folder."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +9,10 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
+from autopart.common.quiet import quietly
 from autopart.errors import AutopartError, first_line, suggestion
 from autopart.models import tasks
 from autopart.schema.source import Source
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    had_bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers.logging.enable_progress_bar()
 
 
 def read_config(source: Source) -> Any:
@@ -36,7 +21,7 @@ def read_config(source: Source) -> Any:
             f"{source.location} has no config.json, so it is not a Transformers folder."
         )
     try:
-        with _quietly():
+        with quietly():
             return transformers.AutoConfig.from_pretrained(
                 source.location,
                 revision=source.revision or None,
@@ -61,7 +46,8 @@ def completed(source: Source, config: Any) -> Source:
     task = source.task or _task_of(config)
     if task not in tasks.TASKS:
         raise AutopartError(
-            f"There is no task {task!r}.{suggestion(task, tasks.TASKS)} Known: {', '.join(tasks.TASKS)}."
+            f"There is no task {task!r}.{suggestion(task, tasks.TASKS)} Known: "
+            f"{', '.join(tasks.TASKS)}."
         )
     longest = tasks.longest_input(config)
     has_target, has_text = "seq2seq" in task, task not in ("image-classification", "speech-seq2seq")
@@ -109,7 +95,7 @@ def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
     factory = getattr(transformers, f"AutoModelFor{tasks.TASKS[source.task][0]}")
     settings = {"dtype": dtype_named(source.dtype), "trust_remote_code": source.remote_code}
     try:
-        with _quietly():
+        with quietly():
             if checkpoint is None:
                 return factory.from_config(config, **settings).eval()
             revision = source.revision if checkpoint == source.location else ""

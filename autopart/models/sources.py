@@ -13,7 +13,7 @@ from autopart.common.batches import Batch, map_leaves
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError
 from autopart.models.checkpoints import has_weights
-from autopart.models.empty import without_weights
+from autopart.models.empty import staying_on_cpu, without_weights
 from autopart.models.user_function import call_builder
 from autopart.schema.source import Source
 
@@ -36,7 +36,8 @@ def source_named(text: str, **workload: Any) -> Source:
             if getattr(source, name):
                 flag = "--" + name.replace("_", "-")
                 raise AutopartError(
-                    f"{flag} is for Transformers models. Here the function's example batch sets the workload."
+                    f"{flag} is for Transformers models. "
+                    "Here the function's example batch sets the workload."
                 )
         return source
     if text.endswith(".py"):
@@ -55,7 +56,7 @@ def build(source: Source, *, weights: bool, rows: int | None = None) -> Original
     if source.dtype not in ("", *DTYPES):
         raise AutopartError(f"dtype must be one of {', '.join(DTYPES)}, not {source.dtype!r}.")
     if source.kind == "function":
-        with without_weights() if source.weights and not weights else contextlib.nullcontext():
+        with without_weights() if source.weights and not weights else staying_on_cpu():
             model, batch, loss_fn = call_builder(Path(source.location), source.function)
         if source.dtype:
             model.to(dtype_named(source.dtype))

@@ -61,7 +61,8 @@ def call_builder(path: Path, function: str) -> tuple[nn.Module, Any, Any]:
         or not isinstance(built[0], nn.Module)
     ):
         raise AutopartError(
-            f"{path}:{function} must return (model, example_batch) or (model, example_batch, loss_fn), "
+            f"{path}:{function} must return (model, example_batch) or (model, "
+            "example_batch, loss_fn), "
             f"but returned a {type(built).__name__}."
         )
     return built[0], built[1], built[2] if len(built) == 3 else None

@@ -81,12 +81,14 @@ def print_summary(out: Console, plan: Plan) -> None:
     _print_table(out, ("Plan", "Step time", "Relative"), rows)
     gap = prediction.step_time / prediction.lower_bound - 1
     out.print(
-        f"\nBalance {prediction.balance:.2f}, utilization {prediction.utilization:.2f}, {gap:.1%} above the lower bound."
+        f"\nBalance {prediction.balance:.2f}, utilization {prediction.utilization:.2f}, "
+        f"{gap:.1%} above the lower bound."
     )
     if plan.coupled:
         out.print(
             _printable(
-                f"Rows affect each other in {plan.coupled[0] or 'the model'}, so a step is gradient accumulation."
+                f"Rows affect each other in {plan.coupled[0] or 'the model'}, so a step is "
+                "gradient accumulation."
             )
         )
     for note in plan.notes:
@@ -130,7 +132,8 @@ def print_plan(out: Console, plan: Plan) -> None:
                 place,
                 ", ".join(str(index) for index, home in enumerate(plan.placement) if home == place),
                 format_count(predicted.parameters),
-                f"{format_seconds(predicted.busy)} ({predicted.busy / plan.prediction.step_time:.0%})",
+                f"{format_seconds(predicted.busy)} "
+                f"({predicted.busy / plan.prediction.step_time:.0%})",
                 *map(
                     format_bytes,
                     (predicted.peak_memory - moving, moving, predicted.peak_memory, usable),

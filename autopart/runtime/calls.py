@@ -55,7 +55,8 @@ def match(
         tensor = tensors[given.path]
         if dtype_name(tensor.dtype) != given.dtype:
             raise InputError(
-                f"{given.path} is {dtype_name(tensor.dtype)}, and the bundle was made for {given.dtype}."
+                f"{given.path} is {dtype_name(tensor.dtype)}, and the bundle was made for "
+                f"{given.dtype}."
             )
         if tensor.dim() != len(given.shape) or not tensor.numel():
             raise _misshapen(given.path, tensor, given.shape, {})
@@ -87,7 +88,8 @@ def _find_variant(
             calls.append(_call_text([given.path for given in variant.inputs], variant.constants))
     if not calls:
         raise InputError(
-            "This bundle was made for inference only. Call eval(), or partition again without --inference."
+            "This bundle was made for inference only. "
+            "Call eval(), or partition again without --inference."
         )
     raise InputError(
         f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
@@ -108,7 +110,8 @@ def _misshapen(
 ) -> InputError:
     where = f" with {_listed(sizes)}" if sizes else ""
     return InputError(
-        f"{path} has the shape {list(tensor.shape)}, and the bundle needs {format_shape(shape)}{where}."
+        f"{path} has the shape {list(tensor.shape)}, and the bundle needs "
+        f"{format_shape(shape)}{where}."
     )
 
 
@@ -159,7 +162,7 @@ def _find_class(type_name: str) -> type | None:
 
 
 def _stand_in(output: Output) -> type:
-    """Return a class of the same name and fields, for a process that has not loaded the original."""
+    """Return a class of the same name and fields, where the original is not loaded."""
     name, fields = (
         output.type_name.replace(":", ".").rpartition(".")[2],
         list(map(str, output.keys)),

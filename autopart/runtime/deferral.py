@@ -37,7 +37,7 @@ class Deferral(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.linear and not kwargs and _is_trained(args[1]) and args[1].dim() == 2:
-            features, weight, bias = (*args, None)[:3]
+            features, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             flat = features.reshape(-1, features.shape[-1])
             product = _Product.apply(flat, weight, bias, True, self._pending)
             return product.view(*features.shape[:-1], weight.shape[0])

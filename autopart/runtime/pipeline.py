@@ -104,7 +104,8 @@ class Pipeline:
                 )
                 if strays := tensors.loaded.keys() - self._own.keys():
                     raise AutopartError(
-                        f"Stage {index} now uses {state[min(strays)].name}, which is on another device."
+                        f"Stage {index} now uses {state[min(strays)].name}, which is on "
+                        "another device."
                     )
         self._totals = bundle.totals()
         if self._totals:
@@ -119,7 +120,8 @@ class Pipeline:
         """Run forward and backward on a whole batch, add to the gradients, and return its loss."""
         if self.plan.inference:
             raise InputError(
-                "This bundle was planned for inference. Use predict, or partition without --inference."
+                "This bundle was planned for inference. "
+                "Use predict, or partition without --inference."
             )
         call = self._match(batch)
         if call.variant.loss is None:
@@ -130,7 +132,8 @@ class Pipeline:
                 and not (state := self._manifest.interface.state[value]).trainable
             ):
                 raise InputError(
-                    f"{state.name} was frozen when it was planned for. Partition again with it unfrozen."
+                    f"{state.name} was frozen when it was planned for. "
+                    "Partition again with it unfrozen."
                 )
         for name in (name for name, tensor in call.inputs.items() if tensor.requires_grad):
             raise InputError(
@@ -186,7 +189,10 @@ class Pipeline:
         ]
         if longer and not self._has_warned and self.rank == 0:
             self._has_warned, name = True, longer[0]
-            message = f"{name} is {call.sizes[name]} and was planned as {self.plan.sizes[name]}, so memory may run out."
+            message = (
+                f"{name} is {call.sizes[name]} and was planned as {self.plan.sizes[name]}, so "
+                "memory may run out."
+            )
             warnings.warn(message, AutopartWarning, stacklevel=3)
         return call
 
@@ -253,7 +259,7 @@ class Pipeline:
         return _joined(parts, axis)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield this rank's parameters. A tied one has the same name on every rank that holds it."""
+        """Yield this rank's parameters. A tied one has the same name on each rank."""
         state = self._manifest.interface.state
         return (
             (state[value].name, t) for value, t in self._own.items() if isinstance(t, nn.Parameter)
@@ -285,7 +291,7 @@ class Pipeline:
             parameter.grad = None
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
-        """Clip by the whole model's gradient norm, in which a tied weight counts once, and return it."""
+        """Clip by the whole model's gradient norm, and return it. A tied weight counts once."""
         gradients = [parameter.grad for parameter in self._shared.led if parameter.grad is not None]
         norms = [
             torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32))

@@ -31,7 +31,7 @@ class SharedGradients:
     def __init__(
         self, ranks: Mapping[int, tuple[int, ...]], own: Mapping[int, Tensor], transport: Transport
     ) -> None:
-        """`ranks` has the holders of each parameter in the model, and `own` this rank's parameters."""
+        """`ranks` has the holders of every parameter, and `own` this rank's parameters."""
         self._own, self._transport = own, transport
         self._shared = sorted((group, value) for value, group in ranks.items() if len(group) > 1)
         self.groups = list(dict.fromkeys(group for group, _ in self._shared))
@@ -43,12 +43,12 @@ class SharedGradients:
         ]
 
     def before_step(self) -> None:
-        """Leave the gradients of earlier steps on one holder alone, so that the sum has them once."""
+        """Leave earlier steps' gradients on one holder alone, so that the sum has them once."""
         for parameter in self._followed:
             parameter.grad = None
 
     def sum_with(self, loss: Tensor) -> Tensor:
-        """Sum the shared gradients over their holders and the loss over all ranks, and return that."""
+        """Sum shared gradients over their holders, and return the loss summed over all ranks."""
         has_gradient = [
             value in self._own and self._own[value].grad is not None for _, value in self._shared
         ]

@@ -54,7 +54,7 @@ class Joined(nn.Module):
                     )
                     slots += [(own, key, tensors.value_named[name]) for key, name in named]
 
-        homes = {}
+        homes: dict[int, tuple[dict[str, Any], str]] = {}
         for name in bundle.interface.paths:
             value = tensors.value_named[name]
             *path, key = name.split(".")
@@ -111,7 +111,8 @@ class Joined(nn.Module):
         for own, key, _, _, state in self._autopart_links:
             if dtype_name(own[key].dtype) != state.dtype:
                 raise InputError(
-                    f"{state.name} is no longer {state.dtype}. Partition again with the --dtype you want."
+                    f"{state.name} is no longer {state.dtype}. "
+                    "Partition again with the --dtype you want."
                 )
         flags = {
             name: bool(members & call.bit)

@@ -36,7 +36,8 @@ def call_module(
     results = [returned] if len(ports.results) == 1 else list(returned or ())
     if len(results) != len(ports.results):
         raise FileError(
-            f"{type(module).__name__} returns {len(results)} values, and must return {len(ports.results)}."
+            f"{type(module).__name__} returns {len(results)} values, and must return "
+            f"{len(ports.results)}."
         )
     present = [
         pair for pair in zip(ports.results, results, strict=True) if pair[0].variants & call.bit
@@ -58,7 +59,8 @@ def _check(stage: str, port: Port, result: Any, sizes: Mapping[str, int]) -> Non
     )
     if found != expected:
         raise FileError(
-            f"{stage} returns {port.name} as {found[0]} {found[1]}, and its readers expect {expected[0]} {expected[1]}."
+            f"{stage} returns {port.name} as {found[0]} {found[1]}, and its readers expect "
+            f"{expected[0]} {expected[1]}."
         )
 
 

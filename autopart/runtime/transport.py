@@ -60,10 +60,12 @@ class DistributedTransport:
         if "RANK" in os.environ:
             dist.init_process_group(backend, timeout=self._timeout)
         elif expected == 1:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         else:
             raise AutopartError(
-                f"This bundle runs on {expected} processes. Start them with `torchrun --nproc-per-node "
+                f"This bundle runs on {expected} processes. "
+                "Start them with `torchrun --nproc-per-node "
                 f"{expected} SCRIPT`, or use autopart.load to run it in one."
             )
 

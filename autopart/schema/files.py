@@ -40,7 +40,7 @@ def require(condition: object, problem: str) -> None:
 
 def digest(data: object) -> str:
     """Return a short fingerprint of records or plain data."""
-    return hashlib.sha256(msgspec.json.encode(data, order="deterministic")).hexdigest()[:16]
+    return hashlib.sha256(msgspec.json.encode(data)).hexdigest()[:16]
 
 
 def dumps(document: Document) -> str:

@@ -26,7 +26,7 @@ class Origin(Record, frozen=True):
 
 
 class Cost(Record, frozen=True):
-    """Of one distinct op and shape. Triples are forward, then backward's input and weight halves."""
+    """Of one distinct op and shape. Triples are forward, input half and weight half."""
 
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
     work: tuple[Work, Work, Work] = (Work(), Work(), Work())
@@ -90,7 +90,7 @@ class Profile(Document, frozen=True):
     nodes: tuple[Node, ...]
 
     def __post_init__(self) -> None:
-        require(self.origin.memory > 0, "the device has no memory")
+        require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
         known = self.origin.kind == "measured" or self.origin.device in DATA_SHEETS
         require(known, f"there is no data sheet for {self.origin.device!r}")
         require(self.calls and self.calls[0].parent is None, "the model's own call is missing")

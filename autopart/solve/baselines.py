@@ -9,7 +9,7 @@ from autopart.solve.fitting import Candidate, Style, fit, rank
 from autopart.solve.layouts import Layout
 from autopart.solve.replicas import Replicas
 from autopart.solve.segments import Segments
-from autopart.solve.tuning import Conditions, Estimator, tune
+from autopart.solve.tuning import Estimator, tune
 
 _ACTIONS_FOR_POLISHING = 150_000
 
@@ -42,7 +42,7 @@ def baselines(
     best = best_of(starts)
     if best is None:
         return {"equal_blocks": None, "best_blocks": None}
-    estimator = Estimator(segments, Conditions(replicas.microbatches, 1.0, False, recompute))
+    estimator = Estimator(segments, replicas.microbatches, Style("1f1b"), recompute)
     best = best_of([best, *(tune(estimator, best, 200 * depth, seed) for seed in range(2))]) or best
 
     # The estimates miss how the stages hold each other up, so the simulator gets the last moves.

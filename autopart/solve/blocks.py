@@ -9,7 +9,7 @@ _MOSTLY = 0.75
 
 
 def find_blocks(chain: Chain) -> list[int]:
-    """Return the calls of the outermost repeated modules that are not mere lists of further ones."""
+    """Return the outermost repeated modules that are not mere lists of further ones."""
     calls = chain.profile.calls
     found = _repeated_below(chain, 0, composite=True) or _repeated_below(chain, 0, composite=False)
     classes = {calls[call].class_name for call in found if chain.children[call]}

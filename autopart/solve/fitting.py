@@ -13,7 +13,10 @@ from autopart.solve.replicas import Replicas
 from autopart.solve.scheduler import Playout
 from autopart.solve.simulator import Simulation, simulate
 
-_ATTEMPTS = 5
+_ATTEMPTS = 4
+# How long a microbatch waits at a stage for other work to end, as a share of the stage's time.
+QUEUEING = 0.3
+ENOUGH_SLACK = 2.0  # more is used where it is free, but is never worth recomputing for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Style:
     order: str  # "1f1b" (interleaved, with several stages on a device), "gpipe" or "greedy"
     split: bool = False
     slack: float = 1.0  # microbatches in flight, over the fewest that could keep all devices busy
+    eager: bool = False
     whole_stages: bool = False
 
 
@@ -73,6 +77,7 @@ def fit(
         plain = model.pipeline(pieces, replicas)
     homes = orders.stages_by_device(plain)
     in_flight = _in_flight(plain, style)
+    needed = _in_flight(plain, dataclasses.replace(style, slack=min(style.slack, ENOUGH_SLACK)))
     room = [
         float(device.usable_memory - sum(resident))
         for device, resident in zip(devices, plain.resident, strict=True)
@@ -84,8 +89,8 @@ def fit(
     for attempt in range(1, _ATTEMPTS + 1):
         chosen = list(pieces)
         for device, own in enumerate(homes) if model.training and recompute == "auto" else ():
-            counts = [in_flight[stage] for stage in own]
-            inputs = sum(in_flight[stage] * plain.input_bytes(stage) for stage in own)
+            counts = [needed[stage] for stage in own]
+            inputs = sum(needed[stage] * plain.input_bytes(stage) for stage in own)
             own_pieces = [pieces[stage] for stage in own]
             picked = choose_recomputation(
                 model,
@@ -97,7 +102,7 @@ def fit(
             )
             for stage, piece in zip(own, picked, strict=True):
                 chosen[stage] = piece
-        if candidate and chosen == candidate.pieces and not style.split:
+        if candidate and chosen == candidate.pieces and style.order != "greedy":
             break
         pipeline = model.pipeline(chosen, replicas)
         actions = Playout(pipeline, _policy(pipeline, style, in_flight, room)).actions()
@@ -109,24 +114,29 @@ def fit(
         if not candidate.shortfall or (before and before.shortfall <= candidate.shortfall / 2):
             break
         for device, peak in enumerate(simulation.peaks):
-            room[device] -= max(peak - devices[device].usable_memory, 0) * attempt
+            if peak > devices[device].usable_memory:
+                excess = peak - devices[device].usable_memory
+                room[device] -= attempt * max(
+                    excess, 0.03 * room[device] * (style.order == "greedy")
+                )
     assert candidate is not None
     return candidate
 
 
 def _policy(
-    pipeline: Pipeline, style: Style, in_flight: list[int], room: list[float]
+    pipeline: Pipeline, style: Style, in_flight: list[float], room: list[float]
 ) -> orders.Policy:
     if not pipeline.training or style.order == "greedy":
-        return orders.Greedy(
-            pipeline, in_flight, room if style.split and pipeline.training else None
-        )
+        # The first stage's cap sets the pace. The others' only keep one from crowding the rest out.
+        leeway = [0, *[pipeline.training] * (len(in_flight) - 1)]
+        caps = [math.ceil(held) + extra for held, extra in zip(in_flight, leeway, strict=True)]
+        return orders.Greedy(pipeline, caps, room, style.split, style.eager)
     if style.order == "gpipe":
         return orders.FixedOrder(orders.gpipe(pipeline))
     return orders.FixedOrder(orders.one_forward_one_backward(pipeline))
 
 
-def _in_flight(pipeline: Pipeline, style: Style) -> list[int]:
+def _in_flight(pipeline: Pipeline, style: Style) -> list[float]:
     """Return how many microbatches each stage holds when its device is fullest."""
     count, stages = pipeline.microbatches, range(len(pipeline.stages))
     if not pipeline.training:
@@ -135,7 +145,7 @@ def _in_flight(pipeline: Pipeline, style: Style) -> list[int]:
     if style.order == "gpipe":
         return [count for _ in stages]
     if style.order == "1f1b":
-        held = [0 for _ in stages]
+        held = [0.0 for _ in stages]
         for order in orders.one_forward_one_backward(pipeline):
             for action in itertools.takewhile(lambda action: action.kind == FORWARD, order):
                 held[action.stage] += 1
@@ -145,18 +155,16 @@ def _in_flight(pipeline: Pipeline, style: Style) -> list[int]:
     loads = [0.0] * pipeline.depth
     for cost, device in zip(pipeline.stages, pipeline.placement, strict=True):
         loads[device] += cost.forward + cost.backward + 2 * cost.overhead
-    caps, beyond = [], 0.0
+    held, beyond, period = [], 0.0, max(loads)
+    wait = period * QUEUEING * pipeline.depth / len(stages)
     for stage in reversed(stages):
         cost = pipeline.stages[stage]
-        beyond += cost.forward + cost.backward - cost.weight_half * style.split + 2 * cost.overhead
-        remote = [
-            t
-            for t in pipeline.targets[stage][0][:1]
-            if pipeline.placement[t] != pipeline.placement[stage]
-        ]
-        beyond += sum(2 * pipeline.transfer_seconds(stage, target) for target in remote)
-        caps.append(max(1, math.ceil(min(count, style.slack * (beyond / max(loads) + 0.5)))))
-    return caps[::-1]
+        beyond += cost.forward + cost.backward - cost.weight_half * style.split + wait
+        for target in pipeline.targets[stage][0][:1]:
+            is_remote = pipeline.placement[target] != pipeline.placement[stage]
+            beyond += 2 * pipeline.transfer_seconds(stage, target) * is_remote
+        held.append(max(1.0, min(count, style.slack * (beyond / period + 0.5))))
+    return held[::-1]
 
 
 def _buffer_bytes(pipeline: Pipeline, stages: list[int]) -> int:

@@ -11,7 +11,7 @@ from autopart.solve.costs import Piece
 from autopart.solve.placement import Problem, best_contiguous, improve, solve_ilp
 from autopart.solve.segments import Segments
 
-_ILP_BINARIES, _ILP_NODES = 100, 50
+_ILP_BINARIES, _ILP_NODES = 48, 20
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from autopart.schema.schedule import BACKWARD, FORWARD, INPUT_HALF, WEIGHT_HALF, Action
-from autopart.solve.costs import Pipeline
+from autopart.solve.costs import Pipeline, StageCost
 
 IsReady = Callable[[bool, int, int], bool]  # (backward, stage, microbatch) -> its inputs are here
 
@@ -76,37 +76,60 @@ def one_forward_one_backward(pipeline: Pipeline) -> list[list[Action]]:
 class Greedy:
     """Backward before forward, and weight halves only when idle or short of memory.
 
-    `in_flight` caps the microbatches that each stage holds. Since each cap is at least 1 and stages
-    take microbatches in order, the oldest one can always go on.
+    Stages take microbatches in order, and a device keeps room for one on each of its stages that
+    has none. So the oldest microbatch can always go on.
     """
 
     def __init__(
-        self, pipeline: Pipeline, in_flight: Sequence[int], room: Sequence[float] | None
+        self,
+        pipeline: Pipeline,
+        caps: Sequence[int],
+        room: Sequence[float],
+        split: bool,
+        eager: bool,
     ) -> None:
-        """`room` is each device's memory for activations. Without it, backward is never split."""
-        self._pipeline, self._caps = pipeline, in_flight
-        self._room = None if room is None else list(room)
-        self._stages = [stages[::-1] for stages in stages_by_device(pipeline)]
+        """`caps` limit each stage's microbatches in flight, and `room` each device's activations.
+
+        `eager` puts forward before backward, which suits a pipeline short of memory.
+        """
+        self._pipeline, self._caps, self._split = pipeline, caps, split and pipeline.training
+        self._stages = stages_by_device(pipeline)
+        self._priorities = []
+        for own in self._stages:
+            forwards = [(False, stage) for stage in reversed(own)]
+            backwards = [(True, stage) for stage in own if pipeline.training]
+            self._priorities.append(forwards + backwards[::-1] if eager else backwards + forwards)
         self._forwards = [0] * len(pipeline.stages)
         self._backwards = [0] * len(pipeline.stages)
-        self._deferred: list[collections.deque[Action]] = [
-            collections.deque() for _ in self._stages
-        ]
         self._held = [held_bytes(pipeline, stage) for stage in range(len(pipeline.stages))]
+        self._working = [max(pipeline.stages[s].working_bytes for s in own) for own in self._stages]
+        self._free = [
+            free - sum(self._held[stage] for stage in own)
+            for free, own in zip(room, self._stages, strict=True)
+        ]
+        self._deferred: list[collections.deque[Action]] = [collections.deque() for _ in room]
+        self._deferred_bytes = [0] * len(room)
+        self._split_peak = [_split_peak(cost) for cost in pipeline.stages]
 
     def choose(self, device: int, is_ready: IsReady) -> Action | None:
-        forwards, backwards, stages = self._forwards, self._backwards, self._stages[device]
-        for stage in reversed(stages) if self._pipeline.training else ():
-            if backwards[stage] < forwards[stage] and is_ready(True, stage, backwards[stage]):
-                return self._backward(device, stage)
-        for stage in stages:
+        forwards, backwards = self._forwards, self._backwards
+        for backward, stage in self._priorities[device]:
+            if backward:
+                if backwards[stage] < forwards[stage] and is_ready(True, stage, backwards[stage]):
+                    return self._backward(device, stage)
+                continue
             microbatch = forwards[stage]
-            if (
-                microbatch < self._pipeline.microbatches
-                and microbatch - self._released(stage) < self._caps[stage]
-                and is_ready(False, stage, microbatch)
-            ):
-                return self._forward(device, stage)
+            if microbatch == self._pipeline.microbatches or not is_ready(False, stage, microbatch):
+                continue
+            in_flight = microbatch - self._released(stage)
+            extra = self._held[stage] if in_flight and self._pipeline.training else 0
+            spare = self._free[device] - extra - self._working[device]
+            if in_flight < self._caps[stage] and (spare >= 0 or not extra):
+                if spare < self._deferred_bytes[device] and self._deferred[device]:
+                    break
+                self._free[device] -= extra
+                forwards[stage] += 1
+                return Action(FORWARD, stage, microbatch)
         return self._weight_half(device)
 
     def _released(self, stage: int) -> int:
@@ -115,50 +138,36 @@ class Greedy:
         readers = self._pipeline.targets[stage][0]
         return min((self._forwards[reader] for reader in readers), default=self._forwards[stage])
 
-    def _forward(self, device: int, stage: int) -> Action | None:
-        if self._room is not None:
-            needed = self._pipeline.stages[stage].memory.forward_peak + self._pipeline.input_bytes(
-                stage
-            )
-            if needed > self._room[device] and self._deferred[device]:
-                return self._weight_half(device)
-            self._room[device] -= self._held[stage]
-        self._forwards[stage] += 1
-        return Action(FORWARD, stage, self._forwards[stage] - 1)
-
     def _backward(self, device: int, stage: int) -> Action | None:
         cost, microbatch, kind = self._pipeline.stages[stage], self._backwards[stage], BACKWARD
-        if self._room is not None:
-            memory = cost.memory
-            peak = max(
-                memory.input_half_peak, memory.deferred + memory.weight_half_peak - memory.saved
-            )
-            fits = backward_bytes(self._pipeline, stage, peak) <= self._room[device]
-            if not fits and self._deferred[device]:
-                return self._weight_half(device)
-            self._room[device] += self._held[stage]
-            if fits and cost.weight_half > 4 * cost.split_overhead:
-                kind = INPUT_HALF
-                self._room[device] -= memory.deferred
-                self._deferred[device].append(Action(WEIGHT_HALF, stage, microbatch))
+        fits = self._split_peak[stage] <= self._free[device] - self._deferred_bytes[device]
+        if not fits and self._deferred[device]:
+            return self._weight_half(device)
+        if self._split and fits and cost.weight_half > 4 * cost.split_overhead:
+            kind = INPUT_HALF
+            self._deferred_bytes[device] += cost.memory.deferred
+            self._deferred[device].append(Action(WEIGHT_HALF, stage, microbatch))
         self._backwards[stage] += 1
+        if self._backwards[stage] < self._forwards[stage]:
+            self._free[device] += self._held[stage]
         return Action(kind, stage, microbatch)
 
     def _weight_half(self, device: int) -> Action | None:
-        if self._room is None or not self._deferred[device]:
+        if not self._deferred[device]:
             return None
         action = self._deferred[device].popleft()
-        self._room[device] += self._pipeline.stages[action.stage].memory.deferred
+        self._deferred_bytes[device] -= self._pipeline.stages[action.stage].memory.deferred
         return action
+
+
+def _split_peak(cost: StageCost) -> int:
+    """Return what the two halves of a backward pass need on top of what is held."""
+    memory = cost.memory
+    peak = max(memory.input_half_peak, memory.deferred + memory.weight_half_peak - memory.saved)
+    return max(cost.working_bytes, peak + memory.saved * cost.recompute)
 
 
 def held_bytes(pipeline: Pipeline, stage: int) -> int:
     """Return what a stage holds for each microbatch in flight."""
     cost = pipeline.stages[stage]
     return pipeline.input_bytes(stage) + (0 if cost.recompute else cost.memory.saved)
-
-
-def backward_bytes(pipeline: Pipeline, stage: int, peak: int) -> int:
-    """Return what a backward pass with this peak needs on top of what is held."""
-    cost = pipeline.stages[stage]
-    return max(cost.memory.forward_peak, cost.memory.saved + peak) if cost.recompute else peak

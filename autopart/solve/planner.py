@@ -6,6 +6,7 @@ import time
 
 from msgspec.structs import replace
 
+from autopart.collector import without_collection
 from autopart.errors import AutopartError
 from autopart.schema.cluster import Cluster
 from autopart.schema.plan import Plan
@@ -24,10 +25,11 @@ from autopart.solve.search import WORTH_IT, Search, plainest
 from autopart.solve.shortfall import does_not_fit, larger_counts
 from autopart.solve.summary import to_plan
 
-_EFFORT = 900_000
+_EFFORT = 1_400_000
 _NOTICEABLE = 0.05  # of a device's time for a microbatch
 
 
+@without_collection()
 def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     """Return the fastest plan found that fits, or raise `DoesNotFitError`."""
     if profile.inference:
@@ -151,10 +153,11 @@ class _Planner:
         devices = self._cluster.devices
         counts = {1, len(devices) // 2, len(devices) - 1} - {0, len(devices)}
         faster = []
-        for count in sorted(counts) if chosen.replicas.count == 1 else ():
+        short_of_memory = any(stage.recomputation for stage in chosen.pipeline.stages)
+        for count in sorted(counts) if chosen.replicas.count == 1 and not short_of_memory else ():
             fewer = Cluster(devices[:count], self._cluster.network)
             # Only where the plan is far from its bound is there any point in looking.
-            if lower_bound(self._model, fewer, self.microbatches, 1) < 0.85 * chosen.step_time:
+            if lower_bound(self._model, fewer, self.microbatches, 1) < 0.75 * chosen.step_time:
                 found = self._on(count, 1)
                 if found and found.step_time < WORTH_IT * chosen.step_time:
                     faster.append((found.step_time, count))

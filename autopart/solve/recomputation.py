@@ -11,7 +11,7 @@ def choose_recomputation(
     model: CostModel,
     pieces: Sequence[Piece],
     device: Device,
-    in_flight: Sequence[int],
+    in_flight: Sequence[float],
     room: float,
     whole_stages: bool = False,
 ) -> list[Piece]:

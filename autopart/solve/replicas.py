@@ -40,7 +40,7 @@ class Replicas:
         return Cluster(tuple(devices), self.whole.network)
 
     def all_reduce_seconds(self, places: Iterable[int], sizes: Sequence[int]) -> float:
-        """Return the time of a ring all-reduce of each tensor, over these places in all replicas."""
+        """Time a ring all-reduce of each tensor, over these places in all replicas."""
         places = list(places)
         ranks = [copy * self.depth + place for copy in range(self.count) for place in places]
         if len(ranks) < 2:
@@ -49,7 +49,8 @@ class Replicas:
         links = [device.link for device in devices]
         hosts = collections.Counter(device.host for device in devices)
         if len(hosts) > 1 and (network := self.whole.network):
-            # With replicas, the other devices of a host run their rings over its one connection too.
+            # With replicas, the other devices of a host run their rings over its one connection
+            # too.
             sizes_of_hosts = collections.Counter(device.host for device in self.whole.devices)
             rings = max(sizes_of_hosts[h] / n for h, n in hosts.items()) if self.count > 1 else 1
             links = links * (len(hosts) < len(ranks)) + [

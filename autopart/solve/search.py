@@ -1,9 +1,11 @@
 """Trying cuts, placements and schedules together, for one number of replicas."""
 
+import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
 from autopart.solve import layouts
@@ -13,26 +15,30 @@ from autopart.solve.fitting import Candidate, Style, fit, rank
 from autopart.solve.layouts import Layout
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
-from autopart.solve.segments import Segments, thinned
-from autopart.solve.tuning import Conditions, Estimator, tune
+from autopart.solve.segments import Segments, narrow, thinned
+from autopart.solve.tuning import Estimator, tune
 
 WORTH_IT = 0.99  # a less plain plan must take at most this share of the time
 
-_ROOMY_SLACK = 64.0
-_LAPS = (2, 3, 4, 6)
+_UNLIMITED_SLACK = 1e6
+_LAPS = (4, 3, 2)
+_TRANSFER_SHARES = (0.012, 0.035)
+_MOST_REFINEMENTS = 24
 
 
 class Recipe(NamedTuple):
+    """How to make a plan with several stages on each device. See `layouts.in_laps`."""
+
+    segments: Segments
+    style: Style
     laps: int
     zigzag: bool
     first_lap: float
     by_memory: float
-    style: Style
-    seed: int = 0
 
 
 class Search:
-    """Its effort is counted in actions scheduled, so that it gives the same plan on any machine."""
+    """Its effort is counted in work done and not in time, so it gives one plan on any machine."""
 
     def __init__(
         self,
@@ -43,17 +49,18 @@ class Search:
         effort: int,
         deadline: float,
     ) -> None:
-        self.model, self.replicas, self._options = model, replicas, options
-        self._effort, self._deadline = effort, deadline
-        self._recipes: dict[Recipe, Candidate] = {}
-        cluster, most = replicas.cluster, max(600, 6 * replicas.depth)
-        self._levels = {
-            level: Segments(
-                model, cluster, thinned(model, cluster, points, cuts.forced, most), cuts.forced
-            )
-            for level, points in cuts.allowed.items()
-        }
-        self._finest = self._levels[options.granularity]
+        self._model, self._replicas, self._options = model, replicas, options
+        self._effort, self._deadline, self._forced = effort, deadline, cuts.forced
+        self._estimators: dict[tuple[Segments, Style], Estimator] = {}
+        most = max(600, 6 * replicas.depth)
+        thinner = (
+            thinned(model, replicas.cluster, points, cuts.forced, most)
+            for points in cuts.allowed.values()
+        )
+        self._levels = [
+            self._segments(points) for points in dict.fromkeys(map(tuple, thinner))
+        ]  # coarsest first
+        self._finest = max(self._levels, key=len)
         if len(self._finest) < replicas.depth:
             raise AutopartError(
                 f"The model can be cut into at most {len(self._finest)} stages here, too few for "
@@ -63,58 +70,79 @@ class Search:
 
     def run(self) -> list[Candidate]:
         """Return the best plan of each kind, plainest first."""
-        found = [self._contiguous(segments) for segments in self._levels.values()]
+        found = [self._contiguous(segments) for segments in self._levels]
         if self._may_loop():
             found += self._looped()
-        found = [candidate for candidate in found if candidate]
-        if not any(candidate and not candidate.shortfall for candidate in found):
-            found += self._frugal()
-        return [candidate for candidate in found if candidate]
+        if all(candidate.shortfall for candidate in filter(None, found)):
+            found.append(self._frugal())
+        return list(filter(None, found))
 
-    @property
-    def _exhausted(self) -> bool:
-        return self._effort <= 0 or time.monotonic() > self._deadline
+    def _segments(self, cuts: Sequence[int]) -> Segments:
+        return Segments(self._model, self._replicas.cluster, cuts, self._forced)
+
+    def _has_effort(self, more_than: float = 0) -> bool:
+        return self._effort > more_than and time.monotonic() < self._deadline
 
     def _may_loop(self) -> bool:
-        needed = len(self._finest.forced) >= self.replicas.depth
-        return needed or (
-            self.replicas.depth > 1 and self._options.schedule in ("auto", "interleaved")
-        )
+        is_allowed = self._replicas.depth > 1 and self._options.schedule in ("auto", "interleaved")
+        return is_allowed or len(self._forced) >= self._replicas.depth
 
     def _fit(self, segments: Segments, layout: Layout, style: Style) -> Candidate:
-        pieces = layout.pieces(segments)
-        candidate = fit(self.model, self.replicas, pieces, style, self._options.recompute)
+        candidate = fit(
+            self._model, self._replicas, layout.pieces(segments), style, self._options.recompute
+        )
         self._effort -= candidate.playouts * sum(map(len, candidate.actions))
         return candidate
 
-    def _tuned(self, segments: Segments, layout: Layout, style: Style, seed: int = 0) -> Layout:
-        slack = {"gpipe": math.inf, "1f1b": 1.0}.get(style.order, style.slack)
-        conditions = Conditions(
-            self.replicas.microbatches, slack, style.split, self._options.recompute
-        )
-        moves = min(30 * len(segments), 150 * len(layout.placement))
-        self._effort -= 4 * moves
-        return tune(Estimator(segments, conditions), layout, moves, seed)
+    def _tuned(
+        self,
+        segments: Segments,
+        layout: Layout,
+        style: Style,
+        seed: int = 0,
+        after: Candidate | None = None,
+    ) -> Layout:
+        """With `after`, which is this layout's own result, only small corrections are made."""
+        if (segments, style) not in self._estimators:
+            estimator = Estimator(
+                segments, self._replicas.microbatches, style, self._options.recompute
+            )
+            self._estimators[segments, style] = estimator
+        estimator = self._estimators[segments, style]
+        moves = min(60 * len(segments), 200 * len(layout.placement))
+        swaps = 0.3 if style.order == "greedy" and not self._forced else 0.0
+        if after is None:
+            self._effort -= 4 * moves
+            return tune(estimator, layout, moves, seed, heat=3.0, swaps=swaps)
+        self._effort -= moves
+        observed = [
+            busy + idle
+            for busy, idle in zip(after.simulation.busy, after.simulation.idle, strict=True)
+        ]
+        return tune(estimator, layout, moves // 4, seed, 0.1, observed, swaps)
 
     def _styles(self) -> list[Style]:
         """Return the ways to schedule that the options and the memory make worth trying."""
-        if not self.model.training:
+        if not self._model.training:
             return [Style("greedy", slack=2.0)]
         if self._options.schedule != "auto":
             return [Style("gpipe" if self._options.schedule == "gpipe" else "1f1b")]
-        memory = sum(device.usable_memory for device in self.replicas.cluster.devices)
+        memory = sum(device.usable_memory for device in self._replicas.cluster.devices)
         spare = (memory - self._finest.resident.sum()) / (self._finest.saved.sum() or 1)
-        # At a slack of 1, the average stage holds about a third as many microbatches as there are devices.
-        affordable = 0.8 * spare / (self.replicas.depth / 3 + 1)
-        if spare > self.replicas.microbatches:
-            slacks = [_ROOMY_SLACK]
-        else:
-            slacks = [affordable] if affordable > 3 else [max(affordable, 1.6), 1.2, 2.2]
-        return [Style("greedy", True, slack) for slack in slacks]
+        # At a slack of 1, the average stage holds half as many microbatches as there are devices.
+        affordable = float(0.8 * spare / (self._replicas.depth / 2 + 1))
+        if spare > self._replicas.microbatches:
+            return [Style("greedy", True, _UNLIMITED_SLACK)]
+        if affordable > 2:
+            return [Style("greedy", True, affordable, eager) for eager in (False, True)]
+        return [
+            Style("greedy", True, slack, eager)
+            for slack, eager in ((1.4, True), (1.2, True), (1.7, False))
+        ]
 
     def _contiguous(self, segments: Segments) -> Candidate | None:
-        depth, count = self.replicas.depth, self.replicas.microbatches
-        if self._options.schedule == "interleaved" and len(segments) >= 2 * depth > 2:
+        depth, count = self._replicas.depth, self._replicas.microbatches
+        if self._options.schedule == "interleaved" and len(self._finest) >= 2 * depth > 2:
             return None
         in_flight = [min(depth - device, count) for device in range(depth)]
         start = (
@@ -125,82 +153,124 @@ class Search:
         if start is None:
             return None
         styles = self._styles()[:1]
-        if self._options.schedule == "auto" and self.model.training and not self._exhausted:
+        if self._options.schedule == "auto" and self._model.training:
             styles.insert(0, Style("1f1b"))
         found = []
         for style in styles:
-            options = dict.fromkeys([self._tuned(segments, start, style), start])
-            cheap = depth * count <= 256
-            tried = [self._fit(segments, layout, style) for layout in list(options)[: 1 + cheap]]
-            found.append(min(tried, key=rank))
+            options = [self._tuned(segments, start, style), *[start] * (depth * count <= 256)]
+            found.append(
+                min(
+                    (self._fit(segments, layout, style) for layout in dict.fromkeys(options)),
+                    key=rank,
+                )
+            )
         return plainest(found)
 
     def _looped(self) -> list[Candidate | None]:
-        styles = self._styles()
-        least = math.ceil((len(self._finest.forced) + 1) / self.replicas.depth)
-        laps = [count for count in _LAPS if count >= least] or [least]
-        zigzag = styles[0].order == "greedy"
-        memory = sum(device.usable_memory for device in self.replicas.cluster.devices)
-        by_memory = 0.5 if self._finest.resident.sum() > memory / 4 else 0.15
+        """Vary one ingredient of a recipe at a time, and then refine the best results."""
+        depth, styles, reserved = self._replicas.depth, self._styles(), 0.4 * self._effort
+        modules = self._levels[min(1, len(self._levels) - 1)]
+        choices = [narrow(modules, share) for share in _TRANSFER_SHARES] + [modules.points[1:-1]]
+        cuts = [
+            self._segments(points)
+            for points in dict.fromkeys(map(tuple, choices))
+            if len(points) >= 2 * depth
+        ]
+        cuts = cuts[:2] or [self._finest]
+        least = math.ceil((len(self._forced) + 1) / depth)
+        laps = [n for n in _LAPS if least <= n <= math.ceil(len(cuts[0]) / depth)] or [
+            max(least, 2)
+        ]
+        is_free, is_tight = styles[0].order == "greedy", styles[0].eager
         best = Recipe(
-            laps[min(1, len(laps) - 1)], zigzag, 0.5 if zigzag else 1.0, by_memory, styles[0]
+            cuts[0], styles[0], laps[0], is_free, 0.7 if is_free else 1.0, 0.4 if is_tight else 0.2
         )
-        if self._cook(best, self._finest) is None:
-            best = best._replace(laps=laps[0])
-
-        def variations(recipe: Recipe) -> Iterator[list[Recipe]]:
-            yield [recipe._replace(laps=count) for count in laps]
-            yield [recipe._replace(style=style) for style in styles]
-            yield [recipe._replace(zigzag=False)]
-            yield [recipe._replace(first_lap=share) for share in (0.25, 1.0)]
-            yield [recipe._replace(by_memory=share) for share in (0.0, 0.3)]
-            yield [recipe._replace(seed=seed) for seed in (1, 2, 3)]
+        variations: list[tuple[str, Sequence[Any]]] = [
+            ("laps", laps),
+            ("zigzag", [False]),
+            ("style", styles),
+            ("segments", cuts),
+            ("first_lap", [0.4, 1.0]),
+            ("by_memory", [0.0]),
+        ]
+        cooked = {best: self._cook(best)}
 
         def score(recipe: Recipe) -> tuple[float, float]:
-            known = self._recipes.get(recipe) or (
-                None if self._exhausted and self._recipes else self._cook(recipe, self._finest)
-            )
-            if known is None:
-                return math.inf, math.inf
+            if recipe not in cooked and self._has_effort(reserved):
+                cooked[recipe] = self._cook(recipe)
+            found = cooked.get(recipe)
             # Each further lap must earn its extra files.
-            return known.shortfall, known.simulation.step_time * 1.002**recipe.laps
+            return (
+                (found.shortfall, found.simulation.step_time * 1.002**recipe.laps)
+                if found
+                else (math.inf, 0)
+            )
 
-        for dimension in range(len(list(variations(best)))):
-            best = min([best, *list(variations(best))[dimension]], key=score)
-        if best not in self._recipes:
+        for name, values in variations:
+            best = min([best, *(best._replace(**{name: value}) for value in values)], key=score)
+        leaders = [
+            (r.segments, found) for r in sorted(cooked, key=score)[:2] if (found := cooked[r])
+        ]
+        if not leaders:
             return []
-        coarser = [segments for segments in self._levels.values() if segments is not self._finest]
-        found = [self._cook(best, segments, keep=False) for segments in coarser]
-        return [*found, self._recipes[best], self._free(best)]
+        others = [
+            self._cook(best._replace(segments=segments))
+            if segments is not modules and self._has_effort()
+            else None
+            for segments in (self._levels[0], self._levels[-1])
+        ]
+        free = self._free(best)
+        leaders = [
+            (segments, self._refined(segments, found, range(4))) for segments, found in leaders
+        ]
+        segments, leader = min(leaders, key=lambda pair: rank(pair[1]))
+        return [
+            others[0],
+            self._refined(segments, leader, range(4, _MOST_REFINEMENTS)),
+            others[1],
+            free,
+        ]
 
-    def _cook(self, recipe: Recipe, segments: Segments, keep: bool = True) -> Candidate | None:
-        layout = layouts.in_laps(
-            segments, recipe.laps, recipe.zigzag, recipe.first_lap, recipe.by_memory
-        )
+    def _cook(self, recipe: Recipe) -> Candidate | None:
+        segments, style, *shape = recipe
+        layout, depth = layouts.in_laps(segments, *shape), self._replicas.depth  # type: ignore[arg-type]
         if layout is None:
             return None
-        style, depth = recipe.style, self.replicas.depth
         if style.order == "1f1b" and (
-            self.replicas.microbatches % depth or len(layout.placement) % depth
+            self._replicas.microbatches % depth or len(layout.placement) % depth
         ):
             style = Style("greedy", slack=1.5)  # the classic interleaved order needs whole rounds
-        candidate = self._fit(segments, self._tuned(segments, layout, style, recipe.seed), style)
-        if keep:
-            self._recipes[recipe] = candidate
-        return candidate
+        return self._fit(segments, self._tuned(segments, layout, style), style)
+
+    def _refined(self, segments: Segments, best: Candidate, seeds: range) -> Candidate:
+        """Move the cuts again, now knowing how long each device really waits."""
+        for seed in itertools.takewhile(lambda _: self._has_effort(), seeds):
+            bounds = [segments.points.index(piece.start) for piece in best.pieces]
+            layout, style = (
+                Layout((*bounds, len(segments)), tuple(best.pipeline.placement)),
+                best.style,
+            )
+            if seed % 3 == 2 and style.order == "greedy" and style.slack < _UNLIMITED_SLACK:
+                style = dataclasses.replace(
+                    style, slack=style.slack * (1.1, 0.9, 1.2, 0.95)[seed // 3 % 4]
+                )
+                moved = layout
+            else:
+                moved = self._tuned(segments, layout, style, seed, after=best)
+            if (moved, style) != (layout, best.style):
+                best = min(best, self._fit(segments, moved, style), key=rank)
+        return best
 
     def _free(self, recipe: Recipe) -> Candidate | None:
         """Try a placement of no fixed pattern, which can suit unequal devices and tied weights."""
-        segments = self._finest
+        segments, style = recipe.segments, recipe.style
         start = layouts.in_laps(segments, recipe.laps, recipe.zigzag, 1.0, recipe.by_memory)
-        if start is None or recipe.style.order != "greedy" or time.monotonic() > self._deadline:
+        if start is None or style.order != "greedy" or not self._has_effort():
             return None
         layout = layouts.free(segments, start, in_flight=1.0)
-        return layout and self._fit(
-            segments, self._tuned(segments, layout, recipe.style), recipe.style
-        )
+        return self._fit(segments, self._tuned(segments, layout, style), style) if layout else None
 
-    def _frugal(self) -> list[Candidate | None]:
+    def _frugal(self) -> Candidate | None:
         """Give up speed for memory: the leanest cuts, and ever fewer microbatches in flight."""
         segments, found = self._finest, []
         options = [layouts.leanest(segments)]
@@ -208,19 +278,21 @@ class Search:
             options.append(layouts.in_laps(segments, 3, True, 1.0, 0.8))
         styles = self._styles()[:1]
         if self._options.schedule == "auto":
-            styles = [Style("greedy", slack=slack) for slack in (0.8, 0.4, 0.0)]
+            styles = [Style("greedy", slack=slack) for slack in (0.8, 0.0)]
         for style in styles:
             for layout in filter(None, options):
-                if len(layout.placement) == self.replicas.depth or style.order != "1f1b":
+                if len(layout.placement) == self._replicas.depth or style.order != "1f1b":
                     for each in dict.fromkeys([layout, self._tuned(segments, layout, style)]):
                         found.append(self._fit(segments, each, style))
             if any(not candidate.shortfall for candidate in found):
                 break
-        return [min(found, key=rank, default=None)]
+        return min(found, key=rank, default=None)
 
 
 def plainest(candidates: list[Candidate]) -> Candidate:
     """Return the first that is within 1% of the fastest, or the nearest to fitting."""
+    if not candidates:
+        raise AutopartError("The cuts that are asked for leave no way to use every device.")
     best = min(candidates, key=rank)
     if best.shortfall:
         return best

@@ -29,7 +29,8 @@ class Segments:
         }
         self.seconds = np.stack([summed[d.hardware, d.speed] for d in cluster.devices])
 
-        saved, working, counted = np.zeros(len(chain)), np.zeros(len(chain)), set()
+        saved, working = np.zeros(len(chain)), np.zeros(len(chain))
+        counted: set[int] = set()
         for at, node in enumerate(chain.nodes):
             cost = profile.costs[node.cost]
             storages = {self._storage(v) for v in node.saves if v in profile.activations} - counted
@@ -90,6 +91,22 @@ class Segments:
         )
 
 
+def narrow(segments: Segments, share: float) -> list[int]:
+    """Return the cuts whose transfer takes at most this share of a device's compute."""
+    chain, cluster = segments.model.chain, segments.cluster
+    period = segments.seconds.mean(axis=0).sum() / len(cluster.devices)
+    cuts = segments.points[1:-1]
+    crossing = [
+        sum(chain.profile.activations[value].bytes for value in chain.live[at]) for at in cuts
+    ]
+    most = share * period * cluster.link(0, len(cluster.devices) - 1).bandwidth
+    ends = {chain.spans[block].start for block in segments.model.blocks}
+    # Over slow links no cut is that cheap, and those between blocks set the standard.
+    most = max([most, *(size for at, size in zip(cuts, crossing, strict=True) if at in ends)])
+    forced = {segments.points[point] for point in segments.forced}
+    return [at for at, size in zip(cuts, crossing, strict=True) if size <= most or at in forced]
+
+
 def thinned(
     model: CostModel, cluster: Cluster, cuts: Sequence[int], keep: Sequence[int], most: int
 ) -> list[int]:
@@ -98,7 +115,7 @@ def thinned(
         return list(cuts)
     chain, segments = model.chain, Segments(model, cluster, cuts)
     measures = (segments.seconds[0].sum(axis=1), segments.resident)
-    progress = sum(measure.cumsum() / (measure.sum() or 1) for measure in measures) / 2
+    progress = np.mean([measure.cumsum() / (measure.sum() or 1) for measure in measures], axis=0)
     ends = {
         end for block in model.blocks for end in (chain.spans[block].start, chain.spans[block].stop)
     }
@@ -109,6 +126,6 @@ def thinned(
 
     buckets = itertools.groupby(
         zip(cuts, progress, strict=False), key=lambda pair: int(pair[1] * most)
-    )  # type: ignore[call-overload]
+    )
     kept = {min((position for position, _ in bucket), key=preference) for _, bucket in buckets}
     return sorted(kept | set(keep)) if len(kept) > len(cluster.devices) else list(cuts)

@@ -66,7 +66,8 @@ def does_not_fit(
     reserve = f" after a reserve of {format_bytes(device.reserve)}" if device.reserve else ""
     kinds = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in memory.items() if size)
     return DoesNotFitError(
-        f"No plan fits. The nearest is {format_bytes(nearest.shortfall)} short: device {fullest} needs "
+        f"No plan fits. The nearest is {format_bytes(nearest.shortfall)} short: "
+        f"device {fullest} needs "
         f"{format_bytes(peak)} ({kinds}) and has {format_bytes(device.usable_memory)}{reserve}.\n"
         "What would help:\n"
         + "\n".join(f"  {remedy}" for remedy in remedies or ["devices with more --memory"])

@@ -25,6 +25,7 @@ from autopart.solve.weights import KINDS
 class Simulation:
     step_time: float
     busy: list[float]
+    idle: list[float]  # before each device runs out of work
     memory: list[dict[str, int]]  # by kind, at each device's peak
 
     @property
@@ -71,7 +72,7 @@ class Links:
 def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulation:
     seconds = [durations(stage) for stage in pipeline.stages]
     links = Links(pipeline)
-    busy, finished = [0.0] * len(actions), [0.0] * len(actions)
+    busy, last_worked, finished = ([0.0] * len(actions) for _ in range(3))
     positions = [0] * len(actions)
     half_posted: set[Message] = set()
     arrivals: dict[Message, float] = {}
@@ -91,7 +92,7 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
                 resume = arrivals[message]
             elif kind not in (SEND, RECEIVE):
                 busy[device] += seconds[stage][kind]
-                resume = now + seconds[stage][kind]
+                resume = last_worked[device] = now + seconds[stage][kind]
             elif message not in half_posted:
                 half_posted.add(message)
             else:
@@ -106,7 +107,8 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
     if blocked:
         raise ValueError("the schedule deadlocks")
     memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
-    return Simulation(max(finished) + pipeline.exchange_seconds, busy, memory)
+    idle = [end - working for end, working in zip(last_worked, busy, strict=True)]
+    return Simulation(max(finished) + pipeline.exchange_seconds, busy, idle, memory)
 
 
 def _peak_memory(pipeline: Pipeline, device: int, actions: Sequence[Action]) -> dict[str, int]:

@@ -10,7 +10,7 @@ _MAIN = "from autopart.verification.rank import main; main()"
 
 
 def run_ranks(folder: Path, ranks: int) -> int | None:
-    """Wait for the ranks, and return the first that failed. Each one's output goes to a log file."""
+    """Wait for the ranks, and return the first that failed. Each one's output is logged."""
     threads = max((os.cpu_count() or 1) // ranks, 1)
     environment = os.environ | {
         "OMP_NUM_THREADS": str(threads),

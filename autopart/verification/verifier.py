@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from autopart.common.batches import map_leaves
+from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, first_line
 from autopart.models import sources
@@ -39,21 +40,23 @@ def verify(
     timeout: float,
     step: Callable[[str], contextlib.AbstractContextManager[Any]],
 ) -> Verdict:
-    """Compare outputs, loss, gradients and buffers. `original` is by default the bundle's source."""
+    """Compare outputs, loss, gradients and buffers. `original` defaults to the bundle's source."""
     ranks = len(bundle.plan.cluster.devices)
     if ranks > _MOST_RANKS:
         raise AutopartError(
-            f"verify starts a process for each device, up to {_MOST_RANKS}, and this bundle has {ranks}."
+            f"verify starts a process for each device, up to {_MOST_RANKS}, and this "
+            f"bundle has {ranks}."
         )
     bundle.pipeline()  # a damaged stage file is reported before any long work
-    # Where the bundle names a checkpoint the ranks read that themselves, as they will in a real run.
+    # Where the bundle names a checkpoint the ranks read that themselves, as they will in a real
+    # run.
     has_checkpoint = sources.has_own_weights(bundle.source) or bool(bundle.source.weights)
     reads_checkpoint = has_checkpoint and original is None and not weights
     with step("Building the original model"):
         original = _with_weights(bundle, original, weights)
         subject = Subject(original.model, original.loss_fn, original.batch)
         trials = _trials(bundle, subject.named(original.batch), made_up=bool(original.source.task))
-    call = [match(bundle.interface, (), trial.named, trial.training) for trial in trials][0]
+    call, *_ = (match(bundle.interface, (), trial.named, trial.training) for trial in trials)
 
     on_gpu = torch.cuda.device_count() >= ranks
     facts = [f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if on_gpu else 'gloo'}"]
@@ -109,7 +112,8 @@ def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Or
         source = replace(bundle.source, weights=weights or bundle.source.weights)
         if source.kind == "object":
             raise AutopartError(
-                "This bundle was made from a model in memory. Give one with --model file.py:function, "
+                "This bundle was made from a model in memory. "
+                "Give one with --model file.py:function, "
                 "or call autopart.verify(folder, model, batch)."
             )
         if source.task:
@@ -177,7 +181,8 @@ def _check(
     bundle: Bundle, subject: Subject, trial: Trial, folder: Path, number: int
 ) -> Iterator[Check]:
     try:
-        expected = _expected(bundle, subject, trial)
+        with quietly():
+            expected = _expected(bundle, subject, trial)
     except Exception as error:
         raise AutopartError(
             f"The original model fails on the test batch: {first_line(error)}"

@@ -5,19 +5,19 @@ import numpy as np
 from autopart.solve.placement.problem import Problem
 
 
-def best_contiguous(problem: Problem) -> list[int] | None:
-    """Return each unit's device, with every device used and in order, or None if nothing fits."""
+def best_contiguous(problem: Problem, use_all: bool = True) -> list[int] | None:
+    """Return each unit's device, with the devices in order, or None if nothing fits."""
     count = problem.units
     transfers, shared = _net_tables(problem)
     start, stop = np.ogrid[: count + 1, : count + 1]
-    barred = start >= stop
+    barred = start >= stop if use_all else start > stop
     for unit in problem.forced:
         barred = barred | ((start < unit) & (unit < stop))
 
     # best[stop] is the least bottleneck of the units before `stop` on the devices so far.
     best = np.full(count + 1, np.inf)
     best[0] = 0.0
-    tables, bests = [], []
+    starts = []
     for device in range(problem.devices):
         seconds = np.concatenate([[0.0], problem.seconds[device].cumsum()])
         used = np.concatenate([[0.0], problem.bytes[device].cumsum()])
@@ -26,19 +26,13 @@ def best_contiguous(problem: Problem) -> list[int] | None:
         load[barred | too_big] = np.inf
         worst = np.maximum(load, best[:, None])
         best = worst.min(axis=0)
-        # Among equally good starts, take the one that is most even with what comes before it.
-        with np.errstate(invalid="ignore"):
-            unevenness = np.where(
-                worst <= best, np.abs(load - bests[-1][:, None] if bests else load), np.inf
-            )
-        tables.append(np.nan_to_num(unevenness, nan=np.inf, posinf=np.inf).argmin(axis=0))
-        bests.append(best)
+        starts.append(worst.argmin(axis=0))
     if not np.isfinite(best[count]):
         return None
 
     placement, end = [0] * count, count
     for device in reversed(range(problem.devices)):
-        begin = int(tables[device][end])
+        begin = int(starts[device][end])
         placement[begin:end] = [device] * (end - begin)
         end = begin
     return placement

@@ -48,8 +48,13 @@ def solve_ilp(
             model += pulp.lpSum(after[: device + 1]) <= pulp.lpSum(before[: device + 1])
 
     limits = {} if max_nodes is None else {"mip_max_nodes": max_nodes}
-    model.solve(pulp.HiGHS(msg=False, gapRel=0, threads=1, **limits))
-    if model.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
-        return None
+    try:
+        model.solve(pulp.HiGHS(msg=False, gapRel=0, threads=1, **limits))
+    except KeyError:
+        pass  # PuLP has no status for the node limit, but has read the best solution by then
+    else:
+        if model.sol_status != pulp.LpSolutionOptimal:
+            return None
     placement = [max(devices, key=lambda device: row[device].value() or 0) for row in on]
-    return placement if math.isfinite(problem.bottleneck(placement)) else None
+    is_valid = set(placement) == set(devices) and math.isfinite(problem.bottleneck(placement))
+    return placement if is_valid else None

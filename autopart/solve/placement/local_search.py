@@ -96,8 +96,7 @@ def _propose(state: _State, draw: random.Random) -> list[tuple[int, int]]:
     placement, loads = state.placement, state.loads
     unit = draw.randrange(len(placement))
     if draw.random() < 0.3:
-        busiest = loads.index(max(loads))
-        unit = _some_unit_on(placement, busiest, unit)
+        unit = _some_unit_on(placement, loads.index(max(loads)), unit)
     source = placement[unit]
     nearby = [placement[other] for other in state.neighbours[unit] if placement[other] != source]
     if nearby and draw.random() < 0.8:
@@ -107,7 +106,7 @@ def _propose(state: _State, draw: random.Random) -> list[tuple[int, int]]:
     else:
         target = (source + draw.randrange(1, len(loads))) % len(loads)
     moves = [(member, target) for member in _run_from(placement, unit, draw)]
-    if draw.random() < 0.35:
+    if state.sizes[target] and draw.random() < 0.35:
         other = _some_unit_on(placement, target, draw.randrange(len(placement)))
         moves += [(member, source) for member in _run_from(placement, other, draw)]
     return moves

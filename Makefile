@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint example
+
+demo: $(INSTALLED)
+	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 -o generated/demo
+	$(BIN)/autopart inspect generated/demo
+	$(BIN)/autopart verify generated/demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+example: $(INSTALLED)
+	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 --keep-whole T5Block --schedule 1f1b \
+		-o generated/example --force
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,224 @@
+"""Stage 0 of 2 of tiny_t5.py:build, on device 0: encoder.embed_tokens, encoder.block.0
+to encoder.block.2.
+
+Takes    input_ids       int64 [batch, seq]         from the batch
+         attention_mask  int64 [batch, seq]         from the batch
+Returns  hidden_states   float32 [batch, seq, 128]  to stage 1
+718.7K parameters. Predicted: 7.70 ms forward, 10.4 ms backward.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class T5LayerNorm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(128))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        variance = (hidden_states**2).mean(dim=-1, keepdim=True)
+        hidden_states = hidden_states * torch.rsqrt(variance + 1e-06)
+        return self.weight * hidden_states
+
+
+class T5Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.relative_attention_bias = nn.Embedding(32, 4)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(self, hidden_states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        batch, seq = hidden_states.shape[:2]
+        device = hidden_states.device
+        query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        context_position = torch.arange(seq, dtype=torch.int64, device=device)[:, None]
+        memory_position = torch.arange(seq, dtype=torch.int64, device=device)[None]
+        relative_position = memory_position - context_position
+        add = (relative_position > 0).to(torch.int64) * 16 + 0
+        relative_position = relative_position.abs()
+        is_small = relative_position < 8
+        div = (relative_position.to(torch.float32) / 8).log() / 2.772588722239781
+        relative_position_if_large = (div * 8).to(torch.int64) + 8
+        relative_position_if_large = torch.min(
+            relative_position_if_large,
+            torch.full((seq, seq), 15, dtype=torch.int64, device=device),
+        )
+        add.add_(torch.where(is_small, relative_position, relative_position_if_large))
+        values = self.relative_attention_bias(add)
+        position_bias = values.permute(2, 0, 1)[None]
+        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attention_mask = position_bias_mask.contiguous()
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, seq, -1)
+        attention_output = self.o(attn_output)
+        return position_bias, attention_output
+
+
+class T5LayerSelfAttention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.SelfAttention = T5Attention()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        position_bias, attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask
+        )
+        hidden_states = hidden_states + F.dropout(
+            attention_output, 0.1, training=self.training
+        )
+        return position_bias, hidden_states
+
+
+class T5DenseActDense(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.wi = nn.Linear(128, 512, bias=False)
+        self.wo = nn.Linear(512, 128, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        hidden_states = self.wi(hidden_states)
+        hidden_states = F.relu(hidden_states)
+        hidden_states = F.dropout(hidden_states, 0.1, training=self.training)
+        return self.wo(hidden_states)
+
+
+class T5LayerFF(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.DenseReluDense = T5DenseActDense()
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        forwarded_states = self.layer_norm(hidden_states)
+        forwarded_states = self.DenseReluDense(forwarded_states)
+        return hidden_states + F.dropout(forwarded_states, 0.1, training=self.training)
+
+
+class T5Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.ModuleDict({"0": T5LayerSelfAttention(), "1": T5LayerFF()})
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        position_bias, hidden_states = self.layer["0"](hidden_states, attention_mask)
+        hidden_states = self.layer["1"](hidden_states)
+        return position_bias, hidden_states
+
+
+class T5Attention_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(
+        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        batch, seq = hidden_states.shape[:2]
+        query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attention_mask = position_bias_mask.contiguous()
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, seq, -1)
+        return self.o(attn_output)
+
+
+class T5LayerSelfAttention_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.SelfAttention = T5Attention_2()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask, position_bias
+        )
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
+
+
+class T5Block_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.ModuleDict({"0": T5LayerSelfAttention_2(), "1": T5LayerFF()})
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        hidden_states = self.layer["0"](hidden_states, attention_mask, position_bias)
+        hidden_states = self.layer["1"](hidden_states)
+        return hidden_states
+
+
+class T5StackPart(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(1000, 128)
+        self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        batch, seq = input_ids.shape
+        device = input_ids.device
+        inputs_embeds = self.embed_tokens(input_ids)
+        padding_mask = attention_mask.to(torch.bool)
+        batch_indices = torch.arange(batch, device=device)
+        q_indices = torch.arange(seq, device=device)
+        kv_indices = torch.arange(seq, device=device)
+        batch_idx = batch_indices[:, None, None, None]
+        q_idx = q_indices[None, None, :, None]
+        kv_idx = kv_indices[None, None, None]
+        result = torch.ones((), dtype=torch.bool, device=device)
+        result = result & (q_idx >= 0)
+        attention_mask = result & padding_mask[batch_idx, kv_idx]
+        hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
+        position_bias, hidden_states = self.block["0"](hidden_states, attention_mask)
+        for index in range(1, 3):
+            hidden_states = self.block[str(index)](
+                hidden_states, attention_mask, position_bias
+            )
+        return hidden_states
+
+
+class Stage0(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = T5StackPart()
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        hidden_states = self.encoder(input_ids, attention_mask)
+        return hidden_states

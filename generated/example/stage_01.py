@@ -1,0 +1,443 @@
+"""Stage 1 of 2 of tiny_t5.py:build, on device 1: encoder.final_layer_norm,
+decoder.embed_tokens, decoder.block.0 to decoder.block.2, decoder.final_layer_norm,
+lm_head.
+
+Takes    hidden_states              float32 [batch, seq, 128]      from stage 0
+         attention_mask             int64 [batch, seq]             from the batch
+         labels                     int64 [batch, target]          from the batch
+         decoder_input_ids          int64 [batch, target]          from the batch
+         label_count                int64 []                       from totals.py
+Returns  encoder_last_hidden_state  float32 [batch, seq, 128]      to the caller
+         logits                     float32 [batch, target, 1000]  to the caller
+         loss                       float32 []                     to the caller
+916.0K parameters. Predicted: 6.76 ms forward, 9.05 ms backward.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class T5LayerNorm(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(128))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        variance = (hidden_states**2).mean(dim=-1, keepdim=True)
+        hidden_states = hidden_states * torch.rsqrt(variance + 1e-06)
+        return self.weight * hidden_states
+
+
+class T5StackPart(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.final_layer_norm = T5LayerNorm()
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        hidden_states = self.final_layer_norm(hidden_states)
+        return F.dropout(hidden_states, 0.1, training=self.training)
+
+
+class T5Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.relative_attention_bias = nn.Embedding(32, 4)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(self, hidden_states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        batch, target = hidden_states.shape[:2]
+        device = hidden_states.device
+        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        key = self.k(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        value = self.v(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        context_position = torch.arange(target, dtype=torch.int64, device=device)[
+            :, None
+        ]
+        memory_position = torch.arange(target, dtype=torch.int64, device=device)[None]
+        relative_position = memory_position - context_position
+        relative_position = -torch.min(
+            relative_position,
+            torch.zeros((target, target), dtype=torch.int64, device=device),
+        )
+        is_small = relative_position < 16
+        div = (relative_position.to(torch.float32) / 16).log() / 2.0794415416798357
+        relative_position_if_large = (div * 16).to(torch.int64) + 16
+        relative_position_if_large = torch.min(
+            relative_position_if_large,
+            torch.full((target, target), 31, dtype=torch.int64, device=device),
+        )
+        relative_position_bucket = torch.where(
+            is_small, relative_position, relative_position_if_large
+        )
+        values = self.relative_attention_bias(relative_position_bucket)
+        position_bias = values.permute(2, 0, 1)[None]
+        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attention_mask = position_bias_mask.contiguous()
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, target, -1)
+        attention_output = self.o(attn_output)
+        return position_bias, attention_output
+
+
+class T5LayerSelfAttention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.SelfAttention = T5Attention()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        position_bias, attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask
+        )
+        hidden_states = hidden_states + F.dropout(
+            attention_output, 0.1, training=self.training
+        )
+        return position_bias, hidden_states
+
+
+class T5Attention_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(
+        self, hidden_states: Tensor, key_value_states: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        batch, target = hidden_states.shape[:2]
+        seq = key_value_states.shape[1]
+        device = hidden_states.device
+        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        key = self.k(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        value = self.v(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        position_bias = torch.zeros(
+            (1, 4, target, seq), dtype=torch.float32, device=device
+        )
+        attention_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, target, -1)
+        attention_output = self.o(attn_output)
+        return position_bias, attention_output
+
+
+class T5LayerCrossAttention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.EncDecAttention = T5Attention_2()
+
+    def forward(
+        self, hidden_states: Tensor, key_value_states: Tensor, attention_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        position_bias, attention_output = self.EncDecAttention(
+            normed_hidden_states, key_value_states, attention_mask
+        )
+        hidden_states = hidden_states + F.dropout(
+            attention_output, 0.1, training=self.training
+        )
+        return position_bias, hidden_states
+
+
+class T5DenseActDense(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.wi = nn.Linear(128, 512, bias=False)
+        self.wo = nn.Linear(512, 128, bias=False)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        hidden_states = self.wi(hidden_states)
+        hidden_states = F.relu(hidden_states)
+        hidden_states = F.dropout(hidden_states, 0.1, training=self.training)
+        return self.wo(hidden_states)
+
+
+class T5LayerFF(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.DenseReluDense = T5DenseActDense()
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        forwarded_states = self.layer_norm(hidden_states)
+        forwarded_states = self.DenseReluDense(forwarded_states)
+        return hidden_states + F.dropout(forwarded_states, 0.1, training=self.training)
+
+
+class T5Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.ModuleDict(
+            {
+                "0": T5LayerSelfAttention(),
+                "1": T5LayerCrossAttention(),
+                "2": T5LayerFF(),
+            }
+        )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_attention_mask: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        position_bias, hidden_states = self.layer["0"](hidden_states, attention_mask)
+        position_bias_2, hidden_states = self.layer["1"](
+            hidden_states, encoder_hidden_states, encoder_attention_mask
+        )
+        hidden_states = self.layer["2"](hidden_states)
+        return position_bias, position_bias_2, hidden_states
+
+
+class T5Attention_3(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(
+        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        batch, target = hidden_states.shape[:2]
+        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        key = self.k(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        value = self.v(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attention_mask = position_bias_mask.contiguous()
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, target, -1)
+        return self.o(attn_output)
+
+
+class T5LayerSelfAttention_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.SelfAttention = T5Attention_3()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask, position_bias
+        )
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
+
+
+class T5Attention_4(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.q = nn.Linear(128, 128, bias=False)
+        self.k = nn.Linear(128, 128, bias=False)
+        self.v = nn.Linear(128, 128, bias=False)
+        self.o = nn.Linear(128, 128, bias=False)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        key_value_states: Tensor,
+        mask: Tensor,
+        position_bias: Tensor,
+    ) -> Tensor:
+        batch, target = hidden_states.shape[:2]
+        seq = key_value_states.shape[1]
+        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
+        key = self.k(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        value = self.v(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        attention_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
+        attn_output = F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attention_mask,
+            dropout_p=0.1 if self.training else 0.0,
+            scale=1.0,
+        )
+        attn_output = attn_output.transpose(1, 2)
+        attn_output = attn_output.reshape(batch, target, -1)
+        return self.o(attn_output)
+
+
+class T5LayerCrossAttention_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer_norm = T5LayerNorm()
+        self.EncDecAttention = T5Attention_4()
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        key_value_states: Tensor,
+        attention_mask: Tensor,
+        position_bias: Tensor,
+    ) -> Tensor:
+        normed_hidden_states = self.layer_norm(hidden_states)
+        attention_output = self.EncDecAttention(
+            normed_hidden_states, key_value_states, attention_mask, position_bias
+        )
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
+
+
+class T5Block_2(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.ModuleDict(
+            {
+                "0": T5LayerSelfAttention_2(),
+                "1": T5LayerCrossAttention_2(),
+                "2": T5LayerFF(),
+            }
+        )
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor,
+        position_bias: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_attention_mask: Tensor,
+        encoder_decoder_position_bias: Tensor,
+    ) -> Tensor:
+        hidden_states = self.layer["0"](hidden_states, attention_mask, position_bias)
+        hidden_states = self.layer["1"](
+            hidden_states,
+            encoder_hidden_states,
+            encoder_attention_mask,
+            encoder_decoder_position_bias,
+        )
+        hidden_states = self.layer["2"](hidden_states)
+        return hidden_states
+
+
+class T5Stack(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(1000, 128)
+        self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
+        self.final_layer_norm = T5LayerNorm()
+
+    def forward(
+        self,
+        encoder_attention_mask: Tensor,
+        encoder_hidden_states: Tensor,
+        decoder_input_ids: Tensor,
+    ) -> Tensor:
+        batch, seq = encoder_attention_mask.shape
+        target = decoder_input_ids.shape[1]
+        device = encoder_attention_mask.device
+        inputs_embeds = self.embed_tokens(decoder_input_ids)
+        q_indices = torch.arange(target, device=device)
+        kv_indices = torch.arange(target, device=device)
+        q_idx = q_indices[None, None, :, None]
+        kv_idx = kv_indices[None, None, None]
+        attention_mask = kv_idx <= q_idx
+        attention_mask = attention_mask.expand(batch, -1, target, target)
+        padding_mask = encoder_attention_mask.to(torch.bool)
+        batch_indices = torch.arange(batch, device=device)
+        q_indices = torch.arange(target, device=device)
+        kv_indices = torch.arange(seq, device=device)
+        batch_idx = batch_indices[:, None, None, None]
+        q_idx = q_indices[None, None, :, None]
+        kv_idx = kv_indices[None, None, None]
+        result = torch.ones((), dtype=torch.bool, device=device)
+        result = result & (q_idx >= 0)
+        attention_mask_2 = result & padding_mask[batch_idx, kv_idx]
+        hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
+        position_bias, position_bias_2, hidden_states = self.block["0"](
+            hidden_states, attention_mask, encoder_hidden_states, attention_mask_2
+        )
+        for index in range(1, 3):
+            hidden_states = self.block[str(index)](
+                hidden_states,
+                attention_mask,
+                position_bias,
+                encoder_hidden_states,
+                attention_mask_2,
+                position_bias_2,
+            )
+        hidden_states = self.final_layer_norm(hidden_states)
+        return F.dropout(hidden_states, 0.1, training=self.training)
+
+
+class Stage1(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.encoder = T5StackPart()
+        self.decoder = T5Stack()
+        self.lm_head = nn.Linear(128, 1000, bias=False)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor,
+        labels: Tensor | None,
+        decoder_input_ids: Tensor | None,
+        label_count: Tensor | None,
+        target: int,
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        batch = hidden_states.shape[0]
+        device = hidden_states.device
+        encoder_last_hidden_state = self.encoder(hidden_states)
+        if labels is not None:
+            shifted_input_ids = torch.zeros(
+                (batch, target), dtype=torch.int64, device=device
+            )
+            shifted_input_ids[:, 1:].copy_(labels[:, :-1].clone())
+            shifted_input_ids[:, 0].fill_(
+                torch.full((), 0, dtype=torch.int64, device=device)
+            )
+            shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
+        decoder_input_ids_2 = (
+            shifted_input_ids if labels is not None else decoder_input_ids
+        )
+        sequence_output = self.decoder(
+            attention_mask, encoder_last_hidden_state, decoder_input_ids_2
+        )
+        sequence_output = sequence_output * 0.08838834764831845
+        logits = self.lm_head(sequence_output)
+        if labels is not None:
+            target_2 = labels.reshape(-1)
+            loss_sum = F.cross_entropy(
+                logits.reshape(-1, 1000), target_2, reduction="sum"
+            )
+            loss = loss_sum / label_count
+        else:
+            loss = None
+        return encoder_last_hidden_state, logits, loss

@@ -1,0 +1,16 @@
+"""What is counted over the whole batch, before it is split into microbatches.
+
+Each mean in the loss divides by one of these, so the microbatches' losses add up to the batch's.
+"""
+
+from torch import Tensor, nn
+
+
+class Totals(nn.Module):
+    def forward(self, labels: Tensor | None) -> Tensor | None:
+        if labels is not None:
+            target_2 = labels.reshape(-1)
+            label_count = (target_2 != -100).sum()
+        else:
+            label_count = None
+        return label_count

@@ -1,0 +1,177 @@
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import autopart
+from autopart.capture import capture
+from autopart.common import internals
+from autopart.errors import CaptureError, InputError
+from tests.support import models
+from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, close, split
+
+
+def in_place_under_a_view(m, x, y):
+    hidden = m.a(x)
+    view = hidden[:, :2]
+    other = m.b(y)
+    hidden.relu_()
+    return F.mse_loss(m.c(hidden), other) + view.sum(1).mean()
+
+
+def written_through_views(m, x, y):
+    x[:, 0] = 1
+    joined = x.new_zeros(x.shape[0], 2, 4)
+    joined[:, 0] = m.a(x)
+    joined[:, 1] += m.b(y)
+    joined.transpose(1, 2)[:, :2] *= 3
+    return m.c(joined).pow(2).mean()
+
+
+def partly_without_gradients(m, x, y):
+    hidden = m.a(x)
+    with torch.no_grad():
+        target = m.b(hidden) + y
+    return F.mse_loss(m.c(hidden), target)
+
+
+def different_in_training(m, x, y):
+    hidden = m.a(x)
+    other = m.b(hidden).transpose(0, 1)
+    hidden = hidden + other.transpose(0, 1).view(-1, 4) if m.training else hidden * 2
+    return F.mse_loss(m.c(hidden), y)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [in_place_under_a_view, written_through_views, partly_without_gradients, different_in_training],
+)
+@pytest.mark.parametrize("devices", [3, 6])
+def test_cuts_between_awkward_ops(function, devices, tmp_path):
+    model = models.Around(function)
+    split(model, models.pair(2), tmp_path / "b", devices, cut_before=["b", "c"])
+    assert_pipeline_matches(tmp_path / "b", model, models.pair(7))
+    assert_loaded_matches(tmp_path / "b", model, models.pair(1))
+
+
+class SequenceFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(4, 2, 8) for _ in range(2))
+
+    def forward(self, x, y):
+        for layer in self.layers:
+            x = layer(x)
+        return {"loss": F.mse_loss(x, y), "hidden": x}
+
+
+def test_a_sequence_first_model_is_split_along_its_second_axis(tmp_path):
+    model = SequenceFirst()
+    plan = split(model, models.pair(3, 3), tmp_path / "b")
+    assert not plan.coupled
+    assert_pipeline_matches(tmp_path / "b", model, models.pair(6, 9))
+
+
+def test_axes_that_all_couple_rows_are_asked_for():
+    model = models.Around(lambda m, x, y: (m.a(x).softmax(0).softmax(1) * y).sum())
+    with pytest.raises(CaptureError, match="--batch-axis"):
+        capture(model, models.pair(2, 3))
+    with pytest.raises(InputError, match="Did you mean 'x'"):
+        capture(model, models.pair(2, 3), batch_axes={"X": 0})
+
+
+def test_a_branch_on_a_size_is_guarded(tmp_path):
+    model = models.Around(lambda m, x, y: m.b(m.a(x) if x.shape[1] > 1 else y).mean())
+    split(model, models.pair(2, 3), tmp_path / "b")
+    with pytest.raises(InputError, match="seq > 1"):
+        autopart.load(tmp_path / "b", model.state_dict())(*models.pair(2, 1))
+
+
+def test_other_calls_share_the_bundle(tmp_path):
+    model = models.Around(lambda m, x, y: m.c(m.a(x) if y is None else m.b(x) * y).mean())
+    x, y = models.pair(3)
+    calls = [(x, y), (x, None), (x, 2.0)]
+    split(model, calls[0], tmp_path / "b", other_batches=calls[1:])
+    for call in calls:
+        assert_loaded_matches(tmp_path / "b", model, call)
+        assert_pipeline_matches(tmp_path / "b", model, call)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(m, x, y):
+    hidden = m.a(x)
+    hidden.register_hook(torch.neg)
+    return hidden.mean()
+
+
+def counting_calls(m, x, y):
+    m.calls = getattr(m, "calls", 0) + 1
+    return (m.a(x) * m.calls).mean()
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (
+            lambda m, x, y: (m.a(x) if x.sum() > 0 else m.b(x)).mean(),
+            r"test_capture.py:\d+[\s\S]*values in a tensor",
+        ),
+        (lambda m, x, y: Reverse.apply(m.a(x)).mean(), "its own backward would be lost"),
+        (hooked, "gradient hook"),
+        (counting_calls, "changes its attribute calls"),
+        (lambda m, x, y: m.a(x).mean() * random.random(), "random numbers"),
+        (
+            lambda m, x, y: (m.a.weight.detach().mul_(2), m.a(x).mean())[1],
+            "changes the parameter a.weight",
+        ),
+        (lambda m, x, y: (m.a(x), object()), "returns a object"),
+        (lambda m, x, y: m.a(x[:, :3]), "Cannot capture a"),
+    ],
+)
+def test_what_would_be_silently_different_is_refused(function, message, tmp_path):
+    with pytest.raises(CaptureError, match=message):
+        split(models.Around(function), models.pair(2), tmp_path / "out" / "b")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_model_is_left_as_it_was():
+    model = models.Stack(dropout=0.5).eval()
+    model.blocks[1].train()
+    before, parameters = copy.deepcopy(model), list(model.parameters())
+    capture(model, models.stack_batch(2))
+    close(model.state_dict(), before.state_dict())
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
+    assert not any(map(internals.has_forward_hooks, model.modules()))
+
+
+def test_a_model_larger_than_memory_is_captured():
+    with autopart.without_weights():
+        model = models.Stack(blocks=60, width=16384).cuda()
+    graph = capture(model, models.stack_batch(1), inference=True).graph
+    assert sum(torch.Size(tensor.shape).numel() for tensor in graph.interface.state.values()) > 6e10
+
+
+def test_remembering_shapes_does_not_change_the_graph(monkeypatch):
+    class Forgetful(dict):
+        def __contains__(self, key):
+            return False
+
+    model, batch = models.gpt2(), models.tokens(2, 8)
+    remembered = capture(model, batch, inference=True).graph
+    forgetful = Forgetful()
+    answers = property(lambda _: forgetful, lambda *_: None)
+    monkeypatch.setattr(internals.OpWatcher, "_answers", answers, raising=False)
+    assert capture(model, batch, inference=True).graph == remembered

@@ -1,0 +1,58 @@
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import autopart
+from autopart.errors import FileError
+from autopart.models.checkpoints import Checkpoint, read_tensor
+from autopart.schema.interface import StateTensor
+from tests.support import models
+from tests.support.parity import ESTIMATED, assert_same_outputs
+
+
+def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path):
+    models.llama(2).save_pretrained(tmp_path / "a" / "llama", max_shard_size="8KB")
+    autopart.partition(
+        tmp_path / "a" / "llama",
+        devices=2,
+        out=tmp_path / "a" / "b",
+        seq_len=8,
+        inference=True,
+        **ESTIMATED,
+    )
+    moved = (tmp_path / "a").rename(tmp_path / "moved")
+    original, batch = (
+        transformers.AutoModelForCausalLM.from_pretrained(moved / "llama"),
+        models.tokens(3, 9),
+    )
+    assert_same_outputs(autopart.load(moved / "b")(**batch), original(**batch, use_cache=False))
+
+
+@pytest.mark.parametrize("stored", ["bert.LayerNorm.weight", "LayerNorm.gamma", "tied.weight"])
+@pytest.mark.parametrize(
+    ("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)]
+)
+def test_a_tensor_is_found_under_any_of_its_names(stored, name, save, tmp_path):
+    save({stored: torch.arange(3.0)}, tmp_path / name)
+    wanted = StateTensor(("bert.LayerNorm.weight", "tied.weight"), "parameter", "float32", (3,))
+    assert read_tensor(Checkpoint(tmp_path), wanted, "bert").tolist() == [0, 1, 2]
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    with pytest.raises(FileError, match="damaged"):
+        Checkpoint(tmp_path / name)
+
+
+def test_a_function_is_built_without_weights_even_if_it_asks_for_a_gpu(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from tests.support import models\n"
+        "def build():\n"
+        "    return models.Stack().cuda(), {k: "
+        "v.to('cuda:0') for k, v in models.stack_batch(2).items()}\n"
+    )
+    model, batch = models.Stack(), models.stack_batch(3)
+    torch.save(model.state_dict(), tmp_path / "weights.pt")
+    autopart.partition(
+        f"{tmp_path}/mine.py:build", devices=2, out=tmp_path / "b", weights=tmp_path / "weights.pt"
+    )
+    assert_same_outputs(autopart.load(tmp_path / "b")(**batch), model(**batch))
+    assert autopart.verify(tmp_path / "b", timeout=60).passed

@@ -1,0 +1,127 @@
+"""The runtime gives the unsplit model's gradients under every kind of plan."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import autopart
+from autopart.errors import InputError
+from autopart.options import Devices
+from autopart.solve import PlanOptions, layouts
+from autopart.solve.blocks import find_blocks
+from autopart.solve.chain import Chain
+from autopart.solve.costs import CostModel
+from autopart.solve.cuts import find_cut_points
+from autopart.solve.fitting import Style, fit
+from autopart.solve.replicas import Replicas
+from autopart.solve.segments import Segments
+from autopart.solve.summary import to_plan
+from tests.support import models
+from tests.support.parity import assert_pipeline_matches, assert_same_outputs, split
+from tests.support.ranks import on_ranks
+
+
+def forced_plan(model, batch, devices, laps, style, recompute="never", repeat=False):
+    """A plan in a given style. The costs are slowed down, so that splitting backward pays."""
+    profile = autopart.profile(model, batch, hardware="t4")
+    chain, cluster = Chain(profile, repeat), Devices().resolve(devices, profile.origin)
+    costs = CostModel(chain, find_blocks(chain), "sgd")
+    costs.seconds(cluster.devices[0])[:] *= 1000
+    cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
+    segments = Segments(costs, cluster, cuts)
+    pieces = layouts.in_laps(segments, laps, zigzag=style.order == "greedy").pieces(segments)
+    candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), pieces, style, recompute)
+    return to_plan(candidate, PlanOptions(), 1e-9, {}, [])
+
+
+def kinds(plan):
+    return {action.kind for own in plan.schedule.actions() for action in own}
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+@pytest.mark.parametrize(
+    ("laps", "style", "name"),
+    [
+        (1, Style("1f1b"), "1f1b"),
+        (1, Style("gpipe"), "gpipe"),
+        (2, Style("1f1b"), "interleaved"),
+        (1, Style("greedy", split=True, slack=2), "searched, backward split"),
+        (3, Style("greedy", split=True, eager=True), "searched, backward split"),
+    ],
+)
+def test_gradients_under_each_schedule(laps, style, name, recompute, tmp_path):
+    model = models.Stack(blocks=6, tied=True, dropout=0.25)
+    plan = forced_plan(model, models.stack_batch(2), 3, laps, style, recompute)
+    assert plan.schedule.name == name
+    assert all(
+        bool(s.recompute or s.recomputed_blocks) == (recompute == "always") for s in plan.stages
+    )
+    split(model, models.stack_batch(2), tmp_path / "b", 3, plan=plan)
+    assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(11))
+
+
+class Deferrable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.image = nn.Conv2d(2, 4, 3, stride=2, groups=2)
+        self.line, self.wide = nn.Conv1d(4, 4, 3, padding=1, bias=False), nn.Linear(9, 9)
+        self.weight, self.bias = nn.Parameter(torch.randn(9, 5)), nn.Parameter(torch.randn(5))
+
+    def forward(self, images):
+        hidden = self.line(self.image(images).flatten(2)).relu_()
+        hidden = self.wide(self.wide(hidden).relu_())
+        return F.softplus(torch.addmm(self.bias, hidden.reshape(-1, 9), self.weight)).mean()
+
+
+def test_every_op_whose_weight_gradient_is_deferred(tmp_path):
+    model, example = Deferrable(), (torch.randn(2, 2, 8, 8),)
+    plan = forced_plan(model, example, 2, 1, Style("greedy", split=True, slack=2))
+    assert {"I", "W"} <= kinds(plan)
+    assert "B" not in kinds(plan)
+    split(model, example, tmp_path / "b", plan=plan)
+    assert_pipeline_matches(tmp_path / "b", model, (torch.randn(7, 2, 8, 8),))
+
+
+def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
+    model, example = models.t5(), models.t5_batch(2, 8)
+    plan = forced_plan(model, example, 3, 2, Style("greedy", split=True), "always", repeat=True)
+    assert not any("position_bias" in transfer.values for transfer in plan.transfers)
+    split(model, example, tmp_path / "b", 3, plan=plan)
+    assert (
+        sum(
+            "relative_attention_bias" in path.read_text()
+            for path in (tmp_path / "b").glob("stage_*")
+        )
+        > 2
+    )
+    assert_pipeline_matches(tmp_path / "b", model, models.t5_batch(7, 6))
+
+
+@pytest.mark.parametrize("rows", [1, 11])
+def test_two_replicas_of_two_devices(rows, tmp_path):
+    model = models.Stack(tied=True)
+    plan = split(model, models.stack_batch(2), tmp_path / "b", 4, replicas=2)
+    assert (plan.replicas, plan.depth, plan.schedule.microbatches) == (2, 2, 8)
+    assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(rows))
+
+
+def test_inference_runs_forward_only(tmp_path):
+    model, batch = models.Stack(dropout=0.5), models.stack_batch(30)
+    plan = split(model, models.stack_batch(2), tmp_path / "b", 3, inference=True)
+    assert kinds(plan) == {"F", "send", "recv", "wait"}
+    for found in on_ranks(tmp_path / "b", model.state_dict(), lambda pipe: pipe.predict(batch)):
+        assert_same_outputs(found, model.eval()(**batch))
+    with pytest.raises(InputError, match="planned for inference"):
+        on_ranks(tmp_path / "b", model.state_dict(), lambda pipe: pipe.step(batch))
+
+
+def test_ranks_with_different_batches_all_refuse(tmp_path):
+    model = models.Stack()
+    split(model, models.stack_batch(2), tmp_path / "b")
+
+    def step(pipe):
+        with pytest.raises(InputError, match="different batches"):
+            pipe.step(models.stack_batch(4, seed=pipe.rank))
+
+    on_ranks(tmp_path / "b", model.state_dict(), step)

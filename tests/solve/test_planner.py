@@ -1,0 +1,138 @@
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from autopart.errors import AutopartError, DoesNotFitError
+from autopart.schema import files, schedule
+from autopart.schema.cluster import Cluster
+from autopart.solve import PlanOptions, plan
+from tests.support.profiles import MIB, cluster, made_up
+
+
+def planned(profile, devices, **options):
+    return plan(profile, devices, PlanOptions(**options))
+
+
+def recomputed(found):
+    return sum(stage.recomputation for stage in found.prediction.stages)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_plan_fits_never_deadlocks_and_lies_between_bound_and_baselines(seed):
+    draw = random.Random(seed)
+    profile = made_up(draw.randint(4, 7), seed, skips=draw.randint(0, 4), tied=draw.random() < 0.5)
+    devices = cluster(draw.randint(1, 4), bandwidth=draw.choice([1e8, 1e10]))
+    least = 4 * sum(weight.bytes for weight in profile.weights.values()) // len(devices.devices)
+    memory = least + draw.choice([60, 90, 4000]) * MIB
+    devices = Cluster(
+        tuple(replace(d, memory=memory, speed=draw.choice([1, 1, 2])) for d in devices.devices)
+    )
+    style = draw.choice(["auto", "auto", "1f1b", "interleaved"])
+    found = planned(
+        profile, devices, schedule=style, microbatches=draw.randint(1, 9), inference=seed % 7 == 0
+    )
+
+    prediction, count = found.prediction, found.schedule.microbatches
+    assert all(device.peak_memory <= memory for device in prediction.devices)
+    assert prediction.lower_bound <= prediction.step_time
+    if style != "interleaved":
+        assert all(prediction.step_time <= time for time in prediction.baselines.values() if time)
+    for wanted in (1, count, 2 * count + 1):
+        actions = [schedule.resized(own, count, wanted) for own in found.schedule.actions()]
+        schedule.check(actions, found.placement, found.edges, wanted, not found.inference)
+        forwards = [[action for action in own if action.is_forward] for own in actions]
+        schedule.check(forwards, found.placement, found.edges, wanted, backward=False)
+
+
+def test_baselines_take_the_time_worked_out_by_hand():
+    prediction = planned(
+        made_up(4, seconds=1.0), cluster(2, bandwidth=1e15), microbatches=8
+    ).prediction
+    assert prediction.baselines == pytest.approx(
+        {"equal_blocks": 9 * 18, "best_blocks": 9 * 18}, rel=1e-3
+    )
+    assert prediction.lower_bound == pytest.approx(8 * 18)
+    assert prediction.step_time < 0.93 * 9 * 18
+
+
+def test_the_same_profile_gives_the_same_bytes():
+    assert len({files.dumps(planned(made_up(6, 1, skips=2), cluster(3))) for _ in range(2)}) == 1
+
+
+def test_recomputation_grows_only_as_memory_shrinks():
+    found = [
+        planned(made_up(8, ops=6), cluster(2, memory * MIB), schedule="1f1b")
+        for memory in (200, 130, 118)
+    ]
+    assert 0 == recomputed(found[0]) < recomputed(found[1]) < recomputed(found[2])
+    assert recomputed(found[1]) < 0.3 * sum(stage.forward for stage in found[1].prediction.stages)
+
+
+def test_a_faster_device_gets_more_work():
+    slow, fast = cluster(2).devices
+    found = planned(made_up(8), Cluster((slow, replace(fast, speed=3))), schedule="1f1b")
+    assert found.prediction.stages[1].parameters > 2 * found.prediction.stages[0].parameters
+
+
+def test_a_tied_weight_costs_a_copy_and_an_exchange():
+    plain, tied = (
+        planned(made_up(4, tied=t), cluster(2, bandwidth=1e8), schedule="1f1b", granularity="block")
+        for t in (False, True)
+    )
+    assert [d.parameters for d in tied.prediction.devices] == [
+        d.parameters for d in plain.prediction.devices
+    ]
+    assert tied.prediction.step_time - plain.prediction.step_time == pytest.approx(MIB / 1e8)
+
+
+def test_cuts_keep_to_the_limits():
+    profile = made_up(6, 3)
+    for limit in ({"keep_whole": ["Block"]}, {"keep_whole": "blocks.?"}, {"granularity": "block"}):
+        assert all(
+            stage.start.module.endswith("op0")
+            for stage in planned(profile, cluster(3), **limit).stages
+        )
+    forced = ["blocks.1.op1", "blocks.1.op2", "blocks.4.op0"]
+    for style in ("auto", "1f1b", "gpipe"):
+        assert set(forced) <= {
+            s.start.module
+            for s in planned(profile, cluster(2), cut_before=forced, schedule=style).stages
+        }
+
+
+def test_replicas_are_chosen_by_the_links():
+    profile = made_up(4, seconds=0.001)
+    assert planned(profile, cluster(4, bandwidth=1e12), replicas="auto").replicas == 4
+    assert planned(profile, cluster(4, 45 * MIB, bandwidth=1e12), replicas="auto").replicas < 4
+
+
+def test_it_says_when_fewer_devices_would_be_faster():
+    assert "with -n 1" in planned(made_up(4), cluster(3, bandwidth=1e6)).notes[0]
+    assert not planned(made_up(6), cluster(3)).notes
+
+
+def test_where_nothing_fits_the_remedies_work():
+    with pytest.raises(
+        DoesNotFitError, match=r"MiB short[\s\S]*-n (\d+)[\s\S]*--optimizer sgd.*would fit"
+    ) as caught:
+        planned(made_up(8), cluster(2, 45 * MIB))
+    count = int(str(caught.value).split("-n ")[1].partition(":")[0])
+    assert planned(made_up(8), cluster(count, 45 * MIB)).depth == count
+    assert planned(made_up(8), cluster(2, 45 * MIB), optimizer="sgd").depth == 2
+
+
+@pytest.mark.parametrize(
+    ("devices", "options", "message"),
+    [
+        (2, {"keep_whole": ["Blok"]}, "Did you mean 'Block'"),
+        (2, {"keep_whole": ["Block"], "cut_before": ["blocks.1.op1"]}, "inside a module named by"),
+        (2, {"cut_before": ["blocks.0"]}, "nothing comes before it"),
+        (5, {"keep_whole": ["Block"]}, "at most 4 stages"),
+        (4, {"replicas": 3}, "must divide"),
+        (2, {"schedule": "1fib"}, "Did you mean '1f1b'"),
+    ],
+)
+def test_impossible_options(devices, options, message):
+    with pytest.raises(AutopartError, match=message):
+        planned(made_up(4), cluster(devices), **options)

@@ -1,0 +1,132 @@
+"""Step times and memory that were worked out by hand."""
+
+import dataclasses
+
+import pytest
+
+from autopart.schema.cluster import Cluster, Device, Link
+from autopart.schema.profile import Weight
+from autopart.schema.schedule import Action
+from autopart.solve import orders
+from autopart.solve.activations import ActivationMemory, activation_memory
+from autopart.solve.costs import Edge, Pipeline, StageCost
+from autopart.solve.replicas import Replicas
+from autopart.solve.scheduler import Playout
+from autopart.solve.simulator import simulate
+from autopart.solve.weights import weight_memory
+from tests.support.profiles import MIB, cluster, made_up
+
+STAGE = StageCost(1, 2, weight_half=1, memory=ActivationMemory(saved=100, forward_peak=100))
+
+
+def line(stages, microbatches, size=0, stage=STAGE, **link):
+    edges = {ends: Edge(size) for at in range(stages - 1) for ends in ((at, at + 1), (at + 1, at))}
+    return Pipeline([stage] * stages, range(stages), edges, cluster(stages, **link), microbatches)
+
+
+def played(pipeline, order):
+    return simulate(pipeline, Playout(pipeline, orders.FixedOrder(order(pipeline))).actions())
+
+
+def written(pipeline, *lines):
+    return simulate(pipeline, [[Action.parse(token) for token in line.split()] for line in lines])
+
+
+@pytest.mark.parametrize("order", [orders.gpipe, orders.one_forward_one_backward])
+@pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (4, 8), (4, 2)])
+def test_equal_stages_take_the_textbook_time(order, stages, microbatches):
+    assert played(line(stages, microbatches), order).step_time == 3 * (microbatches + stages - 1)
+
+
+def test_interleaving_halves_the_bubble():
+    pipeline = dataclasses.replace(line(8, 8), placement=[0, 1, 2, 3] * 2, cluster=cluster(4))
+    assert played(pipeline, orders.one_forward_one_backward).step_time == 8 * 6 + 3 * 3
+
+
+def test_a_transfer_takes_its_latency_and_its_bytes():
+    pipeline = line(2, 1, size=10, bandwidth=5, latency=0.25)
+    assert played(pipeline, orders.gpipe).step_time == 1 + 2.25 + 1 + 2 + 2.25 + 2
+
+
+def test_a_slow_link_carries_one_transfer_at_a_time():
+    # Forwards arrive at 5, 9 and 13. The first gradient leaves at 16, and the last arrives at 28.
+    assert played(line(2, 3, size=4, bandwidth=1), orders.gpipe).step_time == 30
+
+
+def test_hosts_share_one_connection():
+    edges = {(0, 2): Edge(4), (1, 3): Edge(4)}
+    lines = (
+        "F0.0 send0>2.0 wait0>2.0",
+        "F1.0 send1>3.0 wait1>3.0",
+        "recv0>2.0 wait0>2.0 F2.0",
+        "recv1>3.0 wait1>3.0 F3.0",
+    )
+    for hosts, expected in (((0, 1, 2, 3), 6), ((0, 0, 1, 1), 10)):
+        devices = tuple(Device(2**30, Link(1e9, 0), host=host) for host in hosts)
+        pipeline = Pipeline(
+            [STAGE] * 4, range(4), edges, Cluster(devices, Link(1, 0)), 1, training=False
+        )
+        assert written(pipeline, *lines).step_time == expected
+
+
+def test_a_transfer_waits_for_its_receive_and_halves_overlap():
+    pipeline = line(2, 1, size=1, bandwidth=1)
+    first = "F0.0 send0>1.0 recv1>0.0 wait0>1.0 wait1>0.0 B0.0"
+    assert (
+        written(pipeline, first, "recv0>1.0 wait0>1.0 F1.0 B1.0 send1>0.0 wait1>0.0").step_time == 8
+    )
+    assert (
+        written(pipeline, first, "recv0>1.0 wait0>1.0 F1.0 I1.0 send1>0.0 W1.0 wait1>0.0").step_time
+        == 7
+    )
+    late = "F0.0 send0>1.0 R0.0 R0.0 R0.0 R0.0 recv1>0.0 wait0>1.0 wait1>0.0 B0.0"
+    assert (
+        written(pipeline, late, "recv0>1.0 wait0>1.0 F1.0 I1.0 send1>0.0 W1.0 wait1>0.0").step_time
+        == 8
+    )
+
+
+def test_recomputation_costs_a_forward_and_saves_all_but_one_microbatch():
+    result = played(line(1, 4, stage=dataclasses.replace(STAGE, recompute=True)), orders.gpipe)
+    assert (result.step_time, result.peaks) == (16, [100])
+
+
+def test_microbatches_in_flight():
+    assert played(line(4, 8), orders.gpipe).peaks == [800] * 4
+    for microbatches in (4, 64):
+        assert played(line(4, microbatches), orders.one_forward_one_backward).peaks == [
+            400,
+            300,
+            200,
+            100,
+        ]
+
+
+def test_a_block_that_is_recomputed_keeps_only_its_input():
+    profile = made_up(2)
+    plain = activation_memory(profile, profile.nodes, [5], [None] * 6, True)
+    assert (plain.saved, plain.forward_peak, plain.deferred) == (5 * MIB, 6 * MIB, 11 * MIB)
+    assert activation_memory(profile, profile.nodes, [5], [1, 1, 1, 2, 2, 2], True).saved == MIB
+    assert activation_memory(profile, profile.nodes, [5], [None] * 6, False) == ActivationMemory(
+        forward_peak=2 * MIB
+    )
+
+
+@pytest.mark.parametrize(
+    ("weight", "optimizer", "expected"),
+    [
+        (Weight("w", (10, 20), 800), "sgd", (800, 800, 0, 0)),
+        (Weight("w", (10, 20), 800), "adamw", (800, 800, 1600, 0)),
+        (Weight("w", (10, 20), 800), "adafactor", (800, 800, 120, 0)),
+        (Weight("w", (10, 20), 400), "adamw", (400, 400, 1600, 800)),
+        (Weight("w", (10, 20), 800, trainable=False), "adamw", (800, 0, 0, 0)),
+        (Weight("w", (10, 20), 800), None, (800, 0, 0, 0)),
+    ],
+)
+def test_memory_of_a_weight(weight, optimizer, expected):
+    assert weight_memory(weight, optimizer) == expected
+
+
+def test_a_ring_all_reduce():
+    replicas = Replicas(cluster(8, bandwidth=100, latency=1), 4, 8, lambda _: 0)
+    assert replicas.all_reduce_seconds([0], [400]) == 6 * (1 + 1)

@@ -1,0 +1,91 @@
+"""Comparing a bundle with the unsplit model: outputs, loss and each parameter's gradient."""
+
+import copy
+
+import torch
+
+import autopart
+from autopart.common.batches import as_call
+from autopart.common.subject import Subject
+from autopart.verification.fixed_draws import FixedDraws
+from autopart.verification.trials import results_of
+from tests.support.ranks import on_ranks
+
+# Estimated costs give the same plan on every machine.
+ESTIMATED = {"hardware": "t4"}
+
+
+def split(model, batch, folder, devices=2, **options):
+    return autopart.partition(model, batch, devices, folder, **ESTIMATED | options)
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-6)
+
+
+def gradients(holder):
+    return {name: parameter.grad for name, parameter in holder.named_parameters()}
+
+
+def assert_same_outputs(found, expected):
+    assert type(found) is type(expected)
+    found, expected = results_of(found), results_of(expected)
+    assert list(found) == list(expected)
+    for path, leaf in expected.items():
+        if isinstance(leaf, torch.Tensor):
+            close({path: found[path]}, {path: leaf})
+        else:
+            assert found[path] == leaf
+
+
+def assert_ranks_hold(by_rank, expected):
+    """Each tensor is on some rank, and every copy of it is right."""
+    assert {name for own in by_rank for name in own} == set(expected)
+    for own in by_rank:
+        close(own, {name: expected[name] for name in own})
+
+
+def reference(model, batch, training, loss_fn=None):
+    model = copy.deepcopy(model).train(training)
+    subject = Subject(model, loss_fn, batch)
+    with FixedDraws():
+        output, loss = subject.call(copy.deepcopy(subject.named(batch)))
+        loss.backward()
+    return output, loss.detach(), gradients(model)
+
+
+def assert_loaded_matches(folder, model, batch):
+    for training in (False, True):
+        output, _, expected = reference(model, batch, training)
+        module = autopart.load(folder, model.state_dict()).train(training)
+        args, kwargs = as_call(batch)
+        with FixedDraws():
+            found = module(*args, **kwargs)
+            (
+                found
+                if isinstance(found, torch.Tensor)
+                else getattr(found, "loss", None) or found["loss"]
+            ).backward()
+        assert_same_outputs(found, output)
+        assert list(gradients(module)) == list(expected)
+        close(gradients(module), expected)
+
+
+def assert_pipeline_matches(folder, model, batch, loss_fn=None, modes=(False, True)):
+    def work(pipe):
+        results = []
+        for training in modes:
+            pipe.train(training).zero_grad()
+            with FixedDraws():
+                output = None if training else pipe.predict(batch)
+                results.append((output, pipe.step(batch), gradients(pipe)))
+        return results
+
+    by_mode = zip(*on_ranks(folder, model.state_dict(), work), strict=True)
+    for training, ranks in zip(modes, by_mode, strict=True):
+        output, loss, expected = reference(model, batch, training, loss_fn)
+        for found_output, found_loss, _ in ranks:
+            close(found_loss, loss)
+            if not training:
+                assert_same_outputs(found_output, output)
+        assert_ranks_hold([found for _, _, found in ranks], expected)

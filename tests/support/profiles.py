@@ -1,0 +1,54 @@
+"""Profiles made up from numbers, for testing the solver without a model."""
+
+import random
+
+from autopart.schema.cluster import Cluster, Device, Link
+from autopart.schema.profile import Activation, Cost, ModuleCall, Node, Origin, Profile, Weight
+
+MIB = 2**20
+
+
+def made_up(blocks, seed=None, ops=3, skips=0, tied=False, seconds=0.01):
+    """A chain of blocks. With a seed its costs are random, and `skips` values jump ahead."""
+    draw = random.Random(seed)
+
+    def scale():
+        return 1.0 if seed is None else draw.uniform(0.2, 3)
+
+    count = blocks * ops
+    calls = [ModuleCall("", "Model", None)]
+    weights, activations, costs, nodes = {}, {}, [], []
+    jumps = [sorted(draw.sample(range(count), 2)) for _ in range(skips)]
+    for at in range(count):
+        if at % ops == 0:
+            calls.append(ModuleCall(f"blocks.{at // ops}", "Block", 0))
+            block = len(calls) - 1
+        calls.append(ModuleCall(f"blocks.{at // ops}.op{at % ops}", f"Op{at % ops}", block))
+        weight = count if tied and at == count - 1 else count + at
+        size = int(scale() * MIB) // 4
+        weights.setdefault(weight, Weight(f"w{at}", (size,), 4 * size))
+        activations[at] = Activation(f"x{at}", int(scale() * MIB), needs_grad=True)
+        costs.append(Cost(tuple(seconds * scale() for _ in range(3)), deferrable=True))
+        reads = sorted(
+            {*(source for source, target in jumps if target == at), *[at - 1] * bool(at)}
+        )
+        nodes.append(Node("linear", len(calls) - 1, at, (*reads, weight), (at,), tuple(reads)))
+    origin = Origin("measured", "a made-up device", False, 2**40, "2.13.0")
+    return Profile(
+        "made-up",
+        "0",
+        origin,
+        "float32",
+        {"batch": 2},
+        False,
+        (),
+        tuple(calls),
+        weights,
+        activations,
+        tuple(costs),
+        tuple(nodes),
+    )
+
+
+def cluster(devices, memory=2**36, bandwidth=1e10, latency=0.0):
+    return Cluster((Device(memory, Link(bandwidth, latency)),) * devices)

@@ -1,0 +1,101 @@
+"""Ranks as threads, on a transport as strict as NCCL: no tags, and sends wait for receives."""
+
+import collections
+import concurrent.futures
+import threading
+
+import torch
+
+import autopart
+from autopart.api import read_plan
+
+TIMEOUT = 60
+
+
+class Network:
+    def __init__(self):
+        self.changed = threading.Condition()
+        self.posted = collections.defaultdict(list)
+        self.aborted = False
+
+    def post(self, key, tensor):
+        with self.changed:
+            self.posted[key].append(tensor)
+            self.changed.notify_all()
+            return len(self.posted[key]) - 1
+
+    def fetch(self, key, index):
+        with self.changed:
+            self.changed.wait_for(lambda: self.aborted or len(self.posted[key]) > index, TIMEOUT)
+            if len(self.posted[key]) <= index:
+                raise TimeoutError(key)
+            return self.posted[key][index]
+
+    def abort(self):
+        with self.changed:
+            self.aborted = True
+            self.changed.notify_all()
+
+
+class Pending:
+    def __init__(self, wait):
+        self.wait = wait
+
+
+class ThreadTransport:
+    device = torch.device("cpu")
+
+    def __init__(self, network, rank, size):
+        self.network, self.rank, self.size = network, rank, size
+        self.sent = []
+
+    def connect(self, channels, groups):
+        self.channels, self.groups = set(channels), set(groups)
+
+    def send(self, tensor, target):
+        assert (self.rank, target) in self.channels
+        self.sent.append((target, tensor.numel()))
+        index = self.network.post(("send", self.rank, target), tensor.clone())
+        return Pending(lambda: self.network.fetch(("receive", self.rank, target), index))
+
+    def receive(self, tensor, source):
+        tensor.fill_(255)  # NaN, should anything read it too early
+        index = self.network.post(("receive", source, self.rank), None)
+
+        def wait():
+            arrived = self.network.fetch(("send", source, self.rank), index)
+            assert arrived.shape == tensor.shape
+            tensor.copy_(arrived)
+
+        return Pending(wait)
+
+    def _exchange(self, tensor, ranks):
+        index = self.network.post((ranks, self.rank), tensor.clone())
+        return [self.network.fetch((ranks, rank), index) for rank in ranks or range(self.size)]
+
+    def all_reduce(self, tensor, ranks=None, largest=False):
+        assert ranks is None or ranks in self.groups
+        stacked = torch.stack(self._exchange(tensor, ranks))
+        tensor.copy_(stacked.amax(0) if largest else stacked.sum(0))
+
+    def broadcast(self, tensor, source):
+        tensor.copy_(self._exchange(tensor, None)[source])
+
+
+def on_ranks(folder, weights, work):
+    """Return what `work(pipeline)` gives on each rank, or raise the first error."""
+    size, network, errors = len(read_plan(folder).cluster.devices), Network(), []
+
+    def run(rank):
+        try:
+            transport = ThreadTransport(network, rank, size)
+            return work(autopart.Pipeline(folder, weights, transport=transport))
+        except BaseException as error:
+            errors.append(error)
+            network.abort()
+
+    with concurrent.futures.ThreadPoolExecutor(size) as pool:
+        results = list(pool.map(run, range(size)))
+    if errors:
+        raise errors[0]
+    return results
