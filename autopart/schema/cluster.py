@@ -118,7 +118,7 @@ class ClusterFile(Document, frozen=True):
 
 
 def read_cluster(path: StrPath, origin: Origin) -> Cluster:
-    described = files.read(ClusterFile, path, header_required=False)
+    described = files.read(ClusterFile, path, handwritten=True)
     try:
         return described.resolve(origin)
     except AutopartError as error:

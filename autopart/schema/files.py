@@ -74,12 +74,15 @@ def check_replaceable(kind: type[Document], path: StrPath) -> None:
                 raise FileError(f"{path} exists and is not a {kind.FORMAT}. Give another name.")
 
 
-def read(kind: type[D], path: StrPath, *, header_required: bool = True) -> D:
-    """Return the document in a file, or raise a `FileError` that says what is wrong with it."""
+def read(kind: type[D], path: StrPath, *, handwritten: bool = False) -> D:
+    """Return the document in a file, or raise a `FileError` that says what is wrong with it.
+
+    A `handwritten` file needs no header, and may give a count as `2.0` or `"2"`.
+    """
     fields = _read_object(Path(path), kind)
     expected = f"autopart-{kind.FORMAT}"
-    found = fields.pop("format", None if header_required else expected)
-    version = fields.pop("version", None if header_required else kind.VERSION)
+    found = fields.pop("format", expected if handwritten else None)
+    version = fields.pop("version", kind.VERSION if handwritten else None)
     if found != expected:
         actual = f" but an {found} file" if isinstance(found, str) else ""
         raise FileError(f"{path} is not a {kind.FORMAT}{actual}. {kind.REMEDY}")
@@ -91,7 +94,7 @@ def read(kind: type[D], path: StrPath, *, header_required: bool = True) -> D:
             "Upgrade autopart."
         )
     try:
-        return msgspec.convert(fields, kind, str_keys=True)
+        return msgspec.convert(fields, kind, str_keys=True, strict=not handwritten)
     except msgspec.ValidationError as error:
         raise FileError(f"{path} is not a valid {kind.FORMAT}: {error}. {kind.REMEDY}") from error
 

@@ -27,6 +27,7 @@ class Style:
     split: bool = False
     slack: float = 1.0  # microbatches in flight, over the fewest that could keep all devices busy
     eager: bool = False
+    run_ahead: float = 0.0
     whole_stages: bool = False
 
 
@@ -130,7 +131,7 @@ def _policy(
         # The first stage's cap sets the pace. The others' only keep one from crowding the rest out.
         leeway = [0, *[pipeline.training] * (len(in_flight) - 1)]
         caps = [math.ceil(held) + extra for held, extra in zip(in_flight, leeway, strict=True)]
-        return orders.Greedy(pipeline, caps, room, style.split, style.eager)
+        return orders.Greedy(pipeline, caps, room, style.split, style.eager, style.run_ahead)
     if style.order == "gpipe":
         return orders.FixedOrder(orders.gpipe(pipeline))
     return orders.FixedOrder(orders.one_forward_one_backward(pipeline))

@@ -87,10 +87,12 @@ class Greedy:
         room: Sequence[float],
         split: bool,
         eager: bool,
+        run_ahead: float,
     ) -> None:
         """`caps` limit each stage's microbatches in flight, and `room` each device's activations.
 
         `eager` puts forward before backward, which suits a pipeline short of memory.
+        A stage that holds little may exceed its cap by `run_ahead` times, if its device is idle.
         """
         self._pipeline, self._caps, self._split = pipeline, caps, split and pipeline.training
         self._stages = stages_by_device(pipeline)
@@ -102,6 +104,15 @@ class Greedy:
         self._forwards = [0] * len(pipeline.stages)
         self._backwards = [0] * len(pipeline.stages)
         self._held = [held_bytes(pipeline, stage) for stage in range(len(pipeline.stages))]
+        is_light = [
+            4 * held <= cost.memory.saved or 100 * held < room[home]
+            for held, cost, home in zip(
+                self._held, pipeline.stages, pipeline.placement, strict=True
+            )
+        ]
+        self._idle_caps = [
+            cap * (1 + run_ahead * light) for cap, light in zip(caps, is_light, strict=True)
+        ]
         self._working = [max(pipeline.stages[s].working_bytes for s in own) for own in self._stages]
         self._free = [
             free - sum(self._held[stage] for stage in own)
@@ -113,6 +124,7 @@ class Greedy:
 
     def choose(self, device: int, is_ready: IsReady) -> Action | None:
         forwards, backwards = self._forwards, self._backwards
+        ahead = None
         for backward, stage in self._priorities[device]:
             if backward:
                 if backwards[stage] < forwards[stage] and is_ready(True, stage, backwards[stage]):
@@ -124,13 +136,20 @@ class Greedy:
             in_flight = microbatch - self._released(stage)
             extra = self._held[stage] if in_flight and self._pipeline.training else 0
             spare = self._free[device] - extra - self._working[device]
-            if in_flight < self._caps[stage] and (spare >= 0 or not extra):
+            if spare < 0 and extra:
+                continue
+            if in_flight < self._caps[stage]:
                 if spare < self._deferred_bytes[device] and self._deferred[device]:
                     break
-                self._free[device] -= extra
-                forwards[stage] += 1
-                return Action(FORWARD, stage, microbatch)
-        return self._weight_half(device)
+                return self._forward(device, stage, extra)
+            if in_flight < self._idle_caps[stage]:
+                ahead = ahead or (stage, extra)
+        return self._weight_half(device) or (self._forward(device, *ahead) if ahead else None)
+
+    def _forward(self, device: int, stage: int, extra_bytes: int) -> Action:
+        self._free[device] -= extra_bytes
+        self._forwards[stage] += 1
+        return Action(FORWARD, stage, self._forwards[stage] - 1)
 
     def _released(self, stage: int) -> int:
         if self._pipeline.training:

@@ -25,7 +25,7 @@ from autopart.solve.search import WORTH_IT, Search, plainest
 from autopart.solve.shortfall import does_not_fit, larger_counts
 from autopart.solve.summary import to_plan
 
-_EFFORT = 1_400_000
+_EFFORT = 1_500_000
 _NOTICEABLE = 0.05  # of a device's time for a microbatch
 
 

@@ -24,6 +24,13 @@ _UNLIMITED_SLACK = 1e6
 _LAPS = (4, 3, 2)
 _TRANSFER_SHARES = (0.012, 0.035)
 _MOST_REFINEMENTS = 24
+_NUDGES = (
+    ("slack", 1.05),
+    ("run_ahead", 1.7),
+    ("slack", 0.95),
+    ("run_ahead", 0.7),
+    ("slack", 1.12),
+)
 
 
 class Recipe(NamedTuple):
@@ -70,9 +77,13 @@ class Search:
 
     def run(self) -> list[Candidate]:
         """Return the best plan of each kind, plainest first."""
-        found = [self._contiguous(segments) for segments in self._levels]
-        if self._may_loop():
-            found += self._looped()
+        finest = self._contiguous(self._finest)
+        looped = self._looped() if self._may_loop() else []
+        # Coarser cuts are a matter of taste, so they are only tried if they stand a chance.
+        fastest = min((candidate.step_time for candidate in looped if candidate), default=math.inf)
+        is_close = finest is None or 0.9 * finest.step_time <= fastest
+        coarser = [level for level in self._levels if level is not self._finest and is_close]
+        found = [*map(self._contiguous, coarser), finest, *looped]
         if all(candidate.shortfall for candidate in filter(None, found)):
             found.append(self._frugal())
         return list(filter(None, found))
@@ -115,8 +126,11 @@ class Search:
             self._effort -= 4 * moves
             return tune(estimator, layout, moves, seed, heat=3.0, swaps=swaps)
         self._effort -= moves
+        # Where devices hold each other up they all end together, and only their loads tell them
+        # apart.
+        weight = (1.0, 0.3)[seed % 2]
         observed = [
-            busy + idle
+            busy + weight * idle
             for busy, idle in zip(after.simulation.busy, after.simulation.idle, strict=True)
         ]
         return tune(estimator, layout, moves // 4, seed, 0.1, observed, swaps)
@@ -136,8 +150,8 @@ class Search:
         if affordable > 2:
             return [Style("greedy", True, affordable, eager) for eager in (False, True)]
         return [
-            Style("greedy", True, slack, eager)
-            for slack, eager in ((1.4, True), (1.2, True), (1.7, False))
+            Style("greedy", True, slack, eager, run_ahead=0.6)
+            for slack, eager in ((1.4, True), (1.7, False))
         ]
 
     def _contiguous(self, segments: Segments) -> Candidate | None:
@@ -167,8 +181,8 @@ class Search:
         return plainest(found)
 
     def _looped(self) -> list[Candidate | None]:
-        """Vary one ingredient of a recipe at a time, and then refine the best results."""
-        depth, styles, reserved = self._replicas.depth, self._styles(), 0.4 * self._effort
+        """Vary one ingredient of a recipe at a time, and then refine the best result."""
+        depth, styles, reserved = self._replicas.depth, self._styles(), 0.65 * self._effort
         modules = self._levels[min(1, len(self._levels) - 1)]
         choices = [narrow(modules, share) for share in _TRANSFER_SHARES] + [modules.points[1:-1]]
         cuts = [
@@ -208,28 +222,17 @@ class Search:
 
         for name, values in variations:
             best = min([best, *(best._replace(**{name: value}) for value in values)], key=score)
-        leaders = [
-            (r.segments, found) for r in sorted(cooked, key=score)[:2] if (found := cooked[r])
-        ]
-        if not leaders:
+        if (leader := cooked[best]) is None:
             return []
-        others = [
-            self._cook(best._replace(segments=segments))
-            if segments is not modules and self._has_effort()
+        free = None if is_tight else self._free(best)  # its model of memory has no recomputation
+        leader = self._refined(best.segments, leader)
+        coarser, finer = (
+            self._cook(best._replace(segments=level))
+            if level is not modules and self._has_effort()
             else None
-            for segments in (self._levels[0], self._levels[-1])
-        ]
-        free = self._free(best)
-        leaders = [
-            (segments, self._refined(segments, found, range(4))) for segments, found in leaders
-        ]
-        segments, leader = min(leaders, key=lambda pair: rank(pair[1]))
-        return [
-            others[0],
-            self._refined(segments, leader, range(4, _MOST_REFINEMENTS)),
-            others[1],
-            free,
-        ]
+            for level in (self._levels[0], self._levels[-1])
+        )
+        return [coarser, leader, finer, free]
 
     def _cook(self, recipe: Recipe) -> Candidate | None:
         segments, style, *shape = recipe
@@ -242,18 +245,18 @@ class Search:
             style = Style("greedy", slack=1.5)  # the classic interleaved order needs whole rounds
         return self._fit(segments, self._tuned(segments, layout, style), style)
 
-    def _refined(self, segments: Segments, best: Candidate, seeds: range) -> Candidate:
+    def _refined(self, segments: Segments, best: Candidate) -> Candidate:
         """Move the cuts again, now knowing how long each device really waits."""
-        for seed in itertools.takewhile(lambda _: self._has_effort(), seeds):
+        for seed in itertools.takewhile(lambda _: self._has_effort(), range(_MOST_REFINEMENTS)):
             bounds = [segments.points.index(piece.start) for piece in best.pieces]
             layout, style = (
                 Layout((*bounds, len(segments)), tuple(best.pipeline.placement)),
                 best.style,
             )
-            if seed % 3 == 2 and style.order == "greedy" and style.slack < _UNLIMITED_SLACK:
-                style = dataclasses.replace(
-                    style, slack=style.slack * (1.1, 0.9, 1.2, 0.95)[seed // 3 % 4]
-                )
+            is_short = style.order == "greedy" and style.slack < _UNLIMITED_SLACK
+            if is_short and seed % 3:
+                name, factor = _NUDGES[seed * 2 // 3 % len(_NUDGES)]
+                style = dataclasses.replace(style, **{name: getattr(style, name) * factor})
                 moved = layout
             else:
                 moved = self._tuned(segments, layout, style, seed, after=best)

@@ -81,7 +81,7 @@ def test_another_file_is_never_overwritten(tmp_path):
 
 def test_a_cluster_file_as_people_save_it(tmp_path):
     text = (
-        '{"hosts": [{"count": 2,\r\n"devices": [{"hardware": "A100 80GB"}, {"memory": '
+        '{"hosts": [{"count": "2",\r\n"devices": [{"hardware": "A100 80GB"}, {"memory": '
         '"11 gib"}]}], "network": {"bandwidth": "10Gbps"}}'
     )
     (path := tmp_path / "cluster.json").write_text(text, encoding="utf-8-sig")

@@ -1,5 +1,6 @@
 """Placing a graph whose nodes come in no given order."""
 
+import itertools
 import random
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -49,41 +50,43 @@ def place_graph(
 
 
 def _orders(graph: nx.DiGraph) -> Iterator[list[Any]]:
-    """Yield topological orders that keep a node near those that it feeds, or that feed it."""
-    condensed = nx.condensation(graph)
+    """Yield topological orders: some that keep branches together, and some that interleave them."""
+    groups = nx.condensation(graph)  # a cycle cannot be ordered, so its nodes stay together
     position = {node: at for at, node in enumerate(graph)}
     members = {
-        group: sorted(nodes, key=position.__getitem__)
-        for group, nodes in condensed.nodes(data="members")
+        g: sorted(nodes, key=position.__getitem__) for g, nodes in groups.nodes(data="members")
     }
-    draw = random.Random(0)
-    depth: dict[bool, dict[int, int]] = {}
-    for flipped in (False, True):
-        generations = nx.topological_generations(
-            condensed.reverse(copy=False) if flipped else condensed
-        )
-        depth[flipped] = {
-            group: level for level, groups in enumerate(generations) for group in groups
-        }
-    for attempt in range(10**6):
-        flipped = bool(attempt % 2)
-        view = condensed.reverse(copy=False) if flipped else condensed
-        # Depth first from the ends. Taking the longest chain first leaves short ones until they are
-        # needed.
-        noise = (0, 0, 3, 30)[min(attempt // 2, 2 + attempt // 2 % 2)]
-        key = {
-            g: (
-                -depth[flipped][g] + noise * draw.random(),
-                (-1) ** (attempt // 2) * position[members[g][0]],
-            )
-            for g in view
-        }
-        walk = nx.DiGraph()
+    backwards, draw = groups.reverse(copy=False), random.Random(0)
+    for attempt in itertools.count():
+        noise = 0 if attempt < 2 else draw.choice((1, 3, 30))
+        order = _depth_first(backwards if attempt % 2 else groups, noise, draw)
+        order = order[::-1] if attempt % 2 else order
+        if attempt % 4 > 1:
+            # Anywhere between as early and as late as can be, so that a cut can pass through two
+            # branches.
+            early, late = _depths(groups), _depths(backwards)
+            length, lean = max(late.values()), draw.random()
+            keys = {}
+            for group in order:
+                share = min(max(draw.gauss(lean, 0.3), 0), 1)
+                keys[group] = (1 - share) * early[group] + share * (length - late[group])
+            order = list(nx.lexicographical_topological_sort(groups, key=keys.__getitem__))
+        yield [node for group in order for node in members[group]]
+
+
+def _depths(graph: nx.DiGraph) -> dict[int, int]:
+    generations = enumerate(nx.topological_generations(graph))
+    return {node: depth for depth, nodes in generations for node in nodes}
+
+
+def _depth_first(graph: nx.DiGraph, noise: float, draw: random.Random) -> list[int]:
+    """Walk back from the ends, longest chain first, so that short ones come just when needed."""
+    rank = {node: noise * draw.random() - depth for node, depth in _depths(graph).items()}
+    walk = nx.DiGraph()
+    ends = [node for node in graph if not graph.succ[node]]
+    walk.add_edges_from((-1, node) for node in sorted(ends, key=rank.__getitem__))
+    for node in graph:
         walk.add_edges_from(
-            ("end", g) for g in sorted((g for g in view if not view.succ[g]), key=key.__getitem__)
+            (node, before) for before in sorted(graph.pred[node], key=rank.__getitem__)
         )
-        walk.add_edges_from(
-            (g, before) for g in view for before in sorted(view.pred[g], key=key.__getitem__)
-        )
-        groups = list(nx.dfs_postorder_nodes(walk, "end"))[:-1]
-        yield [node for group in (groups[::-1] if flipped else groups) for node in members[group]]
+    return list(nx.dfs_postorder_nodes(walk, -1))[:-1]
