@@ -6,18 +6,19 @@ microbatch's sum over that total, and the loss of a step is the plain sum of its
 """
 
 import enum
+import functools
 
 from msgspec.structs import replace
 
 from autopart.capture.dependence import mark_local
-from autopart.capture.draft import Draft, map_atoms, with_inputs
+from autopart.capture.draft import Draft, with_inputs
 from autopart.capture.rows import Rows, has_rows, uses_row_count
 from autopart.schema.graph import TOTAL, Argument, Atom, Expression, Op, Ref, TorchName, Value
 from autopart.schema.sizes import BATCH, UNKNOWN
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for `reduction`
 _CLASSIFYING = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d")
-_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "truediv", "pow")
+_OPERANDS = ("self", "other", "alpha", "exponent", "fill_value", "value", "min", "max")
 _LINEAR = {
     *("sum", "mean", "neg", "clone", "detach", "contiguous", "select", "slice", "expand"),
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
@@ -173,24 +174,29 @@ def _take_totals(draft: Draft) -> None:
             )
         return totals[atom]
 
+    def total_of_value(value: int, call: int) -> int:
+        found = total(Ref(value), call)
+        return found.value if isinstance(found, Ref) else value
+
     ops, draft.ops = draft.ops, []
     for op in ops:
         rows.visit(op)
         has_none = not any(value in rows.axes for value in op.outputs)
-        arithmetic = op.name.rstrip("_") in _ARITHMETIC
-        counts_rows = arithmetic and any(map(uses_row_count, op.arguments.values()))
+        # The row count as a number to calculate with, and not as a size.
+        is_plain = has_none and not rows.reduces(op)
+        numbers = [name for name in op.arguments if is_plain or name in _OPERANDS]
         if op.scope == "local" and has_none:
+            counts_rows = any(uses_row_count(op.arguments[name]) for name in numbers)
             if rows.reduces(op) or counts_rows or counted.intersection(op.inputs()):
                 counted.update(op.outputs)
         else:
-            op = map_atoms(
-                op,
-                lambda atom, op=op, sizes_too=arithmetic: (  # type: ignore[misc]
-                    total(atom, op.call) if sizes_too or isinstance(atom, Ref) else atom
-                ),
+            op = with_inputs(op, functools.partial(total_of_value, call=op.call))
+            sizes = {
+                name: item for name in numbers if isinstance(item := op.arguments[name], Expression)
+            }
+            op = replace(
+                op, arguments=op.arguments | {n: total(item, op.call) for n, item in sizes.items()}
             )
-            if op.writes and op.writes[0] in counted:
-                op = replace(op, writes=(totals[Ref(op.writes[0])].value,))
         draft.ops.append(op)
     if draft.loss in counted:
         draft.loss = None  # it depends on no parameter
@@ -216,8 +222,10 @@ class _Combiner:
             parts = None
             if op.target == TOTAL or totals_only.issuperset(op.outputs or [-1]):
                 mixes = False
-            elif keeps_rows or any(draft.root(value) in draft.state for value in op.writes):
-                mixes |= bool(partial) or self._rows.reduces(op)
+            elif any(draft.root(value) in draft.state for value in op.writes):
+                mixes = True  # each microbatch updates it, where the whole batch would once
+            elif keeps_rows:
+                mixes |= bool(partial)
             elif partial or self._rows.reduces(op):
                 if partial and not self._rows.reduces(op):
                     op, parts = self._combine(op, partial)

@@ -18,7 +18,7 @@ _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "as_strid
 
 
 def version_writes(draft: Draft) -> None:
-    ops = [_without_reshaping(draft, op) for op in draft.ops]
+    ops = _without_buffer_results(draft, [_without_reshaping(draft, op) for op in draft.ops])
     written = {draft.root(value) for op in ops for value in op.writes}
     for tensor in (draft.state[root] for root in written & draft.state.keys()):
         if tensor.kind == "parameter":
@@ -82,6 +82,23 @@ def version_writes(draft: Draft) -> None:
                     fresh[roots[output]][output] = output
         draft.ops.append(op)
     draft.rename_results({value: current(value, 0) for value in draft.results()})
+
+
+def _without_buffer_results(draft: Draft, ops: list[Op]) -> list[Op]:
+    """An op that returns the buffer that it writes gets no output. Its readers read the buffer."""
+    same: dict[int, int] = {}
+    kept = []
+    for op in ops:
+        op = with_inputs(op, lambda value: same.get(value, value))
+        for output in op.outputs:
+            if (base := draft.values[output].view_of) in same:
+                draft.values[output] = replace(draft.values[output], view_of=same[base])
+        if op.writes and op.outputs and draft.root(op.outputs[0]) in draft.state:
+            same[op.outputs[0]] = op.writes[0]
+            op = replace(op, outputs=())
+        kept.append(op)
+    draft.rename_results(same)
+    return kept
 
 
 def _without_reshaping(draft: Draft, op: Op) -> Op:

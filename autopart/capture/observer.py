@@ -68,7 +68,10 @@ class Observer:
         def decide_and_record(condition: torch.SymBool) -> bool:
             outcome = decide(condition)
             # Export takes every size to be 2 or more, so it keeps no guard for `if length == 1`.
-            filename = sys._getframe(1).f_code.co_filename
+            caller = sys._getframe(1)
+            if caller.f_code.co_name == "__bool__" and caller.f_back:  # as in `if length - 1`
+                caller = caller.f_back
+            filename = caller.f_code.co_filename
             if not self._watcher.inside_op and is_model_code(filename):
                 self.conditions.append((internals.expression_of(condition), outcome))
             return outcome

@@ -153,6 +153,7 @@ class Reader:
         op = replace(
             op, call=note.call if internals.is_operator(node.target) else self._last_call()
         )
+        updated = Ref(op.writes[0]) if op.writes and op.name.endswith("_") else None
         if not note.grad_enabled:
             op = with_inputs(op, lambda value: self._detached(value, op.call))
 
@@ -169,6 +170,8 @@ class Reader:
                 draft.values[value] = replace(draft.values[value], view_of=operands[index])
         draft.ops.append(replace(op, outputs=tuple(results), returns_list=returns_list))
         refs = [Ref(value) for value in results]
+        if updated and not note.grad_enabled:
+            return updated  # and not the detached alias, since it keeps its gradient
         return refs if returns_list else next(iter(refs), None)
 
     def _last_call(self) -> int:

@@ -15,6 +15,7 @@ _DIM_ARGUMENTS = ("dim", "dims", "dimension")
 # How many trailing axes of its operands an op works across.
 _ACROSS_LAST = {"scaled_dot_product_attention": 2, "tril": 2, "triu": 2, "linear": 1}
 _SPATIAL = ("conv", "pool", "upsample", "group_norm", "instance_norm", "im2col", "grid_sampler")
+_FLAT_INDEXING = ("take", "put", "masked_scatter", "embedding_bag", "isin", "as_strided")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -119,6 +120,10 @@ class Rows:
         return False
 
     def _works_across_rows(self, op: Op) -> bool:
+        if op.name.rstrip("_") in _FLAT_INDEXING:
+            return True
+        if op.name == "embedding":
+            return bool(op.arguments["scale_grad_by_freq"]) or op.inputs()[0] in self.axes
         if op.name in _RESHAPES | _MOVES:
             return False
         first = next((value for value in op.inputs() if self._draft.shape(Ref(value))), None)

@@ -2,23 +2,19 @@
 
 import contextlib
 import dataclasses
-import pickle
-import random
+import inspect
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from autopart.capture import outputs
+from autopart.capture import effects, outputs
 from autopart.capture.observer import Observer, is_model_code
 from autopart.capture.state import in_mode, on_fake_tensors
 from autopart.collector import without_collection
-from autopart.common import internals
 from autopart.common.batches import flatten, map_leaves
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
@@ -48,6 +44,7 @@ class Trace:
     observer: Observer
     output: Output  # its values index the program's outputs
     loss: int | None
+    changed: list[effects.Attribute]
 
 
 class _FlatCall(nn.Module):
@@ -60,7 +57,8 @@ class _FlatCall(nn.Module):
 
         def forward(tensors: list[Tensor]) -> list[Tensor]:
             given = dict(zip(paths, tensors, strict=True))
-            output, loss = subject.call(map_leaves(given.get, dict(named)))
+            with effects.watching_python_state(subject.model) as found["changed"]:
+                output, loss = subject.call(map_leaves(given.get, dict(named)))
             flat: list[Tensor] = []
             found["output"] = outputs.describe(output, flat)
             found["loss"] = None if loss is None else len(flat)
@@ -74,6 +72,23 @@ class _FlatCall(nn.Module):
 
 
 def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: bool) -> Trace:
+    traced = _export(subject, named, shapes, training)
+    if traced.changed:
+        try:
+            with effects.unreadable(traced.changed):
+                _export(subject, named, shapes, training)
+        except CaptureError as error:
+            paths = ", ".join(path for _, _, path in traced.changed[:3])
+            raise CaptureError(
+                f"The model reads and changes its attribute {paths} as it runs, and one "
+                "value would be "
+                "frozen into the stages. Keep it in a buffer and update that in place, or "
+                "set it before the call."
+            ) from error
+    return traced
+
+
+def _export(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: bool) -> Trace:
     tensors, _ = flatten(named, subject.defaults)
     examples = [torch.empty(shapes.of(path, t), dtype=t.dtype) for path, t in tensors.items()]
     dynamic = [
@@ -92,7 +107,8 @@ def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: 
             without_collection(),
             torch.enable_grad(),
             in_mode(subject.model, training),
-            _refusing_hidden_effects(subject.model),
+            effects.refusing_hidden_gradients(subject.model),
+            _symbolic_len(subject.model),
             on_fake_tensors(subject.model),
             observer.observing(),
         ):
@@ -105,58 +121,24 @@ def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: 
 
 
 @contextlib.contextmanager
-def _refusing_hidden_effects(model: nn.Module) -> Iterator[None]:
-    """Raise on what export would drop or freeze without a word."""
-    for path, module in model.named_modules():
-        if internals.has_backward_hooks(module):
-            raise CaptureError(
-                f"{path or 'The model'} has a backward hook, which stage files cannot carry. "
-                "Remove it before partitioning."
-            )
+def _symbolic_len(model: nn.Module) -> Iterator[None]:
+    """Python's own `len` returns a plain int, which would fix the size of `len(x)`."""
 
-    def refuse_function(cls: type, *args: Any, **kwargs: Any) -> None:
-        raise CaptureError(
-            f"{cls.__name__} is a torch.autograd.Function, and its own backward would be lost. "
-            "Write it with ordinary ops (`detach` can reroute a gradient). "
-            "If it comes from gradient checkpointing, turn that off."
-        )
+    def length(item: Any) -> Any:
+        return item.shape[0] if isinstance(item, Tensor) and item.dim() else len(item)
 
-    def refuse_hook(*args: Any, **kwargs: Any) -> None:
-        raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
-
-    def generators() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state()))
-
-    def settings() -> dict[str, Any]:
-        return {
-            f"{path}.{name}".lstrip("."): item
-            for path, module in model.named_modules()
-            for name, item in vars(module).items()
-            if isinstance(item, bool | int | float)
-        }
-
-    def check_effects(*_: Any) -> None:
-        draws, attributes = before[-1]
-        if generators() != draws:
-            raise CaptureError(
-                "The model draws from Python's or NumPy's random numbers, and one draw would be "
-                "frozen into the stages. Draw with torch instead."
-            )
-        for name, number in settings().items():
-            if repr(attributes.get(name)) != repr(number):
-                raise CaptureError(
-                    f"The model changes its attribute {name} as it runs, and one value would be "
-                    "frozen into the stages. Keep it in a buffer, or set it before the call."
-                )
-
-    before: list[tuple[bytes, dict[str, Any]]] = []
-    with (
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse_function)),
-        mock.patch.object(Tensor, "register_hook", refuse_hook),
-        model.register_forward_pre_hook(lambda *_: before.append((generators(), settings()))),
-        model.register_forward_hook(check_effects),
-    ):
+    functions = (inspect.unwrap(type(module).forward) for module in model.modules())
+    scopes = {
+        id(f.__globals__): f.__globals__
+        for f in functions
+        if hasattr(f, "__globals__") and is_model_code(f.__code__.co_filename)
+    }
+    shadowed = [scope for scope in scopes.values() if scope.setdefault("len", length) is length]
+    try:
         yield
+    finally:
+        for scope in shadowed:
+            del scope["len"]
 
 
 def _explain(error: Exception, module: str) -> CaptureError:
@@ -168,6 +150,11 @@ def _explain(error: Exception, module: str) -> CaptureError:
     elif "fake tensor in the exported program constant" in str(error):
         cause = (
             "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
+        )
+    elif "must be Tensor, not" in str(error) and not frames:
+        cause = (
+            f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch), with "
+            "the whole batch."
         )
     elif "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
         cause = (

@@ -155,7 +155,8 @@ def _find_batch_axes(
 
     found: list[tuple[Shapes, Draft]] = []
     fixed = None
-    for axes in itertools.islice(_guesses(tensors, given), _MAX_GUESSES):
+    guesses = list(itertools.islice(_guesses(tensors, given), _MAX_GUESSES))
+    for axes in guesses:
         if found and len(axes) < len(found[0][0].batch_axes):
             break
         try:
@@ -168,20 +169,22 @@ def _find_batch_axes(
             continue
         if not found[-1][1].coupled:
             return found[-1]
-    if not found:
+    # Cutting along an axis that couples rows is only a last resort, and only along the likeliest.
+    if not found or found[0][0].batch_axes != guesses[0]:
         warnings.warn(
             "The model runs only at the example's batch size, so a step is one microbatch and "
-            "nothing overlaps. Take sizes from the inputs, as in `x.view(x.shape[0], -1)`.",
+            "nothing overlaps. Take sizes from the inputs, as in `x.view(x.shape[0], "
+            "-1)`, or if the "
+            "rows lie along another axis, name it with --batch-axis.",
             AutopartWarning,
             stacklevel=2,
         )
         return fixed or attempt({})
-    for shapes, draft in found:
-        if all(set(draft.coupled) < set(other.coupled) for _, other in found if other is not draft):
-            return shapes, draft
+    if all(set(found[0][1].coupled) < set(other.coupled) for _, other in found[1:]):
+        return found[0]
     options = "; or ".join(str(shapes.batch_axes) for shapes, _ in found)
     raise CaptureError(
-        f"The batch axes could be {options}. "
+        f"The batch axes could be {options}. Rows affect each other along each of them. "
         'Say which, with batch_axes={"name": axis} or --batch-axis NAME=AXIS.'
     )
 

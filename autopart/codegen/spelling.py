@@ -156,11 +156,11 @@ def _matters(op: Op, formal: internals.Formal) -> bool:
 def _public_name(op: Op, formals: Sequence[internals.Formal]) -> str | None:
     """Return what to call. A function written in C takes its arguments as the schema says."""
     name = op.name
-    if name in _FUNCTIONAL:
+    if name in _FUNCTIONAL and "out" not in op.arguments:
         return f"F.{_FUNCTIONAL[name] or name}"
     if name == "embedding":
         return "F.embedding"
-    if name.startswith("_") and not name.startswith("__i"):
+    if "out" in op.arguments or (name.startswith("_") and not name.startswith("__i")):
         return None
     is_method = name in _PYTHON_METHODS or inspect.ismethoddescriptor(getattr(Tensor, name, None))
     on_tensor = (

@@ -176,12 +176,15 @@ class OpWatcher:
 
     def _answer(self, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[int | None]]:
         operands = tensors_in((args, kwargs))
-        reusable = not any(formal.written for formal in formals(operator)) and all(
+        writes = any(formal.written for formal in formals(operator))
+        reusable = not writes and all(
             isinstance(operand, FakeTensor) and operand.constant is None for operand in operands
         )
         key = (operator, torch.is_grad_enabled(), _describe(args), _describe(kwargs))
         if not reusable or key not in self._answers:
-            result = operator(*args, **kwargs)
+            # Handles are leaves, and autograd would refuse to let one be written to.
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not writes):
+                result = operator(*args, **kwargs)
             sizes = (size for item in tensors_in(result) for size in item.shape)
             if any(
                 _nesting(expression_of(s)) > _MOST_NESTING for s in sizes if isinstance(s, SYMBOLIC)
@@ -228,7 +231,11 @@ def _new_handle(tensor: FakeTensor) -> Tensor:
     """Return another tensor object of the same description, without any symbolic arithmetic."""
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         handle = Tensor._make_subclass(
-            FakeTensor, tensor, False, dispatch_device=True, device_for_backend_keys=tensor.device
+            FakeTensor,
+            tensor,
+            tensor.requires_grad,
+            dispatch_device=True,
+            device_for_backend_keys=tensor.device,
         )
         handle.__dict__.update(tensor.__dict__)
     return handle

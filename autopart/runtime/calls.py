@@ -109,6 +109,14 @@ def _misshapen(
     path: str, tensor: Tensor, shape: Sequence[int | str], sizes: Mapping[str, int]
 ) -> InputError:
     where = f" with {_listed(sizes)}" if sizes else ""
+    if any(
+        isinstance(size, int) and size != got
+        for size, got in zip(shape, tensor.shape, strict=False)
+    ):
+        where += (
+            ". The numbers there are sizes that the model fixed when it was traced: "
+            "pad to them, or partition again"
+        )
     return InputError(
         f"{path} has the shape {list(tensor.shape)}, and the bundle needs "
         f"{format_shape(shape)}{where}."

@@ -151,7 +151,7 @@ class Search:
             return [Style("greedy", True, affordable, eager) for eager in (False, True)]
         return [
             Style("greedy", True, slack, eager, run_ahead=0.6)
-            for slack, eager in ((1.4, True), (1.7, False))
+            for slack, eager in ((1.5, True), (1.7, False))
         ]
 
     def _contiguous(self, segments: Segments) -> Candidate | None:
@@ -197,7 +197,7 @@ class Search:
         ]
         is_free, is_tight = styles[0].order == "greedy", styles[0].eager
         best = Recipe(
-            cuts[0], styles[0], laps[0], is_free, 0.7 if is_free else 1.0, 0.4 if is_tight else 0.2
+            cuts[0], styles[0], laps[0], is_free, 0.7 if is_free else 1.0, 0.25 if is_tight else 0.2
         )
         variations: list[tuple[str, Sequence[Any]]] = [
             ("laps", laps),
@@ -205,7 +205,7 @@ class Search:
             ("style", styles),
             ("segments", cuts),
             ("first_lap", [0.4, 1.0]),
-            ("by_memory", [0.0]),
+            ("by_memory", [0.0, 0.4]),
         ]
         cooked = {best: self._cook(best)}
 

@@ -38,6 +38,16 @@ def partly_without_gradients(m, x, y):
     return F.mse_loss(m.c(hidden), target)
 
 
+def clamped_without_gradients(m, x, y):
+    hidden = m.b(m.a(x)) * 2
+    with torch.no_grad():
+        hidden.clamp_(-0.1, 0.1)
+    m.last_seen = hidden  # written and never read
+    return F.mse_loss(
+        m.c(hidden * 2 if hidden.requires_grad or not torch.is_grad_enabled() else y), y
+    )
+
+
 def different_in_training(m, x, y):
     hidden = m.a(x)
     other = m.b(hidden).transpose(0, 1)
@@ -47,7 +57,13 @@ def different_in_training(m, x, y):
 
 @pytest.mark.parametrize(
     "function",
-    [in_place_under_a_view, written_through_views, partly_without_gradients, different_in_training],
+    [
+        in_place_under_a_view,
+        written_through_views,
+        partly_without_gradients,
+        clamped_without_gradients,
+        different_in_training,
+    ],
 )
 @pytest.mark.parametrize("devices", [3, 6])
 def test_cuts_between_awkward_ops(function, devices, tmp_path):
@@ -83,10 +99,49 @@ def test_axes_that_all_couple_rows_are_asked_for():
         capture(model, models.pair(2, 3), batch_axes={"X": 0})
 
 
-def test_a_branch_on_a_size_is_guarded(tmp_path):
-    model = models.Around(lambda m, x, y: m.b(m.a(x) if x.shape[1] > 1 else y).mean())
+class Sized(SequenceFirst):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def forward(self, x, y):
+        rows = len(x) if self.size == "len" else int(x.shape[0])
+        return F.mse_loss(
+            self.layers[0](x.transpose(0, 1)).transpose(0, 1).reshape(rows, -1), y.flatten(1)
+        )
+
+
+def test_len_stays_symbolic_and_a_fixed_batch_is_never_cut_along_its_sequence(tmp_path):
+    split(model := Sized("len"), models.pair(2, 6), tmp_path / "len")
+    assert_pipeline_matches(tmp_path / "len", model, models.pair(7, 5))
+    with pytest.warns(autopart.AutopartWarning, match="only at the example's batch size"):
+        split(model := Sized("int"), models.pair(2, 6), tmp_path / "int")
+    assert_pipeline_matches(tmp_path / "int", model, models.pair(2, 6, seed=1))
+
+
+@pytest.mark.parametrize("spectral", [False, True])
+def test_a_buffer_that_is_updated_and_then_read(spectral, tmp_path):
+    def function(m, x, y):
+        hidden = m.a(x)
+        return m.b(hidden - m.mean.mul_(0.9).add_(hidden.detach().mean(0), alpha=0.1)).mean()
+
+    model = models.Around(function)
+    model.register_buffer("mean", torch.zeros(4))
+    if spectral:
+        nn.utils.parametrizations.spectral_norm(model.b)
+    with pytest.warns(autopart.AutopartWarning, match="gradient accumulation"):
+        split(model, models.pair(2), tmp_path / "b")
+    module = autopart.load(tmp_path / "b", model.state_dict())
+    for seed in range(2):
+        close(module(*models.pair(3, seed=seed)), model(*models.pair(3, seed=seed)))
+    close(dict(module.state_dict()), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("test", [lambda length: length > 1, lambda length: length - 1])
+def test_a_branch_on_a_size_is_guarded(test, tmp_path):
+    model = models.Around(lambda m, x, y: m.b(m.a(x) if test(x.shape[1]) else y).mean())
     split(model, models.pair(2, 3), tmp_path / "b")
-    with pytest.raises(InputError, match="seq > 1"):
+    with pytest.raises(InputError, match="hold only where.*seq"):
         autopart.load(tmp_path / "b", model.state_dict())(*models.pair(2, 1))
 
 
@@ -110,6 +165,12 @@ class Reverse(torch.autograd.Function):
         return -gradient
 
 
+def remembering(m, x, y):
+    hidden = m.a(x) if getattr(m, "previous", None) is None else m.a(x) + m.previous
+    m.previous = hidden.detach()
+    return hidden.mean()
+
+
 def hooked(m, x, y):
     hidden = m.a(x)
     hidden.register_hook(torch.neg)
@@ -130,6 +191,8 @@ def counting_calls(m, x, y):
         ),
         (lambda m, x, y: Reverse.apply(m.a(x)).mean(), "its own backward would be lost"),
         (hooked, "gradient hook"),
+        (remembering, "changes its attribute previous"),
+        (lambda m, x, y: (m.register_buffer("n", x.sum()), m.a(x).mean())[1], "buffer n"),
         (counting_calls, "changes its attribute calls"),
         (lambda m, x, y: m.a(x).mean() * random.random(), "random numbers"),
         (

@@ -42,6 +42,10 @@ EXACT = {
     "stacked": lambda m, h, y: torch.stack([h.pow(2).mean(), h.abs().sum()]).mean(),
     "batch mean": lambda m, h, y: F.kl_div(h.log_softmax(-1), y.softmax(-1), reduction="batchmean"),
     "targets scaled by the batch": lambda m, h, y: F.l1_loss(h, y / y.abs().max()),
+    "row count as a tensor": lambda m, h, y: h.pow(2).sum() / torch.tensor(h.shape[0]),
+    ("row count as a weight"): lambda m, h, y: (
+        h.pow(2).sum((1, 2)) * torch.full(h.shape[:1], 1 / h.shape[0])
+    ).sum(),
     "squeezed": lambda m, h, y: F.mse_loss(h[:, :1, :1].squeeze(), y[:, :1, :1].squeeze()),
 }
 COUPLED = {
@@ -54,6 +58,8 @@ COUPLED = {
     "count from the model": lambda m, h, y: h.relu().sum() / (h > 0).sum(),
     "row numbers": lambda m, h, y: (h * torch.arange(h.shape[0]).view(-1, 1, 1)).mean(),
     "scrambled": lambda m, h, y: F.mse_loss(h.reshape(3, -1, 4), y.transpose(0, 1)),
+    "flat indices": lambda m, h, y: h.take((y > 0).long()).mean(),
+    "rows as a table": lambda m, h, y: F.embedding((y > 0).long(), h[:, 0]).mean(),
     "largest": lambda m, h, y: h.max(),
     "first row": lambda m, h, y: h[0].sum(),
     "shuffled": lambda m, h, y: F.mse_loss(h[torch.randperm(h.shape[0])], y),

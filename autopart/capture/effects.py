@@ -1,0 +1,121 @@
+"""What export would drop or freeze without a word."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from autopart.common import internals
+from autopart.errors import CaptureError
+
+Attribute = tuple[nn.Module, str, str]  # its owner, its name and its full path
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+@contextlib.contextmanager
+def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
+    for path, module in model.named_modules():
+        if internals.has_backward_hooks(module):
+            raise CaptureError(
+                f"{path or 'The model'} has a backward hook, which stage files cannot carry. "
+                "Remove it before partitioning."
+            )
+
+    def refuse_function(cls: type, *args: Any, **kwargs: Any) -> None:
+        raise CaptureError(
+            f"{cls.__name__} is a torch.autograd.Function, and its own backward would be lost. "
+            "Write it with ordinary ops (`detach` can reroute a gradient). "
+            "If it comes from gradient checkpointing, turn that off."
+        )
+
+    def refuse_hook(*args: Any, **kwargs: Any) -> None:
+        raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
+
+    with (
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse_function)),
+        mock.patch.object(Tensor, "register_hook", refuse_hook),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
+    """Wrap one call. Yields a list that gets the attributes that the call changes, and undoes that."""
+    modules = list(model.named_modules())
+    generators = _generators()
+    buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]
+    attributes = [_attributes(module) for _, module in modules]
+    marks = [{name: _mark(item) for name, item in own.items()} for own in attributes]
+    contents = [
+        (item, item.copy())
+        for own in attributes
+        for item in own.values()
+        if type(item) in (list, dict)
+    ]
+    changed: list[Attribute] = []
+    try:
+        yield changed
+        if _generators() != generators:
+            raise CaptureError(
+                "The model draws from Python's or NumPy's random numbers, and one draw would be "
+                "frozen into the stages. Draw with torch instead."
+            )
+        for (path, module), held, before in zip(modules, buffers, marks, strict=True):
+            for name, buffer in internals.own_tensors(module)[1].items():
+                if buffer is not held.get(name):
+                    raise CaptureError(
+                        "The model assigns a new tensor to its buffer "
+                        f"{f'{path}.{name}'.lstrip('.')}, and that update "
+                        "would be lost. Update it in place, as with `copy_`."
+                    )
+            names = [n for n, item in _attributes(module).items() if before.get(n) != _mark(item)]
+            changed += [(module, name, f"{path}.{name}".lstrip(".")) for name in names]
+    finally:
+        for (_, module), own in zip(modules, attributes, strict=True):
+            for name in _attributes(module).keys() - own.keys():
+                del vars(module)[name]
+            vars(module).update(own)
+        for container, items in contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: item for name, item in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def _mark(item: Any) -> Hashable:
+    """Return something that differs if an attribute has been changed."""
+    if type(item) in (list, dict):
+        members = item.values() if isinstance(item, dict) else item
+        return tuple(repr(member) if isinstance(member, int | float) else "" for member in members)
+    if isinstance(item, tuple):
+        return tuple(map(_mark, item))
+    return repr(item) if isinstance(item, int | float | str | None) else id(item)
+
+
+class _Unreadable:
+    def __bool__(self, *_: Any) -> NoReturn:
+        raise TypeError("this attribute was read")
+
+    __eq__ = __ne__ = __bool__
+    __hash__ = object.__hash__
+
+
+@contextlib.contextmanager
+def unreadable(attributes: Sequence[Attribute]) -> Iterator[None]:
+    """Make any use of these attributes fail. One that is only written to does no harm."""
+    with contextlib.ExitStack() as stack:
+        for module, name, _ in attributes:
+            stack.enter_context(mock.patch.dict(vars(module), {name: _Unreadable()}))
+        yield
