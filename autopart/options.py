@@ -78,7 +78,7 @@ class Devices:
             raise AutopartError(
                 "The cluster file sets memory and bandwidth. Leave out --memory and --bandwidth."
             )
-        whole = read_cluster(self.cluster, origin)
+        whole = read_cluster(self.cluster, origin, self.hardware and hardware_named(self.hardware))
         if (count or 0) > len(whole.devices):
             raise AutopartError(
                 f"{self.cluster} has {len(whole.devices)} devices, fewer than the "

@@ -46,7 +46,7 @@ def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
-    """Wrap one call. Yields a list that gets the attributes that the call changes, and undoes that."""
+    """Wrap one call, and undo its changes. The list that it yields gets what was changed."""
     modules = list(model.named_modules())
     generators = _generators()
     buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]

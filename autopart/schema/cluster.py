@@ -93,14 +93,15 @@ class ClusterFile(Document, frozen=True):
         one_host = sum(host.count for host in self.hosts) == 1
         require(one_host or self.network, "several hosts need a `network` with a `bandwidth`")
 
-    def resolve(self, origin: Origin) -> Cluster:
+    def resolve(self, origin: Origin, default_hardware: str = "") -> Cluster:
         """Fill in what the file leaves out from the device that was profiled."""
         devices = []
         hosts = [host for host in self.hosts for _ in range(host.count)]
         for number, host in enumerate(hosts):
             sharing = sum(entry.count for entry in host.devices)
             for entry in host.devices:
-                hardware = hardware_named(entry.hardware) if entry.hardware else ""
+                named = entry.hardware or default_hardware
+                hardware = named and hardware_named(named)
                 is_gpu = bool(hardware) or origin.is_gpu
                 if entry.memory is not None:
                     memory = parse_bytes(entry.memory)
@@ -117,10 +118,10 @@ class ClusterFile(Document, frozen=True):
         return Cluster(tuple(devices), _link(self.network, ASSUMED_NETWORK_LATENCY))
 
 
-def read_cluster(path: StrPath, origin: Origin) -> Cluster:
+def read_cluster(path: StrPath, origin: Origin, default_hardware: str = "") -> Cluster:
     described = files.read(ClusterFile, path, handwritten=True)
     try:
-        return described.resolve(origin)
+        return described.resolve(origin, default_hardware)
     except AutopartError as error:
         raise FileError(f"{path}: {error}") from error
 

@@ -1,7 +1,9 @@
 """The splits that a person would make: whole blocks, one stage on each device, 1F1B."""
 
 import bisect
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterator
 
 from autopart.solve import layouts
 from autopart.solve.costs import CostModel
@@ -11,7 +13,7 @@ from autopart.solve.replicas import Replicas
 from autopart.solve.segments import Segments
 from autopart.solve.tuning import Estimator, tune
 
-_ACTIONS_FOR_POLISHING = 150_000
+_EFFORT = 60_000  # actions to simulate
 
 
 def baselines(
@@ -26,34 +28,39 @@ def baselines(
             pieces = layout.pieces(segments)
             found = [fit(model, replicas, pieces, Style("1f1b"), recompute)]
             if any(piece.recomputed_blocks for piece in found[0].pieces) and recompute == "auto":
-                found.append(
-                    fit(model, replicas, pieces, Style("1f1b", whole_stages=True), recompute)
-                )
+                wholly = Style("1f1b", whole_stages=True)
+                found.append(fit(model, replicas, pieces, wholly, recompute))
             judged[layout] = min(found, key=rank)
         return judged[layout]
 
-    def best_of(options: Iterable[Layout | None]) -> Layout | None:
-        return min(filter(None, options), key=lambda layout: rank(judge(layout)), default=None)
+    def score(layout: Layout) -> tuple[int, float]:
+        return rank(judge(layout))
 
-    equal = _equal_blocks(segments)
-    in_flight = [min(depth - device, replicas.microbatches) for device in range(depth)]
-    starts = [equal, layouts.leanest(segments)]
-    starts += [layouts.contiguous(segments, held, 0.1) for held in (in_flight, [0] * depth)]
-    best = best_of(starts)
-    if best is None:
+    if len(segments) < depth:
         return {"equal_blocks": None, "best_blocks": None}
-    estimator = Estimator(segments, replicas.microbatches, Style("1f1b"), recompute)
-    best = best_of([best, *(tune(estimator, best, 200 * depth, seed) for seed in range(2))]) or best
-
-    # The estimates miss how the stages hold each other up, so the simulator gets the last moves.
-    allowed = len(judged) + _ACTIONS_FOR_POLISHING // (6 * depth * replicas.microbatches)
-    improved = True
-    while improved:
-        improved = False
-        for neighbour in _neighbours(best):
-            if len(judged) < allowed and rank(judge(neighbour)) < rank(judge(best)):
-                best, improved = neighbour, True
-                break
+    equal, affordable = _equal_blocks(segments), _EFFORT // (6 * depth * replicas.microbatches)
+    if math.comb(len(segments) - 1, depth - 1) <= affordable:
+        every = itertools.combinations(range(1, len(segments)), depth - 1)
+        best = min(
+            (Layout((0, *cuts, len(segments)), tuple(range(depth))) for cuts in every), key=score
+        )
+    else:
+        in_flight = [min(depth - device, replicas.microbatches) for device in range(depth)]
+        starts = [equal, layouts.leanest(segments)]
+        starts += [layouts.contiguous(segments, held, 0.1) for held in (in_flight, [0] * depth)]
+        best = min(filter(None, starts), key=score)
+        estimator = Estimator(segments, replicas.microbatches, Style("1f1b"), recompute)
+        best = min(
+            best, *(tune(estimator, best, 200 * depth, seed) for seed in range(2)), key=score
+        )
+        # The estimates miss how stages hold each other up, so the simulator gets the last moves.
+        allowed, before = len(judged) + affordable, None
+        while best != before:
+            before = best
+            affordable_moves = itertools.takewhile(
+                lambda _: len(judged) < allowed, _neighbours(best, judge(best))
+            )
+            best = next((moved for moved in affordable_moves if score(moved) < score(before)), best)
     return {"equal_blocks": judge(equal) if equal else None, "best_blocks": judge(best)}
 
 
@@ -68,14 +75,15 @@ def _equal_blocks(segments: Segments) -> Layout | None:
     return Layout(bounds, tuple(range(depth))) if len(set(bounds)) == len(bounds) else None
 
 
-def _neighbours(layout: Layout) -> Iterable[Layout]:
-    """Yield the layouts in which one segment has passed from one device to another."""
-    count = len(layout.placement)
-    for length in range(1, count):
-        for first in range(1, count - length + 1):
-            for step in (-1, 1):
-                bounds = [
-                    b + step * (first <= i < first + length) for i, b in enumerate(layout.bounds)
-                ]
-                if bounds == sorted(set(bounds)):
-                    yield Layout(tuple(bounds), layout.placement)
+def _neighbours(layout: Layout, result: Candidate) -> Iterator[Layout]:
+    """Yield layouts in which a device passes one segment on, first from busy ones to idle ones."""
+    busy = result.simulation.busy
+    pairs = itertools.permutations(range(len(busy)), 2)
+    for giver, taker in sorted(pairs, key=lambda pair: (-busy[pair[0]], busy[pair[1]])):
+        step, between = (
+            (-1 if giver < taker else 1),
+            range(min(giver, taker) + 1, max(giver, taker) + 1),
+        )
+        bounds = [bound + step * (index in between) for index, bound in enumerate(layout.bounds)]
+        if bounds == sorted(set(bounds)):
+            yield Layout(tuple(bounds), layout.placement)

@@ -4,8 +4,6 @@ import dataclasses
 import math
 import time
 
-from msgspec.structs import replace
-
 from autopart.collector import without_collection
 from autopart.errors import AutopartError
 from autopart.schema.cluster import Cluster
@@ -26,6 +24,7 @@ from autopart.solve.shortfall import does_not_fit, larger_counts
 from autopart.solve.summary import to_plan
 
 _EFFORT = 1_500_000
+_SHALLOW = 16  # pipelines up to this deep are quick to plan
 _NOTICEABLE = 0.05  # of a device's time for a microbatch
 
 
@@ -36,30 +35,34 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
         options = dataclasses.replace(options, inference=True)
     planner = _Planner(profile, cluster, options)
     chosen = planner.best()
-    found = baselines(
-        planner.plain_model, chosen.replicas, planner.plain_cuts.between_blocks, options.recompute
+    found = planner.baselines(chosen.replicas)
+    chosen = min(
+        [*(candidate for _, candidate, is_allowed in found if is_allowed), chosen], key=rank
     )
-    fitting = [c for c in found.values() if c and not c.shortfall and planner.permits(c)]
-    chosen = min([*fitting, chosen], key=rank)
     if chosen.shortfall:
         raise does_not_fit(chosen, options, planner.fitting_count(chosen))
-    times = {name: c.step_time if c and not c.shortfall else None for name, c in found.items()}
-    bound = lower_bound(
-        planner.bounding_model, cluster, planner.microbatches, chosen.replicas.count
+    times = {
+        name: min(
+            (c.step_time for other, c, _ in found if other == name and not c.shortfall),
+            default=None,
+        )
+        for name in ("equal_blocks", "best_blocks")
+    }
+    return to_plan(
+        chosen, options, planner.bound(cluster, chosen.replicas), times, planner.notes(chosen)
     )
-    return to_plan(chosen, options, bound, times, planner.notes(chosen))
 
 
 class _Planner:
     def __init__(self, profile: Profile, cluster: Cluster, options: PlanOptions) -> None:
         self._cluster, self._options = cluster, options
-        self.microbatches = options.microbatches or 4 * len(cluster.devices)
+        self._microbatches = options.microbatches or 4 * len(cluster.devices)
         self._deadline = time.monotonic() + (options.time_limit or math.inf)
-        self.plain_model, self.plain_cuts = self._prepare(Chain(profile))
-        self._model, self._cuts = self.plain_model, self.plain_cuts
-        if self._sending_is_costly(profile):
-            self._model, self._cuts = self._prepare(Chain(profile, repeat_small_layers=True))
-        self.bounding_model = self._model
+        # The search uses the last of these. The baselines get whichever suits them.
+        self._ways = [self._prepare(Chain(profile))]
+        if self._sending_is_costly(self._ways[0][0]):
+            self._ways.append(self._prepare(Chain(profile, repeat_small_layers=True)))
+        self._model, self._cuts = self._ways[-1]
 
     def _prepare(self, chain: Chain) -> tuple[CostModel, CutPoints]:
         blocks = find_blocks(chain)
@@ -68,9 +71,9 @@ class _Planner:
         )
         return model, find_cut_points(chain, blocks, self._options)
 
-    def _sending_is_costly(self, profile: Profile) -> bool:
+    def _sending_is_costly(self, model: CostModel) -> bool:
         """Say whether a value made from a small parameter is better made again than sent around."""
-        chain, count = self.plain_model.chain, len(self._cluster.devices)
+        chain, profile, count = model.chain, model.chain.profile, len(self._cluster.devices)
         if not any(node.scope == "placed" for node in chain.nodes):
             return False
         widely_read = [
@@ -80,32 +83,41 @@ class _Planner:
             and sum(chain.nodes[reader].scope == "placed" for reader in readers) > 2
         ]
         bandwidth = self._cluster.link(0, count - 1).bandwidth
-        period = self.plain_model.seconds(self._cluster.devices[0]).sum() / count
+        period = model.seconds(self._cluster.devices[0]).sum() / count
         return count > 2 and sum(widely_read) / bandwidth > _NOTICEABLE * period
 
-    def _replicas(self, cluster: Cluster, count: int) -> Replicas:
-        return Replicas(cluster, count, self.microbatches, lambda d: self._model.seconds(d).sum())
+    def _replicas(self, cluster: Cluster, count: int, microbatches: int = 0) -> Replicas:
+        microbatches = microbatches or self._microbatches
+        return Replicas(cluster, count, microbatches, lambda d: self._model.seconds(d).sum())
 
-    def _search(
-        self, replicas: Replicas, effort: int, options: PlanOptions | None = None
-    ) -> Candidate:
-        search = Search(
-            self._model, replicas, self._cuts, options or self._options, effort, self._deadline
-        )
-        return plainest(search.run())
+    def bound(self, cluster: Cluster, replicas: Replicas) -> float:
+        microbatches = replicas.microbatches * replicas.count
+        return lower_bound(self._model, cluster, microbatches, replicas.count)
+
+    def _search(self, replicas: Replicas, effort: int) -> Candidate:
+        def best_with(options: PlanOptions) -> Candidate:
+            search = Search(self._model, replicas, self._cuts, options, effort, self._deadline)
+            return plainest(search.run())
+
+        found = best_with(self._options)
+        nearly_fits = 0 < found.shortfall < 0.25 * max(found.simulation.peaks)
+        if nearly_fits and self._options.recompute == "auto" and self._model.training:
+            always = best_with(dataclasses.replace(self._options, recompute="always"))
+            return min(found, always, key=rank)
+        return found
 
     def best(self) -> Candidate:
         devices, asked = len(self._cluster.devices), self._options.replicas
         if asked != "auto":
-            if devices % asked or asked > self.microbatches:
+            if devices % asked or asked > self._microbatches:
                 raise AutopartError(
                     f"--replicas {asked} must divide the {devices} devices, "
-                    f"and be at most the {self.microbatches} microbatches."
+                    f"and be at most the {self._microbatches} microbatches."
                 )
             return self._search(self._replicas(self._cluster, asked), _EFFORT)
 
         # From shallow pipelines to deep ones, briefly, until going deeper has stopped paying.
-        counts = [r for r in range(min(devices, self.microbatches), 0, -1) if devices % r == 0]
+        counts = [r for r in range(min(devices, self._microbatches), 0, -1) if devices % r == 0]
         resident = sum(map(sum, self._model.weight_bytes.values()))
         stages = len(self._cuts.allowed[self._options.granularity]) + 1
         tried: list[Candidate] = []
@@ -116,33 +128,47 @@ class _Planner:
                 break
             if usable >= resident or count == counts[-1]:
                 tried.append(self._search(replicas, _EFFORT // 8))
-                if len(tried) > 1 and tried[-1].step_time > min(c.step_time for c in tried[:-1]):
+                # Depths that suit the hosts can win again after ones that do not.
+                fastest = min(candidate.step_time for candidate in tried)
+                is_losing = all(candidate.step_time > fastest for candidate in tried[-2:])
+                if is_losing and replicas.depth >= _SHALLOW:
                     break
         leader = plainest(tried)
         return min(leader, self._search(leader.replicas, _EFFORT), key=rank)
 
-    def permits(self, baseline: Candidate) -> bool:
-        """Say whether a baseline keeps to the user's limits, so that it could be the plan."""
-        cuts = {piece.start for piece in baseline.pieces[1:]}
-        allowed = self.plain_cuts.allowed[self._options.granularity]
-        in_style = self._options.schedule in ("auto", "1f1b")
-        return in_style and set(self.plain_cuts.forced) <= cuts <= set(allowed)
+    def baselines(self, replicas: Replicas) -> list[tuple[str, Candidate, bool]]:
+        """Return each with its name, and whether the user's limits let it be the plan."""
+        found, options = [], self._options
+        for model, cuts in self._ways:
+            allowed = set(cuts.allowed[options.granularity])
+            for name, baseline in baselines(
+                model, replicas, cuts.between_blocks, options.recompute
+            ).items():
+                if baseline:
+                    within_limits = (
+                        set(cuts.forced) <= {p.start for p in baseline.pieces[1:]} <= allowed
+                    )
+                    found.append(
+                        (name, baseline, within_limits and options.schedule in ("auto", "1f1b"))
+                    )
+        return found
 
-    def _on(self, count: int, replicas: int) -> Candidate | None:
+    def _on(self, count: int, replicas: int, microbatches: int) -> Candidate | None:
         """Search briefly on another number of devices."""
-        devices = self._cluster.devices
-        devices = devices[:count] + (replace(devices[-1]),) * (count - len(devices))
+        devices = self._cluster.devices[:count]
+        cluster = Cluster(devices + devices[-1:] * (count - len(devices)), self._cluster.network)
         try:
-            return self._search(
-                self._replicas(Cluster(devices, self._cluster.network), replicas), 0
-            )
+            return self._search(self._replicas(cluster, replicas, microbatches), 0)
         except AutopartError:  # too few places to cut
             return None
 
     def fitting_count(self, nearest: Candidate) -> int | None:
         replicas = nearest.replicas.count
         for depth in larger_counts(self._model, nearest):
-            if (found := self._on(depth * replicas, replicas)) and not found.shortfall:
+            microbatches = self._options.microbatches or 4 * depth * replicas
+            if (
+                found := self._on(depth * replicas, replicas, microbatches)
+            ) and not found.shortfall:
                 return depth * replicas
         return None
 
@@ -150,6 +176,10 @@ class _Planner:
         notes = []
         if time.monotonic() > self._deadline:
             notes.append("The time limit ended the search, so another run may find another plan.")
+        if self._options.schedule not in ("auto", chosen.schedule_name) and self._model.training:
+            notes.append(
+                f"These cuts and microbatches rule out --schedule {self._options.schedule}."
+            )
         devices = self._cluster.devices
         counts = {1, len(devices) // 2, len(devices) - 1} - {0, len(devices)}
         faster = []
@@ -157,13 +187,14 @@ class _Planner:
         for count in sorted(counts) if chosen.replicas.count == 1 and not short_of_memory else ():
             fewer = Cluster(devices[:count], self._cluster.network)
             # Only where the plan is far from its bound is there any point in looking.
-            if lower_bound(self._model, fewer, self.microbatches, 1) < 0.75 * chosen.step_time:
-                found = self._on(count, 1)
+            if lower_bound(self._model, fewer, self._microbatches, 1) < 0.75 * chosen.step_time:
+                found = self._on(count, 1, self._microbatches)
                 if found and found.step_time < WORTH_IT * chosen.step_time:
                     faster.append((found.step_time, count))
         if faster:
             seconds, count = min(faster)
             notes.append(
-                f"Fewer devices would be faster: {format_seconds(seconds)} a step with -n {count}."
+                f"Fewer devices would be faster: {format_seconds(seconds)} a step with -n "
+                f"{count} --microbatches {self._microbatches}."
             )
         return notes

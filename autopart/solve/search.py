@@ -100,7 +100,11 @@ class Search:
 
     def _fit(self, segments: Segments, layout: Layout, style: Style) -> Candidate:
         candidate = fit(
-            self._model, self._replicas, layout.pieces(segments), style, self._options.recompute
+            self._model,
+            self._replicas,
+            layout.pieces(segments),
+            style,
+            self._options.recompute,
         )
         self._effort -= candidate.playouts * sum(map(len, candidate.actions))
         return candidate
@@ -275,16 +279,18 @@ class Search:
 
     def _frugal(self) -> Candidate | None:
         """Give up speed for memory: the leanest cuts, and ever fewer microbatches in flight."""
-        segments, found = self._finest, []
-        options = [layouts.leanest(segments)]
+        starts = [(level, layouts.leanest(level)) for level in self._levels[::-1]]
         if self._may_loop():
-            options.append(layouts.in_laps(segments, 3, True, 1.0, 0.8))
+            starts.append((self._finest, layouts.in_laps(self._finest, 3, True, 1.0, 0.8)))
         styles = self._styles()[:1]
         if self._options.schedule == "auto":
             styles = [Style("greedy", slack=slack) for slack in (0.8, 0.0)]
+        found = []
         for style in styles:
-            for layout in filter(None, options):
-                if len(layout.placement) == self._replicas.depth or style.order != "1f1b":
+            for segments, layout in starts:
+                if layout and (
+                    len(layout.placement) == self._replicas.depth or style.order != "1f1b"
+                ):
                     for each in dict.fromkeys([layout, self._tuned(segments, layout, style)]):
                         found.append(self._fit(segments, each, style))
             if any(not candidate.shortfall for candidate in found):

@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from autopart.errors import DoesNotFitError
 from autopart.schema.cluster import MAX_DEVICES
+from autopart.schema.plan import Optimizer
+from autopart.schema.profile import Weight
 from autopart.schema.sizes import BATCH
 from autopart.schema.units import format_bytes
 from autopart.solve.costs import CostModel
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
-from autopart.solve.weights import KINDS, weight_memory
+from autopart.solve.weights import KINDS, update_temporary, weight_memory
 
 
 def does_not_fit(
@@ -30,32 +32,36 @@ def does_not_fit(
     }
     resident = sum(memory[kind] for kind in KINDS)
 
+    weights, model = [profile.weights[value] for value in held], nearest.model
+
+    def need(weights: list[Weight], optimizer: Optimizer | None, share: float) -> float:
+        """`share` scales the activations. The optimizer's update does not shrink with them."""
+        update = max((update_temporary(weight, optimizer) for weight in weights), default=0)
+        fixed = sum(sum(weight_memory(weight, optimizer)) for weight in weights)
+        return fixed + max(update, share * (peak - resident))
+
     changes: dict[str, float] = {}
-    for optimizer in ("adafactor", "sgd") if nearest.model.training else ():
-        lighter = sum(sum(weight_memory(profile.weights[value], optimizer)) for value in held)
-        changes[f"--optimizer {optimizer}"] = peak - resident + lighter
+    lighter: tuple[Optimizer, ...] = ("adafactor", "sgd") if model.training else ()
+    for optimizer in lighter:
+        changes[f"--optimizer {optimizer}"] = need(weights, optimizer, 1)
     if (rows := profile.sizes.get(BATCH, 1)) > 1:
-        changes["--microbatch-size 1"] = resident + (peak - resident) / rows
+        changes["--microbatch-size 1"] = need(weights, model.optimizer, 1 / rows)
     if profile.dtype == "float32":
-        halved = [
-            replace(profile.weights[value], bytes=profile.weights[value].bytes // 2)
-            for value in held
-        ]
-        half = sum(sum(weight_memory(weight, nearest.model.optimizer)) for weight in halved)
-        changes["--dtype bfloat16"] = half + (peak - resident) / 2
+        halved = [replace(weight, bytes=weight.bytes // 2) for weight in weights]
+        changes["--dtype bfloat16"] = need(halved, model.optimizer, 0.5)
 
     remedies = (
         [f"-n {fitting_count}: a plan fits on that many such devices"] if fitting_count else []
     )
     remedies += [
-        f"{change}: about {format_bytes(need)} on that device, "
-        + ("which would fit" if need <= device.usable_memory else "still too much by itself")
-        for change, need in sorted(changes.items(), key=lambda item: item[1])
-        if need < peak
+        f"{change}: about {format_bytes(size)} on that device, "
+        + ("which would fit" if size <= device.usable_memory else "still too much by itself")
+        for change, size in sorted(changes.items(), key=lambda item: item[1])
+        if size < peak
     ]
     limits = {
-        "--recompute auto": options.recompute == "never",
-        "--schedule auto": options.schedule != "auto",
+        "--recompute auto": options.recompute == "never" and model.training,
+        "--schedule auto": options.schedule != "auto" and model.training,
         "a finer --granularity, or less --keep-whole": options.granularity != "op"
         or options.keep_whole,
         "fewer --replicas": nearest.replicas.count > 1,

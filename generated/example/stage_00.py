@@ -1,10 +1,13 @@
 """Stage 0 of 2 of tiny_t5.py:build, on device 0: encoder.embed_tokens, encoder.block.0
-to encoder.block.2.
+to encoder.block.2, encoder.final_layer_norm, decoder.embed_tokens.
 
-Takes    input_ids       int64 [batch, seq]         from the batch
-         attention_mask  int64 [batch, seq]         from the batch
-Returns  hidden_states   float32 [batch, seq, 128]  to stage 1
-718.7K parameters. Predicted: 7.70 ms forward, 10.4 ms backward.
+Takes    input_ids                  int64 [batch, seq]            from the batch
+         attention_mask             int64 [batch, seq]            from the batch
+         labels                     int64 [batch, target]         from the batch
+         decoder_input_ids          int64 [batch, target]         from the batch
+Returns  encoder_last_hidden_state  float32 [batch, seq, 128]     to stage 1 and the caller
+         hidden_states              float32 [batch, target, 128]  to stage 1
+718.8K parameters. Predicted: 10.3 ms forward, 11.5 ms backward.
 """
 
 import torch
@@ -185,11 +188,12 @@ class T5Block_2(nn.Module):
         return hidden_states
 
 
-class T5StackPart(nn.Module):
+class T5Stack(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(1000, 128)
         self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
+        self.final_layer_norm = T5LayerNorm()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         batch, seq = input_ids.shape
@@ -211,14 +215,48 @@ class T5StackPart(nn.Module):
             hidden_states = self.block[str(index)](
                 hidden_states, attention_mask, position_bias
             )
-        return hidden_states
+        hidden_states = self.final_layer_norm(hidden_states)
+        return F.dropout(hidden_states, 0.1, training=self.training)
+
+
+class T5StackPart(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(1000, 128)
+
+    def forward(self, decoder_input_ids: Tensor) -> Tensor:
+        inputs_embeds = self.embed_tokens(decoder_input_ids)
+        return F.dropout(inputs_embeds, 0.1, training=self.training)
 
 
 class Stage0(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = T5StackPart()
+        self.encoder = T5Stack()
+        self.decoder = T5StackPart()
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        hidden_states = self.encoder(input_ids, attention_mask)
-        return hidden_states
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        labels: Tensor | None,
+        decoder_input_ids: Tensor | None,
+        target: int,
+    ) -> tuple[Tensor, Tensor]:
+        batch = input_ids.shape[0]
+        device = input_ids.device
+        encoder_last_hidden_state = self.encoder(input_ids, attention_mask)
+        if labels is not None:
+            shifted_input_ids = torch.zeros(
+                (batch, target), dtype=torch.int64, device=device
+            )
+            shifted_input_ids[:, 1:].copy_(labels[:, :-1].clone())
+            shifted_input_ids[:, 0].fill_(
+                torch.full((), 0, dtype=torch.int64, device=device)
+            )
+            shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
+        decoder_input_ids_2 = (
+            shifted_input_ids if labels is not None else decoder_input_ids
+        )
+        hidden_states = self.decoder(decoder_input_ids_2)
+        return encoder_last_hidden_state, hidden_states

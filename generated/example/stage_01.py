@@ -1,16 +1,14 @@
-"""Stage 1 of 2 of tiny_t5.py:build, on device 1: encoder.final_layer_norm,
-decoder.embed_tokens, decoder.block.0 to decoder.block.2, decoder.final_layer_norm,
-lm_head.
+"""Stage 1 of 2 of tiny_t5.py:build, on device 1: decoder.block.0 to decoder.block.2,
+decoder.final_layer_norm, lm_head.
 
-Takes    hidden_states              float32 [batch, seq, 128]      from stage 0
+Takes    encoder_last_hidden_state  float32 [batch, seq, 128]      from stage 0
+         hidden_states              float32 [batch, target, 128]   from stage 0
          attention_mask             int64 [batch, seq]             from the batch
          labels                     int64 [batch, target]          from the batch
-         decoder_input_ids          int64 [batch, target]          from the batch
          label_count                int64 []                       from totals.py
-Returns  encoder_last_hidden_state  float32 [batch, seq, 128]      to the caller
-         logits                     float32 [batch, target, 1000]  to the caller
+Returns  logits                     float32 [batch, target, 1000]  to the caller
          loss                       float32 []                     to the caller
-916.0K parameters. Predicted: 6.76 ms forward, 9.05 ms backward.
+915.8K parameters. Predicted: 11.7 ms forward, 18.7 ms backward.
 """
 
 import torch
@@ -27,16 +25,6 @@ class T5LayerNorm(nn.Module):
         variance = (hidden_states**2).mean(dim=-1, keepdim=True)
         hidden_states = hidden_states * torch.rsqrt(variance + 1e-06)
         return self.weight * hidden_states
-
-
-class T5StackPart(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.final_layer_norm = T5LayerNorm()
-
-    def forward(self, hidden_states: Tensor) -> Tensor:
-        hidden_states = self.final_layer_norm(hidden_states)
-        return F.dropout(hidden_states, 0.1, training=self.training)
 
 
 class T5Attention(nn.Module):
@@ -346,10 +334,9 @@ class T5Block_2(nn.Module):
         return hidden_states
 
 
-class T5Stack(nn.Module):
+class T5StackPart(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(1000, 128)
         self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
         self.final_layer_norm = T5LayerNorm()
 
@@ -357,12 +344,11 @@ class T5Stack(nn.Module):
         self,
         encoder_attention_mask: Tensor,
         encoder_hidden_states: Tensor,
-        decoder_input_ids: Tensor,
+        hidden_states: Tensor,
     ) -> Tensor:
         batch, seq = encoder_attention_mask.shape
-        target = decoder_input_ids.shape[1]
+        target = hidden_states.shape[1]
         device = encoder_attention_mask.device
-        inputs_embeds = self.embed_tokens(decoder_input_ids)
         q_indices = torch.arange(target, device=device)
         kv_indices = torch.arange(target, device=device)
         q_idx = q_indices[None, None, :, None]
@@ -379,7 +365,6 @@ class T5Stack(nn.Module):
         result = torch.ones((), dtype=torch.bool, device=device)
         result = result & (q_idx >= 0)
         attention_mask_2 = result & padding_mask[batch_idx, kv_idx]
-        hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
         position_bias, position_bias_2, hidden_states = self.block["0"](
             hidden_states, attention_mask, encoder_hidden_states, attention_mask_2
         )
@@ -399,36 +384,19 @@ class T5Stack(nn.Module):
 class Stage1(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.encoder = T5StackPart()
-        self.decoder = T5Stack()
+        self.decoder = T5StackPart()
         self.lm_head = nn.Linear(128, 1000, bias=False)
 
     def forward(
         self,
+        encoder_last_hidden_state: Tensor,
         hidden_states: Tensor,
         attention_mask: Tensor,
         labels: Tensor | None,
-        decoder_input_ids: Tensor | None,
         label_count: Tensor | None,
-        target: int,
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        batch = hidden_states.shape[0]
-        device = hidden_states.device
-        encoder_last_hidden_state = self.encoder(hidden_states)
-        if labels is not None:
-            shifted_input_ids = torch.zeros(
-                (batch, target), dtype=torch.int64, device=device
-            )
-            shifted_input_ids[:, 1:].copy_(labels[:, :-1].clone())
-            shifted_input_ids[:, 0].fill_(
-                torch.full((), 0, dtype=torch.int64, device=device)
-            )
-            shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
-        decoder_input_ids_2 = (
-            shifted_input_ids if labels is not None else decoder_input_ids
-        )
+    ) -> tuple[Tensor, Tensor | None]:
         sequence_output = self.decoder(
-            attention_mask, encoder_last_hidden_state, decoder_input_ids_2
+            attention_mask, encoder_last_hidden_state, hidden_states
         )
         sequence_output = sequence_output * 0.08838834764831845
         logits = self.lm_head(sequence_output)
@@ -440,4 +408,4 @@ class Stage1(nn.Module):
             loss = loss_sum / label_count
         else:
             loss = None
-        return encoder_last_hidden_state, logits, loss
+        return logits, loss

@@ -36,7 +36,7 @@ EXACT = {
     "masked by hand": lambda m, h, y: ((h - y) ** 2 * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
     "selected": lambda m, h, y: (h[y[..., 0] > 0] ** 2).mean(),
     "selected by cross entropy": lambda m, h, y: F.cross_entropy(
-        h[y[..., 0] > 0], y.argmax(-1)[y[..., 0] > 0]
+        h[kept := y[..., 0] > 0], y.argmax(-1)[kept]
     ),
     "regularised": lambda m, h, y: h.pow(2).sum() + 0.1 * m.a.weight.pow(2).sum() + 3,
     "stacked": lambda m, h, y: torch.stack([h.pow(2).mean(), h.abs().sum()]).mean(),

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import random
 
 import pytest
@@ -5,7 +7,7 @@ from msgspec.structs import replace
 
 from autopart.errors import AutopartError, DoesNotFitError
 from autopart.schema import files, schedule
-from autopart.schema.cluster import Cluster
+from autopart.schema.cluster import Cluster, Link
 from autopart.solve import PlanOptions, plan
 from tests.support.profiles import MIB, cluster, made_up
 
@@ -54,6 +56,38 @@ def test_baselines_take_the_time_worked_out_by_hand():
     )
     assert prediction.lower_bound == pytest.approx(8 * 18)
     assert prediction.step_time < 0.93 * 9 * 18
+
+
+def test_best_blocks_is_the_best_of_all_cuts_between_blocks():
+    profile, devices = made_up(7, 33, ops=2), cluster(3, 60 * MIB)
+    cuts = itertools.combinations([f"blocks.{index}" for index in range(1, 7)], 2)
+    times = []
+    for pair in cuts:
+        with contextlib.suppress(DoesNotFitError):
+            found = planned(profile, devices, schedule="1f1b", cut_before=pair)
+            times.append(found.prediction.step_time)
+    assert found.prediction.baselines["best_blocks"] <= min(times)
+
+
+def test_replicas_auto_looks_past_a_depth_that_does_not_suit_the_hosts():
+    devices = cluster(6, bandwidth=1e11).devices
+    hosts = Cluster(
+        tuple(replace(d, host=rank // 3) for rank, d in enumerate(devices)), Link(1e8, 0)
+    )
+    profile = made_up(8, seconds=0.0005)
+    times = [planned(profile, hosts, replicas=r).prediction.step_time for r in ("auto", 1, 2, 3, 6)]
+    assert times[0] <= 1.05 * min(times[1:])
+
+
+def test_advice_counts_the_optimizers_update():
+    weights = {
+        v: replace(w, shape=(25 * MIB,), bytes=100 * MIB)
+        for v, w in made_up(1, ops=2).weights.items()
+    }
+    with pytest.raises(DoesNotFitError, match="--optimizer sgd") as caught:
+        planned(replace(made_up(1, ops=2), weights=weights), cluster(2, 550 * MIB))
+    assert "--dtype" not in str(caught.value)
+    assert "--microbatch-size" not in str(caught.value)
 
 
 def test_the_same_profile_gives_the_same_bytes():
