@@ -139,7 +139,8 @@ class CostModel:
         return self._seconds[key]
 
     def stage(self, piece: Piece, device: Device) -> StageCost:
-        key = (dataclasses.replace(piece, device=0), device.hardware, device.speed)
+        work = piece.start, piece.stop, piece.recompute, piece.recomputed_blocks
+        key = (work, device.hardware, device.speed)
         if key not in self._stages:
             self._stages[key] = self._stage(piece, device)
         return self._stages[key]

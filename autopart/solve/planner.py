@@ -24,7 +24,7 @@ from autopart.solve.shortfall import does_not_fit, larger_counts
 from autopart.solve.summary import to_plan
 
 _EFFORT = 1_500_000
-_SHALLOW = 16  # pipelines up to this deep are quick to plan
+_SHALLOW, _DEEP = 16, 64  # the depths up to which planning is quick, and from which it is slow
 _NOTICEABLE = 0.05  # of a device's time for a microbatch
 
 
@@ -130,7 +130,8 @@ class _Planner:
                 tried.append(self._search(replicas, _EFFORT // 8))
                 # Depths that suit the hosts can win again after ones that do not.
                 fastest = min(candidate.step_time for candidate in tried)
-                is_losing = all(candidate.step_time > fastest for candidate in tried[-2:])
+                last = tried[-1:] if replicas.depth >= _DEEP else tried[-2:]
+                is_losing = all(candidate.step_time > fastest for candidate in last)
                 if is_losing and replicas.depth >= _SHALLOW:
                     break
         leader = plainest(tried)

@@ -106,7 +106,9 @@ class Search:
             style,
             self._options.recompute,
         )
-        self._effort -= candidate.playouts * sum(map(len, candidate.actions))
+        # Choosing what to recompute takes about a quarter as long again.
+        weight = 1.25 if any(stage.recomputation for stage in candidate.pipeline.stages) else 1
+        self._effort -= int(weight * candidate.playouts * sum(map(len, candidate.actions)))
         return candidate
 
     def _tuned(

@@ -141,7 +141,7 @@ def test_a_buffer_that_is_updated_and_then_read(spectral, tmp_path):
 def test_a_branch_on_a_size_is_guarded(test, tmp_path):
     model = models.Around(lambda m, x, y: m.b(m.a(x) if test(x.shape[1]) else y).mean())
     split(model, models.pair(2, 3), tmp_path / "b")
-    with pytest.raises(InputError, match="hold only where.*seq"):
+    with pytest.raises(InputError, match=r"hold only where.*seq"):
         autopart.load(tmp_path / "b", model.state_dict())(*models.pair(2, 1))
 
 
