@@ -262,6 +262,11 @@ def _capture(original: Original, capturing: Capturing, progress: bool) -> Captur
             "the result of gradient accumulation over its microbatches, not that of "
             "one large batch."
         )
+    for where in captured.assumed:
+        _warn(
+            f"A branch on data in {where} spans several layers, so only its longer side is "
+            "captured, and a batch that takes the other is an error. Move the branch into a layer."
+        )
     if primary.loss is None and not capturing.inference:
         _warn(
             "The model returns no loss, so Pipeline.step will not work. "

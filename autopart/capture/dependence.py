@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from autopart.capture.draft import Draft, is_float
 from autopart.capture.rows import has_rows
-from autopart.schema.graph import TOTAL, Op
+from autopart.schema.graph import EITHER, GUARD, TOTAL, Op
 from autopart.schema.sizes import BATCH
 
 _COSTLY = ("conv", "linear", "attention", "fft", "stft", "linalg", "sort", "upsample", "pool")
@@ -29,7 +29,7 @@ def mark_local(draft: Draft) -> None:
             if op.target == TOTAL or local.issuperset(op.inputs()):
                 scope = "local"
                 local.update(op.outputs)
-            elif BATCH in draft.sizes and not any(map(has_rows, sizes)):
+            elif BATCH in draft.sizes and op.outputs and not any(map(has_rows, sizes)):
                 scope = "repeatable"
         if scope != "placed":
             repeatable.update(op.outputs)
@@ -42,7 +42,15 @@ def _is_cheap(draft: Draft, op: Op) -> bool:
         widths = [draft.shape(op.arguments.get(name))[-1:] for name in ("self", "mat1", "batch1")]
         inner = max(widths, key=len)
         return bool(inner) and isinstance(inner[0], int) and inner[0] <= _SMALL_CONTRACTION
-    builtin = op.target.partition(".")[0] in ("aten", "operator", "math", "torch", TOTAL)
+    builtin = op.target.partition(".")[0] in (
+        "aten",
+        "operator",
+        "math",
+        "torch",
+        TOTAL,
+        EITHER,
+        GUARD,
+    )
     return builtin and not any(word in op.name for word in _COSTLY)
 
 

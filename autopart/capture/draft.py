@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from autopart.capture import outputs
-from autopart.schema.graph import Argument, Atom, Call, Op, Ref, Value
+from autopart.capture.decisions import Site
+from autopart.schema.graph import GUARD, Argument, Atom, Call, Op, Ref, Value
 from autopart.schema.interface import Input, Output, StateTensor
 from autopart.schema.sizes import Size
 
@@ -25,7 +26,13 @@ class Draft:
     inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
     state: dict[int, StateTensor] = dataclasses.field(default_factory=dict)
     coupled: list[str] = dataclasses.field(default_factory=list)
+    mixing: set[str] = dataclasses.field(default_factory=set)  # coupled by more than a branch
     row_axes: dict[int, int] = dataclasses.field(default_factory=dict)
+    sites: list[Site] = dataclasses.field(default_factory=list)  # of each decision on data
+    cases: tuple[str, ...] = ()
+    assumed: list[str] = dataclasses.field(
+        default_factory=list
+    )  # branches of which it has one side
 
     def add(self, value: Value) -> int:
         self.values.append(value)
@@ -46,6 +53,20 @@ class Draft:
             value = base
         return value
 
+    def paths_to(self, call: int) -> list[str]:
+        """Return the modules whose calls enclose one, and its own."""
+        parent = self.calls[call].parent
+        return [*([] if parent is None else self.paths_to(parent)), self.calls[call].path]
+
+    def pass_names_on(self, value: int, successor: int) -> None:
+        if successor != value:
+            name = self.values[successor].name or self.values[value].name
+            self.values[successor] = replace(self.values[successor], name=name)
+            for names in (
+                call.argument_names for call in self.calls if value in call.argument_names
+            ):
+                names.setdefault(successor, names[value])
+
     def results(self) -> list[int]:
         return self.output.values() + ([] if self.loss is None else [self.loss])
 
@@ -64,7 +85,7 @@ class Draft:
         needed, kept = set(self.results()), []
         for op in reversed(self.ops):
             updates_state = any(self.root(value) in self.state for value in op.writes)
-            if updates_state or needed.intersection(op.outputs):
+            if updates_state or op.target == GUARD or needed.intersection(op.outputs):
                 needed.update(op.inputs())
                 kept.append(op)
         self.ops = kept[::-1]
@@ -81,7 +102,8 @@ def map_atoms(op: Op, function: Callable[[Atom], Atom]) -> Op:
 
 def with_inputs(op: Op, rename: Callable[[int], int]) -> Op:
     op = map_atoms(op, lambda atom: Ref(rename(atom.value)) if isinstance(atom, Ref) else atom)
-    return replace(op, writes=tuple(map(rename, op.writes)))
+    when = tuple(replace(condition, value=rename(condition.value)) for condition in op.when)
+    return replace(op, writes=tuple(map(rename, op.writes)), when=when)
 
 
 def is_float(value: Value) -> bool:

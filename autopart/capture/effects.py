@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from autopart.common import internals
@@ -27,20 +26,10 @@ def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
                 "Remove it before partitioning."
             )
 
-    def refuse_function(cls: type, *args: Any, **kwargs: Any) -> None:
-        raise CaptureError(
-            f"{cls.__name__} is a torch.autograd.Function, and its own backward would be lost. "
-            "Write it with ordinary ops (`detach` can reroute a gradient). "
-            "If it comes from gradient checkpointing, turn that off."
-        )
-
     def refuse_hook(*args: Any, **kwargs: Any) -> None:
         raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
 
-    with (
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse_function)),
-        mock.patch.object(Tensor, "register_hook", refuse_hook),
-    ):
+    with mock.patch.object(Tensor, "register_hook", refuse_hook):
         yield
 
 
@@ -50,7 +39,7 @@ def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
     modules = list(model.named_modules())
     generators = _generators()
     buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]
-    attributes = [_attributes(module) for _, module in modules]
+    attributes = [own_attributes(module) for _, module in modules]
     marks = [{name: _mark(item) for name, item in own.items()} for own in attributes]
     contents = [
         (item, item.copy())
@@ -74,11 +63,13 @@ def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
                         f"{f'{path}.{name}'.lstrip('.')}, and that update "
                         "would be lost. Update it in place, as with `copy_`."
                     )
-            names = [n for n, item in _attributes(module).items() if before.get(n) != _mark(item)]
+            names = [
+                n for n, item in own_attributes(module).items() if before.get(n) != _mark(item)
+            ]
             changed += [(module, name, f"{path}.{name}".lstrip(".")) for name in names]
     finally:
         for (_, module), own in zip(modules, attributes, strict=True):
-            for name in _attributes(module).keys() - own.keys():
+            for name in own_attributes(module).keys() - own.keys():
                 del vars(module)[name]
             vars(module).update(own)
         for container, items in contents:
@@ -90,7 +81,7 @@ def _generators() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
+def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: item for name, item in vars(module).items() if name not in _BOOKKEEPING}
 
 

@@ -10,10 +10,22 @@ import functools
 
 from msgspec.structs import replace
 
+from autopart.capture.branches import inherit_conditions
 from autopart.capture.dependence import mark_local
 from autopart.capture.draft import Draft, with_inputs
 from autopart.capture.rows import Rows, has_rows, uses_row_count
-from autopart.schema.graph import TOTAL, Argument, Atom, Expression, Op, Ref, TorchName, Value
+from autopart.schema.graph import (
+    EITHER,
+    GUARD,
+    TOTAL,
+    Argument,
+    Atom,
+    Expression,
+    Op,
+    Ref,
+    TorchName,
+    Value,
+)
 from autopart.schema.sizes import BATCH, UNKNOWN
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's codes for `reduction`
@@ -35,9 +47,11 @@ class Parts(enum.Enum):
 def split_over_microbatches(draft: Draft) -> None:
     if BATCH in draft.sizes:
         _MeanSplitter(draft).run()
+        inherit_conditions(draft)
         mark_local(draft)
         _take_totals(draft)
         _Combiner(draft).run()
+        inherit_conditions(draft)
         draft.remove_dead_ops()
     mark_local(draft)
 
@@ -155,14 +169,26 @@ def _scalar(dtype: str, name: str = "") -> Value:
     return Value(name, dtype, ())
 
 
+def _shortcuts(draft: Draft) -> set[int]:
+    """Return each `mask.any()` that only tells kept code whether its own rows have such work."""
+    producer = {value: op for op in draft.ops for value in op.outputs}
+    found: set[int] = set()
+    for op in (op for op in draft.ops if op.whole and op.whole.has_shortcuts):
+        for flag in (value for value in op.inputs() if draft.values[value].shape is None):
+            if producer[flag].name == "item" and (source := producer[flag].inputs()[0]) in producer:
+                found |= {flag, source} if producer[source].name == "any" else set()
+    others = (op for op in draft.ops if not op.whole and found.isdisjoint(op.outputs))
+    return set() if any(found.intersection(op.inputs()) for op in others) else found
+
+
 def _take_totals(draft: Draft) -> None:
     """Take over the whole batch whatever is counted from the inputs and then used by the rows."""
-    rows = Rows(draft)
+    rows, shortcuts = Rows(draft), _shortcuts(draft)
     counted: set[int] = set()
     totals: dict[Atom, Ref] = {}
 
     def total(atom: Atom, call: int) -> Atom:
-        if isinstance(atom, Ref) and atom.value in counted:
+        if isinstance(atom, Ref) and atom.value in counted - shortcuts:
             result = replace(draft.values[atom.value], view_of=None)
         elif isinstance(atom, Expression) and has_rows(atom.text):
             result = Value("total_rows" if atom.text == BATCH else "total_size", "int", None)
@@ -213,14 +239,23 @@ class _Combiner:
 
     def run(self) -> None:
         draft = self._draft
+        exempt = self._feeding_only_totals(draft.ops) | _shortcuts(draft)
+        computed = self._feeding_results(draft.ops)
         ops, draft.ops = draft.ops, []
-        totals_only = self._feeding_only_totals(ops)
         for op in ops:
             mixes = self._rows.visit(op)
-            partial = [value for value in op.inputs() if value in self._parts]
+            # A branch that each microbatch decides for itself couples rows, whatever its sides do.
+            tests = {c.value for c in op.when} | {*op.inputs()[: op.target == GUARD]}
+            decides = any(value in self._parts for value in tests) and not op.arguments.get(
+                "is_check"
+            )
+            decides |= bool(op.whole and op.whole.decides)
+            partial = [
+                value for value in op.inputs() if value in self._parts and value not in tests
+            ]
             keeps_rows = any(value in self._rows.axes for value in op.outputs)
             parts = None
-            if op.target == TOTAL or totals_only.issuperset(op.outputs or [-1]):
+            if op.target in (TOTAL, GUARD) or exempt.issuperset(op.outputs or [-1]):
                 mixes = False
             elif any(draft.root(value) in draft.state for value in op.writes):
                 mixes = True  # each microbatch updates it, where the whole batch would once
@@ -235,8 +270,11 @@ class _Combiner:
                 # The best that can be done for a coupled term is what gradient accumulation does.
                 self._parts |= dict.fromkeys(op.outputs, parts or Parts.AVERAGED)
             # A statistic that is only returned needs no warning: `predict` then splits nothing.
-            if mixes and (keeps_rows or op.writes or self._matters(ops, op)):
-                draft.coupled.append(draft.calls[op.call].path)
+            mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
+            path = draft.calls[op.call].path
+            draft.coupled += [path] * (mixes or decides)
+            if mixes and (op.writes or computed.intersection(op.outputs)):
+                draft.mixing.add(path)
             draft.ops.append(op)
         draft.coupled = list(dict.fromkeys(draft.coupled))
 
@@ -254,6 +292,14 @@ class _Combiner:
             if op.target != TOTAL and (op.scope != "local" or used.intersection(op.outputs)):
                 used.update(op.inputs())
         return {value for op in ops if op.scope == "local" for value in op.outputs} - used
+
+    def _feeding_results(self, ops: list[Op]) -> set[int]:
+        """Return the values that the results are computed from, and not merely chosen by."""
+        used = set(self._draft.results())
+        for op in reversed(ops):
+            if used.intersection(op.outputs):
+                used.update(replace(op, when=()).inputs())
+        return used
 
     def _matters(self, ops: list[Op], source: Op) -> bool:
         reached = set(source.outputs)
@@ -280,7 +326,7 @@ class _Combiner:
             return op, first
         if name == "div" and is_partial == [True, False] and not op.arguments.get("rounding_mode"):
             return op, first
-        if name not in ("add", "sub", "rsub", "stack", "cat"):
+        if name not in ("add", "sub", "rsub", "stack", "cat", EITHER):
             return op, None
         if all(self._parts[value] == Parts.AVERAGED for value in partial):
             return op, Parts.AVERAGED  # a constant is its own average
@@ -288,6 +334,7 @@ class _Combiner:
             value: self._summed(Ref(value), op.call).value
             for value in op.inputs()
             if self._parts.get(value) != Parts.SUMMED
+            and all(value != condition.value for condition in op.when)
         }
         op = with_inputs(op, lambda value: renamed.get(value, value))
         constant = op.arguments.get("other")

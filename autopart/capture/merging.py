@@ -1,16 +1,16 @@
 """Several variants' drafts -> one Graph."""
 
 import difflib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from autopart.capture import outputs
 from autopart.capture.draft import Draft, with_inputs
 from autopart.schema import graph
-from autopart.schema.graph import SELECT, Argument, Call, Choice, Op, Ref, Value
+from autopart.schema.graph import EITHER, SELECT, Argument, Call, Choice, Expression, Op, Ref, Value
 from autopart.schema.interface import StateTensor, Variant
-from autopart.schema.sizes import UNKNOWN
+from autopart.schema.sizes import UNKNOWN, Size
 
 
 class Merger:
@@ -22,6 +22,7 @@ class Merger:
         self.state: dict[int, StateTensor] = {}
         self.calls: list[Call] = []
         self.variants: list[Variant] = []
+        self._shapes: dict[int, dict[int, tuple[Size, ...]]] = {}  # by value and variant
         self._sources: dict[Hashable, int] = {}
         self._call_numbers: dict[Hashable, int] = {}
         # Each position holds what the ops there have in common, and the op of each variant.
@@ -57,10 +58,14 @@ class Merger:
                     results = tuple(self._new(draft.values[v], merged) for v in op.outputs)
                 merged |= zip(op.outputs, results, strict=True)
                 op = with_inputs(op, merged.__getitem__)
-                shared[bit] = replace(op, outputs=results, call=calls[op.call])
+                when = tuple(replace(condition, variants=bit) for condition in op.when)
+                shared[bit] = replace(op, outputs=results, call=calls[op.call], when=when)
         self._positions = positions
 
         for value, target in merged.items():
+            if (shape := draft.values[value].shape) is not None and value not in draft.inputs:
+                self._shapes.setdefault(target, {})[bit] = shape
+                self.values[target] = _with_shapes(self.values[target], self._shapes[target])
             if draft.values[value].needs_grad:
                 described = self.values[target]
                 self.values[target] = replace(described, needs_grad=described.needs_grad | bit)
@@ -80,6 +85,7 @@ class Merger:
                 loss=None if draft.loss is None else merged[draft.loss],
                 coupled=tuple(draft.coupled),
                 row_axes={merged[value]: axis for value, axis in draft.row_axes.items()},
+                cases=draft.cases,
             )
         )
 
@@ -115,20 +121,37 @@ class Merger:
     def _key(self, draft: Draft, op: Op, call: int, merged: dict[int, int]) -> Hashable:
         def common(argument: Argument) -> Hashable:
             if isinstance(argument, tuple):
-                return tuple(common(a) if isinstance(a, Ref) else repr(a) for a in argument)
+                return tuple(
+                    common(a) if isinstance(a, Ref | Expression) else repr(a) for a in argument
+                )
+            if isinstance(argument, Expression):
+                return Expression
             if isinstance(argument, Ref):
                 return ("state", merged[argument.value]) if argument.value in draft.state else Ref
             return type(argument).__name__ if isinstance(argument, bool | float) else repr(argument)
 
         arguments = tuple((name, common(item)) for name, item in op.arguments.items())
-        results = tuple((draft.values[v].dtype, draft.values[v].shape) for v in op.outputs)
-        return call, op.target, op.scope, arguments, results
+        # Symbolic sizes are left out, since a variant that pads its inputs has others throughout.
+        results = tuple(
+            (
+                v.dtype,
+                v.shape and tuple(n if isinstance(n, int) else n == UNKNOWN or "" for n in v.shape),
+            )
+            for v in map(draft.values.__getitem__, op.outputs)
+        )
+        expected = op.arguments["expected"] if op.target == graph.GUARD else None
+        return call, op.target, op.scope, op.whole, expected, arguments, results
 
     def ops(self) -> tuple[Op, ...]:
         """Return the merged ops, with a select wherever variants read different values."""
         merged: list[Op] = []
         for _, shared in self._positions:
             merged.append(self._unite(shared, merged))
+        # A module knows a value that is picked from several by the name that it had for those.
+        for op in (op for op in merged if op.target in (SELECT, EITHER)):
+            for names in (call.argument_names for call in self.calls):
+                for option in sorted(names.keys() & op.inputs()):
+                    names.setdefault(op.outputs[0], names[option])
         return tuple(merged)
 
     def _unite(self, shared: dict[int, Op], merged: list[Op]) -> Op:
@@ -142,7 +165,9 @@ class Merger:
             atom = choice.options[0][1]
             if len(grouped) == 1:
                 return atom
-            return self._select(choice, first.call, merged) if isinstance(atom, Ref) else choice
+            if not isinstance(atom, Ref):
+                return choice
+            return self._widened(choice, merged) or self._select(choice, first.call, merged)
 
         arguments: dict[str, Argument] = {}
         for name, argument in first.arguments.items():
@@ -155,7 +180,31 @@ class Merger:
         written = zip(*writers.values(), strict=True)
         refs = [unite(dict(zip(writers, map(Ref, each), strict=True))) for each in written]
         writes = tuple(ref.value for ref in refs if isinstance(ref, Ref))
-        return replace(first, arguments=arguments, writes=writes, variants=sum(shared))
+        when = graph.united(condition for op in shared.values() for condition in op.when)
+        return replace(first, arguments=arguments, writes=writes, variants=sum(shared), when=when)
+
+    def _widened(self, choice: Choice, merged: list[Op]) -> Ref | None:
+        """Let the merge after a branch serve the variants that always run its first side too."""
+        options = {atom: variants for variants, atom in choice.options}
+        for at, op in enumerate(merged if len(options) == 2 else ()):
+            if op.target == EITHER and options.keys() == {
+                Ref(op.outputs[0]),
+                op.arguments["taken"],
+            }:
+                plain = options[op.arguments["taken"]]  # type: ignore[index]
+                if not any(condition.variants & plain for condition in op.when):
+                    result, taken = op.outputs[0], op.inputs()[0]
+                    merged[at] = replace(op, variants=op.variants | plain)
+                    shapes = self._shapes.get(taken, {}) | self._shapes.get(result, {})
+                    needs_grad = (
+                        self.values[result].needs_grad | self.values[taken].needs_grad & plain
+                    )
+                    self._shapes[result] = shapes
+                    self.values[result] = replace(
+                        _with_shapes(self.values[result], shapes), needs_grad=needs_grad
+                    )
+                    return Ref(result)
+        return None
 
     def _select(self, choice: Choice, call: int, merged: list[Op]) -> Ref:
         options = [atom.value for _, atom in choice.options if isinstance(atom, Ref)]
@@ -165,8 +214,7 @@ class Merger:
                 return Ref(op.outputs[0])
         makers = [merged[made[value]] for value in options if value in made]
         # It goes in the innermost call that holds the options and their reader.
-        homes = [merged[made[value]].call if value in made else 0 for value in options]
-        home = self._common_call([call, *homes])
+        home = self._common_call([call, *(op.call for op in makers)]) if makers else 0
         position = max((made[value] + 1 for value in options if value in made), default=0)
         while 0 < position < len(merged):
             between = self._common_call([merged[position - 1].call, merged[position].call])
@@ -174,7 +222,7 @@ class Merger:
                 break
             position += 1
         described = [self.values[value] for value in options]
-        alike = len({(value.dtype, value.shape) for value in described}) == 1
+        alike = len({(value.dtype, value.shape and len(value.shape)) for value in described}) == 1
         result = replace(
             described[0],
             name=next((value.name for value in reversed(described) if value.name), ""),
@@ -185,11 +233,22 @@ class Merger:
                 for (variants, _), value in zip(choice.options, described, strict=True)
             ),
         )
-        self.values[output := len(self.values)] = result
+        shapes = {
+            bit: self._shapes.get(value, {}).get(bit, self.values[value].shape or ())
+            for (variants, _), value in zip(choice.options, options, strict=True)
+            for bit in (1 << index for index in range(len(self.variants)))
+            if bit & variants and alike and result.shape is not None
+        }
+        self.values[output := len(self.values)] = _with_shapes(
+            replace(result, other_shapes=()), shapes
+        )
+        self._shapes[output] = shapes
         is_local = all(op.scope == "local" for op in makers) and not self.state.keys() & options
         variants = sum(variants for variants, _ in choice.options)
         scope = "local" if is_local else "placed"
-        merged.insert(position, Op(SELECT, {"option": choice}, (output,), home, variants, scope))  # type: ignore[arg-type]
+        when = graph.united(condition for op in makers for condition in op.conditions)
+        select = Op(SELECT, {"option": choice}, (output,), home, variants, scope, when=when)  # type: ignore[arg-type]
+        merged.insert(position, select)
         return Ref(output)
 
     def _common_call(self, calls: Sequence[int]) -> int:
@@ -199,3 +258,14 @@ class Merger:
             common.remove(deepest)
             common.add(self.calls[deepest].parent or 0)
         return common.pop()
+
+
+def _with_shapes(value: Value, shapes: Mapping[int, tuple[Size, ...]]) -> Value:
+    """`shapes` has one for each variant. The first of those becomes the usual one."""
+    if not shapes:
+        return value
+    grouped: dict[tuple[Size, ...], int] = {}
+    for bit, shape in sorted(shapes.items()):
+        grouped[shape] = grouped.get(shape, 0) | bit
+    usual, *others = grouped
+    return replace(value, shape=usual, other_shapes=tuple((grouped[s], s) for s in others))

@@ -63,6 +63,8 @@ def version_writes(draft: Draft) -> None:
             # The view that is written through is taken just before, so that no cut parts the two.
             fresh[root] = {root: current(root, original.call)}
         op = with_inputs(original, functools.partial(current, call=original.call))
+        for stale in original.inputs():
+            draft.pass_names_on(stale, current(stale, original.call))
         if targets:
             if len(op.writes) > 1 or not op.name.endswith("_"):
                 where = draft.calls[op.call].path or "The model"
@@ -93,7 +95,7 @@ def _without_buffer_results(draft: Draft, ops: list[Op]) -> list[Op]:
         for output in op.outputs:
             if (base := draft.values[output].view_of) in same:
                 draft.values[output] = replace(draft.values[output], view_of=same[base])
-        if op.writes and op.outputs and draft.root(op.outputs[0]) in draft.state:
+        if op.writes and op.outputs and not op.whole and draft.root(op.outputs[0]) in draft.state:
             same[op.outputs[0]] = op.writes[0]
             op = replace(op, outputs=())
         kept.append(op)

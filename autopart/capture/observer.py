@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autopart.common import internals
 from autopart.common.names import is_within
@@ -38,7 +39,15 @@ def is_model_code(filename: str) -> bool:
 
 
 class Observer:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        kept: Collection[str],
+        on_decision: Callable[[Any, FrameType], bool],
+        on_progress: Callable[[], None],
+    ) -> None:
+        """`on_decision` answers a question on data. `on_progress` follows each op and call."""
+        self._kept, self._on_decision, self._on_progress = kept, on_decision, on_progress
         self.calls: list[tuple[str, int | None]] = [("", None)]
         self.conditions: list[tuple[Any, bool]] = []
         self.stack = [0]
@@ -53,6 +62,10 @@ class Observer:
     def current_path(self) -> str:
         return self.calls[self.stack[-1]][0]
 
+    @property
+    def current_paths(self) -> list[str]:
+        return [self.calls[call][0] for call in self.stack]
+
     def note(self, node: fx.Node) -> Note:
         # Export rebuilds its graph, and carries over only the "custom" part of a node's metadata.
         custom = node.meta.get("custom") or {}
@@ -63,18 +76,27 @@ class Observer:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        decide = torch.SymBool.__bool__
+        decide, read = torch.SymBool.__bool__, Tensor.__bool__
 
         def decide_and_record(condition: torch.SymBool) -> bool:
-            outcome = decide(condition)
+            caller = self._model_frame(sys._getframe(1))
+            try:
+                outcome = decide(condition)
+            except GuardOnDataDependentSymNode:
+                if caller is None:
+                    raise
+                return self._on_decision(condition, caller)
             # Export takes every size to be 2 or more, so it keeps no guard for `if length == 1`.
-            caller = sys._getframe(1)
-            if caller.f_code.co_name == "__bool__" and caller.f_back:  # as in `if length - 1`
-                caller = caller.f_back
-            filename = caller.f_code.co_filename
-            if not self._watcher.inside_op and is_model_code(filename):
+            if caller:
                 self.conditions.append((internals.expression_of(condition), outcome))
             return outcome
+
+        def read_or_decide(tensor: Tensor) -> bool:
+            caller = self._model_frame(sys._getframe(1))
+            is_single = all(type(size) is int and size == 1 for size in tensor.shape)
+            if caller and is_single and internals.has_no_values(tensor):
+                return self._on_decision(tensor, caller)
+            return read(tensor)
 
         with contextlib.ExitStack() as stack:
             for module in self._paths.keys() - {self._model}:
@@ -85,11 +107,20 @@ class Observer:
                 stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(self._watcher.watching())
             stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide_and_record))
+            stack.enter_context(mock.patch.object(Tensor, "__bool__", read_or_decide))
             yield
 
+    def _model_frame(self, caller: FrameType) -> FrameType | None:
+        if caller.f_code.co_name == "__bool__" and caller.f_back:  # as in `if length - 1`
+            caller = caller.f_back
+        is_own = not self._watcher.inside_op and is_model_code(caller.f_code.co_filename)
+        return caller if is_own else None
+
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._on_progress()
         here = self.current_path
         below = [path for path in self._paths[module] if path != here and is_within(path, here)]
+        below = [p for p in below if not any(p.startswith(f"{kept}.") for kept in self._kept)]
         if not below:
             # A module reached by some other route than its parent: its ops count as the caller's.
             self.stack.append(self.stack[-1])
@@ -104,6 +135,7 @@ class Observer:
                 self.note(node).passed_as.setdefault(self.stack[-1], name)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._on_progress()
         self.stack.pop()
 
     def _on_op(self, node: fx.Node, operands: list[Tensor], viewed: list[int | None]) -> None:
@@ -112,6 +144,7 @@ class Observer:
         note.grad_enabled = torch.is_grad_enabled()
         note.autocast = torch.is_autocast_enabled("cpu")
         self._name_variables(operands)
+        self._on_progress()
 
     def _name_variables(self, tensors: list[Tensor]) -> None:
         frame: FrameType | None = sys._getframe(1)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor, fx
 from torch.export.graph_signature import InputKind
 
-from autopart.capture import outputs
+from autopart.capture import markers, outputs
 from autopart.capture.draft import Draft, is_float, with_inputs
 from autopart.capture.symbols import Symbols
 from autopart.capture.tracing import MODEL_PREFIX, Trace
@@ -48,9 +49,10 @@ class Reader:
         nodes = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         inputs = dict(zip(paths, nodes, strict=True))
         examples = {path: node.meta["val"] for path, node in inputs.items()}
-        self._symbols = Symbols(examples, batch_axes, earlier_sizes)
+        self._symbols = Symbols(examples, batch_axes, earlier_sizes, observer.conditions)
         draft.sizes = self._symbols.sizes
-        draft.guards = self._symbols.guards(observer.conditions)
+        draft.sites = [site for site, _ in self._trace.decisions]
+        draft.guards = self._symbols.guards()
 
         by_name: dict[str | None, Ref] = {}
         for tensor in self._state:
@@ -120,6 +122,8 @@ class Reader:
             return self._read_graph(body)
         if str(target).startswith(_CHECKS):
             return None
+        if str(target) == markers.DECISION:
+            return self._guard(node)
         if name == "lift_fresh_copy.default" and example.dim() == 0:
             return self._scalar(node)
         if isinstance(example, int | float):
@@ -130,6 +134,40 @@ class Reader:
                 return size if isinstance(size, int) else graph.Expression(size)
         return self._read_op(node)
 
+    def _guard(self, node: Any) -> Ref:
+        key, tensors, numbers = node.args
+        arguments = {
+            "condition": self._argument((*tensors, *numbers)[0]),
+            "expected": self._trace.decisions[key][1],
+        }
+        self._draft.ops.append(Op(graph.GUARD, arguments, (), self._trace.observer.note(node).call))
+        return Ref(-1)  # for its token, which is no result of the model's
+
+    def _as_whole(self, op: Op) -> Op:
+        """Turn a marker into a call, with the shape that each result is checked against."""
+        draft, marked = self._draft, op.arguments
+        assert isinstance(marked["key"], int)
+        whole, written = self._trace.wholes[marked["key"]]
+        arguments = {name: marked[name] for name in ("tensors", "numbers", "state")}
+        arguments["training"] = draft.training
+        for index, result in enumerate(op.outputs):
+            shape = draft.values[result].shape or ()
+            alike = [t for t in graph.atoms_of(marked["tensors"]) if draft.shape(t) == shape]
+            sizes = tuple(n if isinstance(n, int) else graph.Expression(n) for n in shape)
+            if alike or UNKNOWN not in shape:
+                arguments[f"shape{index}"] = alike[0] if alike else sizes
+        for name, kind, index in re.findall(
+            r"(\w+)=\{(tensors|numbers)\[(\d+)\]\}", whole.arguments
+        ):
+            given = list(graph.atoms_of(marked[kind]))[int(index)]
+            if isinstance(given, Ref) and not draft.values[given.value].name:
+                draft.values[given.value] = replace(draft.values[given.value], name=name)
+        state = zip(whole.state, graph.atoms_of(marked["state"]), strict=True)
+        writes = tuple(ref.value for name, ref in state if name in written and isinstance(ref, Ref))
+        return Op(
+            graph.WHOLE, arguments, op.outputs, op.call, writes=writes, random=True, whole=whole
+        )
+
     def _scalar(self, node: Any) -> Ref:
         """Write a literal such as `torch.tensor(0.5)` out, instead of storing it."""
         stored = self._draft.state[self._read[node.args[0]].value]
@@ -138,7 +176,8 @@ class Reader:
             "dtype": graph.TorchName(stored.dtype),
             "device": graph.RunningDevice(),
         }
-        call = self._trace.observer.note(node).call
+        # Export makes this node after the observer has gone, so it goes where its reader is.
+        call = self._trace.observer.note(next(iter(node.users), node)).call
         result = Value("", stored.dtype, ())
         return self._draft.emit(
             "aten.full.default", result, call, size=(), fill_value=number, **settings
@@ -168,7 +207,8 @@ class Reader:
             results.append(value := self._new_value(item, node))
             if isinstance(item, Tensor) and (index := next(viewed, None)) is not None:
                 draft.values[value] = replace(draft.values[value], view_of=operands[index])
-        draft.ops.append(replace(op, outputs=tuple(results), returns_list=returns_list))
+        op = replace(op, outputs=tuple(results), returns_list=returns_list)
+        draft.ops.append(self._as_whole(op) if op.target == markers.WHOLE else op)
         refs = [Ref(value) for value in results]
         if updated and not note.grad_enabled:
             return updated  # and not the detached alias, since it keeps its gradient

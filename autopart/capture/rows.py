@@ -62,6 +62,8 @@ class Rows:
                 mixes |= len(axes) > 1 or repeats is None
         if not any(output in self.axes for output in op.outputs):
             return False
+        if op.whole:
+            return mixes or op.whole.mixes_rows
         if op.name == "arange" and op.arguments.get("start", 0) == 0:
             self._row_numbers.update(op.outputs)
             return False

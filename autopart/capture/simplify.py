@@ -13,6 +13,8 @@ _FILLS = ("zeros", "ones", "empty", "full")
 def simplify(draft: Draft) -> None:
     written = {draft.root(value) for op in draft.ops for value in op.writes}
     same: dict[int, int] = {}
+    producer: dict[int, Op] = {}
+    ranges: dict[tuple[int, str], int] = {}
     # Whether a tensor is contiguous can differ between devices and modes, which `view` would mind.
     draft.ops = [_as_reshape(op) if _only_views(draft, op, written) else op for op in draft.ops]
     readers = [(value, op.name) for op in draft.ops for value in op.inputs()]
@@ -23,7 +25,12 @@ def simplify(draft: Draft) -> None:
         for output in op.outputs:
             if (base := draft.values[output].view_of) in same:
                 draft.values[output] = replace(draft.values[output], view_of=same[base])
-        operand = _unchanged_operand(draft, op)
+        op = _with_literals(op, producer)
+        producer |= dict.fromkeys(op.outputs, op)
+        operand = _unchanged_operand(draft, op, producer)
+        if op.name == "arange" and op.outputs[0] not in written and not op.when:
+            first = ranges.setdefault((op.call, repr(op.arguments)), op.outputs[0])
+            operand = None if first == op.outputs[0] else first
         if op.name == "contiguous" and op.outputs[0] not in needs_layout:
             operand = op.inputs()[0]
         is_view = operand is not None and draft.values[op.outputs[0]].view_of is not None
@@ -51,8 +58,24 @@ def _as_reshape(op: Op) -> Op:
     return replace(op, target="aten.reshape.default", arguments=arguments)
 
 
-def _unchanged_operand(draft: Draft, op: Op) -> int | None:
-    arguments, operand = op.arguments, op.arguments.get("self")
+def _with_literals(op: Op, producer: dict[int, Op]) -> Op:
+    """Turn `x.fill_(torch.full((), 0))` into `x.fill_(0)`."""
+    filler = op.arguments.get("value")
+    source = producer.get(filler.value) if isinstance(filler, Ref) else None
+    if op.target != "aten.fill_.Tensor" or not source or source.name != "full":
+        return op
+    arguments = op.arguments | {"value": source.arguments["fill_value"]}
+    return replace(op, target="aten.fill_.Scalar", arguments=arguments)
+
+
+def _unchanged_operand(draft: Draft, op: Op, producer: dict[int, Op]) -> int | None:
+    arguments, operand = op.arguments, op.arguments.get("input" if op.name == "dropout" else "self")
+    source = producer.get(operand.value) if isinstance(operand, Ref) else None
+    is_true = bool(
+        source and source.name == "ones" and draft.values[source.outputs[0]].dtype == "bool"
+    )
+    if op.name == "__and__" and is_true:
+        operand = arguments["other"]
     if not isinstance(operand, Ref) or len(op.outputs) != 1 or op.writes or op.returns_list:
         return None
     before, after = draft.values[operand.value], draft.values[op.outputs[0]]
@@ -68,6 +91,10 @@ def _unchanged_operand(draft: Draft, op: Op) -> int | None:
             unchanged = arguments["other"] == 0
         case "mul":
             unchanged = arguments["other"] == 1
+        case "dropout":
+            unchanged = arguments["p"] == 0
+        case "__and__":
+            unchanged = is_true and before.dtype == "bool"
         case "view" | "reshape" | "expand" | "squeeze":
             unchanged = after.has_known_shape
         case name:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -86,3 +87,31 @@ def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
             model.train(before[model])
         for module, was_training in before.items():
             module.training = was_training
+
+
+def following_the_mode(model: nn.Module) -> set[nn.Module]:
+    """Return the modules that train when the model does, and only then."""
+    following = set(model.modules())
+    for training in (True, False):
+        with in_mode(model, training):
+            following = {module for module in following if module.training == training}
+    return following
+
+
+@contextlib.contextmanager
+def ignoring_idle_conversions() -> Iterator[None]:
+    """Let `forward` call `module.to(...)`, as long as that changes no tensor's dtype."""
+
+    def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        dtypes = {getattr(item, "dtype", item) for item in (*args, *kwargs.values())}
+        asked = {dtype for dtype in dtypes if isinstance(dtype, torch.dtype)}
+        for tensor in (*module.parameters(), *module.buffers()):
+            if tensor.is_floating_point() and asked - {tensor.dtype}:
+                raise CaptureError(
+                    f"It converts a {type(module).__name__} from {tensor.dtype} to {asked.pop()} "
+                    "as it runs. Convert it before partitioning."
+                )
+        return module
+
+    with mock.patch.object(nn.Module, "to", to):
+        yield

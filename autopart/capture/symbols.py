@@ -1,5 +1,6 @@
 """Naming a trace's symbolic sizes, and collecting what it assumed about them."""
 
+import ast
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ class Symbols:
         inputs: Mapping[str, Tensor],
         batch_axes: Mapping[str, int],
         earlier_sizes: Mapping[str, int],
+        decisions: Iterable[tuple[Any, bool]],
     ) -> None:
         """`earlier_sizes` are those of other variants, whose names this one must not misuse."""
         self.sizes: dict[str, int] = {}  # as traced
@@ -26,6 +28,8 @@ class Symbols:
         self._equal: dict[Any, Any] = {}
         self._names: dict[Any, Any] = {}
         self._texts: dict[Any, Size] = {}
+        self._zeros: dict[Any, Any] = {}
+        self._decided = [test if outcome else sympy.Not(test) for test, outcome in decisions]
         axes = [
             (path, axis, size)
             for path, tensor in inputs.items()
@@ -34,6 +38,10 @@ class Symbols:
         ]
         if axes:
             self._guards, self._equal = internals.recorded_guards(axes[0][2])
+        # Where the model has found that it need not pad, sizes are written without the padding.
+        for test in (test for test in self._decided if isinstance(test, sympy.Eq | sympy.Le)):
+            if test.rhs == 0 and "Mod" in type(test.lhs).__name__:
+                self._zeros[self._unified(test.lhs)] = sympy.Integer(0)
         for path, axis in batch_axes.items():
             size = inputs[path].shape[axis]
             if not isinstance(size, torch.SymInt) or not internals.expression_of(size).is_Symbol:
@@ -68,9 +76,15 @@ class Symbols:
                         return other.name
         return ""
 
-    def _resolved(self, expression: Any) -> Any:
+    def _unified(self, expression: Any) -> Any:
         for _ in range(len(self._equal)):
             expression = sympy.sympify(expression.xreplace(self._equal))
+        return expression
+
+    def _resolved(self, expression: Any) -> Any:
+        expression = self._unified(expression)
+        if expression not in map(self._unified, self._decided):
+            expression = sympy.sympify(expression.xreplace(self._zeros))
         return sympy.sympify(expression.xreplace(self._names))
 
     def size(self, number: Any) -> Size:
@@ -87,19 +101,18 @@ class Symbols:
             elif not named.free_symbols <= set(self._names.values()):
                 self._texts[expression] = UNKNOWN
             else:
-                text = self._texts[expression] = internals.PythonPrinter().doprint(named)
+                text = self._texts[expression] = _printed(named)
                 try:
                     evaluate(text, self.sizes)
                 except ValueError as error:
                     raise CaptureError(f"Cannot express the size {text}: {error}.") from error
         return self._texts[expression]
 
-    def guards(self, decisions: Iterable[tuple[Any, bool]]) -> list[str]:
+    def guards(self) -> list[str]:
         """Return the conditions under which the trace holds."""
-        taken = [condition if outcome else sympy.Not(condition) for condition, outcome in decisions]
         # Ops ask whether a size is 1 only to choose strides. The model's own questions all count.
-        needed = [guard for guard in self._guards if not self._holds_above_one(guard)]
-        texts = (str(self._text(guard)) for guard in taken + needed)
+        needed = [g for g in self._guards if not self._holds_above_one(self._resolved(g))]
+        texts = (str(self._text(guard)) for guard in self._decided + needed)
         return [text for text in dict.fromkeys(texts) if text not in ("True", UNKNOWN)]
 
     def _holds_above_one(self, guard: Any) -> bool:
@@ -113,6 +126,25 @@ class Symbols:
             rising = all(guard.lhs.diff(s).is_nonnegative for s in guard.lhs.free_symbols)
             return rising and guard.rhs == (2 if isinstance(guard, sympy.Ge) else 1)
         return False
+
+
+class _Subtracting(ast.NodeTransformer):
+    """Turns `a + (-1) * b` into `a - b`."""
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        match self.generic_visit(node):
+            case ast.BinOp(
+                left,
+                ast.Add(),
+                ast.BinOp(ast.UnaryOp(ast.USub(), ast.Constant(1)), ast.Mult(), right),
+            ):
+                return ast.BinOp(left, ast.Sub(), right)
+        return node
+
+
+def _printed(expression: Any) -> str:
+    source = internals.PythonPrinter().doprint(expression)
+    return ast.unparse(_Subtracting().visit(ast.parse(source, mode="eval")))
 
 
 def _usual_name(path: str, axis: int, tensor: Tensor) -> str:

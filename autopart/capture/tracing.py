@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -12,16 +14,26 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from autopart.capture import effects, outputs
+from autopart.capture.decisions import Decisions, Outcomes, Site
+from autopart.capture.keeping import Keeper, Offer, Request, Retrace, StandIns
 from autopart.capture.observer import Observer, is_model_code
-from autopart.capture.state import in_mode, on_fake_tensors
+from autopart.capture.state import ignoring_idle_conversions, in_mode, on_fake_tensors
 from autopart.collector import without_collection
+from autopart.common import internals
 from autopart.common.batches import flatten, map_leaves
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, CaptureError, first_line
 from autopart.schema.interface import Output
+from autopart.schema.kept import Whole
 
 MODEL_PREFIX = "model."
+_ON_DATA = "it depends on the values in a tensor"
+
+
+class TraceError(CaptureError):
+    last_site: Site | None = None  # of the last decision on data before it
+    is_raised_by_model: bool = False  # with `raise` or `assert`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +44,20 @@ class Shapes:
     rows: int
     paths: tuple[str, ...]  # of the inputs that these axes were found for
     lengths_vary: bool = True
+    keeps_any_failure: bool = False  # and not only those that are about data
+    resized: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     def of(self, path: str, tensor: Tensor) -> list[int]:
-        axis = self.batch_axes.get(path)
-        return [self.rows if index == axis else size for index, size in enumerate(tensor.shape)]
+        axis, shape = self.batch_axes.get(path), self.resized.get(path, tensor.shape)
+        return [self.rows if index == axis else size for index, size in enumerate(shape)]
 
 
 @dataclasses.dataclass
 class Trace:
     program: ExportedProgram
     observer: Observer
+    decisions: list[tuple[Site, bool]]
+    wholes: list[tuple[Whole, frozenset[str]]]
     output: Output  # its values index the program's outputs
     loss: int | None
     changed: list[effects.Attribute]
@@ -50,74 +66,157 @@ class Trace:
 class _FlatCall(nn.Module):
     """The model as a function from tensors to tensors, which is all that export need know."""
 
-    def __init__(self, subject: Subject, named: Mapping[str, Any], paths: list[str]) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[list[Tensor]], list[Tensor]]) -> None:
         super().__init__()
-        self.model = subject.model
-        found: dict[str, Any] = {}
-
-        def forward(tensors: list[Tensor]) -> list[Tensor]:
-            given = dict(zip(paths, tensors, strict=True))
-            with effects.watching_python_state(subject.model) as found["changed"]:
-                output, loss = subject.call(map_leaves(given.get, dict(named)))
-            flat: list[Tensor] = []
-            found["output"] = outputs.describe(output, flat)
-            found["loss"] = None if loss is None else len(flat)
-            return flat if loss is None else [*flat, loss]
-
-        # Closures, because export restores a module's attributes after it has run.
-        self.run, self.found = forward, lambda: found
+        self.model, self.run = model, run
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         return self.run(tensors)
 
 
-def trace(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: bool) -> Trace:
-    traced = _export(subject, named, shapes, training)
-    if traced.changed:
+def trace(
+    subject: Subject,
+    named: Mapping[str, Any],
+    shapes: Shapes,
+    training: bool,
+    keeper: Keeper,
+    outcomes: Outcomes,
+) -> Trace:
+    def export() -> Trace:
+        while True:
+            try:
+                return _Export(subject, named, shapes, keeper, outcomes).run(training)
+            except Offer as offer:
+                keeper.accept(offer)
+            except Request as request:
+                keeper.probe(request)
+            except Retrace:
+                pass
+
+    with keeper.undone_on_error():
+        traced = export()
         try:
             with effects.unreadable(traced.changed):
-                _export(subject, named, shapes, training)
+                if traced.changed:
+                    export()
         except CaptureError as error:
             paths = ", ".join(path for _, _, path in traced.changed[:3])
             raise CaptureError(
-                f"The model reads and changes its attribute {paths} as it runs, and one "
-                "value would be "
-                "frozen into the stages. Keep it in a buffer and update that in place, or "
-                "set it before the call."
+                f"The model reads and changes its attribute {paths} as it runs, and one value "
+                "would be frozen into the stages. Keep it in a buffer and update that in place, "
+                "or set it before the call."
             ) from error
     return traced
 
 
-def _export(subject: Subject, named: Mapping[str, Any], shapes: Shapes, training: bool) -> Trace:
-    tensors, _ = flatten(named, subject.defaults)
-    examples = [torch.empty(shapes.of(path, t), dtype=t.dtype) for path, t in tensors.items()]
-    dynamic = [
-        {
-            axis: Dim.AUTO
-            for axis, size in enumerate(example.shape)
-            if axis == shapes.batch_axes.get(path) or (size > 1 and shapes.lengths_vary)
-        }
-        for path, example in zip(tensors, examples, strict=True)
-    ]
-    flat = _FlatCall(subject, named, list(tensors))
-    observer = Observer(subject.model)
-    try:
+class _Export:
+    def __init__(
+        self,
+        subject: Subject,
+        named: Mapping[str, Any],
+        shapes: Shapes,
+        keeper: Keeper,
+        outcomes: Outcomes,
+    ) -> None:
+        self._subject, self._named, self._shapes, self._keeper = subject, named, shapes, keeper
+        self._tensors, _ = flatten(named, subject.defaults)
+        self._observer = Observer(subject.model, list(keeper.kept), self._decide, self._watch_sizes)
+        self._decisions = Decisions(outcomes, most=len(keeper.modules) + 32)
+        self._stand_ins = StandIns(keeper)
+        self._lengths: dict[str, Any] = {}  # the sizes that are worth keeping a module whole for
+        self._found: dict[str, Any] = {}
+
+    def run(self, training: bool) -> Trace:
+        model, shapes, observer = self._subject.model, self._shapes, self._observer
+        examples = [torch.empty(shapes.of(p, t), dtype=t.dtype) for p, t in self._tensors.items()]
+        dynamic = [
+            {
+                axis: Dim.AUTO
+                for axis, size in enumerate(example.shape)
+                if axis == shapes.batch_axes.get(path) or (size > 1 and shapes.lengths_vary)
+            }
+            for path, example in zip(self._tensors, examples, strict=True)
+        ]
+        # A closure, because export copies a module's attributes and restores them afterwards.
+        flat = _FlatCall(model, lambda tensors: self._call(tensors))
+        try:
+            with (
+                quietly(),
+                without_collection(),
+                torch.enable_grad(),
+                in_mode(model, training),
+                effects.refusing_hidden_gradients(model),
+                _symbolic_len(model),
+                on_fake_tensors(model),
+                self._stand_ins.standing_in(lambda: observer.current_path),
+                observer.observing(),
+            ):
+                program = torch.export.export(
+                    flat, (examples,), dynamic_shapes=(dynamic,), strict=False
+                )
+        except Exception as error:
+            raise self._failure(error) from error
+        return Trace(program, observer, self._decisions.made, self._stand_ins.wholes, **self._found)
+
+    def _call(self, tensors: list[Tensor]) -> list[Tensor]:
+        given = dict(zip(self._tensors, tensors, strict=True))
+        for path, tensor in given.items():
+            is_features = tensor.is_floating_point()
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, torch.SymInt):
+                    is_rows = axis == self._shapes.batch_axes.get(path)
+                    self._stand_ins.inputs.append(size)
+                    self._stand_ins.rows += [size] * is_rows
+                    if is_rows or not is_features or (tensor.dim() == 3 and axis < 2):
+                        self._lengths[f"axis {axis} of {path}"] = size
         with (
-            quietly(),
-            without_collection(),
-            torch.enable_grad(),
-            in_mode(subject.model, training),
-            effects.refusing_hidden_gradients(subject.model),
-            _symbolic_len(subject.model),
-            on_fake_tensors(subject.model),
-            observer.observing(),
+            effects.watching_python_state(self._subject.model) as self._found["changed"],
+            ignoring_idle_conversions(),
         ):
-            program = torch.export.export(
-                flat, (examples,), dynamic_shapes=(dynamic,), strict=False
-            )
-    except Exception as error:
-        raise _explain(error, observer.current_path) from error
-    return Trace(program, observer, **flat.found())
+            output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
+        self._watch_sizes()
+        flat: list[Tensor] = []
+        self._found["output"] = outputs.describe(output, flat)
+        self._found["loss"] = None if loss is None else len(flat)
+        return [*flat, *([] if loss is None else [loss]), *self._decisions.tokens]
+
+    def _decide(self, condition: Any, frame: FrameType) -> bool:
+        site = Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        self._keeper.offer(self._observer.current_paths, f"{_ON_DATA} at {site}")
+        return self._decisions.decide(condition, site)
+
+    def _watch_sizes(self) -> None:
+        """Keep a module whole if it fixes a length, as a loop over tokens does."""
+        keeper = self._keeper
+        for axis in [a for a, n in self._lengths.items() if internals.expression_of(n).is_number]:
+            del self._lengths[axis]
+            paths = self._observer.current_paths
+            if axis in keeper.fixed_anyway:
+                continue
+            if not any(path in keeper.kept for path in paths):
+                keeper.offer(paths, f"a trace would fix {axis}", axis)
+            if axis in keeper.for_sizes.values():
+                keeper.give_up_on(axis)
+                raise Retrace
+
+    def _failure(self, error: Exception) -> TraceError:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+        frames = [f for f in frames if not f.filename.endswith("contextlib.py")]
+        paths, last = self._observer.current_paths, next(reversed(frames), None)
+        line = f" at {Path(last.filename).name}:{last.lineno}" if last else ""
+        is_on_data = _is_on_data(error) or isinstance(error, AutopartError)
+        if is_on_data or (self._shapes.keeps_any_failure and not isinstance(error, OverflowError)):
+            reason = _ON_DATA if _is_on_data(error) else "it cannot be traced"
+            self._keeper.offer(paths, reason + line)
+        place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
+        why_not = self._keeper.why_not(paths) if is_on_data else ""
+        failure = TraceError(
+            f"Cannot capture {paths[-1] or 'the model'}.{place}\n{_cause(error, bool(last))}{why_not}"
+        )
+        failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)
+        statement = last.line or "" if last else ""
+        failure.is_raised_by_model = statement.startswith(("raise", "assert")) and not is_on_data
+        return failure
 
 
 @contextlib.contextmanager
@@ -141,29 +240,26 @@ def _symbolic_len(model: nn.Module) -> Iterator[None]:
             del scope["len"]
 
 
-def _explain(error: Exception, module: str) -> CaptureError:
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-    frames = [f for f in frames if not f.filename.endswith("contextlib.py")]
-    place = f"\n  {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
+def _is_on_data(error: Exception) -> bool:
+    signs = ("DataDependent", "data-dependent", ".numpy()", "data pointer")
+    return any(sign in f"{type(error).__name__} {error}" for sign in signs)
+
+
+def _cause(error: Exception, is_in_model: bool) -> str:
     if isinstance(error, AutopartError):
-        cause = str(error)
-    elif "fake tensor in the exported program constant" in str(error):
-        cause = (
+        return str(error)
+    if "fake tensor in the exported program constant" in str(error):
+        return (
             "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
         )
-    elif "must be Tensor, not" in str(error) and not frames:
-        cause = (
-            f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch), with "
-            "the whole batch."
+    if "must be Tensor, not" in str(error) and not is_in_model:
+        return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch), with the whole batch."
+    if _is_on_data(error):
+        return (
+            "It needs the values in a tensor. Move those lines into a module of their own, which "
+            "is then kept whole, or write them with tensor ops such as torch.where."
         )
-    elif "DataDependent" in type(error).__name__ or "data-dependent" in str(error):
-        cause = (
-            "Its control flow depends on the values in a tensor. "
-            "Express the branch with torch.where, or decide it outside the model."
-        )
-    else:
-        cause = (
-            f"{type(error).__name__}: {first_line(error)}\n"
-            "Check that the model runs on the example batch. --debug shows the full trace."
-        )
-    return CaptureError(f"Cannot capture {module or 'the model'}.{place}\n{cause}")
+    return (
+        f"{type(error).__name__}: {first_line(error)}\n"
+        "Check that the model runs on the example batch. --debug shows the full trace."
+    )

@@ -15,7 +15,7 @@ from torch import Tensor
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide
 from autopart.codegen.pipeline_file import pipeline_source, result_names
-from autopart.codegen.stage_file import Unit, stage_docstring
+from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
 from autopart.errors import AutopartWarning, FileError
 from autopart.schema import files, manifest
 from autopart.schema.graph import Graph
@@ -97,11 +97,13 @@ def write_bundle(
         for index, stage in enumerate(stages)
     }
     sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
-    if totals.results:
+    if counting.ops:
         sources[manifest.TOTALS_FILE] = totals.source(_TOTALS_DOCSTRING)
-    for library in sorted({library for stage in stages for library in stage.libraries}):
-        message = f"The stage files are not standalone: they import {library} for a custom op."
-        warnings.warn(message, AutopartWarning, stacklevel=2)
+    notes = kept_notes(graph.wholes, graph)
+    if outside := sorted({name for stage in stages for name in stage.outside}):
+        notes.append(f"The stage files are not standalone: they import {', '.join(outside)}.")
+    if notes:
+        warnings.warn(" ".join(notes), AutopartWarning, stacklevel=2)
 
     check_destination(folder, force)
     folder = folder.resolve()
@@ -131,6 +133,12 @@ def write_bundle(
             totals=totals.ports({}),
             stages=tuple(stage.ports(readers) for stage in stages),
             files={name: _fingerprint(draft / name) for name in sources},
+            imports={
+                each.module: (_relative(each.file, folder), each.file)
+                for stage in stages
+                for each in stage.imports
+                if each.file
+            },
         )
         files.write(described, draft / manifest.MANIFEST_FILE)
         files.write(plan, draft / manifest.PLAN_FILE)
@@ -157,15 +165,9 @@ def _swap(draft: Path, folder: Path) -> None:
 def _format(folder: Path) -> None:
     from ruff.__main__ import find_ruff_bin
 
-    command = [
-        find_ruff_bin(),
-        "format",
-        "--isolated",
-        "--no-cache",
-        "--quiet",
-        *folder.glob("*.py"),
-    ]
-    subprocess.run(command, check=True, timeout=120)
+    settings = ["--isolated", "--no-cache", "--quiet", *folder.glob("*.py")]
+    for task in (["check", "--select", "I", "--fix-only"], ["format"]):
+        subprocess.run([find_ruff_bin(), *task, *settings], cwd=folder, check=True, timeout=120)
 
 
 def _fingerprint(path: Path) -> str:

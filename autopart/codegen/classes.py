@@ -1,16 +1,25 @@
 """A stage's tree of modules -> class definitions, one for all modules that are alike."""
 
 import dataclasses
+import itertools
+from typing import NamedTuple
 
 from torch import nn
 
-from autopart.codegen.code import attribute, indented, quoted
+from autopart.codegen.code import attribute
 from autopart.codegen.conditions import Flags
+from autopart.codegen.expressions import Function
 from autopart.codegen.frames import Frame
-from autopart.codegen.functions import Function, FunctionWriter
-from autopart.common.names import identifier, is_identifier, unique
+from autopart.codegen.functions import FunctionWriter
+from autopart.codegen.statements import as_range
+from autopart.common.names import identifier, is_within, quoted, unique
+from autopart.common.source import child_line, indented, tensor_line
 from autopart.schema.graph import Graph
-from autopart.schema.interface import StateTensor
+from autopart.schema.kept import INDEX, is_number
+
+_LISTS = ("ModuleList", "ModuleDict", "Sequential")
+_HERE = "\0"  # in a line of setup, the module that it is about
+_LONGEST_DICT = 60
 
 
 @dataclasses.dataclass
@@ -22,24 +31,30 @@ class _Node:
     frames: list[Frame] = dataclasses.field(default_factory=list)
 
 
+class _Built(NamedTuple):
+    expression: str
+    setup: tuple[str, ...] = ()  # lines that then fill it
+
+
 class ClassWriter:
     def __init__(self, graph: Graph, flags: Flags, root: Frame, name: str) -> None:
         self._graph, self._flags = graph, flags
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
         self._classes: dict[tuple[str, str], str] = {}  # (original name, body) -> name
-        self._taken = {name}
-        self._ops_in_call = [0] * len(graph.calls)
-        for op in graph.ops:
-            for call in graph.call_chain(op.call) if op.scope == "placed" else ():
-                self._ops_in_call[call] += 1
+        self._taken = {name, *flags.reserved}
+        self._kept = {w.module: w.code for w in graph.wholes if w.module is not None}
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
+        self.kept_code = [op.whole.code for op in root.ops if op.whole]
 
         for frame in (root, *root.descendants()):
             self._node(frame.path).frames.append(frame)
+        for path in (op.whole.module for op in root.ops if op.whole and op.whole.module):
+            self._node(path)
         self.forward = self._method(root)[1]
         body = self._class_body(self._root)
         self.definitions = [
+            *dict.fromkeys(text for code in self.kept_code for _, text in code.definitions),
             *(f"class {given}(nn.Module):\n{text}" for (_, text), given in self._classes.items()),
             f"class {name}(nn.Module):\n{body}",
         ]
@@ -77,12 +92,9 @@ class ClassWriter:
 
     def _is_container(self, node: _Node, key: str) -> bool:
         module = self._graph.modules.get(node.path)
-        is_list = module is not None and module.class_name in (
-            "ModuleList",
-            "ModuleDict",
-            "Sequential",
-        )
-        return is_list and not node.frames and not hasattr(nn.ModuleDict, key)
+        is_list = module is not None and (module.class_name in _LISTS or is_number(key))
+        is_kept = any(is_within(node.path, path) for path in self._kept)
+        return is_list and not node.frames and not is_kept and not hasattr(nn.ModuleDict, key)
 
     def _method(self, frame: Frame) -> tuple[str, Function]:
         function = FunctionWriter(self._graph, self._flags, self, frame).write()
@@ -90,76 +102,90 @@ class ClassWriter:
         source = "\n".join([f"{function.signature}:", *indented(function.lines)])
         return methods.setdefault(source, unique("forward", methods.values())), function
 
-    def _constructor(self, node: _Node) -> str:
-        state, module = self._graph.interface.state, self._graph.modules[node.path]
-        if any(frame.is_layer for frame in node.frames):
-            for value, tensor in state.items():
-                self.state |= {n: value for n in tensor.names if n.rpartition(".")[0] == node.path}
-            return module.layer
-        if (
-            node.children
-            and not node.tensors
-            and all(self._is_container(node, k) for k in node.children)
-        ):
-            members = {key: self._constructor(child) for key, child in node.children.items()}
-            keys, first = list(members), next(iter(members))
-            counts_up = first.isdigit() and keys == [str(int(first) + n) for n in range(len(keys))]
-            if counts_up and len(members) > 1 and len(set(members.values())) == 1:
-                indices = f"range({first}, {int(keys[-1]) + 1})".replace("(0, ", "(")
-                return f"nn.ModuleDict({{str(index): {members[first]} for index in {indices}}})"
-            return (
-                f"nn.ModuleDict({{{', '.join(f'{quoted(k)}: {v}' for k, v in members.items())}}})"
-            )
+    def _build(self, node: _Node) -> _Built:
+        module, kept = self._graph.modules[node.path], self._kept.get(node.path)
+        if kept or any(frame.is_layer for frame in node.frames):
+            for value, tensor in self._graph.interface.state.items():
+                self.state |= {name: value for name in tensor.names if is_within(name, node.path)}
+            self.kept_code += [kept] if kept else []
+            return _Built(kept.expression if kept else module.layer)
+        if not node.frames:
+            return self._holder(node)
 
         key = (module.class_name, self._class_body(node))
         if key not in self._classes:
-            placed = sum(op.scope == "placed" for frame in node.frames for op in frame.ops)
-            is_part = placed < sum(
-                self._ops_in_call[call] for call in {f.call for f in node.frames}
-            )
-            stem = identifier(
-                module.class_name[:1].upper() + module.class_name[1:] + "Part" * is_part
-            )
-            self._classes[key] = unique(stem, self._taken)
+            is_part = any(frame.is_part for frame in node.frames)
+            name = module.class_name[:1].upper() + module.class_name[1:] + "Part" * is_part
+            self._classes[key] = unique(identifier(name), self._taken)
             self._taken.add(self._classes[key])
-        return f"{self._classes[key]}()"
+        is_numbered = key[1].startswith("    def __init__(self, index")
+        return _Built(f"{self._classes[key]}({INDEX * is_numbered})")
 
-    def _class_body(self, node: _Node) -> str:
-        setup = []
+    def _holder(self, node: _Node) -> _Built:
+        """Build a module that is never called, and only gives its contents their names."""
+        listed = {k: child for k, child in node.children.items() if self._is_container(node, k)}
+        others = _Node(
+            node.path, {k: c for k, c in node.children.items() if k not in listed}, node.tensors
+        )
+        members = {key: self._build(child) for key, child in listed.items()}
+        setup = self._setup(others, _HERE)
+        if not members:
+            return _Built("nn.Module()", tuple(setup))
+        indices, first = as_range(list(members)), next(iter(members.values()))
+        if indices and len(members) > 1 and set(members.values()) == {_Built(first.expression)}:
+            each = first.expression.replace(INDEX, "index")
+            return _Built(
+                f"nn.ModuleDict({{str(index): {each} for index in {indices}}})", tuple(setup)
+            )
+        items = ", ".join(
+            f"{quoted(k)}: {_bound(built.expression, k)}" for k, built in members.items()
+        )
+        if len(items) <= _LONGEST_DICT and not any(built.setup for built in members.values()):
+            return _Built(f"nn.ModuleDict({{{items}}})", tuple(setup))
+        for built, group in itertools.groupby(members, key=members.__getitem__):
+            keys = list(group)
+            if len(keys) > 2 and not built.setup and (indices := as_range(keys)):
+                each = built.expression.replace(INDEX, "index")
+                setup += [f"for index in {indices}:", f"    {_HERE}[str(index)] = {each}"]
+                continue
+            for key in keys:
+                member = f"{_HERE}[{quoted(key)}]"
+                lines = [
+                    f"{member} = {built.expression}",
+                    *(t.replace(_HERE, member) for t in built.setup),
+                ]
+                setup += [_bound(line, key) for line in lines]
+        return _Built("nn.ModuleDict()", tuple(setup))
+
+    def _setup(self, node: _Node, owner: str) -> list[str]:
+        lines = []
         for key, value in node.tensors.items():
             self.state[_join(node.path, key)] = value
-            setup.append(_register(key, self._graph.interface.state[value]))
+            lines.append(tensor_line(key, self._graph.interface.state[value], owner))
         for key, child in node.children.items():
-            built = self._constructor(child)
-            setup.append(
-                f"self.{key} = {built}"
-                if is_identifier(key)
-                else f"self.add_module({quoted(key)}, {built})"
-            )
+            built = self._build(child)
+            own = [child_line(key, built.expression, owner)]
+            own += [line.replace(_HERE, attribute(owner, key)) for line in built.setup]
+            lines += [_bound(line, key) for line in own]
+        return lines
+
+    def _class_body(self, node: _Node) -> str:
+        setup = self._setup(node, "self")
         methods = [f"def {name}{source}" for source, name in node.methods.items()]
         if setup:
-            methods.insert(
-                0,
-                "\n".join(
-                    ["def __init__(self) -> None:", *indented(["super().__init__()", *setup])]
-                ),
-            )
-        return "\n".join(indented("\n\n".join(methods).split("\n")))
+            index = ", index: int" * any(INDEX in line for line in setup)
+            lines = [
+                f"def __init__(self{index}) -> None:",
+                *indented(["super().__init__()", *setup]),
+            ]
+            methods.insert(0, "\n".join(lines).replace(INDEX, "index"))
+        return "\n".join(indented(["\n\n".join(methods)]))
 
 
 def _join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
 
-def _register(key: str, tensor: StateTensor) -> str:
-    dtype = f", dtype=torch.{tensor.dtype}" * (tensor.dtype != "float32")
-    empty = f"torch.empty({', '.join(map(str, tensor.shape)) or '()'}{dtype})"
-    if tensor.kind != "parameter":
-        unsaved = ", persistent=False" * (not tensor.in_checkpoint)
-        return f"self.register_buffer({quoted(key)}, {empty}{unsaved})"
-    parameter = f"nn.Parameter({empty}{', requires_grad=False' * (not tensor.trainable)})"
-    return (
-        f"self.{key} = {parameter}"
-        if is_identifier(key)
-        else f"self.register_parameter({quoted(key)}, {parameter})"
-    )
+def _bound(source: str, key: str) -> str:
+    """Fill in a block's index, at the innermost list that it is in."""
+    return source.replace(INDEX, key) if is_number(key) else source

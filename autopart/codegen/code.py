@@ -3,15 +3,16 @@
 import ast
 import dataclasses
 import enum
-import json
 
-from autopart.common.names import is_identifier
+from autopart.common.names import is_identifier, quoted
 
 
 class Binding(enum.IntEnum):
     """How tightly an expression holds together."""
 
     CONDITIONAL = enum.auto()
+    OR_ELSE = enum.auto()
+    NOT = enum.auto()
     COMPARISON = enum.auto()
     OR = enum.auto()
     XOR = enum.auto()
@@ -56,6 +57,13 @@ def binary(left: Code, symbol: str, right: Code) -> Code:
     )
 
 
+def negated(test: Code) -> Code:
+    """Return the opposite of a test. A comparison is not turned round, which NaN would mind."""
+    if test.binding == Binding.NOT:
+        return Code(test.text.removeprefix("not "), Binding.COMPARISON)
+    return Code(f"not {test.operand(Binding.COMPARISON)}", Binding.NOT)
+
+
 def parsed(text: str) -> Code:
     node = ast.parse(text, mode="eval").body
     if isinstance(node, ast.BinOp):
@@ -68,11 +76,6 @@ def parsed(text: str) -> Code:
     return Code(ast.unparse(node), binding)
 
 
-def quoted(text: str) -> str:
-    """Return a string literal, whatever the text holds."""
-    return json.dumps(text) if text.isascii() else ascii(text)
-
-
 def attribute(owner: str, name: str) -> str:
     return f"{owner}.{name}" if is_identifier(name) else f"getattr({owner}, {quoted(name)})"
 
@@ -80,7 +83,3 @@ def attribute(owner: str, name: str) -> str:
 def prose(text: str) -> str:
     """Make a model's own text harmless inside a docstring."""
     return "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "_" for c in text)
-
-
-def indented(lines: list[str]) -> list[str]:
-    return [f"    {line}" if line else line for line in lines]

@@ -26,11 +26,24 @@ class Flags:
             if not all(given):
                 flag = unique(f"has_{name}", taken)
                 self.sets[flag], self.inputs[flag] = self.given[value], value
-        # Calls that differ only in an argument that is no tensor each get a flag of their own.
+        # Other variants of the same inputs are told apart by flags that the caller passes.
+        self.size_tests: dict[str, str] = {}  # for those of them that follow from the sizes
+        for case in dict.fromkeys(case for variant in variants for case in variant.cases):
+            line = case.rpartition(":")[2]
+            flag = unique(
+                f"branch_at_{line}" if line.isdigit() else "other_sizes", {*taken, *self.sets}
+            )
+            self.sets[flag] = sum((case in v.cases) << i for i, v in enumerate(variants))
+            self.size_tests |= {} if line.isdigit() else {flag: case}
         for index, variant in enumerate(variants):
             if any(self._facts(earlier) == self._facts(index) for earlier in range(index)):
                 alike = sum((v.constants == variant.constants) << i for i, v in enumerate(variants))
                 self.sets[unique("other_call", {*taken, *self.sets})] = alike
+
+        self.presence = self.given | {v: op.variants for op in graph.ops for v in op.outputs}
+        self.reserved = {*graph.interface.sizes, *self.sets, "device", "block", "index"}
+        for code in (whole.code for whole in graph.wholes):
+            self.reserved |= {"outputs", *dict(code.definitions), *(i.alias for i in code.imports)}
 
     def _facts(self, variant: int) -> list[int]:
         return [members >> variant & 1 for members in self.sets.values()]

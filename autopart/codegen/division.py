@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable
 
 from autopart.errors import AutopartError
-from autopart.schema.graph import TOTAL, Graph, Op
+from autopart.schema.graph import GUARD, TOTAL, Graph, Op
 from autopart.schema.plan import Plan
 
 
@@ -16,6 +16,7 @@ class Share:
 
     ops: list[Op]
     results: list[int]
+    recomputed: tuple[str, ...] = ()
 
 
 def divide(graph: Graph, plan: Plan) -> tuple[Share, list[Share]]:
@@ -57,9 +58,12 @@ def divide(graph: Graph, plan: Plan) -> tuple[Share, list[Share]]:
         for stage, own in enumerate(ops)
     ]
     stages[-1].results += leftover
+    for share, stage in zip(stages, plan.stages, strict=True):
+        share.recomputed = stage.recomputed_blocks
 
     totals = [index for index, op in enumerate(graph.ops) if op.target == TOTAL]
-    counting = Share(with_local_ops(totals), [graph.ops[index].outputs[0] for index in totals])
+    guards = [i for i, op in enumerate(graph.ops) if op.target == GUARD and op.scope == "local"]
+    counting = Share(with_local_ops(totals + guards), [graph.ops[i].outputs[0] for i in totals])
     return counting, stages
 
 

@@ -1,53 +1,23 @@
 """A Frame -> the source of one method."""
 
-import collections
-import dataclasses
 import itertools
 import re
-from collections.abc import Sequence
-from typing import Protocol
 
-from autopart.codegen.code import Binding, Code, indented, parsed, quoted
-from autopart.codegen.conditions import TRAINING, Flags
-from autopart.codegen.frames import Frame, ops_of, own_name
-from autopart.codegen.spelling import spell
-from autopart.common.names import identifier, unique
+from autopart.codegen import statements as arranging
+from autopart.codegen.code import Binding, Code, negated
+from autopart.codegen.conditions import Flags
+from autopart.codegen.expressions import DEVICE, Expressions, Function, Modules, Need
+from autopart.codegen.frames import Frame, Item, ops_of, own_name
+from autopart.codegen.inlining import choose_inlined
+from autopart.codegen.spelling import as_assignment
+from autopart.codegen.statements import Statement
+from autopart.common.names import identifier, quoted, unique
+from autopart.common.source import indented
 from autopart.schema import graph as ir
-from autopart.schema.graph import SELECT, Graph, Op
-from autopart.schema.interface import VariantSet
-from autopart.schema.sizes import names_in
+from autopart.schema.graph import EITHER, GUARD, SELECT, Graph, Op
+from autopart.schema.kept import Whole, is_number
 
-DEVICE = "device"
-_MOST_OPS_IN_A_LINE = 4
-_CHEAP_TO_READ = ("slice", "select", "unsqueeze")
-
-# A value, or by name a size, a flag or the device.
-Need = int | str
-
-
-@dataclasses.dataclass
-class Function:
-    parameters: dict[str, Need]
-    lines: list[str]  # without the `def` line
-    signature: str  # from the opening parenthesis on
-    result_names: list[str]
-
-
-class Modules(Protocol):
-    """What a method needs to know of the tree of modules around it."""
-
-    def reach(self, start: str, path: str) -> str: ...
-    def tensor(self, start: str, name: str, value: int) -> str: ...
-    def callee(self, frame: Frame) -> tuple[str, Function | None]: ...
-    def siblings(self, path: str) -> list[str]: ...
-
-
-@dataclasses.dataclass
-class _Statement:
-    variants: VariantSet
-    text: str
-    assigns: dict[int, str]
-    member: str = ""  # the path of the module that it calls, if that is all it does
+_RESIDUAL = "residual"
 
 
 class FunctionWriter:
@@ -55,13 +25,11 @@ class FunctionWriter:
         self._graph, self._flags, self._modules, self._frame = graph, flags, modules, frame
         self._is_stage = frame.call == 0
         self._variants = flags.everything if self._is_stage else frame.variants
-        self._presence = flags.given | {v: op.variants for op in graph.ops for v in op.outputs}
         self._arguments = [v for v in frame.reads if own_name(graph, v, frame.path) is None]
-        self._reserved = {*graph.interface.sizes, *flags.sets, DEVICE, "block", "index"}
-        self._variables: dict[int, str] = {}
-        self._inlined: dict[int, Op | Frame] = {}
-        self._argument_names: dict[int, str] = {}
-        self._needs: dict[str, None] = {}
+        self._write = Expressions(graph, flags, modules, frame.path)
+        self._variables = self._write.variables
+        self._updates = self._conditional_updates()
+        self._keys: dict[str, list[str]] = {}  # of each list of modules, by its source
 
     def write(self) -> Function:
         graph, frame = self._graph, self._frame
@@ -75,90 +43,185 @@ class FunctionWriter:
         for value in self._arguments:
             self._declare(value, passed_as.get(value, ""), set(self._variables.values()))
         parameters: dict[str, Need] = {self._variables[value]: value for value in self._arguments}
-        self._argument_names = dict(self._variables)
+        self._write.arguments = dict(self._variables)
 
-        body = self._copies_of_written_arguments() + self._body()
+        body = self._copies_of_written_arguments() + self._lines(self._statements())
         prologue, passed_down = self._prologue()
         parameters |= {name: name for name in passed_down}
-        annotated = [
-            "self",
-            *(f"{name}: {self._annotation(need)}" for name, need in parameters.items()),
-        ]
+        annotated = [f"{name}: {self._annotation(need)}" for name, need in parameters.items()]
         results = [self._annotation(value) for value in frame.results]
         returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None"
-        names = [
-            self._variables.get(value) or identifier(graph.values[value].name)
-            for value in frame.results
-        ]
-        return Function(
-            parameters,
-            prologue + body or ["return"],
-            f"({', '.join(annotated)}) -> {returns}",
-            names,
-        )
+        names = [self._variables.get(v) or identifier(graph.values[v].name) for v in frame.results]
+        signature = f"({', '.join(['self', *annotated])}) -> {returns}"
+        return Function(parameters, prologue + body or ["return"], signature, names)
 
-    # Statements
+    def _conditional_updates(self) -> dict[int, int]:
+        """Find each `if test: x = f(x)`. Return the old value by the new, and by their merge."""
+        items, found = self._frame.items, {}
+        for at, (before, merge) in enumerate(itertools.pairwise(items), start=1):
+            if not isinstance(merge, Op) or merge.target not in (EITHER, SELECT):
+                continue
+            options = self._write.operands(merge)
+            new = next((value for value in options if value in before.outputs), None)
+            if len(options) != 2 or new is None or any(op.writes for op in ops_of(before)):
+                continue
+            old = options[1 - options.index(new)]
+            if merge.target == EITHER:
+                is_exact = before.conditions == merge.when and new == options[0]
+            else:
+                is_exact = merge.inputs(before.variants) == [new] and not before.conditions
+                is_exact &= new not in merge.inputs(~before.variants)
+            later = [value for item in items[at + 1 :] for value in self._write.operands(item)]
+            later += [*self._frame.results, *self._flags.inputs.values()]
+            has_variable = own_name(self._graph, old, self._frame.path) is None
+            if is_exact and has_variable and old not in later and new not in later:
+                found |= {new: old, merge.outputs[0]: old}
+        return found
 
-    def _body(self) -> list[str]:
-        frame = self._frame
-        self._choose_inlining()
-        items = [item for item in frame.items if not self._inlined.keys() & _outputs(item)]
-        last_use = {value: at for at, item in enumerate(items) for value in self._leaves(item)}
-        for value in frame.results:
-            leaves = self._leaves(self._inlined[value]) if value in self._inlined else [value]
-            last_use |= dict.fromkeys(leaves, len(items))
+    def _is_silent(self, item: Item) -> bool:
+        is_merge = isinstance(item, Op) and item.target in (EITHER, SELECT)
+        return is_merge and item.outputs[0] in self._updates
+
+    def _reads(self, item: Item) -> list[int]:
+        when = item.when if isinstance(item, Op) and not self._is_silent(item) else item.conditions
+        return [*self._write.operands(item), *(condition.value for condition in when)]
+
+    def _leaves(self, values: list[int]) -> list[int]:
+        """Return the variables behind some values."""
+        inlined = self._write.inlined
+        nested = (self._leaves(self._reads(inlined[v])) if v in inlined else [v] for v in values)
+        return list(itertools.chain.from_iterable(nested))
+
+    def _statements(self) -> list[Statement]:
+        frame, write = self._frame, self._write
+        updated = {*self._updates, *self._updates.values()}
+        write.inlined = choose_inlined(self._graph, frame, self._variants, self._reads, updated)
+        items = [item for item in frame.items if not write.inlined.keys() & item.outputs]
+        last_use = {v: at for at, item in enumerate(items) for v in self._leaves(self._reads(item))}
         # A flag is read off its input, so that variable must never be reused.
-        last_use |= dict.fromkeys(self._flags.inputs.values(), len(items))
+        kept = [*self._leaves(frame.results), *self._flags.inputs.values()]
+        last_use |= dict.fromkeys(kept, len(items))
 
-        statements: list[_Statement] = []
+        statements = []
         for at, item in enumerate(items):
-            text = str(self._expression(item))
-            live = {name for value, name in self._variables.items() if last_use.get(value, -1) > at}
-            assigns = self._assign(item, live, last_use)
-            if (
-                isinstance(item, Op)
-                and item.target == ir.TOTAL
-                and statements
-                and not item.variants & ~statements[-1].variants
-            ):
-                statements[-1].assigns |= assigns
-            is_update = isinstance(item, Op) and item.writes and item.name.endswith("_")
-            if assigns and not is_update:
-                targets = [assigns.get(value, "_") for value in _outputs(item)]
-                unpacks = isinstance(item, Op) and item.returns_list and len(targets) == 1
-                text = f"{', '.join(targets)}{',' * unpacks} = {text}"
-            if text.partition(" = ")[0] == text.partition(" = ")[2]:
+            if self._is_silent(item):
+                self._variables[item.outputs[0]] = self._variables[self._updates[item.outputs[0]]]
                 continue
-            member = item.path if isinstance(item, Frame) else ""
-            statements.append(_Statement(item.variants, text, assigns, member))
+            # Kept code's results are checked against its operands, which must outlast the call.
+            until = at - (isinstance(item, Op) and bool(item.whole))
+            live = {name for v, name in self._variables.items() if last_use.get(v, -1) > until}
+            residual = self._residual_of(item, live)
+            if residual is not None:
+                live ^= {name := self._variables[residual], _RESIDUAL}
+                statements.append(Statement(self._variants, f"{_RESIDUAL} = {name}"))
+            statement = self._statement(item, live, last_use)
+            self._variables |= {} if residual is None else {residual: _RESIDUAL}
+            if statement.text.partition(" = ")[0] != statement.text.partition(" = ")[2]:
+                statements.append(statement)
+        if frame.results:
+            returned = [write.render(ir.Ref(value), self._variants) for value in frame.results]
+            code = returned[0] if len(returned) == 1 else Code(", ".join(map(str, returned)))
+            draws = any(op.random for v in frame.results if v in write.inlined for op in frame.ops)
+            statements.append(Statement(self._variants, f"return {code}", code=code, draws=draws))
+        return statements
 
+    def _residual_of(self, item: Item, live: set[str]) -> int | None:
+        """Return an operand that has the name that the result wants, and is kept only for a sum."""
+        name = self._graph.values[item.outputs[0]].name if len(item.outputs) == 1 else ""
+        operands = self._leaves(self._write.operands(item))
+        held = next((value for value in operands if self._variables.get(value) == name), None)
+        is_plain = item.variants == self._variants and not item.conditions
+        if held is None or not is_plain or name not in live or _RESIDUAL in live:
+            return None
+        last = next(each for each in reversed(self._frame.items) if held in self._reads(each))
+        others = (*self._frame.results, *self._updates.values(), *self._flags.inputs.values())
+        is_sum = isinstance(last, Op) and last.name == "add" and held not in others
+        return held if is_sum else None
+
+    def _statement(self, item: Item, live: set[str], last_use: dict[int, int]) -> Statement:
+        write, statement = self._write, Statement(item.variants & self._variants, "")
+        if item.conditions:
+            statement.conditions = item.conditions
+            statement.test = write.test(item.conditions, item.variants).text
+        if isinstance(item, Op) and item.target == GUARD:
+            condition = write.render(item.arguments["condition"], item.variants)
+            fails = negated(condition) if item.arguments["expected"] else condition
+            message = write.render(item.arguments["message"], item.variants)
+            statement.text = f"if {fails}:\n    raise RuntimeError({message})"
+            return statement
+
+        code = write.of(item)
+        statement.assigns = self._assign(item, live, last_use)
+        targets = [statement.assigns.get(value, "_") for value in item.outputs]
+        statement.member = self._member(item)
+        statement.draws = self._draws(item)
+        if isinstance(item, Op) and item.whole:
+            statement.text = self._kept_call(item, item.whole, code, targets)
+        elif isinstance(item, Op) and item.writes and item.name.endswith("_"):
+            statement.text = (
+                as_assignment(item, lambda a: write.render(a, item.variants)) or code.text
+            )
+        elif statement.assigns:
+            unpacks = isinstance(item, Op) and item.returns_list and len(targets) == 1
+            statement.text = f"{', '.join(targets)}{',' * unpacks} = {code}"
+            is_plain = len(targets) == 1 and not unpacks
+            statement.code = (
+                code if is_plain and not any(op.writes for op in ops_of(item)) else None
+            )
+        else:
+            statement.text = code.text
+        return statement
+
+    def _draws(self, item: Item) -> bool:
+        inlined = (self._write.inlined.get(value) for value in self._reads(item))
+        return any(op.random for op in ops_of(item)) or any(map(self._draws, filter(None, inlined)))
+
+    def _member(self, item: Item) -> tuple[str, str]:
+        path = item.path if isinstance(item, Frame) else (item.whole and item.whole.module) or ""
+        container, _, key = path.rpartition(".")
+        if not is_number(key) or len(container) <= len(self._frame.path):
+            return "", ""
+        members = self._modules.reach(self._frame.path, container)
+        self._keys[members] = self._modules.siblings(path)
+        return (members, key) if self._keys[members] else ("", "")
+
+    def _kept_call(self, op: Op, whole: Whole, call: Code, targets: list[str]) -> str:
+        """Return the call, and a check of each shape, which the stages rely on."""
+        several = len(targets) > 1
+        picks = ", ".join(f"{'outputs' if several else call}{key}" for key in whole.results)
+        lines = [f"outputs = {call}"] * several + [f"{', '.join(targets)} = {picks}"]
+        path = whole.module
+        name = whole.code.expression if path is None else self._graph.modules[path].class_name
+        for index, target in enumerate(targets):
+            if target != "_" and (shape := op.arguments.get(f"shape{index}")) is not None:
+                expected = self._write.render(shape, op.variants).operand(Binding.ATOM)
+                expected += ".shape" * isinstance(shape, ir.Ref)
+                message = quoted(f"{name} returned an unexpected shape.")
+                lines += [f"if {target}.shape != {expected}:", f"    raise RuntimeError({message})"]
+        return "\n".join(lines)
+
+    def _lines(self, statements: list[Statement]) -> list[str]:
         lines = []
-        for variants, group in itertools.groupby(
-            statements, key=lambda s: s.variants & self._variants
-        ):
-            block = list(group)
-            if variants == self._variants:
-                lines += self._with_loops(block)
+        for variants, group in itertools.groupby(statements, key=lambda s: s.variants):
+            run, is_general = list(group), variants == self._variants
+            joined = arranging.chained(run, indent=8 if is_general else 12)
+            body = arranging.with_loops(arranging.with_tests(joined), self._keys.__getitem__)
+            if is_general:
+                lines += body
                 continue
-            lines += [
-                f"if {self._condition(variants, self._variants)}:",
-                *indented(self._with_loops(block)),
-            ]
-            absent = [
-                n for s in block for v, n in s.assigns.items() if self._is_read_when_absent(v)
-            ]
+            lines += [f"if {self._write.condition(variants, self._variants)}:", *indented(body)]
+            absent = [n for s in run for v, n in s.assigns.items() if self._is_read_when_absent(v)]
             if absent:
                 lines += ["else:", f"    {' = '.join(dict.fromkeys(absent))} = None"]
-        if frame.results:
-            returned = (self._render(ir.Ref(value), self._variants) for value in frame.results)
-            lines.append(f"return {', '.join(map(str, returned))}")
         return lines
 
-    def _assign(self, item: Op | Frame, live: set[str], last_use: dict[int, int]) -> dict[int, str]:
+    def _assign(self, item: Item, live: set[str], last_use: dict[int, int]) -> dict[int, str]:
         values, assigns = self._graph.values, {}
-        for value in (value for value in _outputs(item) if value in last_use):
-            operand = next(iter(self._reads(item)), None)
-            if isinstance(item, Op) and item.writes and item.name.endswith("_"):
+        operand = next(iter(self._write.operands(item)), None)
+        for value in (value for value in item.outputs if value in last_use):
+            if value in self._updates:
+                self._variables[value] = self._variables[self._updates[value]]
+            elif isinstance(item, Op) and item.writes and item.name.endswith("_"):
                 self._variables[value] = self._variables[item.writes[0]]
             elif (
                 isinstance(item, Frame)
@@ -170,6 +233,9 @@ class FunctionWriter:
                 self._variables[value] = self._variables[operand]  # so that the calls form a loop
             else:
                 default = item.path.rpartition(".")[2] if isinstance(item, Frame) else item.name
+                default = (
+                    "output" if default in (ir.WHOLE, EITHER) or default.isdigit() else default
+                )
                 self._declare(value, "" if values[value].name else default, live)
             live.add(self._variables[value])
             assigns[value] = self._variables[value]
@@ -177,45 +243,16 @@ class FunctionWriter:
 
     def _declare(self, value: int, preferred: str, taken: set[str]) -> None:
         state = self._graph.interface.state.get(value)
-        name = preferred or (
-            state.name.rpartition(".")[2] if state else self._graph.values[value].name
-        )
-        self._variables[value] = unique(identifier(name), taken | self._reserved)
-
-    def _with_loops(self, statements: list[_Statement]) -> list[str]:
-        def pattern(statement: _Statement) -> tuple[str, str]:
-            container, _, key = statement.member.rpartition(".")
-            if not key.isdigit() or not self._modules.siblings(statement.member):
-                return "", statement.text
-            return container, statement.text.replace(
-                self._modules.reach(self._frame.path, statement.member), "\0"
-            )
-
-        lines = []
-        for (container, text), group in itertools.groupby(statements, key=pattern):
-            run = list(group)
-            keys = [statement.member.rpartition(".")[2] for statement in run]
-            if not container or len(run) < 2:
-                lines += [statement.text for statement in run]
-                continue
-            members = self._modules.reach(self._frame.path, container)
-            if keys == self._modules.siblings(run[0].member):
-                lines += [f"for block in {members}.values():", "    " + text.replace("\0", "block")]
-            elif keys == [str(int(keys[0]) + offset) for offset in range(len(keys))]:
-                lines += [f"for index in range({keys[0]}, {int(keys[-1]) + 1}):"]
-                lines += ["    " + text.replace("\0", f"{members}[str(index)]")]
-            else:
-                lines += [statement.text for statement in run]
-        return lines
+        own = state.name.rpartition(".")[2] if state else self._graph.values[value].name
+        self._variables[value] = unique(identifier(preferred or own), taken | self._flags.reserved)
 
     def _copies_of_written_arguments(self) -> list[str]:
         """A stage must not change what it was handed: another stage, or autograd, may hold it."""
-        written = (
-            {value for op in self._frame.ops for value in op.writes} if self._is_stage else set()
-        )
-        for op in reversed(self._frame.ops):
-            if op.target == SELECT and written.intersection(op.outputs):
-                written.update(op.inputs())
+        ops = self._frame.ops if self._is_stage else []
+        written = {value for op in ops for value in op.writes}
+        for op in reversed(ops):
+            if op.target in (SELECT, EITHER) and written.intersection(op.outputs):
+                written.update(self._write.operands(op))
         lines = []
         for value in (value for value in self._arguments if value in written):
             name = self._variables[value]
@@ -223,171 +260,36 @@ class FunctionWriter:
             lines.append(f"{name} = {name}.clone(){absent}")
         return lines
 
-    # Which values get no variable
-
-    def _choose_inlining(self) -> None:
-        items = self._frame.items
-        uses = collections.Counter(value for item in items for value in self._reads(item))
-        uses.update(self._frame.results)
-        reader = {value: at for at, item in enumerate(items) for value in self._reads(item)}
-        reader |= dict.fromkeys(self._frame.results, len(items))
-        size = [
-            0 if isinstance(item, Op) and item.name in _CHEAP_TO_READ else 1 for item in items
-        ] + [0]
-        draws = [any(op.random for op in ops_of(item)) for item in items] + [False]
-        writes = [any(op.writes for op in ops_of(item)) for item in items]
-        for at, item in enumerate(items):
-            if len(_outputs(item)) != 1 or uses[value := _outputs(item)[0]] != 1 or writes[at]:
-                continue
-            to = reader[value]
-            if to == len(items):
-                suits = (
-                    to == at + 1
-                    and len(self._frame.results) == 1
-                    and item.variants == self._variants
-                )
-                suits &= not (isinstance(item, Frame) and item.path[-1].isdigit())
-            else:
-                is_written = any(value in op.writes for op in ops_of(items[to]))
-                suits = not self._graph.values[value].name and item.variants == items[to].variants
-                suits &= not is_written and size[at] + size[to] <= _MOST_OPS_IN_A_LINE
-            in_order = not any(writes[at + 1 : to]) and not (draws[at] and any(draws[at + 1 : to]))
-            if suits and in_order and not (isinstance(item, Op) and item.returns_list):
-                self._inlined[value] = item
-                size[to] += size[at]
-                draws[to] |= draws[at]
-
-    def _reads(self, item: Op | Frame) -> list[int]:
-        """Return the values that an item reads, once for each time."""
-        if isinstance(item, Frame):
-            function = self._modules.callee(item)[1]
-            needs = function.parameters.values() if function else self._layer_inputs(item)
-            return [need for need in needs if isinstance(need, int)]
-        atoms = (atom for argument in item.arguments.values() for atom in ir.atoms_of(argument))
-        return [*(atom.value for atom in atoms if isinstance(atom, ir.Ref)), *item.writes]
-
-    def _layer_inputs(self, layer: Frame) -> list[Need]:
-        return [value for value in layer.reads if own_name(self._graph, value, layer.path) is None]
-
-    def _leaves(self, item: Op | Frame) -> list[int]:
-        nested = (
-            self._leaves(self._inlined[v]) if v in self._inlined else [v] for v in self._reads(item)
-        )
-        return list(itertools.chain.from_iterable(nested))
-
     def _is_read_when_absent(self, value: int) -> bool:
         readers = (i for i in self._frame.items if isinstance(i, Frame) and value in i.reads)
-        return value in self._frame.results or any(
-            r.variants & ~self._presence[value] for r in readers
-        )
-
-    # Expressions
-
-    def _expression(self, item: Op | Frame) -> Code:
-        if isinstance(item, Op):
-            values = self._graph.values
-            return spell(
-                item, lambda a: self._render(a, item.variants), lambda v: len(values[v].shape or ())
-            )
-        method, function = self._modules.callee(item)
-        needs = function.parameters.values() if function else self._layer_inputs(item)
-        arguments = [
-            str(self._render(ir.Ref(need), item.variants))
-            if isinstance(need, int)
-            else self._named(need)
-            for need in needs
-        ]
-        callee = self._modules.reach(self._frame.path, item.path) + (
-            f".{method}" * (method != "forward")
-        )
-        return Code(f"{callee}({', '.join(arguments)})")
-
-    def _render(self, argument: ir.Argument, variants: VariantSet) -> Code:
-        match argument:
-            case ir.Ref(value) if value in self._inlined:
-                return self._expression(self._inlined[value])
-            case ir.Ref(value) if value in self._variables:
-                return Code(self._variables[value])
-            case ir.Ref(value):
-                name = own_name(self._graph, value, self._frame.path)
-                assert name is not None
-                return Code(self._modules.tensor(self._frame.path, name, value))
-            case ir.Expression(text):
-                self._needs |= dict.fromkeys(sorted(names_in(text)))
-                return parsed(text)
-            case ir.TorchName(name):
-                return Code(f"torch.{name}")
-            case ir.RunningDevice():
-                return Code(self._named(DEVICE))
-            case ir.Choice(options):
-                return self._choice(options, variants)
-            case tuple():
-                items = [str(self._render(atom, variants)) for atom in argument]
-                return Code(f"({', '.join(items)}{',' * (len(items) == 1)})")
-            case str():
-                return Code(quoted(argument))
-        return parsed(repr(argument))
-
-    def _choice(self, options: Sequence[tuple[VariantSet, ir.Atom]], variants: VariantSet) -> Code:
-        (applies, atom), *others = options
-        if not others:
-            return self._render(atom, variants)
-        if len(others) == 1 and isinstance(atom, bool):
-            return parsed(self._condition(applies if atom else others[0][0], variants))
-        first = self._render(atom, variants).operand(Binding.COMPARISON)
-        rest = self._choice(others, variants & ~applies)
-        return Code(
-            f"{first} if {self._condition(applies, variants)} else {rest}", Binding.CONDITIONAL
-        )
-
-    def _condition(self, wanted: VariantSet, among: VariantSet) -> str:
-        def literal(flag: str, sense: bool) -> str:
-            given = self._argument_names.get(self._flags.inputs.get(flag, -1))
-            if given:
-                return f"{given} is {'not ' * sense}None"
-            return "not " * (not sense) + (
-                "self.training" if flag == TRAINING else self._named(flag)
-            )
-
-        return self._flags.condition(wanted, among, literal)
-
-    def _named(self, need: str) -> str:
-        if given := self._argument_names.get(self._flags.inputs.get(need, -1)):
-            return f"{given} is not None"
-        self._needs[need] = None
-        return need
-
-    # Sizes and the device
+        absent = ~self._flags.presence[value]
+        return value in self._frame.results or any(r.variants & absent for r in readers)
 
     def _prologue(self) -> tuple[list[str], list[str]]:
         """Return the lines that read sizes off the arguments, and what the caller must pass."""
         values, lines = self._graph.values, []
-        missing = [
-            name
-            for name in (*self._graph.interface.sizes, *self._flags.sets, DEVICE)
-            if name in self._needs
-        ]
+        known = (*self._graph.interface.sizes, *self._flags.sets, DEVICE)
+        missing = [name for name in known if name in self._write.needs]
         present = [
             v for v in self._arguments if values[v].shape is not None and not self._is_optional(v)
         ]
         for value in present:
-            shape, name = values[value].shape or (), self._argument_names[value]
+            shape, name = values[value].agreed_shape, self._write.arguments[value]
             axes = {size: shape.index(size) for size in missing if size in shape}
             missing = [size for size in missing if size not in axes]
             if len(axes) > 1 and sorted(axes.values()) == list(range(len(axes))):
                 leading = f"[:{len(axes)}]" * (len(axes) < len(shape))
-                lines.append(
-                    f"{', '.join(sorted(axes, key=axes.__getitem__))} = {name}.shape{leading}"
-                )
+                names = ", ".join(sorted(axes, key=axes.__getitem__))
+                lines.append(f"{names} = {name}.shape{leading}")
             else:
                 lines += [f"{size} = {name}.shape[{axis}]" for size, axis in axes.items()]
         if DEVICE in missing and present:
             missing.remove(DEVICE)
-            lines.append(f"{DEVICE} = {self._argument_names[present[0]]}.device")
+            lines.append(f"{DEVICE} = {self._write.arguments[present[0]]}.device")
         return lines, missing
 
     def _is_optional(self, value: int) -> bool:
-        return bool(self._variants & ~self._presence.get(value, -1))
+        return bool(self._variants & ~self._flags.presence.get(value, -1))
 
     def _annotation(self, need: Need) -> str:
         if isinstance(need, str):
@@ -397,7 +299,3 @@ class FunctionWriter:
         described = self._graph.values[need]
         plain = "Tensor" if described.shape is not None else re.sub(r"\W", "", described.dtype)
         return plain + " | None" * self._is_optional(need)
-
-
-def _outputs(item: Op | Frame) -> Sequence[int]:
-    return item.results if isinstance(item, Frame) else item.outputs

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
-from autopart.codegen.code import indented, prose, quoted
+from autopart.codegen.code import parsed, prose
 from autopart.codegen.conditions import TRAINING, Flags
-from autopart.codegen.functions import DEVICE
+from autopart.codegen.expressions import DEVICE
 from autopart.codegen.stage_file import Unit
-from autopart.common.names import identifier, unique
+from autopart.common.names import identifier, quoted, unique
+from autopart.common.source import indented
 from autopart.schema.graph import Graph
 from autopart.schema.manifest import stage_file
+from autopart.schema.sizes import names_in
 
 _LOAD_WEIGHTS = '''
 def load_weights(self, tensors: dict[str, Tensor]) -> None:
@@ -31,7 +33,7 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
     units = {f"stage_{index}": unit for index, unit in enumerate(stages)}
     imports = [f"from {stage_file(i)[:-3]} import Stage{i}" for i in range(len(stages))]
     setup = [f"self.stage_{index} = Stage{index}()" for index in range(len(stages))]
-    if totals.results:
+    if totals.share.ops:
         units = {"totals": totals} | units
         imports.append("from totals import Totals")
         setup.insert(0, "self.totals = Totals()")
@@ -46,6 +48,7 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
         [
             f'"""The stages of {prose(model)} in one process, in the order that the data takes."""',
             "",
+            *["import math\n"] * any("math." in test for test in flags.size_tests.values()),
             "from torch import Tensor, nn",
             "",
             "# isort: split",
@@ -87,9 +90,8 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
     parameters += [
         f"{name}: Tensor | None = None" for value, name in graph.inputs.items() if value in optional
     ]
-    parameters += [
-        f"{flag}: bool = False" for flag in flags.sets if flag not in (TRAINING, *flags.inputs)
-    ]
+    derived = (TRAINING, *flags.inputs, *flags.size_tests)
+    parameters += [f"{flag}: bool = False" for flag in flags.sets if flag not in derived]
 
     def literal(flag: str, sense: bool) -> str:
         if flag in flags.inputs:
@@ -114,12 +116,15 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
     needs = {
         need for unit in units.values() for need in unit.arguments.values() if isinstance(need, str)
     }
+    size_tests = {flag: test for flag, test in flags.size_tests.items() if flag in needs}
+    needs.update(*map(names_in, size_tests.values()))
     lines = [f"{need} = {literal(need, True)}" for need in flags.inputs if need in needs]
     lines += [
         f"{need} = {read_off_inputs(need)}"
         for need in (*graph.interface.sizes, DEVICE)
         if need in needs
     ]
+    lines += [f"{flag} = {parsed(test)}" for flag, test in size_tests.items()]
 
     names = dict(graph.inputs)
     reserved = {*names.values(), *graph.interface.sizes, *flags.sets, DEVICE}

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from autopart.codegen.code import Binding, Code, binary
 from autopart.common import internals, operators
-from autopart.schema.graph import SELECT, TOTAL, Argument, Op, Ref, RunningDevice, TorchName
+from autopart.schema.graph import (
+    SELECT,
+    TOTAL,
+    Argument,
+    Expression,
+    Op,
+    Ref,
+    RunningDevice,
+    TorchName,
+    Value,
+)
 
 _END = 2**63 - 1
 _SYMBOLS = {
@@ -53,6 +63,15 @@ _FUNCTIONAL = {
     "cross_entropy_loss": "cross_entropy",
     "nll_loss_nd": "nll_loss",
 }
+_CONVERSIONS: dict[Argument, str] = {
+    TorchName(dtype): method
+    for dtype, method in (
+        ("float32", "float"),
+        ("int64", "long"),
+        ("int32", "int"),
+        ("bool", "bool"),
+    )
+}
 _RENAMED = {"train": "training"}
 _PYTHON_METHODS = ("split", "unflatten")
 _AS_FUNCTIONS = (
@@ -78,7 +97,7 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
 Render = Callable[[Argument], Code]
 
 
-def spell(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code:
+def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
     """`render` writes an argument, and must be called only for those that end up in the code."""
     arguments = list(op.arguments.values())
     if op.target in (SELECT, TOTAL):
@@ -91,7 +110,7 @@ def spell(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code:
     formals = internals.formals(operators.resolve(op.target))
     given = [f for f in formals if f.name in op.arguments and _matters(op, f)]
     if op.target.startswith("aten."):
-        special = _operator(op, given, render) or _subscript(op, render, rank_of)
+        special = _operator(op, given, render) or _subscript(op, render, value_of)
         if special:
             return special
         function = _public_name(op, formals)
@@ -133,6 +152,20 @@ def spell(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code:
     return _call(function or f"torch.ops.{op.target}", positional + keywords)
 
 
+def as_assignment(op: Op, render: Render) -> str | None:
+    """Write an update in place as `x[...] = y` or `x += y`, where that does the same."""
+    target, *rest = op.arguments.values()
+    if op.name in ("copy_", "fill_") and (written := render(target)).subscript:
+        return f"{written} = {render(rest[0])}"
+    if op.name == "index_put_" and not op.arguments["accumulate"] and isinstance(rest[0], tuple):
+        entries = [":" if index is None else str(render(index)) for index in rest[0]]
+        return f"{render(target).operand()}[{', '.join(entries)}] = {render(rest[1])}"
+    symbol = _SYMBOLS.get(op.name[:-1]) if op.name in ("add_", "sub_", "mul_", "div_") else None
+    if symbol and rest[1:] in ([], [1]) and (written := render(target)).text.isidentifier():
+        return f"{written} {symbol}= {render(rest[0])}"
+    return None
+
+
 def _required_later(formal: internals.Formal, given: Sequence[internals.Formal]) -> bool:
     return any(later.default is internals.REQUIRED for later in given[given.index(formal) + 1 :])
 
@@ -148,9 +181,19 @@ def _matters(op: Op, formal: internals.Formal) -> bool:
         return False
     if isinstance(argument, RunningDevice):
         return "self" not in op.arguments
+    if formal.name == "dtype" and argument == TorchName("int64") and _counts_in_whole_numbers(op):
+        return False
     if formal.keyword_only and argument is None:
         return False
     return default is internals.REQUIRED or argument != default
+
+
+def _counts_in_whole_numbers(op: Op) -> bool:
+    """Say whether a factory would choose int64 by itself."""
+    numbers = [op.arguments.get(name, 0) for name in ("start", "end", "step", "fill_value")]
+    return op.name in ("arange", "full") and all(
+        type(n) is int or (isinstance(n, Expression) and n.text.isidentifier()) for n in numbers
+    )
 
 
 def _public_name(op: Op, formals: Sequence[internals.Formal]) -> str | None:
@@ -186,6 +229,8 @@ def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code
         and not any(isinstance(o, bool) for o in operands)
     ):
         return binary(render(operands[0]), _SYMBOLS[op.name], render(operands[1]))
+    if op.name == "to" and len(operands) == 2 and operands[1] in _CONVERSIONS:
+        return Code(f"{render(operands[0]).operand()}.{_CONVERSIONS[operands[1]]}()")
     if op.name == "alias":
         return Code(f"{render(operands[0]).operand()}[...]")
     if op.name == "numpy_T":
@@ -195,7 +240,7 @@ def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code
     return None
 
 
-def _subscript(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code | None:
+def _subscript(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code | None:
     arguments, operand, axis = op.arguments, op.arguments.get("self"), op.arguments.get("dim")
     if op.target == "aten.index.Tensor" and isinstance(indices := arguments["indices"], tuple):
         entries = [":" if index is None else str(render(index)) for index in indices]
@@ -203,7 +248,7 @@ def _subscript(op: Op, render: Render, rank_of: Callable[[int], int]) -> Code | 
     if op.name not in ("slice", "select", "unsqueeze") or not isinstance(operand, Ref):
         return None
     assert isinstance(axis, int)
-    source, rank = render(operand), rank_of(operand.value)
+    source, rank = render(operand), len(value_of(operand.value).shape or ())
     axis %= rank + (op.name == "unsqueeze")
     if op.name == "slice":
         bounds = [

@@ -1,6 +1,7 @@
 """One stage's source file, and the ports through which it is called."""
 
 import re
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,7 @@ from autopart.codegen.frames import nest
 from autopart.common import internals, operators
 from autopart.errors import CaptureError
 from autopart.schema.graph import Graph
+from autopart.schema.kept import Import, Whole
 from autopart.schema.manifest import Port, StagePorts
 from autopart.schema.plan import Plan
 from autopart.schema.sizes import format_shape
@@ -31,14 +33,22 @@ class Unit:
 
     def __init__(self, graph: Graph, flags: Flags, share: Share, class_name: str) -> None:
         self.graph, self.share, self._flags = graph, share, flags
-        self._writer = ClassWriter(graph, flags, nest(graph, share.ops, share.results), class_name)
+        root = nest(graph, share.ops, share.results, share.recomputed)
+        self._writer = ClassWriter(graph, flags, root, class_name)
+        self.imports = list(dict.fromkeys(i for c in self._writer.kept_code for i in c.imports))
         self.arguments = self._writer.forward.parameters
         self.results = dict(zip(share.results, self._writer.forward.result_names, strict=True))
         self.libraries = _libraries(graph, share)
 
+    @property
+    def outside(self) -> list[str]:
+        """The modules that it imports, other than torch's and Python's own."""
+        names = {*self.libraries, *(each.module for each in self.imports)}
+        included = {"torch", *sys.stdlib_module_names} - {i.module for i in self.imports if i.file}
+        return sorted(name for name in names if name.partition(".")[0] not in included)
+
     def ports(self, readers: Mapping[int, Sequence[int]]) -> StagePorts:
-        graph = self.graph
-        presence = self._flags.given | {v: op.variants for op in graph.ops for v in op.outputs}
+        graph, presence = self.graph, self._flags.presence
         results = []
         for value, name in self.results.items():
             described, variants = graph.values[value], presence.get(value, self._flags.everything)
@@ -52,6 +62,7 @@ class Unit:
                     needs_grad=described.needs_grad,
                     order=described.order,
                     readers=tuple(readers.get(value, ())),
+                    other_shapes=described.other_shapes,
                 )
             )
         arguments = {
@@ -62,10 +73,10 @@ class Unit:
 
     def source(self, docstring: str) -> str:
         body = "\n\n\n".join(self._writer.definitions)
-        return f'"""{docstring}\n"""\n\n{imports_for(body, self.libraries)}\n\n\n{body}\n'
+        return f'"""{docstring}\n"""\n\n{_imports_for(body, self.libraries, self.imports)}\n\n\n{body}\n'
 
 
-def imports_for(body: str, libraries: Sequence[str] = ()) -> str:
+def _imports_for(body: str, libraries: Sequence[str], kept: Sequence[Import]) -> str:
     code = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", body)
     lines = [line for pattern, line in _IMPORTS if re.search(pattern, code)]
     standard = [line for line in lines if "torch" not in line]
@@ -74,7 +85,8 @@ def imports_for(body: str, libraries: Sequence[str] = ()) -> str:
     others.append(
         "from torch import Tensor, nn" if re.search(r"\bTensor\b", code) else "from torch import nn"
     )
-    return "\n\n".join("\n".join(group) for group in (standard, others) if group)
+    own = ["# isort: split", *sorted(map(str, kept))] if kept else []
+    return "\n\n".join("\n".join(group) for group in (standard, others, own) if group)
 
 
 def _libraries(graph: Graph, share: Share) -> list[str]:
@@ -139,5 +151,22 @@ def stage_docstring(
         f"{format_seconds(figures.forward)} forward"
     )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
-    needs = [f"Not standalone: it imports {library} for a custom op." for library in unit.libraries]
-    return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *needs])
+    notes = kept_notes([op.whole for op in unit.share.ops if op.whole], graph)
+    notes += [f"Not standalone: it imports {', '.join(unit.outside)}."] * bool(unit.outside)
+    wrapped = [line for note in notes for line in textwrap.wrap(prose(note), _WIDTH)]
+    return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *wrapped])
+
+
+def kept_notes(wholes: Sequence[Whole], graph: Graph) -> list[str]:
+    """Return a sentence on each kind of code that is kept whole."""
+    kinds: dict[tuple[str, str], dict[str, None]] = {}
+    for whole in wholes:
+        path = whole.module
+        name = whole.code.expression if path is None else graph.modules[path].class_name
+        kinds.setdefault((name, whole.code.reason), {}).update({path: None} if path else {})
+    notes = []
+    for (name, reason), paths in kinds.items():
+        more = f" and {len(paths) - 1} more" * (len(paths) > 1)
+        where = f" ({next(iter(paths))}{more})" if paths else ""
+        notes.append(f"{name}{where} is kept whole: {reason}.")
+    return notes

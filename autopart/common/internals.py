@@ -67,6 +67,20 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def version(tensor: Tensor) -> int:
+    """Return how often a tensor has been changed in place."""
+    return tensor._version
+
+
+def has_no_values(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor) and tensor.constant is None
+
+
+def has_kernel(operator: Any, backend: str) -> bool:
+    keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
+    return any(operator.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, k)) for k in keys)
+
+
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a module's own parameters and buffers, as dicts that can be written to."""
     return module._parameters, module._buffers
@@ -177,9 +191,7 @@ class OpWatcher:
     def _answer(self, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[int | None]]:
         operands = tensors_in((args, kwargs))
         writes = any(formal.written for formal in formals(operator))
-        reusable = not writes and all(
-            isinstance(operand, FakeTensor) and operand.constant is None for operand in operands
-        )
+        reusable = not writes and all(map(has_no_values, operands))
         key = (operator, torch.is_grad_enabled(), _describe(args), _describe(kwargs))
         if not reusable or key not in self._answers:
             # Handles are leaves, and autograd would refuse to let one be written to.

@@ -1,6 +1,7 @@
 """Turning a model's own text into names that are safe in generated code."""
 
 import builtins
+import json
 import keyword
 import re
 from collections.abc import Container
@@ -23,6 +24,11 @@ def identifier(text: str) -> str:
     if name[0].isdigit():
         name = f"value_{name}"
     return f"{name}_" if name in _RESERVED or keyword.iskeyword(name) or name in "lIO" else name
+
+
+def quoted(text: str) -> str:
+    """Return a string literal, whatever the text holds."""
+    return json.dumps(text) if text.isascii() else ascii(text)
 
 
 def unique(name: str, taken: Container[str]) -> str:

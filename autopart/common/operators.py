@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autopart.common.kept_code import run_whole
 from autopart.schema import graph
 from autopart.schema.sizes import evaluate
 
@@ -48,6 +49,10 @@ def run(
         return argument
 
     arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
+    if op.whole:
+        return run_whole(op.whole, arguments)
+    if op.target in (graph.EITHER, graph.GUARD):
+        return list(arguments.values())[: len(op.outputs)]
     if op.target in (graph.SELECT, graph.TOTAL):
         return list(arguments.values())
     function = resolve(op.target)

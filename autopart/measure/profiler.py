@@ -15,7 +15,7 @@ from autopart.measure import timing
 from autopart.measure.op_cost import Outcome, cost_of
 from autopart.measure.trial import Operand, Trial
 from autopart.schema.files import digest
-from autopart.schema.graph import SELECT, TOTAL, Graph, Op, Ref, atoms_of
+from autopart.schema.graph import EITHER, GUARD, SELECT, TOTAL, Graph, Op, Ref, atoms_of
 from autopart.schema.hardware import DATA_SHEETS
 from autopart.schema.profile import Activation, Cost, ModuleCall, Node, Origin, Profile, Weight
 
@@ -26,7 +26,8 @@ def fingerprint(graph: Graph) -> str:
     """Identify what a profile depends on: the ops, their modules and their sizes."""
     ops = [(op.target, graph.calls[op.call].path, op.inputs(), op.variants) for op in graph.ops]
     values = [(value.dtype, value.shape, value.needs_grad) for value in graph.values.values()]
-    return digest([ops, values, graph.interface.sizes])
+    kept = [(whole.code.definitions, whole.arguments) for whole in graph.wholes]
+    return digest([ops, values, graph.interface.sizes, *kept])
 
 
 @contextlib.contextmanager
@@ -63,7 +64,7 @@ def profile(
         for index, op in enumerate(graph.ops):
             walk.visit(index, op)
             on_progress(index + 1, len(graph.ops))
-    primary = graph.interface.variants[0]
+    primary, kept = graph.interface.variants[0], {whole.module for whole in graph.wholes}
     return Profile(
         model=model,
         graph=fingerprint(graph),
@@ -73,7 +74,12 @@ def profile(
         inference=not primary.training,
         coupled=primary.coupled,
         calls=tuple(
-            ModuleCall(call.path, module.class_name, call.parent, not module.layer)
+            ModuleCall(
+                call.path,
+                module.class_name,
+                call.parent,
+                not module.layer and call.path not in kept,
+            )
             for call in graph.calls
             for module in [graph.modules[call.path]]
         ),
@@ -92,7 +98,7 @@ class _Walk:
         self._graph, self._sheet = graph, DATA_SHEETS[hardware] if hardware else None
         self._outcomes: dict[Hashable, Outcome] = {}
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
-        self._unsendable = _bound_to_storage(graph)
+        self._unsendable = _unsendable(graph)
 
         given = {value: tensors.get(name) for value, name in graph.inputs.items()}
         self._samples: dict[int, Any] = {v: t.cpu() for v, t in given.items() if t is not None}
@@ -110,7 +116,7 @@ class _Walk:
         if op.variants & 1:
             try:
                 outcome = self._outcome(op)
-            except (RuntimeError, IndexError) as error:
+            except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
                 raise self._explain(op, error) from error
         self._samples |= zip(op.outputs, outcome.samples, strict=False)
 
@@ -125,7 +131,7 @@ class _Walk:
         for value in op.outputs:
             described, sample = graph.values[value], self._samples[value]
             base = op.writes[0] if op.writes and op.name.endswith("_") else described.view_of
-            if op.target == SELECT:
+            if op.target in (SELECT, EITHER):
                 base = next(iter(op.inputs(1)), None)
             self.activations[value] = Activation(
                 described.name or op.name,
@@ -140,7 +146,7 @@ class _Walk:
 
     def _outcome(self, op: Op) -> Outcome:
         graph, sizes = self._graph, self._graph.interface.sizes
-        if op.target in (SELECT, TOTAL) or operators.is_python(op.target):
+        if op.target in (SELECT, TOTAL, EITHER, GUARD) or operators.is_python(op.target):
             return Outcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
         operands = {
             value: Operand(
@@ -171,7 +177,7 @@ class _Walk:
             return cost_of(Trial(op, operands, sizes, timing.local_device()), None, self.dtype)
         try:
             return cost_of(Trial(op, operands, sizes, _META), self._sheet, self.dtype)
-        except RuntimeError:  # its result depends on the data
+        except (RuntimeError, TypeError):  # its result depends on the data
             return cost_of(Trial(op, operands, sizes, _CPU), self._sheet, self.dtype)
 
     def _explain(self, op: Op, error: Exception) -> AutopartError:
@@ -196,19 +202,26 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
         return list(operands).index(atom.value), sample, operand.needs_grad, operand.is_weight
 
     arguments = [tuple(map(described, atoms_of(item, 1))) for item in op.arguments.values()]
-    return op.target, *arguments, *(described(Ref(value)) for value in op.writes)
+    kept = op.whole and (op.whole.code, op.whole.arguments)
+    return op.target, kept, *arguments, *(described(Ref(value)) for value in op.writes)
 
 
-def _bound_to_storage(graph: Graph) -> set[int]:
-    """Return the views that a copy cannot stand for: those written to, or read by address."""
-    found = set()
-    for op in graph.ops:
+def _unsendable(graph: Graph) -> set[int]:
+    """Return what a copy cannot stand for: views written to or read by address, and one side's values."""
+    found: set[int] = set()
+    tests = {condition.value for op in graph.ops for condition in op.when}
+    for op in reversed(graph.ops):
+        if tests.intersection(op.outputs):  # a test on data stays with its branch
+            tests.update(
+                value for value in op.inputs() if set(graph.values[value].shape or ()) <= {1}
+            )
+        found.update(op.outputs if op.conditions else ())
         is_bound = op.name == "as_strided" or (op.writes and op.name.endswith("_"))
         value = op.inputs()[0] if is_bound else None
         while value is not None and graph.values[value].view_of is not None:
             found.add(value)
             value = graph.values[value].view_of
-    return found
+    return found | tests
 
 
 def _weights(graph: Graph) -> dict[int, Weight]:

@@ -37,7 +37,7 @@ class Trial:
         """Return the forward pass. Whatever comes before it is not part of the op's cost."""
         self.operands = dict(self.leaves)
         if self.op.writes or self.op.name.endswith("_"):
-            for value in {*self.op.writes, *self.op.inputs()[:1]}:
+            for value in {*self.op.writes, *self.op.inputs()[: not self.op.whole]}:
                 self.operands[value] = self.leaves[value].clone()
         return lambda: operators.run(self.op, self.operands.__getitem__, self._sizes, self.device)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autopart.common import internals
+from autopart.common.kept_code import importable, module_in
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, FileError, first_line
 from autopart.models import sources
@@ -49,20 +50,24 @@ class Bundle:
         return self._build(manifest.stage_file(index), f"Stage{index}")
 
     def totals(self) -> nn.Module | None:
-        return self._build(manifest.TOTALS_FILE, "Totals") if self.manifest.totals.results else None
+        exists = manifest.TOTALS_FILE in self.manifest.files
+        return self._build(manifest.TOTALS_FILE, "Totals") if exists else None
 
     def pipeline(self) -> nn.Module:
         parts = [name for name in self.manifest.files if name != manifest.PIPELINE_FILE]
         modules = {Path(name).stem: self._import(name) for name in parts}
         # It imports its stages by their bare names, which every other bundle uses too.
-        hidden = {name: sys.modules[name] for name in modules if name in sys.modules}
-        sys.modules.update(modules)
-        try:
+        with importable(modules):
             return self._build(manifest.PIPELINE_FILE, "Pipeline")
-        finally:
-            for name in modules:
-                del sys.modules[name]
-            sys.modules.update(hidden)
+
+    def _users_modules(self) -> dict[str, types.ModuleType]:
+        """Return those that kept code needs. Where a file is gone, `import` looks as usual."""
+        found = {}
+        for name, (relative, absolute) in self.manifest.imports.items():
+            places = (self.folder.resolve() / relative, Path(absolute))
+            if file := next((file for file in places if file.is_file()), None):
+                found[name] = module_in(file, name)
+        return found
 
     def _import(self, name: str) -> types.ModuleType:
         path = self.folder / name
@@ -71,7 +76,8 @@ class Bundle:
         sys.modules[module.__name__] = module
         try:
             # Not through the import system, whose cache can miss an edit made within a second.
-            exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+            with importable(self._users_modules()):
+                exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
         except Exception as error:
             raise self._broken(name, error) from error
         return module

@@ -40,16 +40,34 @@ class Call:
 
 
 def match(
-    interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool
+    interface: Interface,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    training: bool,
+    take_totals: Callable[[Call], Any] = lambda call: None,
 ) -> Call:
+    """`take_totals` raises where a branch on the inputs goes another way than in the variant."""
     tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
-    index = _find_variant(interface, set(tensors), constants, training)
-    variant = interface.variants[index]
     if any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")):
         raise InputError(
             "The stages were captured without autocast. Turn it off, and partition with --dtype."
         )
+    calls, errors = [], []
+    for index in _variants_for(interface, set(tensors), constants, training):
+        try:
+            calls.append(_checked(interface.variants[index], 1 << index, tensors))
+        except InputError as error:
+            errors.append(error)
+    if not calls:
+        raise errors[0]
+    for call in calls[:-1]:
+        with contextlib.suppress(RuntimeError, IndexError):
+            take_totals(call)
+            return call
+    return calls[-1]
 
+
+def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Call:
     sizes: dict[str, int] = {}
     for given in variant.inputs:
         tensor = tensors[given.path]
@@ -72,20 +90,21 @@ def match(
                 f"The stages hold only where {guard}, and this batch has {_listed(sizes)}. "
                 "Pad or cut the inputs, or partition with an example of these sizes."
             )
-    return Call(
-        variant, 1 << index, {given.name: tensors[given.path] for given in variant.inputs}, sizes
-    )
+    return Call(variant, bit, {given.name: tensors[given.path] for given in variant.inputs}, sizes)
 
 
-def _find_variant(
+def _variants_for(
     interface: Interface, paths: set[str], constants: dict[str, str], training: bool
-) -> int:
-    calls = []
+) -> list[int]:
+    calls: dict[str, None] = {}
+    found = []
     for index, variant in enumerate(interface.variants):
         if variant.training == training:
-            if {given.path for given in variant.inputs} == paths and variant.constants == constants:
-                return index
-            calls.append(_call_text([given.path for given in variant.inputs], variant.constants))
+            own = [given.path for given in variant.inputs]
+            found += [index] * (set(own) == paths and variant.constants == constants)
+            calls[_call_text(own, variant.constants)] = None
+    if found:
+        return found
     if not calls:
         raise InputError(
             "This bundle was made for inference only. "

@@ -132,7 +132,7 @@ class Executor:
         # The sender's order of axes is kept, so that a later `view` works as it would have there.
         tensors = [
             torch.empty_permuted(
-                evaluate_shape(port.shape or (), sizes),
+                evaluate_shape(port.shape_in(self._whole.bit), sizes),
                 port.order or tuple(range(len(port.shape or ()))),
                 dtype=dtype_named(port.dtype),
                 device=self._transport.device,

@@ -18,7 +18,7 @@ from autopart.runtime.bundle import Bundle, Tensors
 from autopart.runtime.calls import Call, OutputBuilder, match
 from autopart.runtime.executor import Executor
 from autopart.runtime.sharing import SharedGradients, holders
-from autopart.runtime.stage import StageRunner, call_module
+from autopart.runtime.stage import StageRunner, take_totals
 from autopart.runtime.transport import DistributedTransport, Transport, as_bytes
 from autopart.schema import files, schedule
 from autopart.schema.files import StrPath
@@ -173,7 +173,7 @@ class Pipeline:
         return self._outputs.build(variant.output, results.__getitem__)
 
     def _match(self, batch: Batch) -> Call:
-        call = match(self._manifest.interface, *as_call(batch), self.training)
+        call = match(self._manifest.interface, *as_call(batch), self.training, self._take_totals)
         samples = [
             t.detach().flatten()[:: math.ceil(t.numel() / _SAMPLED)] for t in call.inputs.values()
         ]
@@ -203,15 +203,13 @@ class Pipeline:
         if extremes.sum():
             raise InputError(f"The ranks {problem}. All must have the same.")
 
+    def _take_totals(self, call: Call) -> dict[int, Any]:
+        return take_totals(self._totals, self._manifest, call, self.device)
+
     def _execute(
         self, call: Call, rows: list[range], actions: Sequence[schedule.Action], keep: list[int]
     ) -> dict[int, list[Tensor]]:
-        totals = {}
-        if self._totals:
-            whole = call.part(0, call.rows, self.device)
-            totals = call_module(
-                self._totals, self._manifest.totals, self._manifest.flags, whole, {}, self.device
-            )
+        totals = self._take_totals(call)
         own = [rows[index] for index in _evenly(len(rows), self.plan.replicas)[self._replica]]
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
         executor = Executor(

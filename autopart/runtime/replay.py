@@ -1,6 +1,7 @@
 """Running a forward pass again, with the same random numbers and without its side effects."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -55,9 +56,9 @@ def recompute_in_backward(
     """Make a block keep only its inputs. `scope` gives the context that it is being called in."""
     forward = block.forward
 
-    def keeping_inputs(*args: Any) -> Any:
+    def keeping_inputs(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return forward(*args)
+            return forward(*args, **kwargs)
         before, context = snapshot(block), scope()
 
         @contextlib.contextmanager
@@ -66,7 +67,7 @@ def recompute_in_backward(
                 yield
 
         return checkpoint(
-            forward,
+            functools.partial(forward, **kwargs),
             *args,
             use_reentrant=False,
             preserve_rng_state=False,

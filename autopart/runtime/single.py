@@ -13,7 +13,8 @@ from autopart.common.names import dtype_name
 from autopart.errors import InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime.bundle import Bundle, Tensors
-from autopart.runtime.calls import OutputBuilder, match
+from autopart.runtime.calls import Call, OutputBuilder, match
+from autopart.runtime.stage import take_totals
 from autopart.schema.files import StrPath
 from autopart.schema.interface import Interface
 
@@ -72,6 +73,8 @@ class Joined(nn.Module):
         # Kept out of the module tree, and under names that a model is unlikely to use.
         vars(self)["_autopart_pipeline"] = pipeline
         self._autopart_manifest = bundle.manifest
+        taken = inspect.signature(pipeline.forward).parameters
+        self._autopart_flags = [flag for flag in bundle.manifest.flags if flag in taken]
         self._autopart_outputs = OutputBuilder()
         self._autopart_links = [
             (own, key, *homes[v], state[v]) for own, key, v in slots if v in homes
@@ -104,21 +107,21 @@ class Joined(nn.Module):
         for own, key, home, home_key, _ in self._autopart_links:
             own[key] = home[home_key]
 
+    def _take_totals(self, call: Call) -> None:
+        totals = getattr(self._autopart_pipeline, "totals", None)
+        take_totals(totals, self._autopart_manifest, call, next(iter(call.inputs.values())).device)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         manifest = self._autopart_manifest
-        call = match(manifest.interface, args, kwargs, self.training)
         self._link()
+        call = match(manifest.interface, args, kwargs, self.training, self._take_totals)
         for own, key, _, _, state in self._autopart_links:
             if dtype_name(own[key].dtype) != state.dtype:
                 raise InputError(
                     f"{state.name} is no longer {state.dtype}. "
                     "Partition again with the --dtype you want."
                 )
-        flags = {
-            name: bool(members & call.bit)
-            for name, members in manifest.flags.items()
-            if name.startswith("other_call")
-        }
+        flags = {name: bool(manifest.flags[name] & call.bit) for name in self._autopart_flags}
         inputs = {name: tensor.contiguous() for name, tensor in call.inputs.items()}
         results = self._autopart_pipeline(**inputs, **flags)  # type: ignore[operator]
         return self._autopart_outputs.build(

@@ -14,7 +14,7 @@ from autopart.errors import FileError
 from autopart.runtime.calls import Call
 from autopart.runtime.deferral import Deferral
 from autopart.runtime.replay import Snapshot, recompute_in_backward
-from autopart.schema.manifest import Port, StagePorts
+from autopart.schema.manifest import Manifest, Port, StagePorts
 from autopart.schema.plan import Stage
 from autopart.schema.sizes import UNKNOWN, evaluate_shape
 
@@ -44,14 +44,23 @@ def call_module(
     ]
     for port, result in present:
         if port.readers:
-            _check(type(module).__name__, port, result, call.sizes)
+            _check(type(module).__name__, port, result, call)
     return {port.value: result for port, result in present}
 
 
-def _check(stage: str, port: Port, result: Any, sizes: Mapping[str, int]) -> None:
+def take_totals(
+    totals: nn.Module | None, manifest: Manifest, call: Call, device: torch.device
+) -> dict[int, Any]:
+    if totals is None:
+        return {}
+    whole = call.part(0, call.rows, device)
+    return call_module(totals, manifest.totals, manifest.flags, whole, {}, device)
+
+
+def _check(stage: str, port: Port, result: Any, call: Call) -> None:
     """The receiver sizes its buffer from the manifest, so anything else would arrive garbled."""
     assert port.shape is not None and UNKNOWN not in port.shape
-    expected = port.dtype, list(evaluate_shape(port.shape, sizes))
+    expected = port.dtype, list(evaluate_shape(port.shape_in(call.bit), call.sizes))
     found = (
         (dtype_name(result.dtype), list(result.shape))
         if isinstance(result, Tensor)

@@ -4,15 +4,19 @@ One list holds every variant, and each op says which variants run it. So the var
 cuts and their parameters' placement by construction.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal
 
 from autopart.schema.files import Document, Record
-from autopart.schema.interface import Constant, Interface, VariantSet
+from autopart.schema.interface import Constant, Interface, OtherShapes, VariantSet
+from autopart.schema.kept import Whole
 from autopart.schema.sizes import UNKNOWN, Size
 
 SELECT = "select"  # picks the value that the running variant made
 TOTAL = "total"  # its argument, taken over the whole batch instead of one microbatch
+EITHER = "either"  # `taken` where its `when` holds, or else `otherwise`
+GUARD = "guard"  # raises unless its condition is as it was in the trace
+WHOLE = "whole"  # calls code that is kept whole
 
 
 class Ref(Record, frozen=True, tag=True):
@@ -54,10 +58,26 @@ class Value(Record, frozen=True):
     order: tuple[int, ...] = ()  # the axes from outermost in memory, if not in their own order
     view_of: int | None = None
     needs_grad: VariantSet = 0  # where a gradient flows through it to a parameter
+    other_shapes: OtherShapes = ()
 
     @property
     def has_known_shape(self) -> bool:
-        return self.shape is not None and UNKNOWN not in self.shape
+        shapes = (self.shape, *(shape for _, shape in self.other_shapes))
+        return all(shape is not None and UNKNOWN not in shape for shape in shapes)
+
+    @property
+    def agreed_shape(self) -> tuple[Size, ...]:
+        """The shape, unknown along the axes on which the variants differ."""
+        each = zip(self.shape or (), *(shape for _, shape in self.other_shapes), strict=True)
+        return tuple(sizes[0] if len(set(sizes)) == 1 else UNKNOWN for sizes in each)
+
+
+class Condition(Record, frozen=True):
+    """In these variants, a branch on data has gone one way."""
+
+    value: int
+    outcome: bool
+    variants: VariantSet = 1
 
 
 class Op(Record, frozen=True):
@@ -73,6 +93,13 @@ class Op(Record, frozen=True):
     writes: tuple[int, ...] = ()
     returns_list: bool = False
     random: bool = False
+    when: tuple[Condition, ...] = ()
+    whole: Whole | None = None
+
+    @property
+    def conditions(self) -> tuple[Condition, ...]:
+        """What must hold for it to run."""
+        return () if self.target == EITHER else self.when
 
     @property
     def name(self) -> str:
@@ -83,7 +110,8 @@ class Op(Record, frozen=True):
     def inputs(self, variants: VariantSet = -1) -> list[int]:
         atoms = (atom for item in self.arguments.values() for atom in atoms_of(item, variants))
         read = [atom.value for atom in atoms if isinstance(atom, Ref)]
-        return list(dict.fromkeys([*read, *self.writes]))
+        tested = (condition.value for condition in self.when if condition.variants & variants)
+        return list(dict.fromkeys([*read, *self.writes, *tested]))
 
 
 class Call(Record, frozen=True):
@@ -109,6 +137,10 @@ class Graph(Document, frozen=True):
     ops: tuple[Op, ...]
     calls: tuple[Call, ...]
     modules: dict[str, Module]
+
+    @property
+    def wholes(self) -> list[Whole]:
+        return [op.whole for op in self.ops if op.whole]
 
     def producers(self) -> dict[int, int]:
         return {value: index for index, op in enumerate(self.ops) for value in op.outputs}
@@ -141,3 +173,11 @@ def atoms_of(argument: Argument, variants: VariantSet = -1) -> Iterator[Atom]:
         yield from argument
     else:
         yield argument
+
+
+def united(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+    variants: dict[tuple[int, bool], int] = {}
+    for condition in conditions:
+        key = condition.value, condition.outcome
+        variants[key] = variants.get(key, 0) | condition.variants
+    return tuple(Condition(*key, members) for key, members in variants.items())

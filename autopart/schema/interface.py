@@ -7,6 +7,7 @@ from autopart.schema.sizes import Size
 
 Constant = bool | int | float | str | None
 VariantSet = int  # bit i stands for variant i
+OtherShapes = tuple[tuple[VariantSet, tuple[Size, ...]], ...]  # where they are not the usual one
 
 
 class Input(Record, frozen=True):
@@ -44,6 +45,9 @@ class Variant(Record, frozen=True):
     loss: int | None
     coupled: tuple[str, ...]  # modules in which one row affects another
     row_axes: dict[int, int]  # for each output whose microbatches can be joined, the axis
+    # What sets it apart from another variant of the same call: a condition on the sizes, or the
+    # file and line of a branch on the inputs.
+    cases: tuple[str, ...] = ()
 
 
 class StateTensor(Record, frozen=True):

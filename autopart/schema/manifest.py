@@ -2,8 +2,10 @@
 
 from typing import ClassVar
 
+from msgspec import field
+
 from autopart.schema.files import Document, Record, require
-from autopart.schema.interface import Interface, VariantSet
+from autopart.schema.interface import Interface, OtherShapes, VariantSet
 from autopart.schema.sizes import Size
 from autopart.schema.source import Source
 
@@ -30,6 +32,11 @@ class Port(Record, frozen=True):
     needs_grad: VariantSet = 0
     order: tuple[int, ...] = ()
     readers: tuple[int, ...] = ()  # stages
+    other_shapes: OtherShapes = ()
+
+    def shape_in(self, variant: VariantSet) -> tuple[Size, ...]:
+        others = (shape for variants, shape in self.other_shapes if variants & variant)
+        return next(others, self.shape or ())
 
 
 class StagePorts(Record, frozen=True):
@@ -57,6 +64,8 @@ class Manifest(Document, frozen=True):
     totals: StagePorts
     stages: tuple[StagePorts, ...]
     files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
+    # For each of the user's modules that kept code imports: its file from the bundle, and in full.
+    imports: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require(self.stages and self.interface.variants, "it has no stages or no variants")

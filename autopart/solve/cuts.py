@@ -21,8 +21,10 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
     calls, spans = chain.profile.calls, chain.spans
     possible = _possible(chain)
     inside_blocks = {at for block in blocks for at in spans[block][1:]}
-    block_ends = {end for block in blocks for end in (spans[block].start, spans[block].stop)}
-    module_ends = {end for span in spans.values() for end in (span.start, span.stop)}
+    # The test of a branch around a module stays with it.
+    starts = {call: _start_with_test(chain, call, possible) for call in spans}
+    block_ends = {end for block in blocks for end in (starts[block], spans[block].stop)}
+    module_ends = {end for call, span in spans.items() for end in (starts[call], span.stop)}
     between_blocks = sorted(possible & (block_ends if blocks else module_ends))
 
     permitted = set(possible)
@@ -32,7 +34,7 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
     forced = set()
     for pattern in options.cut_before:
         for call in _matching(chain, pattern, "--cut-before"):
-            position, path = spans[call].start, calls[call].path
+            position, path = starts[call], calls[call].path
             if position not in permitted:
                 raise AutopartError(f"Cannot cut before {path}: {_why_not(position, possible)}.")
             forced.add(position)
@@ -45,6 +47,16 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
     wanted = GRANULARITIES[: GRANULARITIES.index(options.granularity) + 1]
     allowed = {level: sorted(levels[level] & permitted | forced) for level in wanted}
     return CutPoints(allowed, sorted(forced), between_blocks)
+
+
+def _start_with_test(chain: Chain, call: int, possible: set[int]) -> int:
+    start = at = chain.spans[call].start
+    parent = chain.profile.calls[call].parent
+    while at > 0 and at not in possible and chain.nodes[at - 1].call == parent:
+        at -= 1
+        if chain.weights_at[at]:
+            return start
+    return at if at in possible else start
 
 
 def _is_shallow(chain: Chain, position: int) -> bool:
@@ -109,4 +121,4 @@ def _why_not(position: int, possible: set[int]) -> str:
         return "nothing comes before it"
     if position in possible:
         return "it is inside a module named by --keep-whole"
-    return "a value whose size depends on the data, or a buffer being updated, is in use there"
+    return "it is inside a branch on data, or a value of unknown size or a changing buffer is in use there"

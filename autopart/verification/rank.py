@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from autopart.common.fixed_draws import FixedDraws
 from autopart.errors import AutopartError
 from autopart.runtime.pipeline import Pipeline
-from autopart.verification.fixed_draws import FixedDraws
 from autopart.verification.trials import Trial, results_of
 
 JOB_FILE = "job.pickle"

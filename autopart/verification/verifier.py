@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from autopart.common.batches import map_leaves
+from autopart.common.fixed_draws import FixedDraws
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, first_line
@@ -25,7 +26,6 @@ from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict
 from autopart.verification import rank
 from autopart.verification.comparison import compare
-from autopart.verification.fixed_draws import FixedDraws
 from autopart.verification.launch import run_ranks
 from autopart.verification.trials import Trial, results_of, rows_of, trials_for, with_rows
 

@@ -1,13 +1,16 @@
 """Comparing a bundle with the unsplit model: outputs, loss and each parameter's gradient."""
 
 import copy
+import re
+import subprocess
+import sys
 
 import torch
 
 import autopart
 from autopart.common.batches import as_call
+from autopart.common.fixed_draws import FixedDraws
 from autopart.common.subject import Subject
-from autopart.verification.fixed_draws import FixedDraws
 from autopart.verification.trials import results_of
 from tests.support.ranks import on_ranks
 
@@ -61,14 +64,34 @@ def assert_loaded_matches(folder, model, batch):
         args, kwargs = as_call(batch)
         with FixedDraws():
             found = module(*args, **kwargs)
-            (
-                found
-                if isinstance(found, torch.Tensor)
-                else getattr(found, "loss", None) or found["loss"]
-            ).backward()
+            _loss(found).backward()
         assert_same_outputs(found, output)
         assert list(gradients(module)) == list(expected)
         close(gradients(module), expected)
+
+
+def assert_same_draws(folder, model, batch, seeds=range(3)):
+    """Under one seed, the stages in one process drop what the original drops."""
+    module, original = (
+        autopart.load(folder, model.state_dict()).train(),
+        copy.deepcopy(model).train(),
+    )
+    args, kwargs = as_call(batch)
+    for seed in seeds:
+        outputs = []
+        for each in (module, original):
+            each.zero_grad()
+            torch.manual_seed(seed)
+            outputs.append(each(*args, **kwargs))
+            _loss(outputs[-1]).backward()
+        close(_loss(outputs[0]), _loss(outputs[1]))
+        close(gradients(module), gradients(original))
+
+
+def _loss(output):
+    if isinstance(output, torch.Tensor):
+        return output
+    return output["loss"] if isinstance(output, dict) else output.loss
 
 
 def assert_pipeline_matches(folder, model, batch, loss_fn=None, modes=(False, True)):
@@ -89,3 +112,13 @@ def assert_pipeline_matches(folder, model, batch, loss_fn=None, modes=(False, Tr
             if not training:
                 assert_same_outputs(found_output, output)
         assert_ranks_hold([found for _, _, found in ranks], expected)
+
+
+def assert_tidy(folder):
+    """The files are formatted, pass ruff's default rules and name no device."""
+    for task in (["check"], ["format", "--check"]):
+        command = [sys.executable, "-m", "ruff", *task, "--isolated", "--no-cache", folder]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+        assert not done.returncode, done.stdout
+    for path in folder.glob("*.py"):
+        assert not re.search(r"[\"'](cpu|cuda|meta)\b|\.(cpu|cuda)\(", path.read_text())

@@ -1,0 +1,126 @@
+"""Source that builds a kept module again: a subclass that inherits `forward`, with its settings."""
+
+import inspect
+import re
+from typing import Any
+
+from torch import nn
+
+from autopart.capture.effects import own_attributes
+from autopart.capture.layers import describe_module
+from autopart.capture.literals import Literals, NotKeepableError
+from autopart.common import internals
+from autopart.common.names import dtype_name, is_identifier, quoted
+from autopart.common.source import child_line, indented, tensor_line
+from autopart.schema.interface import StateTensor
+from autopart.schema.kept import INDEX
+
+_COUNTS_LAYERS = re.compile(r"layer_?(id|idx|index|num|number)$|block_?(id|idx|index)$")
+_REFUSAL = 'raise RuntimeError("This attribute could not be copied.")'
+_RECURRENT_SETTINGS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
+
+
+def blueprint(module: nn.Module, index: int | None, literals: Literals, path: str = "") -> str:
+    """Return the expression that builds a module. `index` is that of the block that it is in."""
+    if (path and internals.has_forward_hooks(module)) or "forward" in vars(module):
+        raise NotKeepableError(f"{path or 'it'} has a hook or a replaced forward")
+    children = {
+        key: blueprint(child, index, literals, f"{path}.{key}".lstrip("."))
+        if child is not None
+        else "None"
+        for key, child in internals.own_modules(module).items()
+    }
+    return (
+        describe_module(module, True).layer
+        or _standard(module, children, literals)
+        or _subclass(module, children, index, literals, path)
+    )
+
+
+def _standard(module: nn.Module, children: dict[str, str], literals: Literals) -> str:
+    """Write one of torch's own modules as a person would."""
+    cls, members = type(module), list(children.values())
+    if getattr(nn, cls.__name__, None) is not cls:
+        return ""
+    if cls in (nn.LSTM, nn.GRU, nn.RNN):
+        names = ["input_size", "hidden_size", *_RECURRENT_SETTINGS]
+        names += ["nonlinearity"] * (cls is nn.RNN) + ["proj_size"] * (cls is nn.LSTM)
+        settings = {name: getattr(module, name) for name in names}
+        return f"nn.{cls.__name__}({literals.keywords(settings)})"
+    if any(internals.own_tensors(module)):
+        return ""
+    if cls is nn.ModuleDict:
+        return f"nn.ModuleDict({{{', '.join(f'{quoted(k)}: {v}' for k, v in children.items())}}})"
+    if cls in (nn.ModuleList, nn.Sequential) and list(children) == list(
+        map(str, range(len(members)))
+    ):
+        if cls is nn.Sequential:
+            return f"nn.Sequential({', '.join(members)})"
+        if len(members) > 1 and len(set(members)) == 1:
+            return f"nn.ModuleList({members[0]} for _ in range({len(members)}))"
+        return f"nn.ModuleList([{', '.join(members)}])"
+    formals = inspect.signature(cls).parameters
+    settings = {name: item for name, item in _settings(module).items() if name in formals}
+    if children or settings != _settings(module):
+        return ""
+    changed = {name: item for name, item in settings.items() if item != formals[name].default}
+    return f"nn.{cls.__name__}({literals.keywords(changed)})"
+
+
+def _settings(module: nn.Module) -> dict[str, Any]:
+    return {k: item for k, item in own_attributes(module).items() if k != "_is_hf_initialized"}
+
+
+def _subclass(
+    module: nn.Module, children: dict[str, str], index: int | None, literals: Literals, path: str
+) -> str:
+    cls = type(module)
+    base, lines = literals.imported(cls, "Original"), ["nn.Module.__init__(self)"]
+    left_out = []
+    for name, item in _settings(module).items():
+        is_index = type(item) is int and item == index and _COUNTS_LAYERS.search(name)
+        try:
+            source = INDEX if is_index else literals.of(item, module)
+        except NotKeepableError as error:
+            if _is_named_by_methods(cls, name) or not is_identifier(name):
+                attribute = f"{path}.{name}".lstrip(".")
+                raise NotKeepableError(f"it has the attribute {attribute}, and {error}") from error
+            left_out += ["", "@property", f"def {name}(self) -> None:", f"    {_REFUSAL}"]
+            continue
+        is_plain = is_identifier(name) and not isinstance(getattr(cls, name, None), property)
+        lines.append(
+            f"self.{name} = {source}" if is_plain else f"vars(self)[{quoted(name)}] = {source}"
+        )
+    parameters, buffers = internals.own_tensors(module)
+    for name, tensor in (parameters | buffers).items():
+        if tensor is None:
+            lines.append(child_line(name, "None"))
+            continue
+        saved: Any = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
+        kind = "parameter" if name in parameters else saved
+        shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
+        lines.append(
+            tensor_line(name, StateTensor((name,), kind, dtype, shape, tensor.requires_grad))
+        )
+    lines += [child_line(key, built) for key, built in children.items()]
+
+    is_numbered = any(INDEX in line for line in lines)
+    method = [
+        f"def __init__(self{', index: int' * is_numbered}) -> None:",
+        *indented(lines),
+        *left_out,
+    ]
+    body = "\n".join(
+        ['"""Kept whole: the original\'s code, built from its settings."""', "", *method]
+    )
+    body = "\n".join(indented(body.replace(INDEX, "index").split("\n")))
+    name = literals.define(cls.__name__, "class ", f"({base}):\n{body}")
+    return f"{name}({INDEX * is_numbered})"
+
+
+def _is_named_by_methods(cls: type, name: str) -> bool:
+    members = (
+        item for base in cls.__mro__ for key, item in vars(base).items() if key != "__init__"
+    )
+    functions = (inspect.unwrap(item) for item in members if inspect.isfunction(item))
+    return any(name in f.__code__.co_names for f in functions if inspect.isfunction(f))

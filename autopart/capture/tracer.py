@@ -1,0 +1,164 @@
+"""One way of calling the model -> a finished draft for each of its modes, sides and sizes."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopart.capture.decisions import Outcomes
+from autopart.capture.dependence import mark_gradients
+from autopart.capture.draft import Draft
+from autopart.capture.keeping import Keeper
+from autopart.capture.loss import split_over_microbatches
+from autopart.capture.mutation import version_writes
+from autopart.capture.reading import Reader
+from autopart.capture.sides import Sides
+from autopart.capture.simplify import simplify
+from autopart.capture.state import state_of
+from autopart.capture.tracing import Shapes, trace
+from autopart.common import operators
+from autopart.common.batches import flatten
+from autopart.common.subject import Subject
+from autopart.errors import CaptureError
+from autopart.schema.graph import GUARD
+from autopart.schema.sizes import BATCH, evaluate, evaluate_shape
+
+_MOST_OTHER_SIZES = 3
+_LONGER = 64  # how far beyond the example's lengths the guards are tried
+
+
+class Tracer:
+    def __init__(
+        self, model: nn.Module, modes: Sequence[bool], on_trace: Callable[[], None]
+    ) -> None:
+        self.modes, self.keeper = modes, Keeper(model)
+        state, self.paths = state_of(model)
+        self.constants: dict[str, Tensor] = {}
+        self.sizes: dict[str, int] = {}
+        self._state = dict(state)
+        self._on_trace = on_trace
+        self._made: dict[Hashable, tuple[Any, list[Draft]]] = {}
+
+    def call(self, subject: Subject, named: Mapping[str, Any], like: Shapes) -> list[Draft]:
+        """Return all drafts of a call. An input that is new has its rows where a known one does."""
+        tensors, _ = flatten(named, subject.defaults)
+        axes = {path: axis for path, axis in like.batch_axes.items() if path in tensors}
+        for known, axis in list(axes.items())[:1]:
+            rows = tensors[known].shape[axis]
+            for path, tensor in tensors.items():
+                if path not in like.paths and rows in tensor.shape:
+                    same = tensor.shape[axis : axis + 1] == (rows,)
+                    axes[path] = axis if same else tensor.shape.index(rows)
+        shapes, drafts = dataclasses.replace(like, batch_axes=axes), []
+        for training in self.modes:
+            try:
+                own = self.drafts(subject, named, shapes, training)
+            except CaptureError:
+                shapes = dataclasses.replace(shapes, keeps_any_failure=True)
+                own = self.drafts(subject, named, shapes, training)
+            self.sizes = own[0].sizes | self.sizes
+            drafts += own + self._at_other_sizes(subject, named, shapes, own[0])
+        return drafts
+
+    def drafts(
+        self,
+        subject: Subject,
+        named: Mapping[str, Any],
+        shapes: Shapes,
+        training: bool,
+        sizes: Mapping[str, int] | None = None,
+    ) -> list[Draft]:
+        """Return one for each side of the branches on the inputs, first the example's."""
+        tensors, constants = flatten(named, subject.defaults)
+
+        def key() -> Hashable:
+            return id(named), repr(shapes), training, tuple(self.keeper.kept)
+
+        def read(outcomes: Outcomes) -> Draft:
+            traced = trace(subject, named, shapes, training, self.keeper, outcomes)
+            draft = Draft(training, {}, constants, [], traced.output)
+            reader = Reader(traced, list(self._state), self.constants)
+            reader.read(draft, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
+            version_writes(draft)
+            self._on_trace()
+            return draft
+
+        while key() not in self._made:
+            kept = dict(self.keeper.kept)
+            with self.keeper.undone_on_error():
+                drafts = Sides(read, self.keeper.stacks).drafts()
+            if kept == self.keeper.kept or not any(draft.sites for draft in drafts):
+                drafts.sort(key=lambda d: len(drafts) == 1 or not self._suits(d, tensors))
+                for draft in drafts:
+                    for rewrite in (simplify, split_over_microbatches, mark_gradients):
+                        rewrite(draft)
+                self._made[key()] = named, drafts
+        return list(self._made[key()][1])
+
+    def _suits(self, draft: Draft, tensors: Mapping[str, Tensor]) -> bool:
+        """Say whether the example passes a draft's guards on the inputs."""
+        known: dict[int, Any] = {v: tensors[i.path].cpu() for v, i in draft.inputs.items()}
+        for value, state in draft.state.items():
+            known[value] = (
+                self._state[state] if state in self._state else self.constants[state.name]
+            )
+        sizes = {
+            name: size
+            for value, given in draft.inputs.items()
+            for name, size in zip(given.shape, known[value].shape, strict=True)
+            if isinstance(name, str)
+        }
+        guards = [op for op in draft.ops if op.target == GUARD and op.scope == "local"]
+        needed = draft.ancestors([value for op in guards for value in op.inputs()])
+        try:
+            for op in (op for op in draft.ops if needed.intersection(op.outputs)):
+                results = operators.run(op, known.__getitem__, sizes, torch.device("cpu"))
+                known |= zip(op.outputs, results, strict=True)
+            return all(bool(known[op.inputs()[0]]) == op.arguments["expected"] for op in guards)
+        except (RuntimeError, IndexError):
+            return False
+
+    def _at_other_sizes(
+        self, subject: Subject, named: Mapping[str, Any], shapes: Shapes, base: Draft
+    ) -> list[Draft]:
+        """Trace again where the model branches on a length, as one that pads its inputs does."""
+        found: list[Draft] = []
+        tried: set[Hashable] = set()
+        for sizes in _nearby(base.sizes):
+            failing = [[g for g in d.guards if not _holds(g, sizes)] for d in (base, *found)]
+            if not all(failing) or (case := tuple(f[0] for f in failing)) in tried:
+                continue
+            if len(tried) == _MOST_OTHER_SIZES:
+                break
+            tried.add(case)
+            resized = {i.path: evaluate_shape(i.shape, sizes) for i in base.inputs.values()}
+            with contextlib.suppress(CaptureError):
+                other = dataclasses.replace(shapes, resized=resized)
+                for draft in self.drafts(subject, named, other, base.training, sizes):
+                    own = [guard for guard in draft.guards if not _holds(guard, base.sizes)]
+                    if own and draft.sizes.keys() <= base.sizes.keys():
+                        label = (
+                            own[0] if not found else " and ".join(f"({g})" for g in draft.guards)
+                        )
+                        found.append(dataclasses.replace(draft, cases=(*draft.cases, label)))
+        return found
+
+
+def _holds(guard: str, sizes: Mapping[str, int]) -> bool:
+    try:
+        return bool(evaluate(guard, sizes))
+    except (ArithmeticError, ValueError):
+        return False
+
+
+def _nearby(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Yield the sizes with one length changed, nearest first. Equal lengths change together."""
+    lengths = sorted({size for name, size in sizes.items() if name != BATCH})
+    for distance in range(1, max(lengths, default=0) + _LONGER):
+        for size in lengths:
+            for other in (size - distance, size + distance):
+                if 1 < other <= size + _LONGER and other not in sizes.values():
+                    yield {name: other if was == size else was for name, was in sizes.items()}

@@ -1,0 +1,64 @@
+"""Choosing the values of a method that get no variable."""
+
+import collections
+from collections.abc import Callable, Container
+
+from autopart.codegen.frames import Frame, Item, ops_of
+from autopart.schema.graph import EITHER, Graph, Op
+from autopart.schema.interface import VariantSet
+
+_MOST_OPS_IN_A_LINE = 4
+_CHEAP_TO_READ = ("slice", "select", "unsqueeze")
+
+
+def choose_inlined(
+    graph: Graph,
+    frame: Frame,
+    variants: VariantSet,
+    reads: Callable[[Item], list[int]],
+    never: Container[int],
+) -> dict[int, Item]:
+    """`reads` gives the values that an item's source names, once for each time."""
+    items = frame.items
+    uses = collections.Counter(value for item in items for value in reads(item))
+    uses.update(frame.results)
+    reader = {value: at for at, item in enumerate(items) for value in reads(item)}
+    reader |= dict.fromkeys(frame.results, len(items))
+    size = [int(isinstance(item, Frame) or item.name not in _CHEAP_TO_READ) for item in items] + [0]
+    draws = [any(op.random for op in ops_of(item)) for item in items] + [False]
+    writes = [any(op.writes for op in ops_of(item)) for item in items]
+
+    # What only serves one test on data goes into that test, whatever its name.
+    tests = {c.value: c.variants for item in items for c in item.conditions if uses[c.value] == 1}
+    for item in reversed(items):
+        if isinstance(item, Op) and len(item.outputs) == 1 and item.outputs[0] in tests:
+            tests |= {value: item.variants for value in reads(item) if uses[value] == 1}
+
+    inlined: dict[int, Item] = {}
+    for at, item in enumerate(items):
+        if len(item.outputs) != 1 or uses[value := item.outputs[0]] != 1 or writes[at]:
+            continue
+        to = reader[value]
+        is_block = isinstance(item, Frame) and item.path[-1].isdigit()
+        if to == len(items):
+            suits = to == at + 1 and len(frame.results) == 1 and item.variants == variants
+            suits &= not is_block and not item.conditions
+        elif value in tests:
+            suits = item.variants == tests[value] and not item.conditions and not is_block
+            suits &= size[at] < _MOST_OPS_IN_A_LINE
+        else:
+            other = items[to]
+            suits = not graph.values[value].name and size[at] + size[to] <= _MOST_OPS_IN_A_LINE
+            suits &= (item.variants, item.conditions) == (other.variants, other.conditions)
+            suits &= not any(value in op.writes for op in ops_of(other)) and not _is_merge(other)
+        in_order = not any(writes[at + 1 : to]) and not (draws[at] and any(draws[at + 1 : to]))
+        stands_alone = isinstance(item, Op) and (item.returns_list or item.whole or _is_merge(item))
+        if suits and in_order and not stands_alone and value not in never:
+            inlined[value] = item
+            size[to] += size[at]
+            draws[to] |= draws[at]
+    return inlined
+
+
+def _is_merge(item: Item) -> bool:
+    return isinstance(item, Op) and item.target == EITHER

@@ -1,0 +1,48 @@
+"""Code that cannot be captured, and is called as it is."""
+
+from autopart.schema.files import Record
+
+# In source, this stands for a block's number in its list, so that all blocks can share a class.
+INDEX = "\x01"
+
+
+class Import(Record, frozen=True):
+    module: str
+    name: str
+    alias: str
+    file: str = ""  # of a module that is not installed
+
+    def __str__(self) -> str:
+        renamed = f" as {self.alias}" * (self.alias != self.name)
+        return f"from {self.module} import {self.name}{renamed}"
+
+
+class KeptCode(Record, frozen=True):
+    """Source that stands for a module, or for an `autograd.Function`."""
+
+    expression: str  # builds the module with empty tensors, or names the function
+    definitions: tuple[tuple[str, str], ...]  # by name, what the expression needs
+    imports: tuple[Import, ...]
+    reason: str = ""
+
+
+class Whole(Record, frozen=True):
+    """One call of kept code. The op has its `tensors`, `numbers`, `state` and `training`."""
+
+    code: KeptCode
+    module: str | None  # its path, or None for a function
+    arguments: str  # to be formatted, as in `{tensors[0]}, causal=True`
+    results: tuple[str, ...]  # what follows the call to reach each output, such as `[0]`
+    state: tuple[str, ...]  # the name within the module of each tensor in `state`
+    mixes_rows: bool = False
+    decides: bool = False  # on its rows' values, so that a microbatch may go another way
+    # Its flags only say whether its own rows have any work of some kind.
+    has_shortcuts: bool = False
+
+
+def block_index(path: str) -> int | None:
+    return next((int(key) for key in reversed(path.split(".")) if is_number(key)), None)
+
+
+def is_number(key: str) -> bool:
+    return key.isascii() and key.isdigit() and str(int(key)) == key
