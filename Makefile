@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint example
+.PHONY: demo test lint example zoo
 
 demo: $(INSTALLED)
 	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 -o generated/demo
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+zoo: $(INSTALLED)
+	$(BIN)/python -m benchmarks.zoo
 
 example: $(INSTALLED)
 	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 --keep-whole T5Block --schedule 1f1b \

@@ -262,6 +262,10 @@ def _capture(original: Original, capturing: Capturing, progress: bool) -> Captur
             "the result of gradient accumulation over its microbatches, not that of "
             "one large batch."
         )
+    for given in (given for given in primary.inputs if "float" not in given.dtype):
+        for axis, size in enumerate(given.shape if given.batch_axis is not None else ()):
+            if isinstance(size, int) and size > 1:
+                _warn(f"The model fixes axis {axis} of {given.path} at {size}. No other will do.")
     for where in captured.assumed:
         _warn(
             f"A branch on data in {where} spans several layers, so only its longer side is "

@@ -96,8 +96,8 @@ def _subclass(
         if tensor is None:
             lines.append(child_line(name, "None"))
             continue
-        saved: Any = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
-        kind = "parameter" if name in parameters else saved
+        saved = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
+        kind: Any = "parameter" if name in parameters else saved
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         lines.append(
             tensor_line(name, StateTensor((name,), kind, dtype, shape, tensor.requires_grad))

@@ -3,7 +3,8 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Hashable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -34,19 +35,18 @@ def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
+def watching_python_state(
+    model: nn.Module, is_same: Callable[[Tensor, Tensor], bool] = lambda new, old: False
+) -> Iterator[list[Attribute]]:
     """Wrap one call, and undo its changes. The list that it yields gets what was changed."""
     modules = list(model.named_modules())
     generators = _generators()
     buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]
     attributes = [own_attributes(module) for _, module in modules]
     marks = [{name: _mark(item) for name, item in own.items()} for own in attributes]
-    contents = [
-        (item, item.copy())
-        for own in attributes
-        for item in own.values()
-        if type(item) in (list, dict)
-    ]
+    # Hooks and children too, which a model may add on its first call.
+    held_by_all = (item for _, module in modules for item in vars(module).values())
+    contents = [(i, i.copy()) for i in held_by_all if type(i) in (list, dict, OrderedDict)]
     changed: list[Attribute] = []
     try:
         yield changed
@@ -57,7 +57,10 @@ def watching_python_state(model: nn.Module) -> Iterator[list[Attribute]]:
             )
         for (path, module), held, before in zip(modules, buffers, marks, strict=True):
             for name, buffer in internals.own_tensors(module)[1].items():
-                if buffer is not held.get(name):
+                old = held.get(name)
+                if buffer is not old and (
+                    buffer is None or old is None or not is_same(buffer, old)
+                ):
                     raise CaptureError(
                         "The model assigns a new tensor to its buffer "
                         f"{f'{path}.{name}'.lstrip('.')}, and that update "

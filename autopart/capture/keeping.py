@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -183,8 +183,14 @@ class StandIns:
         self._keeper = keeper
 
     @contextlib.contextmanager
-    def standing_in(self, current_path: Any) -> Iterator[None]:
+    def standing_in(
+        self, current_path: Callable[[], str], is_inside_op: Callable[[], bool]
+    ) -> Iterator[None]:
+        real_apply = vars(torch.autograd.Function)["apply"].__func__
+
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+            if is_inside_op():  # a custom op's own backward, which stays with the op
+                return real_apply(cls, *args, **kwargs)
             try:
                 if cls in self._keeper.refused:
                     raise NotKeepableError(self._keeper.refused[cls])
@@ -256,7 +262,7 @@ class StandIns:
             linked = [size for size in self.inputs if internals.expression_of(size) in group]
             for size in linked[1:]:
                 bool(size == linked[0])  # likewise
-        sizes = [size for tensor in tensors for size in tensor.shape]
+        sizes: list[Any] = [size for tensor in tensors for size in tensor.shape]
         sizes += [number for number in numbers if isinstance(number, torch.SymInt)]
         like = [
             torch.empty([rule(sizes) for rule in rules], dtype=dtype)

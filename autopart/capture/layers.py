@@ -20,7 +20,7 @@ def describe_module(module: nn.Module, in_step_with_model: bool) -> Module:
     altered = internals.has_forward_hooks(module) or "forward" in vars(module)
     has_modes = hasattr(module, "running_mean")
     if cls not in _LAYERS or altered or (has_modes and not in_step_with_model):
-        return Module(cls.__name__)
+        return Module(cls.__name__, sizes={k: n for k, n in vars(module).items() if type(n) is int})
 
     arguments = []
     for formal in inspect.signature(cls).parameters.values():

@@ -84,7 +84,7 @@ class Literals:
         return alias
 
     def _helper(self, item: nn.Module, owner: nn.Module | None) -> str:
-        """Write an unregistered module that holds nothing, as a new one like a global of its kind."""
+        """Write an unregistered module that holds nothing, by way of a global of its class."""
         holds = [*item.parameters(), *item.buffers(), *item.children(), *own_attributes(item)]
         for module in (sys.modules[base.__module__] for base in type(owner).__mro__):
             for name, other in vars(module).items() if not holds else ():
@@ -163,7 +163,11 @@ class Literals:
             return f"{self.imported(kind)}({self.keywords(vars(item))})"
         # Anything with a base written in C, or with slots, has state that `vars` does not show.
         is_plain = all("__slots__" not in vars(base) or not base.__slots__ for base in kind.__mro__)  # type: ignore[attr-defined]
-        if not is_plain or kind.__new__ is not object.__new__ or not hasattr(item, "__dict__"):
+        if (
+            not is_plain
+            or any("__new__" in vars(base) for base in kind.__mro__[:-1])
+            or not hasattr(item, "__dict__")
+        ):
             raise NotKeepableError(f"a {kind.__name__} cannot be written into a stage file")
         built = f"restored({self.imported(kind)}, {self.of(dict(vars(item)), None, depth + 1)})"
         self._definitions.setdefault("restored", _RESTORED)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -45,6 +46,7 @@ class Observer:
         kept: Collection[str],
         on_decision: Callable[[Any, FrameType], bool],
         on_progress: Callable[[], None],
+        most_nesting: int,
     ) -> None:
         """`on_decision` answers a question on data. `on_progress` follows each op and call."""
         self._kept, self._on_decision, self._on_progress = kept, on_decision, on_progress
@@ -53,7 +55,7 @@ class Observer:
         self.stack = [0]
         self._model = model
         self._notes: list[Note] = []
-        self._watcher = internals.OpWatcher(self._on_op)
+        self._watcher = internals.OpWatcher(self._on_op, most_nesting)
         self._paths: dict[nn.Module, list[str]] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             self._paths.setdefault(module, []).append(path)
@@ -65,6 +67,17 @@ class Observer:
     @property
     def current_paths(self) -> list[str]:
         return [self.calls[call][0] for call in self.stack]
+
+    def is_inside_op(self) -> bool:
+        return self._watcher.inside_op
+
+    def is_unconverted(self, new: Tensor, old: Tensor) -> bool:
+        """Say whether `new` is `old.to(...)`, to the dtype that it had."""
+        node, is_same = self._watcher.node_of(new), new.dtype == old.dtype
+        while node and str(node.target).startswith(("aten.to.", "aten.type_as.")) and is_same:
+            node = node.all_input_nodes[0]
+            is_same = node.meta["val"].dtype == old.dtype
+        return is_same and node is self._watcher.node_of(old)
 
     def note(self, node: fx.Node) -> Note:
         # Export rebuilds its graph, and carries over only the "custom" part of a node's metadata.
@@ -100,10 +113,11 @@ class Observer:
 
         with contextlib.ExitStack() as stack:
             for module in self._paths.keys() - {self._model}:
-                enter = module.register_forward_pre_hook(
-                    self._enter, prepend=True, with_kwargs=True
+                # Where modules are shared, export hands hooks a proxy and not the module itself.
+                enter = functools.partial(self._enter, module)
+                stack.enter_context(
+                    module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 )
-                stack.enter_context(enter)
                 stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(self._watcher.watching())
             stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide_and_record))
@@ -116,7 +130,7 @@ class Observer:
         is_own = not self._watcher.inside_op and is_model_code(caller.f_code.co_filename)
         return caller if is_own else None
 
-    def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def _enter(self, module: nn.Module, _: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._on_progress()
         here = self.current_path
         below = [path for path in self._paths[module] if path != here and is_within(path, here)]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor, nn
@@ -78,13 +79,13 @@ class Probe:
     ) -> None:
         """`run` calls `module` with `state` as its tensors. A function has an empty module."""
         self._run, self._module, self._state, self._operands = run, module, state, operands
+        self._draw = np.random.default_rng(0)  # torch's own draws are fixed while the code runs
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def behaviour(self, example: Sizes) -> Behaviour:
         base = {s: _ROWS if s in self._operands.rows else size for s, size in example.items()}
         try:
             with torch.random.fork_rng(), torch.no_grad(), FixedDraws():
-                torch.manual_seed(0)
                 return self._behaviour(base if self._runs_at(base) else example)
         except NotKeepableError:
             raise
@@ -183,9 +184,11 @@ class Probe:
                 # Whether 0 keeps a place or hides it, each row has one that is kept.
                 made = (torch.arange(shape[-1]) == shape[-1] - 1).expand(shape)
             elif dtype.is_floating_point or dtype.is_complex:
-                made = torch.randn(shape)
+                made = torch.tensor(self._draw.standard_normal(shape))
             else:
-                made = torch.rand(shape) < (0.5 if varied else dtype == torch.bool)
+                made = torch.tensor(self._draw.random(shape)) < (
+                    0.5 if varied else dtype == torch.bool
+                )
             tensors.append(made.to(self._device, dtype).contiguous())
         return tensors, self._numbers(sizes)
 
@@ -199,7 +202,7 @@ class Probe:
         return [a for a, size in enumerate(shape) if size.free_symbols & self._operands.rows]
 
     def _needs_true_flags(self, sizes: Sizes) -> bool:
-        """Say whether it fails if told that there is work of some kind where the masks have none."""
+        """Say whether it fails if its flags promise work that its masks do not have."""
         if not any(number is True for number in self._operands.numbers):
             return False
         tensors = [t & False if t.dtype == torch.bool else t for t in self._made_up(sizes)[0]]
@@ -276,8 +279,8 @@ def _rule(sizes: list[list[int]], found: list[int]) -> Rule:
     """Return the simplest formula that gives a result's size in every run."""
     varying = [i for i in range(len(sizes[0])) if len({each[i] for each in sizes}) > 1]
     rules: list[Rule] = [lambda _: found[0]]
-    rules += [lambda s, i=i: s[i] for i in varying]  # type: ignore[misc]
-    rules += [lambda s, i=i, j=j: s[i] * s[j] for i in varying for j in varying if i <= j]  # type: ignore[misc]
+    rules += [lambda s, i=i: s[i] for i in varying]
+    rules += [lambda s, i=i, j=j: s[i] * s[j] for i in varying for j in varying if i <= j]
     for i in varying:
         times, parts = found[0] // sizes[0][i], round(sizes[0][i] / max(found[0], 1))
         for factor in (1, times):

@@ -81,7 +81,8 @@ class Sides:
         guards = branches.guards_of(base)
         sites = [site for site in dict.fromkeys(base.sites) if site not in settled]
         joined = list(sites) if regions else []
-        checks, varied = set(), []
+        checks: set[Site] = set()
+        varied: list[Site] = []
         for site in (site for site in sites if site not in joined):
             try:
                 regions = self._with_regions(outcomes, regions, [site], joined)

@@ -149,8 +149,9 @@ def _squeezed_axes(draft: Draft, op: Op) -> tuple[int, ...]:
     asked = op.arguments.get("dim", tuple(range(len(shape))))
     axes = [a for a in (asked if isinstance(asked, tuple) else (asked,)) if isinstance(a, int)]
     varying = [shape[axis] for axis in axes if shape and isinstance(shape[axis], str)]
-    if varying and op.outputs[0] in draft.ancestors(
-        [value for value in draft.output.values() if value != draft.loss]
-    ):
+    returned = [value for value in draft.output.values() if value != draft.loss]
+    readers = {other.name for other in draft.ops if op.outputs[0] in other.inputs()}
+    is_only_assigned = op.outputs[0] not in returned and readers <= {"copy_", "expand"}
+    if varying and not is_only_assigned and op.outputs[0] in draft.ancestors(returned):
         draft.guards += [f"{size} != 1" for size in varying if size != UNKNOWN]
     return tuple(axis for axis in axes if shape and shape[axis] == 1)

@@ -15,10 +15,11 @@ from autopart.capture.keeping import Keeper
 from autopart.capture.loss import split_over_microbatches
 from autopart.capture.mutation import version_writes
 from autopart.capture.reading import Reader
+from autopart.capture.routing import clear_routing
 from autopart.capture.sides import Sides
 from autopart.capture.simplify import simplify
 from autopart.capture.state import state_of
-from autopart.capture.tracing import Shapes, trace
+from autopart.capture.tracing import Shapes, keeps_rows_apart, trace
 from autopart.common import operators
 from autopart.common.batches import flatten
 from autopart.common.subject import Subject
@@ -40,6 +41,7 @@ class Tracer:
         self.sizes: dict[str, int] = {}
         self._state = dict(state)
         self._on_trace = on_trace
+        self._apart: dict[tuple[type, bool], bool] = {}
         self._made: dict[Hashable, tuple[Any, list[Draft]]] = {}
 
     def call(self, subject: Subject, named: Mapping[str, Any], like: Shapes) -> list[Draft]:
@@ -86,6 +88,14 @@ class Tracer:
             self._on_trace()
             return draft
 
+        def is_apart(path: str) -> bool:
+            kind = type(self.keeper.modules[path]), training
+            if kind not in self._apart:
+                self._apart[kind] = keeps_rows_apart(
+                    subject, named, shapes, training, self.keeper, path
+                )
+            return self._apart[kind]
+
         while key() not in self._made:
             kept = dict(self.keeper.kept)
             with self.keeper.undone_on_error():
@@ -95,6 +105,7 @@ class Tracer:
                 for draft in drafts:
                     for rewrite in (simplify, split_over_microbatches, mark_gradients):
                         rewrite(draft)
+                    clear_routing(draft, is_apart)
                 self._made[key()] = named, drafts
         return list(self._made[key()][1])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from autopart.capture import effects, outputs
 from autopart.capture.decisions import Decisions, Outcomes, Site
 from autopart.capture.keeping import Keeper, Offer, Request, Retrace, StandIns
 from autopart.capture.observer import Observer, is_model_code
+from autopart.capture.settling import halves_agree
 from autopart.capture.state import ignoring_idle_conversions, in_mode, on_fake_tensors
 from autopart.collector import without_collection
 from autopart.common import internals
@@ -82,10 +84,10 @@ def trace(
     keeper: Keeper,
     outcomes: Outcomes,
 ) -> Trace:
-    def export() -> Trace:
+    def export(twice: bool = False) -> Trace:
         while True:
             try:
-                return _Export(subject, named, shapes, keeper, outcomes).run(training)
+                return _Export(subject, named, shapes, keeper, outcomes).run(training, twice)
             except Offer as offer:
                 keeper.accept(offer)
             except Request as request:
@@ -93,20 +95,51 @@ def trace(
             except Retrace:
                 pass
 
+    def is_harmless(changed: list[effects.Attribute]) -> bool:
+        """The changes are never read, or they set the model up once and alter no result."""
+        with contextlib.suppress(CaptureError), effects.unreadable(changed):
+            return bool(export())
+        with contextlib.suppress(CaptureError):
+            again = export(twice=True)
+            return not again.changed and halves_agree(again.program)
+        return False
+
     with keeper.undone_on_error():
         traced = export()
-        try:
-            with effects.unreadable(traced.changed):
-                if traced.changed:
-                    export()
-        except CaptureError as error:
+        if traced.changed and not is_harmless(traced.changed):
             paths = ", ".join(path for _, _, path in traced.changed[:3])
             raise CaptureError(
                 f"The model reads and changes its attribute {paths} as it runs, and one value "
                 "would be frozen into the stages. Keep it in a buffer and update that in place, "
                 "or set it before the call."
-            ) from error
+            )
     return traced
+
+
+def keeps_rows_apart(
+    subject: Subject,
+    named: Mapping[str, Any],
+    shapes: Shapes,
+    training: bool,
+    keeper: Keeper,
+    path: str,
+) -> bool:
+    """Try a module on real tensors, as it is first called, without keeping it whole."""
+    before = dict(keeper.kept), dict(keeper.refused)
+    try:
+        keeper.accept(Offer([path], ""))
+        if path in keeper.kept:
+            _Export(subject, named, shapes, keeper, Outcomes()).run(training)
+    except Request as request:
+        keeper.probe(request)
+        found = keeper.behaviours.pop(request.key, None)
+        is_it = request.callee in keeper.kept.keys() - before[0].keys()
+        return is_it and found is not None and not found.mixes_rows and not found.decides
+    except (Retrace, CaptureError):
+        pass
+    finally:
+        keeper.kept, keeper.refused = before
+    return False
 
 
 class _Export:
@@ -120,13 +153,22 @@ class _Export:
     ) -> None:
         self._subject, self._named, self._shapes, self._keeper = subject, named, shapes, keeper
         self._tensors, _ = flatten(named, subject.defaults)
-        self._observer = Observer(subject.model, list(keeper.kept), self._decide, self._watch_sizes)
+        # Every strided layer rounds an image's sides again, so following them far is of no use.
+        has_images = any(t.is_floating_point() and t.dim() > 3 for t in self._tensors.values())
+        self._observer = Observer(
+            subject.model,
+            list(keeper.kept),
+            self._decide,
+            self._watch_sizes,
+            2 if has_images else 3,
+        )
         self._decisions = Decisions(outcomes, most=len(keeper.modules) + 32)
         self._stand_ins = StandIns(keeper)
         self._lengths: dict[str, Any] = {}  # the sizes that are worth keeping a module whole for
         self._found: dict[str, Any] = {}
 
-    def run(self, training: bool) -> Trace:
+    def run(self, training: bool, twice: bool = False) -> Trace:
+        """With `twice` the graph holds two calls in a row, and `changed` is of the second."""
         model, shapes, observer = self._subject.model, self._shapes, self._observer
         examples = [torch.empty(shapes.of(p, t), dtype=t.dtype) for p, t in self._tensors.items()]
         dynamic = [
@@ -138,7 +180,7 @@ class _Export:
             for path, example in zip(self._tensors, examples, strict=True)
         ]
         # A closure, because export copies a module's attributes and restores them afterwards.
-        flat = _FlatCall(model, lambda tensors: self._call(tensors))
+        flat = _FlatCall(model, lambda tensors: self._call(tensors, twice))
         try:
             with (
                 quietly(),
@@ -148,7 +190,7 @@ class _Export:
                 effects.refusing_hidden_gradients(model),
                 _symbolic_len(model),
                 on_fake_tensors(model),
-                self._stand_ins.standing_in(lambda: observer.current_path),
+                self._stand_ins.standing_in(lambda: observer.current_path, observer.is_inside_op),
                 observer.observing(),
             ):
                 program = torch.export.export(
@@ -158,7 +200,7 @@ class _Export:
             raise self._failure(error) from error
         return Trace(program, observer, self._decisions.made, self._stand_ins.wholes, **self._found)
 
-    def _call(self, tensors: list[Tensor]) -> list[Tensor]:
+    def _call(self, tensors: list[Tensor], twice: bool) -> list[Tensor]:
         given = dict(zip(self._tensors, tensors, strict=True))
         for path, tensor in given.items():
             is_features = tensor.is_floating_point()
@@ -169,16 +211,23 @@ class _Export:
                     self._stand_ins.rows += [size] * is_rows
                     if is_rows or not is_features or (tensor.dim() == 3 and axis < 2):
                         self._lengths[f"axis {axis} of {path}"] = size
-        with (
-            effects.watching_python_state(self._subject.model) as self._found["changed"],
-            ignoring_idle_conversions(),
-        ):
-            output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
+        watching = functools.partial(
+            effects.watching_python_state, self._subject.model, self._observer.is_unconverted
+        )
+        with watching() as self._found["changed"], ignoring_idle_conversions():
+            results = self._results(given)
+            if twice:
+                with watching() as self._found["changed"]:
+                    return results + self._results(given)
+        return results + self._decisions.tokens
+
+    def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
+        output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
         self._watch_sizes()
         flat: list[Tensor] = []
         self._found["output"] = outputs.describe(output, flat)
         self._found["loss"] = None if loss is None else len(flat)
-        return [*flat, *([] if loss is None else [loss]), *self._decisions.tokens]
+        return flat if loss is None else [*flat, loss]
 
     def _decide(self, condition: Any, frame: FrameType) -> bool:
         site = Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
@@ -208,11 +257,14 @@ class _Export:
         if is_on_data or (self._shapes.keeps_any_failure and not isinstance(error, OverflowError)):
             reason = _ON_DATA if _is_on_data(error) else "it cannot be traced"
             self._keeper.offer(paths, reason + line)
+        rows = {f"axis {axis} of {path}" for path, axis in self._shapes.batch_axes.items()}
+        lengths = [a for a in self._lengths if a not in rows | self._keeper.fixed_anyway]
+        if isinstance(error, OverflowError) and lengths:
+            self._keeper.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
         place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
         why_not = self._keeper.why_not(paths) if is_on_data else ""
-        failure = TraceError(
-            f"Cannot capture {paths[-1] or 'the model'}.{place}\n{_cause(error, bool(last))}{why_not}"
-        )
+        cause = _cause(error, bool(last))
+        failure = TraceError(f"Cannot capture {paths[-1] or 'the model'}.{place}\n{cause}{why_not}")
         failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)
         statement = last.line or "" if last else ""
         failure.is_raised_by_model = statement.startswith(("raise", "assert")) and not is_on_data
@@ -253,7 +305,7 @@ def _cause(error: Exception, is_in_model: bool) -> str:
             "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
         )
     if "must be Tensor, not" in str(error) and not is_in_model:
-        return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch), with the whole batch."
+        return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch)."
     if _is_on_data(error):
         return (
             "It needs the values in a tensor. Move those lines into a module of their own, which "

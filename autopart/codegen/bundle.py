@@ -165,7 +165,7 @@ def _swap(draft: Path, folder: Path) -> None:
 def _format(folder: Path) -> None:
     from ruff.__main__ import find_ruff_bin
 
-    settings = ["--isolated", "--no-cache", "--quiet", *folder.glob("*.py")]
+    settings = ["--isolated", "--no-cache", "--quiet", *map(str, folder.glob("*.py"))]
     for task in (["check", "--select", "I", "--fix-only"], ["format"]):
         subprocess.run([find_ruff_bin(), *task, *settings], cwd=folder, check=True, timeout=120)
 

@@ -9,17 +9,18 @@ from torch import nn
 from autopart.codegen.code import attribute
 from autopart.codegen.conditions import Flags
 from autopart.codegen.expressions import Function
+from autopart.codegen.families import Class, define, reference
 from autopart.codegen.frames import Frame
 from autopart.codegen.functions import FunctionWriter
 from autopart.codegen.statements import as_range
-from autopart.common.names import identifier, is_within, quoted, unique
+from autopart.common.names import is_within, quoted, unique
 from autopart.common.source import child_line, indented, tensor_line
 from autopart.schema.graph import Graph
 from autopart.schema.kept import INDEX, is_number
 
 _LISTS = ("ModuleList", "ModuleDict", "Sequential")
 _HERE = "\0"  # in a line of setup, the module that it is about
-_LONGEST_DICT = 60
+_MOST_IN_A_DICT = 2
 
 
 @dataclasses.dataclass
@@ -41,8 +42,7 @@ class ClassWriter:
         self._graph, self._flags = graph, flags
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
-        self._classes: dict[tuple[str, str], str] = {}  # (original name, body) -> name
-        self._taken = {name, *flags.reserved}
+        self._classes: dict[tuple[str, str], Class] = {}
         self._kept = {w.module: w.code for w in graph.wholes if w.module is not None}
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
         self.kept_code = [op.whole.code for op in root.ops if op.whole]
@@ -53,9 +53,10 @@ class ClassWriter:
             self._node(path)
         self.forward = self._method(root)[1]
         body = self._class_body(self._root)
+        classes, body = define(list(self._classes.values()), body, {name, *flags.reserved})
         self.definitions = [
             *dict.fromkeys(text for code in self.kept_code for _, text in code.definitions),
-            *(f"class {given}(nn.Module):\n{text}" for (_, text), given in self._classes.items()),
+            *classes,
             f"class {name}(nn.Module):\n{body}",
         ]
 
@@ -112,14 +113,14 @@ class ClassWriter:
         if not node.frames:
             return self._holder(node)
 
-        key = (module.class_name, self._class_body(node))
-        if key not in self._classes:
-            is_part = any(frame.is_part for frame in node.frames)
-            name = module.class_name[:1].upper() + module.class_name[1:] + "Part" * is_part
-            self._classes[key] = unique(identifier(name), self._taken)
-            self._taken.add(self._classes[key])
-        is_numbered = key[1].startswith("    def __init__(self, index")
-        return _Built(f"{self._classes[key]}({INDEX * is_numbered})")
+        is_part = any(frame.is_part for frame in node.frames)
+        stem = module.class_name[:1].upper() + module.class_name[1:] + "Part" * is_part
+        body = self._class_body(node)
+        self._classes.setdefault((stem, body), Class(stem, body, [])).settings.append(module.sizes)
+        is_numbered = body.startswith("    def __init__(self, index")
+        return _Built(
+            f"{reference(list(self._classes).index((stem, body)))}({INDEX * is_numbered})"
+        )
 
     def _holder(self, node: _Node) -> _Built:
         """Build a module that is never called, and only gives its contents their names."""
@@ -140,7 +141,7 @@ class ClassWriter:
         items = ", ".join(
             f"{quoted(k)}: {_bound(built.expression, k)}" for k, built in members.items()
         )
-        if len(items) <= _LONGEST_DICT and not any(built.setup for built in members.values()):
+        if len(members) <= _MOST_IN_A_DICT and not any(built.setup for built in members.values()):
             return _Built(f"nn.ModuleDict({{{items}}})", tuple(setup))
         for built, group in itertools.groupby(members, key=members.__getitem__):
             keys = list(group)

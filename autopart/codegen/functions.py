@@ -57,7 +57,8 @@ class FunctionWriter:
 
     def _conditional_updates(self) -> dict[int, int]:
         """Find each `if test: x = f(x)`. Return the old value by the new, and by their merge."""
-        items, found = self._frame.items, {}
+        items = self._frame.items
+        found: dict[int, int] = {}
         for at, (before, merge) in enumerate(itertools.pairwise(items), start=1):
             if not isinstance(merge, Op) or merge.target not in (EITHER, SELECT):
                 continue
@@ -209,10 +210,13 @@ class FunctionWriter:
             if is_general:
                 lines += body
                 continue
-            lines += [f"if {self._write.condition(variants, self._variants)}:", *indented(body)]
+            test = self._write.condition(variants, self._variants)
             absent = [n for s in run for v, n in s.assigns.items() if self._is_read_when_absent(v)]
             if absent:
-                lines += ["else:", f"    {' = '.join(dict.fromkeys(absent))} = None"]
+                cleared = f"    {' = '.join(dict.fromkeys(absent))} = None"
+                lines += [f"if {test}:", *indented(body), "else:", cleared]
+            else:
+                lines.append(arranging.under(test, body))
         return lines
 
     def _assign(self, item: Item, live: set[str], last_use: dict[int, int]) -> dict[int, str]:

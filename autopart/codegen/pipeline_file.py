@@ -9,8 +9,9 @@ from autopart.codegen.stage_file import Unit
 from autopart.common.names import identifier, quoted, unique
 from autopart.common.source import indented
 from autopart.schema.graph import Graph
+from autopart.schema.interface import Input
 from autopart.schema.manifest import stage_file
-from autopart.schema.sizes import names_in
+from autopart.schema.sizes import format_shape, names_in
 
 _LOAD_WEIGHTS = '''
 def load_weights(self, tensors: dict[str, Tensor]) -> None:
@@ -46,7 +47,9 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
     ]
     return "\n".join(
         [
-            f'"""The stages of {prose(model)} in one process, in the order that the data takes."""',
+            f'"""The stages of {prose(model)} in one process, in the order that the data takes.',
+            *_described_inputs(totals.graph),
+            '"""',
             "",
             *["import math\n"] * any("math." in test for test in flags.size_tests.values()),
             "from torch import Tensor, nn",
@@ -58,6 +61,16 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
             "",
         ]
     )
+
+
+def _described_inputs(graph: Graph) -> list[str]:
+    inputs: dict[str, Input] = {}
+    for given in (given for variant in graph.interface.variants for given in variant.inputs):
+        inputs.setdefault(given.name, given)
+    width = max(map(len, inputs))
+    lines = [f"{name:{width}}  {i.dtype} {format_shape(i.shape)}" for name, i in inputs.items()]
+    is_fixed = any(isinstance(size, int) for given in inputs.values() for size in given.shape)
+    return ["", *lines, *["A number is a size that the model fixes. No other will do."] * is_fixed]
 
 
 def _ties(units: dict[str, Unit]) -> list[str]:

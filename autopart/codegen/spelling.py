@@ -1,6 +1,7 @@
 """One op as the Python that a person would have written for it."""
 
 import inspect
+import keyword
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -90,6 +91,7 @@ _NO_EFFECT: dict[str, tuple[Any, ...]] = {
     "layout": (None, TorchName("strided")),
     "pin_memory": (None, False),
     "cudnn_enable": (True, False),
+    "cudnn_enabled": (True, False),
     "implicit": (True, False),
     "memory_format": (None, TorchName("preserve_format")),
 }
@@ -113,7 +115,7 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
         special = _operator(op, given, render) or _subscript(op, render, value_of)
         if special:
             return special
-        function = _public_name(op, formals)
+        function = _public_name(op, formals, given)
     else:
         function = None
     if function is None:
@@ -129,7 +131,7 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
         argument = op.arguments[formal.name]
         in_line = len(positional) == formals.index(formal) and not keywords
         by_position = formal.default is internals.REQUIRED and formal.name not in ("train", "dim")
-        by_position |= isinstance(argument, Ref)
+        by_position |= isinstance(argument, Ref) or keyword.iskeyword(formal.name)
         if formal.name == "reduction" and function and function.startswith("F."):
             keywords.append(Code(f'reduction="{("none", "mean", "sum")[argument]}"'))  # type: ignore[index]
         elif function and op.name in _SPREAD and isinstance(argument, tuple) and argument:
@@ -196,11 +198,16 @@ def _counts_in_whole_numbers(op: Op) -> bool:
     )
 
 
-def _public_name(op: Op, formals: Sequence[internals.Formal]) -> str | None:
+def _public_name(
+    op: Op, formals: Sequence[internals.Formal], given: Sequence[internals.Formal]
+) -> str | None:
     """Return what to call. A function written in C takes its arguments as the schema says."""
     name = op.name
     if name in _FUNCTIONAL and "out" not in op.arguments:
-        return f"F.{_FUNCTIONAL[name] or name}"
+        function = getattr(F, _FUNCTIONAL[name] or name)
+        optional = {f.name for f in given if f.default is not internals.REQUIRED}
+        taken = inspect.signature(function).parameters if inspect.isfunction(function) else optional
+        return f"F.{_FUNCTIONAL[name] or name}" if optional.issubset(taken) else None
     if name == "embedding":
         return "F.embedding"
     if "out" in op.arguments or (name.startswith("_") and not name.startswith("__i")):

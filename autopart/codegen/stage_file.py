@@ -73,7 +73,8 @@ class Unit:
 
     def source(self, docstring: str) -> str:
         body = "\n\n\n".join(self._writer.definitions)
-        return f'"""{docstring}\n"""\n\n{_imports_for(body, self.libraries, self.imports)}\n\n\n{body}\n'
+        imports = _imports_for(body, self.libraries, self.imports)
+        return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'
 
 
 def _imports_for(body: str, libraries: Sequence[str], kept: Sequence[Import]) -> str:

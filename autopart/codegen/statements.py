@@ -77,11 +77,24 @@ def with_tests(statements: Sequence[Statement]) -> list[Statement]:
         elif _are_opposites(before, conditions, run[0].variants):
             result[-1] = Statement(run[0].variants, "\n".join([result[-1].text, "else:", *body]))
         else:
-            text = "\n".join([f"if {run[0].test}:", *body])
+            text = under(run[0].test, [statement.text for statement in run])
+            conditions = conditions if text.startswith(f"if {run[0].test}:") else ()
             member = run[0].member if len(run) == 1 else ("", "")
             result.append(Statement(run[0].variants, text, member=member))
         before = conditions
     return result
+
+
+def under(test: str, body: list[str]) -> str:
+    """Return an `if`. Where its body is just another, the two become one."""
+    first, *rest = "\n".join(body).split("\n")
+    if first.startswith("if ") and all(line.startswith(" ") for line in rest):
+        both = (
+            f"({each})" if " or " in each or " if " in each else each
+            for each in (test, first[3:-1])
+        )
+        return "\n".join([f"if {' and '.join(both)}:", *rest])
+    return "\n".join([f"if {test}:", *indented(body)])
 
 
 def _are_opposites(

@@ -20,7 +20,6 @@ __all__ = ["FakeTensorMode", "PythonPrinter", "TorchDispatchMode", "tree_leaves"
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REQUIRED = object()
-_MOST_NESTING = 2
 
 
 class Formal(NamedTuple):
@@ -77,8 +76,9 @@ def has_no_values(tensor: Tensor) -> bool:
 
 
 def has_kernel(operator: Any, backend: str) -> bool:
-    keys = (backend, "CompositeExplicitAutograd", "CompositeImplicitAutograd")
-    return any(operator.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, k)) for k in keys)
+    explicit = "CompositeExplicitAutograd"
+    keys = (backend, explicit, f"{explicit}NonFunctional", "CompositeImplicitAutograd")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
 
 
 def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -139,10 +139,12 @@ class OpWatcher:
     questions in every block.
     """
 
-    def __init__(self, on_op: Callable[[fx.Node, list[Tensor], list[int | None]], None]) -> None:
+    def __init__(
+        self, on_op: Callable[[fx.Node, list[Tensor], list[int | None]], None], most_nesting: int
+    ) -> None:
         """`on_op` gets the node, its tensor operands, and the operand that each result views."""
         self.inside_op = False
-        self._on_op = on_op
+        self._on_op, self._most_nesting = on_op, most_nesting
         self._tracer: Any = None
         self._answers: dict[Hashable, tuple[Any, list[int | None]]] = {}
 
@@ -199,7 +201,9 @@ class OpWatcher:
                 result = operator(*args, **kwargs)
             sizes = (size for item in tensors_in(result) for size in item.shape)
             if any(
-                _nesting(expression_of(s)) > _MOST_NESTING for s in sizes if isinstance(s, SYMBOLIC)
+                _nesting(expression_of(s)) > self._most_nesting
+                for s in sizes
+                if isinstance(s, SYMBOLIC)
             ):
                 raise OverflowError("the symbolic sizes grow too intricate to follow")
             storages = [storage_key(operand) for operand in operands]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopart.common import operators
+from autopart.common import internals, operators
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, first_line
 from autopart.measure import timing
@@ -59,6 +59,7 @@ def profile(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Profile:
     """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
+    _check_kernels(graph, hardware)
     walk = _Walk(graph, tensors, hardware)
     with _threads(threads), torch.random.fork_rng(), torch.enable_grad():
         for index, op in enumerate(graph.ops):
@@ -88,6 +89,21 @@ def profile(
         costs=tuple(walk.costs),
         nodes=tuple(walk.nodes),
     )
+
+
+def _check_kernels(graph: Graph, hardware: str | None) -> None:
+    """Find the ops that a walk would miss: those of other variants, or of a device not here."""
+    backend = "CUDA" if hardware or timing.local_device().type == "cuda" else "CPU"
+    knows_all = backend == "CPU" or torch.backends.cuda.is_built()
+    for op in graph.ops:
+        if "." not in op.target or operators.is_python(op.target):
+            continue
+        is_known = knows_all or not op.target.startswith(("aten.", "prims.")) or "mkldnn" in op.name
+        if is_known and not internals.has_kernel(operators.resolve(op.target), backend):
+            raise AutopartError(
+                f"{graph.calls[op.call].path or 'The model'} uses {op.target}, which has no kernel "
+                f"for {hardware or backend}. Plan for a device that has one, or replace the op."
+            )
 
 
 class _Walk:
@@ -207,7 +223,7 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
 
 
 def _unsendable(graph: Graph) -> set[int]:
-    """Return what a copy cannot stand for: views written to or read by address, and one side's values."""
+    """Return the values inside a branch, and the views that are written to or read by address."""
     found: set[int] = set()
     tests = {condition.value for op in graph.ops for condition in op.when}
     for op in reversed(graph.ops):

@@ -127,19 +127,16 @@ def _listed(sizes: Mapping[str, int]) -> str:
 def _misshapen(
     path: str, tensor: Tensor, shape: Sequence[int | str], sizes: Mapping[str, int]
 ) -> InputError:
-    where = f" with {_listed(sizes)}" if sizes else ""
-    if any(
-        isinstance(size, int) and size != got
-        for size, got in zip(shape, tensor.shape, strict=False)
-    ):
-        where += (
-            ". The numbers there are sizes that the model fixed when it was traced: "
-            "pad to them, or partition again"
-        )
-    return InputError(
-        f"{path} has the shape {list(tensor.shape)}, and the bundle needs "
-        f"{format_shape(shape)}{where}."
+    message = (
+        f"{path} has the shape {list(tensor.shape)}, and the bundle needs {format_shape(shape)}"
     )
+    for axis, size in enumerate(shape if len(shape) == tensor.dim() else ()):
+        if isinstance(size, int) and size != tensor.shape[axis]:
+            return InputError(
+                f"{message}: the model fixes axis {axis} of {path} at {size}. "
+                "Pad or cut to that, or partition again."
+            )
+    return InputError(f"{message}{f' with {_listed(sizes)}' * bool(sizes)}.")
 
 
 class OutputBuilder:

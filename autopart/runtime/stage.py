@@ -143,9 +143,9 @@ class StageRunner:
             )
         for value, result in results.items():
             if isinstance(result, Tensor) and result.requires_grad:
-                if value == state.call.variant.loss or any(
-                    p.value == value and p.readers for p in self.ports.results
-                ):
+                is_read = any(p.value == value and p.readers for p in self.ports.results)
+                # Without gradients, a view of a weight still says that it needs one.
+                if (is_read or value == state.call.variant.loss) and torch.is_grad_enabled():
                     state.edges[value] = get_gradient_edge(result)
                 results[value] = result.detach()
         return results

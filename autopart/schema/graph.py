@@ -7,6 +7,8 @@ cuts and their parameters' placement by construction.
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal
 
+from msgspec import field
+
 from autopart.schema.files import Document, Record
 from autopart.schema.interface import Constant, Interface, OtherShapes, VariantSet
 from autopart.schema.kept import Whole
@@ -125,6 +127,7 @@ class Call(Record, frozen=True):
 class Module(Record, frozen=True):
     class_name: str
     layer: str = ""  # for a standard `torch.nn` layer, the source that builds it
+    sizes: dict[str, int] = field(default_factory=dict)  # its attributes that are whole numbers
 
 
 class Graph(Document, frozen=True):

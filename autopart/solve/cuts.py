@@ -121,4 +121,4 @@ def _why_not(position: int, possible: set[int]) -> str:
         return "nothing comes before it"
     if position in possible:
         return "it is inside a module named by --keep-whole"
-    return "it is inside a branch on data, or a value of unknown size or a changing buffer is in use there"
+    return "a branch on data, a value of unknown size or a changing buffer spans that place"

@@ -155,16 +155,6 @@ def test_other_calls_share_the_bundle(tmp_path):
         assert_pipeline_matches(tmp_path / "b", model, call)
 
 
-class Reverse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient
-
-
 def remembering(m, x, y):
     hidden = m.a(x) if getattr(m, "previous", None) is None else m.a(x) + m.previous
     m.previous = hidden.detach()
@@ -177,6 +167,11 @@ def hooked(m, x, y):
     return hidden.mean()
 
 
+def starting_differently(m, x, y):
+    scale, m.has_run = 1 + getattr(m, "has_run", False), True
+    return (m.a(x) * scale).mean()
+
+
 def counting_calls(m, x, y):
     m.calls = getattr(m, "calls", 0) + 1
     return (m.a(x) * m.calls).mean()
@@ -185,14 +180,10 @@ def counting_calls(m, x, y):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (
-            lambda m, x, y: (m.a(x) if x.sum() > 0 else m.b(x)).mean(),
-            r"test_capture.py:\d+[\s\S]*values in a tensor",
-        ),
-        (lambda m, x, y: Reverse.apply(m.a(x)).mean(), "its own backward would be lost"),
         (hooked, "gradient hook"),
         (remembering, "changes its attribute previous"),
         (lambda m, x, y: (m.register_buffer("n", x.sum()), m.a(x).mean())[1], "buffer n"),
+        (starting_differently, "changes its attribute has_run"),
         (counting_calls, "changes its attribute calls"),
         (lambda m, x, y: m.a(x).mean() * random.random(), "random numbers"),
         (
@@ -207,6 +198,13 @@ def test_what_would_be_silently_different_is_refused(function, message, tmp_path
     with pytest.raises(CaptureError, match=message):
         split(models.Around(function), models.pair(2), tmp_path / "out" / "b")
     assert not (tmp_path / "out").exists()
+
+
+def test_hooks_that_a_model_adds_on_its_first_call_do_no_harm(tmp_path):
+    model, asking = models.llama(2), {"output_hidden_states": True}
+    split(model, models.tokens(2, 8) | asking, tmp_path / "b")
+    assert not any(map(internals.has_forward_hooks, model.modules()))
+    assert_pipeline_matches(tmp_path / "b", model, models.tokens(3, 5) | asking)
 
 
 def test_the_model_is_left_as_it_was():

@@ -73,6 +73,20 @@ class ThroughNumpy(Two):
         return self.a(x) * torch.from_numpy(np.sign(x.detach().numpy()))
 
 
+class Centring(Two):
+    def forward(self, x):
+        return self.a(x) - torch.tensor(x.detach().numpy().mean(0))
+
+
+def test_rows_that_mix_inside_kept_code_are_noticed(tmp_path):
+    with pytest.warns(AutopartWarning) as caught:
+        split(Layers(Centring), models.pair(2), tmp_path / "b")
+    assert "affect each other in layers.0.inner" in str(caught[0].message)
+    # Its first axis is then no batch axis.
+    plan, _ = recorded(lambda: split(Layers(Centring), models.pair(6, 2), tmp_path / "c"))
+    assert (plan.sizes["batch"], plan.coupled) == (2, ())
+
+
 class Reverse(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, scale):

@@ -22,8 +22,8 @@ def split(model, batch, folder, devices=2, **options):
     return autopart.partition(model, batch, devices, folder, **ESTIMATED | options)
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-6)
+def close(found, expected, scale=1.0):
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-6 * scale)
 
 
 def gradients(holder):
@@ -36,7 +36,13 @@ def assert_same_outputs(found, expected):
     assert list(found) == list(expected)
     for path, leaf in expected.items():
         if isinstance(leaf, torch.Tensor):
-            close({path: found[path]}, {path: leaf})
+            # Rounding follows the size of a tensor's largest elements.
+            scale = (
+                max(1.0, float(leaf.double().nan_to_num(0, 0, 0).abs().max()))
+                if leaf.numel()
+                else 1.0
+            )
+            close({path: found[path]}, {path: leaf}, scale if scale < 1e4 else 1.0)
         else:
             assert found[path] == leaf
 
