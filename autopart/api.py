@@ -83,7 +83,7 @@ def partition(
         codegen.write_bundle(
             folder,
             captured.graph,
-            captured.constants,
+            captured.constants | original.new_head,
             costs,
             chosen,
             original.source,

@@ -147,7 +147,7 @@ def _download(repository: str, revision: str, name: str) -> Path | None:
         ) from error
 
 
-def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> Tensor:
+def stored_name(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> str | None:
     """Find a tensor under any of its names. The base model's prefix may be there or not."""
     names = list(tensor.names)
     if prefix:
@@ -156,7 +156,11 @@ def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) 
             for n in names
         ]
     names += [re.sub(pattern, old, name) for name in names for pattern, old in _OLD_NAMES]
-    name = next((name for name in names if name in stored), None)
+    return next((name for name in names if name in stored), None)
+
+
+def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> Tensor:
+    name = stored_name(stored, tensor, prefix)
     if name is None:
         raise FileError(
             f"The weights hold no tensor {tensor.name}.{suggestion(tensor.name, stored)}"

@@ -1,11 +1,13 @@
 """A model given as a hub id or a Transformers folder."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from msgspec.structs import replace
-from torch import nn
+from torch import Tensor, nn
 from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
@@ -106,3 +108,19 @@ def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
         raise AutopartError(
             f"Cannot build {source.label} for the task {source.task}: {first_line(error)}"
         ) from error
+
+
+def new_head(model: Any, source: Source) -> dict[str, Tensor]:
+    """Return first values for a small head that the checkpoint was not saved with."""
+    is_small = "classification" in source.task or source.task == "question-answering"
+    if not is_small or type(model).__name__ in (model.config.architectures or ()):
+        return {}
+    values = {}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for name, child in model.named_children():
+            if child is not model.base_model:
+                head = copy.deepcopy(child).to_empty(device="cpu")
+                head.apply(model._init_weights)
+                values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
+    return values

@@ -26,6 +26,7 @@ class Original:
     model: nn.Module
     batch: Batch
     loss_fn: Any = None
+    new_head: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
 
 def source_named(text: str, **workload: Any) -> Source:
@@ -73,8 +74,9 @@ def build(source: Source, *, weights: bool, rows: int | None = None) -> Original
             source, config, source.location if weights and has_own_weights(source) else None
         )
     sizes = rows or source.microbatch_size or 1, source.seq_len or 1, source.target_len or 1
+    batch = cast(tasks.example_batch(source.task, config, *sizes), source.dtype)
     return Original(
-        source, model, cast(tasks.example_batch(source.task, config, *sizes), source.dtype)
+        source, model, batch, None, {} if weights else pretrained.new_head(model, source)
     )
 
 

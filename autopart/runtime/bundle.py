@@ -4,6 +4,7 @@ import functools
 import sys
 import types
 import uuid
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from autopart.common import internals
 from autopart.common.kept_code import importable, module_in
 from autopart.common.names import dtype_named
-from autopart.errors import AutopartError, FileError, first_line
+from autopart.errors import AutopartError, AutopartWarning, FileError, first_line
 from autopart.models import sources
-from autopart.models.checkpoints import Checkpoint, Weights, read_tensor
+from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_name
 from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
+from autopart.schema.interface import StateTensor
 from autopart.schema.manifest import Manifest
 from autopart.schema.plan import Plan
 from autopart.schema.source import Source
@@ -45,6 +47,12 @@ class Bundle:
         return sources.located(
             found.source, self.folder, found.source_from_bundle, found.weights_from_bundle
         )
+
+    def constants(self) -> Mapping[str, Tensor]:
+        """Return the tensors that no checkpoint holds, and the first values of a new head."""
+        path = self.folder / manifest.CONSTANTS_FILE
+        is_needed = not all(tensor.in_checkpoint for tensor in self.interface.state.values())
+        return Checkpoint(path) if is_needed or path.exists() else {}
 
     def stage(self, index: int) -> nn.Module:
         return self._build(manifest.stage_file(index), f"Stage{index}")
@@ -126,18 +134,29 @@ class Tensors:
 
     @functools.cached_property
     def _constants(self) -> Mapping[str, Tensor]:
-        return Checkpoint(self._bundle.folder / manifest.CONSTANTS_FILE)
+        return self._bundle.constants()
 
     def get(self, value: int) -> Tensor:
         if value not in self.loaded:
             state = self._bundle.interface.state[value]
-            stored = self._stored if state.in_checkpoint else self._constants
-            found = read_tensor(stored, state, self._bundle.manifest.checkpoint_prefix).detach()
-            tensor = found.to(self._device, dtype_named(state.dtype), copy=True)
+            tensor = (
+                self._read(state).detach().to(self._device, dtype_named(state.dtype), copy=True)
+            )
             self.loaded[value] = (
                 nn.Parameter(tensor, state.trainable) if state.kind == "parameter" else tensor
             )
         return self.loaded[value]
+
+    def _read(self, state: StateTensor) -> Tensor:
+        prefix, stored = self._bundle.manifest.checkpoint_prefix, self._constants
+        if state.in_checkpoint:
+            if state.name in stored and stored_name(self._stored, state, prefix) is None:
+                head = state.name.partition(".")[0]
+                message = f"The weights hold no {head}, so it starts from random values."
+                warnings.warn(message, AutopartWarning, stacklevel=2)
+            else:
+                stored = self._stored
+        return read_tensor(stored, state, prefix)
 
     def fill(self, stage: nn.Module) -> None:
         """Replace a stage's empty tensors with the model's own."""

@@ -17,9 +17,8 @@ from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, first_line
 from autopart.models import sources
-from autopart.models.checkpoints import Checkpoint, read_tensor
 from autopart.models.sources import Original
-from autopart.runtime.bundle import Bundle
+from autopart.runtime.bundle import Bundle, Tensors
 from autopart.runtime.calls import match
 from autopart.runtime.pipeline import split_rows
 from autopart.schema.sizes import BATCH, evaluate
@@ -108,6 +107,7 @@ def _trials(bundle: Bundle, named: dict[str, Any], made_up: bool) -> list[Trial]
 
 def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Original:
     """Return the original on the CPU, as a copy that is ours to run, with its weights."""
+    is_recorded = original is None
     if original is None:
         source = replace(bundle.source, weights=weights or bundle.source.weights)
         if source.kind == "object":
@@ -126,14 +126,13 @@ def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Or
         model = original.model.cpu()
     else:
         model = copy.deepcopy(original.model).cpu()
-    if weights:
-        stored, own = Checkpoint(weights), model.state_dict(keep_vars=True)
-        for tensor in (
-            tensor for tensor in bundle.interface.state.values() if tensor.in_checkpoint
-        ):
-            own[tensor.name].data.copy_(
-                read_tensor(stored, tensor, bundle.manifest.checkpoint_prefix)
-            )
+    # Read as the ranks will: all of a given checkpoint, or else only a head that may be new.
+    names = bundle.constants() if is_recorded and sources.has_own_weights(original.source) else {}
+    tensors, own = Tensors(bundle, weights or None, torch.device("cpu")), model.state_dict()
+    for value, tensor in bundle.interface.state.items():
+        if tensor.in_checkpoint and (weights or tensor.name in names):
+            own[tensor.name].copy_(tensors.get(value).detach())
+            tensors.loaded.clear()
     return Original(original.source, model, original.batch, original.loss_fn)
 
 

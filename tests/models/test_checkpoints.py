@@ -7,8 +7,8 @@ import autopart
 from autopart.errors import FileError
 from autopart.models.checkpoints import Checkpoint, read_tensor
 from autopart.schema.interface import StateTensor
-from tests.support import models
-from tests.support.parity import ESTIMATED, assert_same_outputs
+from tests.support import models, zoo
+from tests.support.parity import ESTIMATED, close
 
 
 def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path):
@@ -22,11 +22,21 @@ def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path)
         **ESTIMATED,
     )
     moved = (tmp_path / "a").rename(tmp_path / "moved")
-    original, batch = (
-        transformers.AutoModelForCausalLM.from_pretrained(moved / "llama"),
-        models.tokens(3, 9),
-    )
-    assert_same_outputs(autopart.load(moved / "b")(**batch), original(**batch, use_cache=False))
+    assert autopart.verify(moved / "b", timeout=100)  # whose ranks are new processes
+
+
+@pytest.mark.parametrize("task", ["classification", "question-answering"])
+def test_a_head_that_the_checkpoint_lacks_starts_from_the_same_values(task, tmp_path):
+    zoo.build("masked-lm", "distilbert").save_pretrained(tmp_path / "model")
+    settings = {"task": task, "seq_len": 8, **ESTIMATED}
+    autopart.partition(tmp_path / "model", devices=1, out=tmp_path / "b", **settings)
+    with pytest.warns(autopart.AutopartWarning, match="starts from random values"):
+        first, second = (autopart.load(tmp_path / "b").state_dict() for _ in range(2))
+    close(first, second)
+    head = next(t for name, t in reversed(first.items()) if name.endswith("weight"))
+    assert 0.01 < head.std() < 0.03
+    if task == "question-answering":
+        assert autopart.verify(tmp_path / "b", timeout=100)
 
 
 @pytest.mark.parametrize("stored", ["bert.LayerNorm.weight", "LayerNorm.gamma", "tied.weight"])
