@@ -268,8 +268,9 @@ def _capture(original: Original, capturing: Capturing, progress: bool) -> Captur
                 _warn(f"The model fixes axis {axis} of {given.path} at {size}. No other will do.")
     for where in captured.assumed:
         _warn(
-            f"A branch on data in {where} spans several layers, so only its longer side is "
-            "captured, and a batch that takes the other is an error. Move the branch into a layer."
+            f"Only one side of the branch on data in {where} is captured, since it spans several "
+            "layers or holds another branch. A batch that takes the other side is an error. "
+            "Join tests with & and |, or move the branch into a module of its own."
         )
     if primary.loss is None and not capturing.inference:
         _warn(

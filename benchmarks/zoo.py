@@ -40,7 +40,7 @@ def try_one(task, name):
     notes += ["imports a custom op"] * ("not standalone" in said and not kept)
     notes += ["warns of coupled rows"] * bool(plan.coupled)
     notes += ["needs labels"] * ("will need labels" in said)
-    notes += ["guards a branch"] * ("only its longer side" in said)
+    notes += ["guards a branch"] * ("Only one side" in said)
     return MATCHES, ", ".join(notes)
 
 

@@ -1,14 +1,17 @@
 """Source that builds a kept module again: a subclass that inherits `forward`, with its settings."""
 
+import dis
 import inspect
 import re
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
 from autopart.capture.effects import own_attributes
 from autopart.capture.layers import describe_module
-from autopart.capture.literals import Literals, NotKeepableError
+from autopart.capture.literals import Literals, NotKeepableError, is_installed
 from autopart.common import internals
 from autopart.common.names import dtype_name, is_identifier, quoted
 from autopart.common.source import child_line, indented, tensor_line
@@ -16,6 +19,7 @@ from autopart.schema.interface import StateTensor
 from autopart.schema.kept import INDEX
 
 _COUNTS_LAYERS = re.compile(r"layer_?(id|idx|index|num|number)$|block_?(id|idx|index)$")
+_PLAIN = (bool, int, float, str)
 _REFUSAL = 'raise RuntimeError("This attribute could not be copied.")'
 _RECURRENT_SETTINGS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
 
@@ -76,13 +80,19 @@ def _subclass(
 ) -> str:
     cls = type(module)
     base, lines = literals.imported(cls, "Original"), ["nn.Module.__init__(self)"]
+    lines += _checks_of_globals(cls, literals)
     left_out = []
-    for name, item in _settings(module).items():
+    for name, item in (_class_settings(cls) | _settings(module)).items():
         is_index = type(item) is int and item == index and _COUNTS_LAYERS.search(name)
         try:
             source = INDEX if is_index else literals.of(item, module)
         except NotKeepableError as error:
-            if _is_named_by_methods(cls, name) or not is_identifier(name):
+            if is_identifier(name) and name in _names_used(cls, "STORE_ATTR") - _names_used(
+                cls, "LOAD_ATTR"
+            ):
+                lines.append(f"self.{name} = None")  # left over from an earlier call
+                continue
+            if name in _names_used(cls, "LOAD_ATTR") or not is_identifier(name):
                 attribute = f"{path}.{name}".lstrip(".")
                 raise NotKeepableError(f"it has the attribute {attribute}, and {error}") from error
             left_out += ["", "@property", f"def {name}(self) -> None:", f"    {_REFUSAL}"]
@@ -118,9 +128,44 @@ def _subclass(
     return f"{name}({INDEX * is_numbered})"
 
 
-def _is_named_by_methods(cls: type, name: str) -> bool:
-    members = (
-        item for base in cls.__mro__ for key, item in vars(base).items() if key != "__init__"
+def _users_classes(cls: type) -> list[type]:
+    return [base for base in cls.__mro__ if not is_installed(sys.modules.get(base.__module__))]
+
+
+def _class_settings(cls: type) -> dict[str, Any]:
+    """A script may have set these, and another process would not know."""
+    names = (name for base in _users_classes(cls) for name in vars(base) if name[:2] != "__")
+    return {name: getattr(cls, name) for name in names if type(getattr(cls, name)) in _PLAIN}
+
+
+def _checks_of_globals(cls: type, literals: Literals) -> list[str]:
+    lines = []
+    for base in _users_classes(cls):
+        scope = sys.modules[base.__module__]
+        for name in sorted(_names_in(vars(base), "LOAD_GLOBAL") & vars(scope).keys()):
+            if (
+                type(value := getattr(scope, name)) in _PLAIN
+                and value == value
+                and name[:2] != "__"
+            ):
+                message = quoted(f"{name} was {value!r} when the model was partitioned.")
+                lines += [f"if {literals.global_of(scope, name)} != {literals.of(value)}:"]
+                lines += [f"    raise RuntimeError({message})"]
+    return lines
+
+
+def _names_used(cls: type, operation: str) -> set[str]:
+    return {name for base in cls.__mro__ for name in _names_in(vars(base), operation)}
+
+
+def _names_in(members: Mapping[str, Any], operation: str) -> set[str]:
+    """Return the names that a class's methods apply a bytecode to, once it has been built."""
+    methods = (
+        item for key, item in members.items() if key != "__init__" and inspect.isfunction(item)
     )
-    functions = (inspect.unwrap(item) for item in members if inspect.isfunction(item))
-    return any(name in f.__code__.co_names for f in functions if inspect.isfunction(f))
+    functions = {each for method in methods for each in (method, inspect.unwrap(method))}
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname.replace("METHOD", "ATTR") == operation}

@@ -98,9 +98,9 @@ def _mark(item: Any) -> Hashable:
     return repr(item) if isinstance(item, int | float | str | None) else id(item)
 
 
-class _Unreadable:
+class Unreadable:
     def __bool__(self, *_: Any) -> NoReturn:
-        raise TypeError("this attribute was read")
+        raise TypeError("an attribute is read that changes as the model runs")
 
     __eq__ = __ne__ = __bool__
     __hash__ = object.__hash__
@@ -111,5 +111,5 @@ def unreadable(attributes: Sequence[Attribute]) -> Iterator[None]:
     """Make any use of these attributes fail. One that is only written to does no harm."""
     with contextlib.ExitStack() as stack:
         for module, name, _ in attributes:
-            stack.enter_context(mock.patch.dict(vars(module), {name: _Unreadable()}))
+            stack.enter_context(mock.patch.dict(vars(module), {name: Unreadable()}))
         yield

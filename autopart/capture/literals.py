@@ -75,9 +75,9 @@ class Literals:
             raise NotKeepableError(
                 f"{name or item!r} cannot be imported. Define it at the top level of a file"
             )
-        return ".".join((self._global(module, outer, prefix), *inner))
+        return ".".join((self.global_of(module, outer, prefix), *inner))
 
-    def _global(self, module: types.ModuleType, name: str, prefix: str = "") -> str:
+    def global_of(self, module: types.ModuleType, name: str, prefix: str = "") -> str:
         source, file = _import_name(module)
         alias = self._name((source, file, name, prefix), prefix + name)
         self._imports[Import(source, name, alias, file)] = None
@@ -89,7 +89,7 @@ class Literals:
         for module in (sys.modules[base.__module__] for base in type(owner).__mro__):
             for name, other in vars(module).items() if not holds else ():
                 if type(other) is type(item):
-                    return f"type({self._global(module, name)})()"
+                    return f"type({self.global_of(module, name)})()"
         raise NotKeepableError(
             "a module that is not registered cannot be written into a stage file"
         )
@@ -174,10 +174,17 @@ class Literals:
         return self.define("SETTINGS", "", f" = {built}")
 
 
+def is_installed(module: types.ModuleType | None) -> bool:
+    file = getattr(module, "__file__", None)
+    return module is None or (
+        module.__name__ != "__main__" and (not file or file.startswith(_INSTALLED))
+    )
+
+
 def _import_name(module: types.ModuleType) -> tuple[str, str]:
     """Return what a module is imported as, and its file unless it is installed."""
     file, name = getattr(module, "__file__", None), module.__name__
-    if name != "__main__" and (file is None or file.startswith(_INSTALLED)):
+    if is_installed(module):
         return name, ""
     if file is None or not Path(file).is_file():
         raise NotKeepableError("its class is in no file. Move it to one that can be imported")

@@ -149,7 +149,7 @@ class _MeanSplitter:
             op = self._producer[selected[0]]
             if op.name in ("view", "reshape", "flatten", "repeat", "masked_select"):
                 break
-        masks = [v for v in op.inputs() if draft.values[v].dtype == "bool"]
+        masks = [v for v in replace(op, when=()).inputs() if draft.values[v].dtype == "bool"]
         whole = op.name == "index" or draft.shape(op.arguments.get("self")) == draft.shape(
             op.arguments.get("mask")
         )
@@ -255,6 +255,13 @@ class _Combiner:
             ]
             keeps_rows = any(value in self._rows.axes for value in op.outputs)
             parts = None
+            if (
+                op.whole
+                and keeps_rows
+                and (rest := [v for v in op.outputs if v not in self._rows.axes])
+            ):
+                self._parts |= dict.fromkeys(rest, Parts.AVERAGED)
+                decides |= self._matters(ops, replace(op, outputs=tuple(rest)))
             if op.target in (TOTAL, GUARD) or exempt.issuperset(op.outputs or [-1]):
                 mixes = False
             elif any(draft.root(value) in draft.state for value in op.writes):
@@ -273,7 +280,9 @@ class _Combiner:
             mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
             path = draft.calls[op.call].path
             draft.coupled += [path] * (mixes or decides)
-            if mixes and (op.writes or computed.intersection(op.outputs)):
+            # What kept code sums up says nothing of which axis the rows lie along.
+            is_summary = op.whole and not keeps_rows and not op.writes
+            if mixes and (op.writes or computed.intersection(op.outputs)) and not is_summary:
                 draft.mixing.add(path)
             draft.ops.append(op)
         draft.coupled = list(dict.fromkeys(draft.coupled))

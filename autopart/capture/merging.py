@@ -23,6 +23,7 @@ class Merger:
         self.calls: list[Call] = []
         self.variants: list[Variant] = []
         self._shapes: dict[int, dict[int, tuple[Size, ...]]] = {}  # by value and variant
+        self._unlike: set[int] = set()
         self._sources: dict[Hashable, int] = {}
         self._call_numbers: dict[Hashable, int] = {}
         # Each position holds what the ops there have in common, and the op of each variant.
@@ -63,7 +64,7 @@ class Merger:
         self._positions = positions
 
         for value, target in merged.items():
-            if (shape := draft.values[value].shape) is not None and value not in draft.inputs:
+            if (shape := draft.values[value].shape) is not None and target not in self._unlike:
                 self._shapes.setdefault(target, {})[bit] = shape
                 self.values[target] = _with_shapes(self.values[target], self._shapes[target])
             if draft.values[value].needs_grad:
@@ -98,11 +99,12 @@ class Merger:
         if key not in self._sources:
             self._sources[key] = self._new(value, {})
         number = self._sources[key]
-        if (self.values[number].shape, self.values[number].dtype) != (value.shape, value.dtype):
-            # Its shape differs between variants, so generated code must not read sizes off it.
-            self.values[number] = replace(
-                self.values[number], shape=(UNKNOWN,) * len(value.shape or ())
-            )
+        known = self.values[number]
+        if (len(known.shape or ()), known.dtype) != (len(value.shape or ()), value.dtype):
+            # It is another kind of tensor in each, so generated code must not read sizes off it.
+            self._unlike.add(number)
+            unknown = (UNKNOWN,) * len(value.shape or ())
+            self.values[number] = replace(known, shape=unknown, other_shapes=())
         return number
 
     def _merge_calls(self, draft: Draft) -> list[int]:

@@ -3,64 +3,47 @@
 import contextlib
 import dataclasses
 import itertools
-import linecache
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import sympy
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from autopart.capture import effects
+from autopart.capture import coupling, effects
 from autopart.capture.literals import NotKeepableError
+from autopart.capture.made_up import MadeUp, Operands, Reading, Sizes, value_at
 from autopart.common import internals
 from autopart.common.fixed_draws import FixedDraws
+from autopart.common.kept_code import ArgumentChangedError
 from autopart.common.names import is_identifier, quoted
 from autopart.errors import CaptureError, first_line
+from autopart.schema.kept import ATTRIBUTE
 
-Sizes = Mapping[Any, int]  # by symbol
 Rule = Callable[[Sequence[Any]], Any]  # from the operands' sizes to one of a result
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Any]
 _ROWS = 3
-_READS = ("__bool__", "__int__", "__float__", "item", "tolist", "equal", "allclose")
+_MOST_OTHER_SIDES = 4
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class Operands(NamedTuple):
-    """A call's tensors and symbolic numbers. Sizes and whole numbers are sympy expressions."""
-
-    tensors: tuple[tuple[torch.dtype, tuple[Any, ...]], ...]
-    numbers: tuple[Any, ...]  # True stands for any flag, and 0.5 for any fraction
-    rows: frozenset[Any]  # the symbols that count rows
-    masks: frozenset[int] = frozenset()  # the tensors that the callee names so
-
-    @property
-    def sizes(self) -> list[Any]:
-        counts = (number for number in self.numbers if not isinstance(number, bool | float))
-        return [*(size for _, shape in self.tensors for size in shape), *counts]
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Behaviour:
-    output: Any  # as returned once, for its structure
-    results: dict[str, tuple[torch.dtype, list[Rule]]]  # by accessor
-    fixed: frozenset[Any]  # the symbols that it takes only one value of
-    equal: frozenset[frozenset[Any]]  # those that it takes only with one value for all
-    written: frozenset[str]
-    mixes_rows: bool
-    decides: bool
-    has_shortcuts: bool
+    output: Any = None  # as returned once, for its structure
+    results: dict[str, tuple[torch.dtype, list[Rule]]] = dataclasses.field(default_factory=dict)
+    nones: tuple[str, ...] = ()
+    fixed: set[Any] = dataclasses.field(default_factory=set)  # symbols that cannot vary
+    equal: set[frozenset[Any]] = dataclasses.field(default_factory=set)  # or only together
+    written: set[str] = dataclasses.field(default_factory=set)  # buffers
+    assigned: set[str] = dataclasses.field(default_factory=set)  # other attributes
+    mixes_rows: bool = False
+    decides: bool = False
+    has_shortcuts: bool = False
 
 
-def tensors_by_accessor(output: Any, accessor: str = "") -> dict[str, Tensor]:
+def _leaves(output: Any, accessor: str = "") -> dict[str, Tensor | None]:
     children: dict[str, Any]
-    if isinstance(output, Tensor):
+    if output is None or isinstance(output, Tensor):
         return {accessor: output}
-    if output is None:
-        return {}
     if isinstance(output, Mapping) and all(isinstance(key, str) for key in output):
         children = {f"[{quoted(key)}]": item for key, item in output.items()}
     elif isinstance(output, tuple | list):
@@ -69,8 +52,8 @@ def tensors_by_accessor(output: Any, accessor: str = "") -> dict[str, Tensor]:
         children = {f".{f.name}": getattr(output, f.name) for f in dataclasses.fields(output)}
     else:
         raise NotKeepableError(f"it returns a {type(output).__name__}, and not only tensors")
-    found = (tensors_by_accessor(item, accessor + key) for key, item in children.items())
-    return {key: tensor for each in found for key, tensor in each.items()}
+    found = (_leaves(item, accessor + key) for key, item in children.items())
+    return {key: leaf for each in found for key, leaf in each.items()}
 
 
 class Probe:
@@ -79,200 +62,127 @@ class Probe:
     ) -> None:
         """`run` calls `module` with `state` as its tensors. A function has an empty module."""
         self._run, self._module, self._state, self._operands = run, module, state, operands
-        self._draw = np.random.default_rng(0)  # torch's own draws are fixed while the code runs
-        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        self._made_up, self._found = MadeUp(operands), Behaviour()
 
     def behaviour(self, example: Sizes) -> Behaviour:
-        base = {s: _ROWS if s in self._operands.rows else size for s, size in example.items()}
         try:
             with torch.random.fork_rng(), torch.no_grad(), FixedDraws():
-                return self._behaviour(base if self._runs_at(base) else example)
-        except NotKeepableError:
-            raise
-        except CaptureError as error:
+                sizes, results, answers = self._first_run(example)
+                self._try_other_sides(sizes, results, answers)
+                self._find_shapes(sizes, results)
+                found, trial = self._found, (self._results, self._made_up, sizes)
+                found.has_shortcuts = coupling.needs_true_flags(*trial)
+                is_apart = coupling.keeps_rows_apart(*trial, found.has_shortcuts)
+                found.mixes_rows = bool(found.written) or not is_apart
+                return found
+        except (CaptureError, ArgumentChangedError) as error:
             raise NotKeepableError(str(error).rstrip(".").replace("The model", "it")) from error
+
+    def _first_run(self, example: Sizes) -> tuple[Sizes, dict[str, Tensor], list[bool]]:
+        few = {s: _ROWS if s in self._operands.rows else size for s, size in example.items()}
+        errors = []
+        for self._made_up.least, sizes in itertools.product((0, 1), (few, example)):
+            try:
+                return sizes, *self._observed(sizes)
+            except (NotKeepableError, CaptureError, ArgumentChangedError):
+                raise
+            except Exception as error:
+                errors.append(error)
+        raise NotKeepableError(f"it fails on made-up inputs: {first_line(errors[0])}") from errors[
+            0
+        ]
+
+    def _try_other_sides(self, sizes: Sizes, usual: dict[str, Tensor], answers: list[bool]) -> None:
+        output, nones = self._found.output, self._found.nones
+        for count, answer in enumerate(answers[:_MOST_OTHER_SIDES]):
+            try:
+                results, _ = self._observed(sizes, [*answers[:count], not answer])
+            except (NotKeepableError, CaptureError, ArgumentChangedError):
+                raise
+            except Exception:  # that side may need other values
+                continue
+            if results.keys() != usual.keys() or self._found.nones != nones:
+                raise NotKeepableError("what it returns or sets changes with its inputs")
+        self._found.output, self._found.nones = output, nones
+
+    def _observed(
+        self, sizes: Sizes, answers: Sequence[bool] = ()
+    ) -> tuple[dict[str, Tensor], list[bool]]:
+        """Run once, note its effects, and return its results and the answer to each branch."""
+        found, tensors = self._found, self._made_up.tensors(sizes)
+        numbers = self._operands.numbers_at(sizes)
+        before = [internals.version(tensor) for tensor in (*tensors, *self._state.values())]
+        with (
+            effects.watching_python_state(self._module) as changed,
+            Reading(self._operands.with_rows(tensors), answers) as reading,
+        ):
+            output = self._run(tensors, numbers)
+            attributes = self._tensor_attributes()
+        after = [internals.version(tensor) for tensor in (*tensors, *self._state.values())]
+        if before[: len(tensors)] != after[: len(tensors)]:
+            raise NotKeepableError("it changes its input in place")
+        if changed:
+            self._check_unread(changed, tensors, numbers)
+        # BatchNorm's statistics change without a new version.
+        for at, name in enumerate(self._state, start=len(tensors)):
+            if before[at] != after[at] or (self._module.training and name.endswith(_STATISTICS)):
+                found.written.add(name)
+        found.assigned.update(path for _, _, path in changed)
+        found.decides |= reading.happened
+        found.output, leaves = output, _leaves(output)
+        found.nones = tuple(key for key, leaf in leaves.items() if leaf is None)
+        return {
+            k: leaf for k, leaf in leaves.items() if leaf is not None
+        } | attributes, reading.answers
+
+    def _check_unread(self, changed: list[effects.Attribute], *operands: Any) -> None:
+        try:
+            with effects.unreadable(changed):
+                self._run(*operands)
         except Exception as error:
-            raise NotKeepableError(f"it fails on made-up inputs: {first_line(error)}") from error
+            raise NotKeepableError(f"it reads and changes its attribute {changed[0][2]}") from error
 
-    def _runs_at(self, sizes: Sizes) -> bool:
-        self._first: Any = None
-        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
-            self._first = self._observed(sizes)
-        return self._first is not None
+    def _tensor_attributes(self) -> dict[str, Tensor]:
+        """Return what it has left for its caller to read, such as a router's loss."""
+        return {
+            f"{ATTRIBUTE}{f'{path}.{name}'.lstrip('.')}": item
+            for path, module in self._module.named_modules()
+            for name, item in effects.own_attributes(module).items()
+            if isinstance(item, Tensor)
+        }
 
-    def _behaviour(self, base: Sizes) -> Behaviour:
-        output, written, decides = self._first or self._observed(base)
-        seen, fixed, equal = [(base, tensors_by_accessor(output))], set(), set()
+    def _results(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Tensor]:
+        with effects.watching_python_state(self._module):
+            leaves = _leaves(self._run(tensors, numbers)) | self._tensor_attributes()
+        return {key: leaf for key, leaf in leaves.items() if leaf is not None}
+
+    def _find_shapes(self, base: Sizes, usual: dict[str, Tensor]) -> None:
+        seen = [(base, usual)]
         for symbol, size in base.items():
             # The trace may not know yet that two sizes are one, such as the mask's and the input's.
             for together in ({symbol}, {other for other in base if base[other] == size}):
                 others = dict.fromkeys((size // 2, size - 1, 2 * size, size + 1))
                 tried = ({**base, **dict.fromkeys(together, n)} for n in others if n > 1)
-                if found := list(itertools.islice(self._results_at(tried), 2)):
-                    equal.add(frozenset(together))
+                if more := list(itertools.islice(self._results_at(tried), 2)):
+                    self._found.equal.add(frozenset(together))
                     break
-            seen += found
-            fixed |= set() if found else {symbol}
-        if any(results.keys() != seen[0][1].keys() for _, results in seen):
-            raise NotKeepableError("what it returns changes with its inputs")
-        sizes = [[_value(size, at) for size in self._operands.sizes] for at, _ in seen]
-        results = {
-            key: (
-                t.dtype,
-                [_rule(sizes, [r[key].shape[a] for _, r in seen]) for a in range(t.dim())],
-            )
-            for key, t in seen[0][1].items()
-        }
-        has_shortcuts = self._needs_true_flags(base)
-        mixes = bool(written) or not self._keeps_rows_apart(base, has_shortcuts)
-        return Behaviour(
-            output,
-            results,
-            frozenset(fixed),
-            frozenset(equal),
-            written,
-            mixes,
-            decides,
-            has_shortcuts,
-        )
+            seen += more
+            self._found.fixed |= set() if more else {symbol}
+        ranks = [{key: tensor.dim() for key, tensor in results.items()} for _, results in seen]
+        if any(each != ranks[0] for each in ranks):
+            raise NotKeepableError("what it returns or sets changes with its inputs")
+        sizes = [[value_at(size, at) for size in self._operands.sizes] for at, _ in seen]
+        for key, tensor in usual.items():
+            found = zip(*(results[key].shape for _, results in seen), strict=True)
+            self._found.results[key] = tensor.dtype, [_rule(sizes, list(each)) for each in found]
 
     def _results_at(self, each: Iterator[Sizes]) -> Iterator[tuple[Sizes, dict[str, Tensor]]]:
         for sizes in each:
             with contextlib.suppress(Exception):
-                results = tensors_by_accessor(self._run(*self._made_up(sizes)))
-                yield sizes, {key: tensor.to("meta") for key, tensor in results.items()}
-
-    def _observed(self, sizes: Sizes) -> tuple[Any, frozenset[str], bool]:
-        """Return the output, the buffers that change, and whether Python reads the rows' values."""
-        tensors, numbers = self._made_up(sizes)
-        versions = {name: internals.version(tensor) for name, tensor in self._state.items()}
-        before = [internals.version(tensor) for tensor in tensors]
-        rows = [
-            t
-            for t, (_, shape) in zip(tensors, self._operands.tensors, strict=True)
-            if self._row_axes(shape)
-        ]
-        with effects.watching_python_state(self._module) as changed, _Reading(rows) as reading:
-            output = self._run(tensors, numbers)
-        if before != [internals.version(tensor) for tensor in tensors]:
-            raise NotKeepableError("it changes its input in place")
-        if changed:
-            try:
-                with effects.unreadable(changed):
-                    self._run(tensors, numbers)
-            except Exception as error:
-                raise NotKeepableError(
-                    f"it reads and changes its attribute {changed[0][2]}"
-                ) from error
-        # BatchNorm's statistics change without a new version, and may lie on a side not taken.
-        written = {
-            name
-            for name, tensor in self._state.items()
-            if internals.version(tensor) != versions[name]
-            or (
-                self._module.training and name.endswith(("running_mean", "running_var", "_tracked"))
-            )
-        }
-        return output, frozenset(written), reading.happened
-
-    def _made_up(self, sizes: Sizes, varied: bool = False) -> tuple[list[Tensor], list[Any]]:
-        """Whole numbers are 0, or 0 and 1 if `varied`, since those are valid as any index."""
-        tensors = []
-        for index, (dtype, described) in enumerate(self._operands.tensors):
-            shape = [_value(size, sizes) for size in described]
-            if dtype.is_floating_point and shape and index in self._operands.masks:
-                # Whether 0 keeps a place or hides it, each row has one that is kept.
-                made = (torch.arange(shape[-1]) == shape[-1] - 1).expand(shape)
-            elif dtype.is_floating_point or dtype.is_complex:
-                made = torch.tensor(self._draw.standard_normal(shape))
-            else:
-                made = torch.tensor(self._draw.random(shape)) < (
-                    0.5 if varied else dtype == torch.bool
+                results = self._results(
+                    self._made_up.tensors(sizes), self._operands.numbers_at(sizes)
                 )
-            tensors.append(made.to(self._device, dtype).contiguous())
-        return tensors, self._numbers(sizes)
-
-    def _numbers(self, sizes: Sizes, flags: bool = True) -> list[Any]:
-        return [
-            flags if n is True else n if isinstance(n, float) else _value(n, sizes)
-            for n in self._operands.numbers
-        ]
-
-    def _row_axes(self, shape: Sequence[Any]) -> list[int]:
-        return [a for a, size in enumerate(shape) if size.free_symbols & self._operands.rows]
-
-    def _needs_true_flags(self, sizes: Sizes) -> bool:
-        """Say whether it fails if its flags promise work that its masks do not have."""
-        if not any(number is True for number in self._operands.numbers):
-            return False
-        tensors = [t & False if t.dtype == torch.bool else t for t in self._made_up(sizes)[0]]
-        try:
-            self._run(tensors, self._numbers(sizes))
-        except Exception:
-            return True
-        return False
-
-    def _keeps_rows_apart(self, sizes: Sizes, has_shortcuts: bool) -> bool:
-        """Compare a batch's first row with that row alone, when it takes the same branches."""
-        rows = [symbol for symbol in sizes if symbol in self._operands.rows]
-        alone = {**sizes, **dict.fromkeys(rows, 1)}
-        for varied, flags in [(False, True), (True, True), *[(True, False)] * has_shortcuts]:
-            try:
-                tensors, numbers = self._made_up(sizes, varied)
-                firsts = [
-                    tensor[tuple(slice(_value(size, alone)) for size in shape)]
-                    for tensor, (_, shape) in zip(tensors, self._operands.tensors, strict=True)
-                ]
-                for first in (t for t in firsts if t.dtype == torch.bool and not flags):
-                    first.fill_(False)
-                with _Reading(tensors) as reading:
-                    together = tensors_by_accessor(self._run(tensors, numbers))
-                parts = [first.contiguous() for first in firsts]
-                with _Reading(parts, reading.answers if flags else ()):
-                    apart = tensors_by_accessor(self._run(parts, self._numbers(alone, flags)))
-            except Exception:
-                return not rows
-            for key, part in apart.items():
-                same = together[key][tuple(map(slice, part.shape))].double()
-                noise = 64 * torch.finfo(part.dtype).eps if part.is_floating_point() else 0
-                scale = float(same.nan_to_num(0, 0, 0).abs().max()) if same.numel() else 0
-                has_rows = part.shape != together[key].shape
-                if has_rows and not same.allclose(part.double(), 0, noise * scale, equal_nan=True):
-                    return False
-        return True
-
-
-class _Reading(TorchFunctionMode):
-    """Notices when Python reads a value that derives from some tensors.
-
-    A size that is read does not count, since comparing rows shows if it matters.
-    """
-
-    def __init__(self, sources: Sequence[Tensor], answers: Sequence[bool] = ()) -> None:
-        """`answers` are given to the first branches, in place of the true ones."""
-        super().__init__()
-        self.answers: list[bool] = []
-        self._given = iter(answers)
-        self.happened = False
-        self._derived = WeakIdKeyDictionary(dict.fromkeys(sources))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if any(tensor in self._derived for tensor in internals.tensors_in((args, kwargs))):
-            name = getattr(func, "__name__", "")
-            caller = sys._getframe(1)
-            line = linecache.getline(caller.f_code.co_filename, caller.f_lineno)
-            if name in _READS and not line.lstrip().startswith("assert"):
-                self.happened = True
-                if name == "__bool__":
-                    self.answers.append(result := next(self._given, result))
-            for tensor in internals.tensors_in(args[0] if name == "__setitem__" else result):
-                self._derived[tensor] = None
-        return result
-
-
-def _value(size: Any, sizes: Sizes) -> int:
-    return int(size.xreplace({symbol: sympy.Integer(n) for symbol, n in sizes.items()}))
+                yield sizes, {key: tensor.to("meta") for key, tensor in results.items()}
 
 
 def _rule(sizes: list[list[int]], found: list[int]) -> Rule:

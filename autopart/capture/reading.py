@@ -96,7 +96,8 @@ class Reader:
         name = next(same, None) or unique(stem, taken)
         self._constants[name] = tensor
         described = StateTensor((name,), "constant", dtype_name(tensor.dtype), tuple(tensor.shape))
-        value = self._draft.add(Value("", described.dtype, described.shape))
+        known = (value for value, other in self._draft.state.items() if other == described)
+        value = next(known, None) or self._draft.add(Value("", described.dtype, described.shape))
         self._draft.state[value] = described
         return Ref(value)
 

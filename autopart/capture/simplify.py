@@ -3,7 +3,16 @@
 from msgspec.structs import replace
 
 from autopart.capture.draft import Draft, with_inputs
-from autopart.schema.graph import Argument, Expression, Op, Ref, RunningDevice, TorchName, Value
+from autopart.schema.graph import (
+    Argument,
+    Expression,
+    Op,
+    Ref,
+    RunningDevice,
+    TorchName,
+    Value,
+    atoms_of,
+)
 from autopart.schema.sizes import UNKNOWN
 
 END = 2**63 - 1
@@ -25,6 +34,10 @@ def simplify(draft: Draft) -> None:
         for output in op.outputs:
             if (base := draft.values[output].view_of) in same:
                 draft.values[output] = replace(draft.values[output], view_of=same[base])
+        if op.name == "broadcast_tensors" and _are_alike(draft, op) and not op.when:
+            operands = (a.value for a in atoms_of(op.arguments["tensors"]) if isinstance(a, Ref))
+            same.update(zip(op.outputs, operands, strict=True))
+            continue
         op = _with_literals(op, producer)
         producer |= dict.fromkeys(op.outputs, op)
         operand = _unchanged_operand(draft, op, producer)
@@ -56,6 +69,11 @@ def _only_views(draft: Draft, op: Op, written: set[int]) -> bool:
 def _as_reshape(op: Op) -> Op:
     arguments = {"self": op.arguments["self"], "shape": op.arguments["size"]}
     return replace(op, target="aten.reshape.default", arguments=arguments)
+
+
+def _are_alike(draft: Draft, op: Op) -> bool:
+    shapes = {draft.values[value].shape for value in op.inputs()}
+    return len(shapes) == 1 and draft.values[op.outputs[0]].has_known_shape
 
 
 def _with_literals(op: Op, producer: dict[int, Op]) -> Op:

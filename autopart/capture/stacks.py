@@ -12,7 +12,7 @@ _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 class Stacks:
     def __init__(self, model: nn.Module) -> None:
-        self._size = _size(model)
+        self._model, self._size = model, _size(model)
         self._members: set[str] = set()
         self._visit(model, "", False)
         self._holders = {""} | {
@@ -36,7 +36,9 @@ class Stacks:
     def _is_stack(
         self, parent: nn.Module, path: str, alike: list[nn.Module], in_layer: bool
     ) -> bool:
-        if "expert" in path.rpartition(".")[2].lower():
+        holder, _, name = path.rpartition(".")
+        beside = [key.lower() for key, _ in self._model.get_submodule(holder).named_children()]
+        if "expert" in name.lower() or (in_layer and {"gate", "router"}.intersection(beside)):
             return False
         is_list, parts = isinstance(parent, _LISTS), list(alike[0].modules())[1:]
         if in_layer:  # a group of layers, as in Swin, and not a layer's heads or projections

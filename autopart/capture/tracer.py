@@ -138,6 +138,7 @@ class Tracer:
         """Trace again where the model branches on a length, as one that pads its inputs does."""
         found: list[Draft] = []
         tried: set[Hashable] = set()
+        seen = [base.sizes]
         for sizes in _nearby(base.sizes):
             failing = [[g for g in d.guards if not _holds(g, sizes)] for d in (base, *found)]
             if not all(failing) or (case := tuple(f[0] for f in failing)) in tried:
@@ -149,12 +150,15 @@ class Tracer:
             with contextlib.suppress(CaptureError):
                 other = dataclasses.replace(shapes, resized=resized)
                 for draft in self.drafts(subject, named, other, base.training, sizes):
-                    own = [guard for guard in draft.guards if not _holds(guard, base.sizes)]
-                    if own and draft.sizes.keys() <= base.sizes.keys():
-                        label = (
-                            own[0] if not found else " and ".join(f"({g})" for g in draft.guards)
-                        )
+                    # Of its guards, the first that rules out each of the sizes tried before.
+                    firsts = (
+                        next((g for g in draft.guards if not _holds(g, at)), "") for at in seen
+                    )
+                    own = list(dict.fromkeys(firsts))
+                    if "" not in own and draft.sizes.keys() <= base.sizes.keys():
+                        label = " and ".join(f"({guard})" for guard in own)
                         found.append(dataclasses.replace(draft, cases=(*draft.cases, label)))
+                seen.append(sizes)
         return found
 
 

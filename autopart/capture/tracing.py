@@ -16,9 +16,10 @@ from torch.export import Dim, ExportedProgram
 
 from autopart.capture import effects, outputs
 from autopart.capture.decisions import Decisions, Outcomes, Site
-from autopart.capture.keeping import Keeper, Offer, Request, Retrace, StandIns
+from autopart.capture.keeping import Keeper, Offer, Request, Retrace
 from autopart.capture.observer import Observer, is_model_code
 from autopart.capture.settling import halves_agree
+from autopart.capture.stand_ins import StandIns
 from autopart.capture.state import ignoring_idle_conversions, in_mode, on_fake_tensors
 from autopart.collector import without_collection
 from autopart.common import internals
@@ -262,7 +263,7 @@ class _Export:
         if isinstance(error, OverflowError) and lengths:
             self._keeper.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
         place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
-        why_not = self._keeper.why_not(paths) if is_on_data else ""
+        why_not = self._keeper.why_not(paths, is_on_data)
         cause = _cause(error, bool(last))
         failure = TraceError(f"Cannot capture {paths[-1] or 'the model'}.{place}\n{cause}{why_not}")
         failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)

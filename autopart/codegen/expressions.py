@@ -75,6 +75,8 @@ class Expressions:
             return self._kept_call(item, item.whole)
         if item.target == ir.EITHER:
             taken, otherwise = (render(option) for option in item.arguments.values())
+            if taken.text == otherwise.text:
+                return taken
             test = self.test(item.when, item.variants)
             return Code(
                 f"{taken.operand(Binding.OR_ELSE)} if {test} else {otherwise}", Binding.CONDITIONAL
@@ -137,6 +139,8 @@ class Expressions:
             return parsed(self.condition(applies if atom else others[0][0], variants))
         first = self.render(atom, variants).operand(Binding.COMPARISON)
         rest = self._choice(others, variants & ~applies)
+        if first == rest.text:
+            return rest
         test = self.condition(applies, variants)
         return Code(f"{first} if {test} else {rest}", Binding.CONDITIONAL)
 

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from autopart.codegen import statements as arranging
-from autopart.codegen.code import Binding, Code, negated
+from autopart.codegen.code import Binding, Code, attribute, negated
 from autopart.codegen.conditions import Flags
 from autopart.codegen.expressions import DEVICE, Expressions, Function, Modules, Need
 from autopart.codegen.frames import Frame, Item, ops_of, own_name
@@ -15,7 +15,7 @@ from autopart.common.names import identifier, quoted, unique
 from autopart.common.source import indented
 from autopart.schema import graph as ir
 from autopart.schema.graph import EITHER, GUARD, SELECT, Graph, Op
-from autopart.schema.kept import Whole, is_number
+from autopart.schema.kept import ATTRIBUTE, Whole, is_number
 
 _RESIDUAL = "residual"
 
@@ -47,6 +47,9 @@ class FunctionWriter:
 
         body = self._copies_of_written_arguments() + self._lines(self._statements())
         prologue, passed_down = self._prologue()
+        on_one_side = {v for item in frame.items if item.conditions for v in item.outputs}
+        unset = {self._variables[v]: None for v in frame.results if v in on_one_side}
+        prologue += [f"{name} = None" for name in unset if name not in parameters]
         parameters |= {name: name for name in passed_down}
         annotated = [f"{name}: {self._annotation(need)}" for name, need in parameters.items()]
         results = [self._annotation(value) for value in frame.results]
@@ -117,8 +120,13 @@ class FunctionWriter:
                 statements.append(Statement(self._variants, f"{_RESIDUAL} = {name}"))
             statement = self._statement(item, live, last_use)
             self._variables |= {} if residual is None else {residual: _RESIDUAL}
-            if statement.text.partition(" = ")[0] != statement.text.partition(" = ")[2]:
-                statements.append(statement)
+            name, _, source = statement.text.partition(" = ")
+            makers = [
+                each for each in statements if name == source and name in each.assigns.values()
+            ]
+            if makers and makers[-1].variants == statement.variants:
+                makers[-1].assigns |= statement.assigns
+            statements += [statement] * (name != source)
         if frame.results:
             returned = [write.render(ir.Ref(value), self._variants) for value in frame.results]
             code = returned[0] if len(returned) == 1 else Code(", ".join(map(str, returned)))
@@ -188,18 +196,26 @@ class FunctionWriter:
 
     def _kept_call(self, op: Op, whole: Whole, call: Code, targets: list[str]) -> str:
         """Return the call, and a check of each shape, which the stages rely on."""
-        several = len(targets) > 1
-        picks = ", ".join(f"{'outputs' if several else call}{key}" for key in whole.results)
-        lines = [f"outputs = {call}"] * several + [f"{', '.join(targets)} = {picks}"]
-        path = whole.module
-        name = whole.code.expression if path is None else self._graph.modules[path].class_name
-        for index, target in enumerate(targets):
+        path, keys = whole.module, [key for key in whole.results if not key.startswith(ATTRIBUTE)]
+        several = len(keys) + len(whole.nones) != 1 or not keys
+        picks = ", ".join(f"{'outputs' if several else call}{key}" for key in keys)
+        lines = [f"outputs = {call}"] * several
+        lines += [f"{', '.join(targets[: len(keys)])} = {picks}"] * bool(keys)
+        failing = [f"outputs{key} is not None" for key in whole.nones]
+        for index, (target, key) in enumerate(zip(targets, whole.results, strict=True)):
+            if target != "_" and key.startswith(ATTRIBUTE):
+                owner, _, name = f"{path}.{key[1:]}".rpartition(".")
+                lines.append(
+                    f"{target} = {attribute(self._modules.reach(self._frame.path, owner), name)}"
+                )
             if target != "_" and (shape := op.arguments.get(f"shape{index}")) is not None:
                 expected = self._write.render(shape, op.variants).operand(Binding.ATOM)
-                expected += ".shape" * isinstance(shape, ir.Ref)
-                message = quoted(f"{name} returned an unexpected shape.")
-                lines += [f"if {target}.shape != {expected}:", f"    raise RuntimeError({message})"]
-        return "\n".join(lines)
+                failing.append(
+                    f"{target}.shape != {expected}{'.shape' * isinstance(shape, ir.Ref)}"
+                )
+        name = whole.code.expression if path is None else self._graph.modules[path].class_name
+        refusal = f"raise RuntimeError({quoted(f'{name} returned an unexpected shape.')})"
+        return "\n".join([*lines, *[f"if {' or '.join(failing)}:\n    {refusal}"] * bool(failing)])
 
     def _lines(self, statements: list[Statement]) -> list[str]:
         lines = []

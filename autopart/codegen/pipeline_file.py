@@ -103,8 +103,10 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
     parameters += [
         f"{name}: Tensor | None = None" for value, name in graph.inputs.items() if value in optional
     ]
-    derived = (TRAINING, *flags.inputs, *flags.size_tests)
-    parameters += [f"{flag}: bool = False" for flag in flags.sets if flag not in derived]
+    for flag in (flag for flag in flags.sets if flag not in (TRAINING, *flags.inputs)):
+        parameters.append(
+            f"{flag}: {'bool | None = None' if flag in flags.size_tests else 'bool = False'}"
+        )
 
     def literal(flag: str, sense: bool) -> str:
         if flag in flags.inputs:
@@ -114,9 +116,10 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
     def read_off_inputs(need: str) -> str:
         sources: dict[str, int] = {}
         for index, variant in enumerate(variants):
-            found = [
-                f"{i.name}.shape[{i.shape.index(need)}]" for i in variant.inputs if need in i.shape
-            ]
+            names = [given.name for given in variant.inputs]
+            alike = (v.inputs for v in variants if [given.name for given in v.inputs] == names)
+            having = (given for inputs in alike for given in inputs if need in given.shape)
+            found = [f"{given.name}.shape[{given.shape.index(need)}]" for given in having]
             source = f"{variant.inputs[0].name}.device" if need == DEVICE else [*found, "0"][0]
             sources[source] = sources.get(source, 0) | 1 << index
         *conditional, last = sources
@@ -129,7 +132,7 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
     needs = {
         need for unit in units.values() for need in unit.arguments.values() if isinstance(need, str)
     }
-    size_tests = {flag: test for flag, test in flags.size_tests.items() if flag in needs}
+    size_tests = flags.size_tests
     needs.update(*map(names_in, size_tests.values()))
     lines = [f"{need} = {literal(need, True)}" for need in flags.inputs if need in needs]
     lines += [
@@ -137,7 +140,8 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
         for need in (*graph.interface.sizes, DEVICE)
         if need in needs
     ]
-    lines += [f"{flag} = {parsed(test)}" for flag, test in size_tests.items()]
+    for flag, test in size_tests.items():
+        lines += [f"if {flag} is None:", f"    {flag} = {parsed(test)}"]
 
     names = dict(graph.inputs)
     reserved = {*names.values(), *graph.interface.sizes, *flags.sets, DEVICE}

@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,7 +113,11 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
     formals = internals.formals(operators.resolve(op.target))
     given = [f for f in formals if f.name in op.arguments and _matters(op, f)]
     if op.target.startswith("aten."):
-        special = _operator(op, given, render) or _subscript(op, render, value_of)
+        special = (
+            _operator(op, given, render)
+            or _subscript(op, render, value_of)
+            or _resizing(op, render)
+        )
         if special:
             return special
         function = _public_name(op, formals, given)
@@ -238,6 +243,11 @@ def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code
         return binary(render(operands[0]), _SYMBOLS[op.name], render(operands[1]))
     if op.name == "to" and len(operands) == 2 and operands[1] in _CONVERSIONS:
         return Code(f"{render(operands[0]).operand()}.{_CONVERSIONS[operands[1]]}()")
+    if op.name in ("broadcast_tensors", "meshgrid") and isinstance(operands[0], tuple):
+        indexing = [Code(f"indexing={render(op.arguments.get('indexing', 'ij'))}")] * (
+            op.name == "meshgrid"
+        )
+        return _call(f"torch.{op.name}", [*map(render, operands[0]), *indexing])
     if op.name == "alias":
         return Code(f"{render(operands[0]).operand()}[...]")
     if op.name == "numpy_T":
@@ -245,6 +255,24 @@ def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code
     if op.name == "sym_size":
         return Code(f"{render(operands[0]).operand()}.shape[{render(operands[1])}]")
     return None
+
+
+def _resizing(op: Op, render: Render) -> Code | None:
+    kind = re.fullmatch(
+        r"aten\.upsample_(nearest|linear|bilinear|bicubic|trilinear)\dd\.vec", op.target
+    )
+    if not kind:
+        return None
+    names = {
+        "output_size": "size",
+        "scale_factors": "scale_factor",
+        "align_corners": "align_corners",
+    }
+    given = ((new, op.arguments.get(old)) for old, new in names.items())
+    settings = [Code(f"{name}={render(item)}") for name, item in given if item is not None]
+    return _call(
+        "F.interpolate", [render(op.arguments["input"]), *settings, Code(f'mode="{kind[1]}"')]
+    )
 
 
 def _subscript(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code | None:

@@ -86,7 +86,9 @@ def _imports_for(body: str, libraries: Sequence[str], kept: Sequence[Import]) ->
     others.append(
         "from torch import Tensor, nn" if re.search(r"\bTensor\b", code) else "from torch import nn"
     )
-    own = ["# isort: split", *sorted(map(str, kept))] if kept else []
+    others += [str(each) for each in kept if not each.file]
+    own = sorted(str(each) for each in kept if each.file)
+    own = ["# isort: split", *own] if own else []
     return "\n\n".join("\n".join(group) for group in (standard, others, own) if group)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import operator
 import sys
 import threading
 import types
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from autopart.schema.kept import INDEX, KeptCode, Whole, block_index
+from autopart.schema.kept import ATTRIBUTE, INDEX, KeptCode, Whole, block_index
 
 _IMPORTING = threading.RLock()
 
@@ -61,6 +62,10 @@ def module_in(file: Path, name: str) -> types.ModuleType:
             sys.path.remove(root)
 
 
+class ArgumentChangedError(Exception):
+    pass
+
+
 class Runnable:
     """Kept code, built from the same source as the stage files will hold."""
 
@@ -87,9 +92,23 @@ class Runnable:
         names = {f"{k}_{i}": item for k, items in given.items() for i, item in enumerate(items)}
         text = arguments.format(**{k: [f"{k}_{i}" for i in range(len(given[k]))] for k in given})
         args, kwargs = eval(f"(lambda *args, **kwargs: (args, kwargs))({text})", self._scope, names)
+        before = _contents((args, kwargs))
         if isinstance(self.callee, nn.Module):
-            return functional_call(self.callee, dict(state), args, kwargs, tie_weights=False)
-        return self.callee(*args, **kwargs)
+            output = functional_call(self.callee, dict(state), args, kwargs, tie_weights=False)
+        else:
+            output = self.callee(*args, **kwargs)
+        if _contents((args, kwargs)) != before:
+            raise ArgumentChangedError("it changes a list, a dict or an object that it is given")
+        return output
+
+
+def _contents(item: Any, depth: int = 8) -> Any:
+    if isinstance(item, Tensor) or callable(item) or not depth:
+        return id(item)
+    if isinstance(item, list | tuple | set):
+        return [_contents(each, depth - 1) for each in item]
+    fields = item if isinstance(item, dict) else getattr(item, "__dict__", None)
+    return repr(item) if fields is None else _contents(list(fields.items()), depth - 1)
 
 
 _built = functools.lru_cache(maxsize=8)(Runnable)
@@ -99,4 +118,9 @@ def run_whole(whole: Whole, arguments: Mapping[str, Any]) -> list[Tensor]:
     runnable = _built(whole.code, whole.module, arguments["training"])
     state = dict(zip(whole.state, arguments["state"], strict=True))
     output = runnable.call(whole.arguments, arguments["tensors"], arguments["numbers"], state)
-    return [eval(f"output{accessor}", {"output": output}) for accessor in whole.results]
+    return [
+        operator.attrgetter(key[1:])(runnable.callee)
+        if key.startswith(ATTRIBUTE)
+        else eval(f"output{key}", {"output": output})
+        for key in whole.results
+    ]

@@ -115,7 +115,7 @@ def new_head(model: Any, source: Source) -> dict[str, Tensor]:
     is_small = "classification" in source.task or source.task == "question-answering"
     if not is_small or type(model).__name__ in (model.config.architectures or ()):
         return {}
-    values = {}
+    values: dict[str, Tensor] = {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
         for name, child in model.named_children():

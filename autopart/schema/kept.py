@@ -4,6 +4,7 @@ from autopart.schema.files import Record
 
 # In source, this stands for a block's number in its list, so that all blocks can share a class.
 INDEX = "\x01"
+ATTRIBUTE = "@"  # begins a result that is left in an attribute of the module, and not returned
 
 
 class Import(Record, frozen=True):
@@ -33,6 +34,7 @@ class Whole(Record, frozen=True):
     module: str | None  # its path, or None for a function
     arguments: str  # to be formatted, as in `{tensors[0]}, causal=True`
     results: tuple[str, ...]  # what follows the call to reach each output, such as `[0]`
+    nones: tuple[str, ...]  # likewise, where it returns None
     state: tuple[str, ...]  # the name within the module of each tensor in `state`
     mixes_rows: bool = False
     decides: bool = False  # on its rows' values, so that a microbatch may go another way

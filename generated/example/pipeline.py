@@ -1,4 +1,10 @@
-"""The stages of tiny_t5.py:build in one process, in the order that the data takes."""
+"""The stages of tiny_t5.py:build in one process, in the order that the data takes.
+
+input_ids          int64 [batch, seq]
+attention_mask     int64 [batch, seq]
+labels             int64 [batch, target]
+decoder_input_ids  int64 [batch, target]
+"""
 
 from torch import Tensor, nn
 

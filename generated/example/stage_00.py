@@ -7,7 +7,7 @@ Takes    input_ids                  int64 [batch, seq]            from the batch
          decoder_input_ids          int64 [batch, target]         from the batch
 Returns  encoder_last_hidden_state  float32 [batch, seq, 128]     to stage 1 and the caller
          hidden_states              float32 [batch, target, 128]  to stage 1
-718.8K parameters. Predicted: 10.3 ms forward, 11.5 ms backward.
+718.8K parameters. Predicted: 9.59 ms forward, 10.2 ms backward.
 """
 
 import torch
@@ -22,8 +22,7 @@ class T5LayerNorm(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         variance = (hidden_states**2).mean(dim=-1, keepdim=True)
-        hidden_states = hidden_states * torch.rsqrt(variance + 1e-06)
-        return self.weight * hidden_states
+        return self.weight * (hidden_states * torch.rsqrt(variance + 1e-06))
 
 
 class T5Attention(nn.Module):
@@ -41,19 +40,19 @@ class T5Attention(nn.Module):
         query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        context_position = torch.arange(seq, dtype=torch.int64, device=device)[:, None]
-        memory_position = torch.arange(seq, dtype=torch.int64, device=device)[None]
+        arange = torch.arange(seq, device=device)
+        context_position = arange[:, None]
+        memory_position = arange[None]
         relative_position = memory_position - context_position
-        add = (relative_position > 0).to(torch.int64) * 16 + 0
+        add = (relative_position > 0).long() * 16 + 0
         relative_position = relative_position.abs()
         is_small = relative_position < 8
-        div = (relative_position.to(torch.float32) / 8).log() / 2.772588722239781
-        relative_position_if_large = (div * 8).to(torch.int64) + 8
+        div = (relative_position.float() / 8).log() / 2.772588722239781
+        relative_position_if_large = (div * 8).long() + 8
         relative_position_if_large = torch.min(
-            relative_position_if_large,
-            torch.full((seq, seq), 15, dtype=torch.int64, device=device),
+            relative_position_if_large, torch.full((seq, seq), 15, device=device)
         )
-        add.add_(torch.where(is_small, relative_position, relative_position_if_large))
+        add += torch.where(is_small, relative_position, relative_position_if_large)
         values = self.relative_attention_bias(add)
         position_bias = values.permute(2, 0, 1)[None]
         position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
@@ -66,10 +65,8 @@ class T5Attention(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, seq, -1)
-        attention_output = self.o(attn_output)
-        return position_bias, attention_output
+        attn_output = attn_output.transpose(1, 2).reshape(batch, seq, -1)
+        return position_bias, self.o(attn_output)
 
 
 class T5LayerSelfAttention(nn.Module):
@@ -98,8 +95,7 @@ class T5DenseActDense(nn.Module):
         self.wo = nn.Linear(512, 128, bias=False)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        hidden_states = self.wi(hidden_states)
-        hidden_states = F.relu(hidden_states)
+        hidden_states = F.relu(self.wi(hidden_states))
         hidden_states = F.dropout(hidden_states, 0.1, training=self.training)
         return self.wo(hidden_states)
 
@@ -111,8 +107,7 @@ class T5LayerFF(nn.Module):
         self.DenseReluDense = T5DenseActDense()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        forwarded_states = self.layer_norm(hidden_states)
-        forwarded_states = self.DenseReluDense(forwarded_states)
+        forwarded_states = self.DenseReluDense(self.layer_norm(hidden_states))
         return hidden_states + F.dropout(forwarded_states, 0.1, training=self.training)
 
 
@@ -154,9 +149,7 @@ class T5Attention_2(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, seq, -1)
-        return self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, seq, -1))
 
 
 class T5LayerSelfAttention_2(nn.Module):
@@ -192,22 +185,23 @@ class T5Stack(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(1000, 128)
-        self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
+        self.block = nn.ModuleDict()
+        self.block["0"] = T5Block()
+        self.block["1"] = T5Block_2()
+        self.block["2"] = T5Block_2()
         self.final_layer_norm = T5LayerNorm()
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         batch, seq = input_ids.shape
         device = input_ids.device
         inputs_embeds = self.embed_tokens(input_ids)
-        padding_mask = attention_mask.to(torch.bool)
+        padding_mask = attention_mask.bool()
         batch_indices = torch.arange(batch, device=device)
         q_indices = torch.arange(seq, device=device)
-        kv_indices = torch.arange(seq, device=device)
         batch_idx = batch_indices[:, None, None, None]
         q_idx = q_indices[None, None, :, None]
-        kv_idx = kv_indices[None, None, None]
-        result = torch.ones((), dtype=torch.bool, device=device)
-        result = result & (q_idx >= 0)
+        kv_idx = q_indices[None, None, None]
+        result = q_idx >= 0
         attention_mask = result & padding_mask[batch_idx, kv_idx]
         hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
         position_bias, hidden_states = self.block["0"](hidden_states, attention_mask)
@@ -224,9 +218,8 @@ class T5StackPart(nn.Module):
         super().__init__()
         self.embed_tokens = nn.Embedding(1000, 128)
 
-    def forward(self, decoder_input_ids: Tensor) -> Tensor:
-        inputs_embeds = self.embed_tokens(decoder_input_ids)
-        return F.dropout(inputs_embeds, 0.1, training=self.training)
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return F.dropout(self.embed_tokens(input_ids), 0.1, training=self.training)
 
 
 class Stage0(nn.Module):
@@ -250,13 +243,10 @@ class Stage0(nn.Module):
             shifted_input_ids = torch.zeros(
                 (batch, target), dtype=torch.int64, device=device
             )
-            shifted_input_ids[:, 1:].copy_(labels[:, :-1].clone())
-            shifted_input_ids[:, 0].fill_(
-                torch.full((), 0, dtype=torch.int64, device=device)
-            )
+            shifted_input_ids[:, 1:] = labels[:, :-1].clone()
+            shifted_input_ids[:, 0] = 0
             shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
         decoder_input_ids_2 = (
             shifted_input_ids if labels is not None else decoder_input_ids
         )
-        hidden_states = self.decoder(decoder_input_ids_2)
-        return encoder_last_hidden_state, hidden_states
+        return encoder_last_hidden_state, self.decoder(decoder_input_ids_2)

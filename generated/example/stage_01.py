@@ -8,7 +8,7 @@ Takes    encoder_last_hidden_state  float32 [batch, seq, 128]      from stage 0
          label_count                int64 []                       from totals.py
 Returns  logits                     float32 [batch, target, 1000]  to the caller
          loss                       float32 []                     to the caller
-915.8K parameters. Predicted: 11.7 ms forward, 18.7 ms backward.
+915.8K parameters. Predicted: 8.16 ms forward, 11.6 ms backward.
 """
 
 import torch
@@ -23,8 +23,7 @@ class T5LayerNorm(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         variance = (hidden_states**2).mean(dim=-1, keepdim=True)
-        hidden_states = hidden_states * torch.rsqrt(variance + 1e-06)
-        return self.weight * hidden_states
+        return self.weight * (hidden_states * torch.rsqrt(variance + 1e-06))
 
 
 class T5Attention(nn.Module):
@@ -42,21 +41,19 @@ class T5Attention(nn.Module):
         query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
         key = self.k(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
         value = self.v(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        context_position = torch.arange(target, dtype=torch.int64, device=device)[
-            :, None
-        ]
-        memory_position = torch.arange(target, dtype=torch.int64, device=device)[None]
+        arange = torch.arange(target, device=device)
+        context_position = arange[:, None]
+        memory_position = arange[None]
         relative_position = memory_position - context_position
         relative_position = -torch.min(
             relative_position,
             torch.zeros((target, target), dtype=torch.int64, device=device),
         )
         is_small = relative_position < 16
-        div = (relative_position.to(torch.float32) / 16).log() / 2.0794415416798357
-        relative_position_if_large = (div * 16).to(torch.int64) + 16
+        div = (relative_position.float() / 16).log() / 2.0794415416798357
+        relative_position_if_large = (div * 16).long() + 16
         relative_position_if_large = torch.min(
-            relative_position_if_large,
-            torch.full((target, target), 31, dtype=torch.int64, device=device),
+            relative_position_if_large, torch.full((target, target), 31, device=device)
         )
         relative_position_bucket = torch.where(
             is_small, relative_position, relative_position_if_large
@@ -73,10 +70,8 @@ class T5Attention(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, target, -1)
-        attention_output = self.o(attn_output)
-        return position_bias, attention_output
+        attn_output = attn_output.transpose(1, 2).reshape(batch, target, -1)
+        return position_bias, self.o(attn_output)
 
 
 class T5LayerSelfAttention(nn.Module):
@@ -127,10 +122,8 @@ class T5Attention_2(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, target, -1)
-        attention_output = self.o(attn_output)
-        return position_bias, attention_output
+        attn_output = attn_output.transpose(1, 2).reshape(batch, target, -1)
+        return position_bias, self.o(attn_output)
 
 
 class T5LayerCrossAttention(nn.Module):
@@ -159,8 +152,7 @@ class T5DenseActDense(nn.Module):
         self.wo = nn.Linear(512, 128, bias=False)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        hidden_states = self.wi(hidden_states)
-        hidden_states = F.relu(hidden_states)
+        hidden_states = F.relu(self.wi(hidden_states))
         hidden_states = F.dropout(hidden_states, 0.1, training=self.training)
         return self.wo(hidden_states)
 
@@ -172,21 +164,17 @@ class T5LayerFF(nn.Module):
         self.DenseReluDense = T5DenseActDense()
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        forwarded_states = self.layer_norm(hidden_states)
-        forwarded_states = self.DenseReluDense(forwarded_states)
+        forwarded_states = self.DenseReluDense(self.layer_norm(hidden_states))
         return hidden_states + F.dropout(forwarded_states, 0.1, training=self.training)
 
 
 class T5Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.layer = nn.ModuleDict(
-            {
-                "0": T5LayerSelfAttention(),
-                "1": T5LayerCrossAttention(),
-                "2": T5LayerFF(),
-            }
-        )
+        self.layer = nn.ModuleDict()
+        self.layer["0"] = T5LayerSelfAttention()
+        self.layer["1"] = T5LayerCrossAttention()
+        self.layer["2"] = T5LayerFF()
 
     def forward(
         self,
@@ -228,9 +216,7 @@ class T5Attention_3(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, target, -1)
-        return self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, target, -1))
 
 
 class T5LayerSelfAttention_2(nn.Module):
@@ -278,9 +264,7 @@ class T5Attention_4(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2)
-        attn_output = attn_output.reshape(batch, target, -1)
-        return self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, target, -1))
 
 
 class T5LayerCrossAttention_2(nn.Module):
@@ -306,13 +290,10 @@ class T5LayerCrossAttention_2(nn.Module):
 class T5Block_2(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.layer = nn.ModuleDict(
-            {
-                "0": T5LayerSelfAttention_2(),
-                "1": T5LayerCrossAttention_2(),
-                "2": T5LayerFF(),
-            }
-        )
+        self.layer = nn.ModuleDict()
+        self.layer["0"] = T5LayerSelfAttention_2()
+        self.layer["1"] = T5LayerCrossAttention_2()
+        self.layer["2"] = T5LayerFF()
 
     def forward(
         self,
@@ -334,57 +315,15 @@ class T5Block_2(nn.Module):
         return hidden_states
 
 
-class T5StackPart(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.block = nn.ModuleDict({"0": T5Block(), "1": T5Block_2(), "2": T5Block_2()})
-        self.final_layer_norm = T5LayerNorm()
-
-    def forward(
-        self,
-        encoder_attention_mask: Tensor,
-        encoder_hidden_states: Tensor,
-        hidden_states: Tensor,
-    ) -> Tensor:
-        batch, seq = encoder_attention_mask.shape
-        target = hidden_states.shape[1]
-        device = encoder_attention_mask.device
-        q_indices = torch.arange(target, device=device)
-        kv_indices = torch.arange(target, device=device)
-        q_idx = q_indices[None, None, :, None]
-        kv_idx = kv_indices[None, None, None]
-        attention_mask = kv_idx <= q_idx
-        attention_mask = attention_mask.expand(batch, -1, target, target)
-        padding_mask = encoder_attention_mask.to(torch.bool)
-        batch_indices = torch.arange(batch, device=device)
-        q_indices = torch.arange(target, device=device)
-        kv_indices = torch.arange(seq, device=device)
-        batch_idx = batch_indices[:, None, None, None]
-        q_idx = q_indices[None, None, :, None]
-        kv_idx = kv_indices[None, None, None]
-        result = torch.ones((), dtype=torch.bool, device=device)
-        result = result & (q_idx >= 0)
-        attention_mask_2 = result & padding_mask[batch_idx, kv_idx]
-        position_bias, position_bias_2, hidden_states = self.block["0"](
-            hidden_states, attention_mask, encoder_hidden_states, attention_mask_2
-        )
-        for index in range(1, 3):
-            hidden_states = self.block[str(index)](
-                hidden_states,
-                attention_mask,
-                position_bias,
-                encoder_hidden_states,
-                attention_mask_2,
-                position_bias_2,
-            )
-        hidden_states = self.final_layer_norm(hidden_states)
-        return F.dropout(hidden_states, 0.1, training=self.training)
-
-
 class Stage1(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.decoder = T5StackPart()
+        self.decoder = nn.Module()
+        self.decoder.block = nn.ModuleDict()
+        self.decoder.block["0"] = T5Block()
+        self.decoder.block["1"] = T5Block_2()
+        self.decoder.block["2"] = T5Block_2()
+        self.decoder.final_layer_norm = T5LayerNorm()
         self.lm_head = nn.Linear(128, 1000, bias=False)
 
     def forward(
@@ -395,9 +334,35 @@ class Stage1(nn.Module):
         labels: Tensor | None,
         label_count: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        sequence_output = self.decoder(
-            attention_mask, encoder_last_hidden_state, hidden_states
+        batch, seq = encoder_last_hidden_state.shape[:2]
+        target = hidden_states.shape[1]
+        device = encoder_last_hidden_state.device
+        batch_indices = torch.arange(batch, device=device)
+        q_indices = torch.arange(target, device=device)
+        q_idx = q_indices[None, None, :, None]
+        kv_idx = q_indices[None, None, None]
+        attention_mask_2 = (kv_idx <= q_idx).expand(batch, -1, target, target)
+        padding_mask = attention_mask.bool()
+        kv_indices = torch.arange(seq, device=device)
+        batch_idx = batch_indices[:, None, None, None]
+        q_idx = q_indices[None, None, :, None]
+        kv_idx = kv_indices[None, None, None]
+        result = q_idx >= 0
+        attention_mask = result & padding_mask[batch_idx, kv_idx]
+        position_bias, position_bias_2, hidden_states = self.decoder.block["0"](
+            hidden_states, attention_mask_2, encoder_last_hidden_state, attention_mask
         )
+        for index in range(1, 3):
+            hidden_states = self.decoder.block[str(index)](
+                hidden_states,
+                attention_mask_2,
+                position_bias,
+                encoder_last_hidden_state,
+                attention_mask,
+                position_bias_2,
+            )
+        hidden_states = self.decoder.final_layer_norm(hidden_states)
+        sequence_output = F.dropout(hidden_states, 0.1, training=self.training)
         sequence_output = sequence_output * 0.08838834764831845
         logits = self.lm_head(sequence_output)
         if labels is not None:

@@ -12,6 +12,7 @@ from tests.support.parity import (
     assert_loaded_matches,
     assert_pipeline_matches,
     assert_same_draws,
+    assert_tidy,
     close,
     gradients,
     split,
@@ -240,3 +241,48 @@ def test_both_sides_of_a_branch_on_a_length_are_captured(planned, tmp_path):
     for length in (8, 9):
         assert_pipeline_matches(tmp_path / "b", model, models.pair(4, length))
         assert_loaded_matches(tmp_path / "b", model, models.pair(1, length))
+
+
+@pytest.mark.filterwarnings("error::autopart.AutopartWarning", "ignore:.*memory may run out")
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda z, chosen: z[chosen].pow(2).mean(),
+        lambda z, chosen: (z * chosen).sum() / chosen.sum(),
+    ],
+)
+def test_a_loss_term_that_only_some_batches_have(term, tmp_path):
+    def function(m, x, y):
+        hidden, chosen = m.b(m.a(x)), y > 5
+        loss = m.c(hidden).mean()
+        return loss + term(hidden, chosen) if chosen.any() else loss
+
+    split(model := models.Around(function), models.pair(2), tmp_path / "b")
+    x, y = models.pair(4)
+    for first in (0, 9):
+        y[0, :2] = first
+        assert_pipeline_matches(tmp_path / "b", model, (x, y))
+        assert_loaded_matches(tmp_path / "b", model, (x, y))
+
+
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle = nn.Conv2d(1, 4, 3, padding=1), nn.Conv2d(4, 4, 3, 2, 1)
+        self.up, self.head = nn.ConvTranspose2d(4, 4, 2, 2), nn.Conv2d(8, 1, 1)
+
+    def forward(self, image, target):
+        skip = self.down(image).relu()
+        hidden = self.up(self.middle(skip))
+        if hidden.shape != skip.shape:
+            hidden = nn.functional.interpolate(hidden, size=skip.shape[2:])
+        return nn.functional.mse_loss(self.head(torch.cat([hidden, skip], 1)), target)
+
+
+def test_a_long_skip_whose_sizes_may_not_meet(tmp_path):
+    split(model := UNet(), tuple(torch.randn(2, 2, 1, 8, 8)), tmp_path / "b", 3)
+    assert not any("torch.ops" in path.read_text() for path in (tmp_path / "b").glob("*.py"))
+    assert_tidy(tmp_path / "b")
+    for side in (6, 9):
+        assert_pipeline_matches(tmp_path / "b", model, tuple(torch.randn(2, 3, 1, side, side)))
+        assert_loaded_matches(tmp_path / "b", model, tuple(torch.randn(2, 1, 1, side, side)))

@@ -22,6 +22,7 @@ from tests.support.parity import (
     assert_loaded_matches,
     assert_pipeline_matches,
     assert_same_draws,
+    close,
     split,
 )
 
@@ -84,7 +85,7 @@ def test_rows_that_mix_inside_kept_code_are_noticed(tmp_path):
     assert "affect each other in layers.0.inner" in str(caught[0].message)
     # Its first axis is then no batch axis.
     plan, _ = recorded(lambda: split(Layers(Centring), models.pair(6, 2), tmp_path / "c"))
-    assert (plan.sizes["batch"], plan.coupled) == (2, ())
+    assert plan.sizes["batch"] == 2
 
 
 class Reverse(torch.autograd.Function):
@@ -138,7 +139,7 @@ def recorded(function):
     ("inner", "kept", "is_coupled"),
     [
         (Scan, "Scan (layers.0.inner and 2 more)", False),
-        (ThroughNumpy, "ThroughNumpy (", False),
+        (ThroughNumpy, "ThroughNumpy (", True),
         (Reversing, "Reverse.apply", False),
         (Hooked, "Hooked (", False),
         (Experts, "Experts (", True),
@@ -289,3 +290,134 @@ def test_the_users_file_is_found_from_another_process_after_a_move(tmp_path):
     shutil.move(tmp_path / "here", tmp_path / "there")
     command = [sys.executable, "-m", "autopart_cli", "verify", tmp_path / "there" / "b"]
     subprocess.run(command, check=True, timeout=200)
+
+
+class Penalised(Gate):
+    def forward(self, x):
+        hidden = super().forward(x)
+        self.penalty = hidden.pow(2).mean()
+        return hidden
+
+
+class Collecting(Gate):
+    def forward(self, x, notes):
+        notes["penalty"] = self.a(x).pow(2).mean()
+        return super().forward(x)
+
+
+class SometimesMore(Gate):
+    def forward(self, x):
+        return (self.a(x), self.b(x).mean()) if x.sum() > 100 else (self.a(x), None)
+
+
+class SometimesInPlace(Gate):
+    def forward(self, x):
+        return self.a(x.mul_(0.5) if x.sum() > 100 else x)
+
+
+def reading_an_attribute(m, x, y):
+    return m.c(m.inner(m.a(x))).mean() + m.inner.penalty
+
+
+def passing_a_dict(m, x, y):
+    notes = {"penalty": 0}
+    return m.c(m.inner(m.a(x), notes)).mean() + notes["penalty"]
+
+
+def adding_what_is_there(m, x, y):
+    hidden, more = m.inner(m.a(x) + x)
+    return m.c(hidden).mean() + (0 if more is None else more)
+
+
+def reading_again(m, x, y):
+    hidden = m.a(x) + x
+    return (m.inner(hidden) + m.c(hidden)).mean()
+
+
+@pytest.mark.parametrize(
+    ("inner", "function"),
+    [
+        (Penalised, reading_an_attribute),
+        (Collecting, passing_a_dict),
+        (SometimesInPlace, reading_again),
+    ],
+)
+def test_what_a_module_does_besides_returning_is_not_lost(inner, function, tmp_path):
+    model, (x, y) = models.Around(function), models.pair(1)
+    model.inner = inner()
+    with torch.no_grad():
+        model(x, y)
+    with pytest.warns(AutopartWarning):
+        split(model, (x, y), tmp_path / "b", 3, cut_before=["inner"])
+    for by in (0, 90):
+        assert_loaded_matches(tmp_path / "b", model, (x + by, y))
+        assert_pipeline_matches(tmp_path / "b", model, (x + by, y))
+
+
+def test_a_result_that_is_only_sometimes_there_is_not_dropped(tmp_path):
+    model, (x, y) = models.Around(adding_what_is_there), models.pair(1)
+    model.inner = SometimesMore()
+    with pytest.warns(AutopartWarning):
+        split(model, (x, y), tmp_path / "b")
+    outcomes = []
+    for by in (0, 90):
+        try:
+            assert_loaded_matches(tmp_path / "b", model, (x + by, y))
+        except RuntimeError as error:
+            outcomes.append(str(error))
+    assert len(outcomes) == 1
+    assert "branch in inner" in outcomes[0]
+
+
+class Levelling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+class LevelledBackward(Two):
+    def forward(self, x):
+        return Levelling.apply(self.a(x))
+
+
+class ClosedGate(Hooked):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        return super().forward(x) + self.gate * x.mean(0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("inner", [LevelledBackward, ClosedGate])
+def test_coupling_that_does_not_show_in_todays_outputs_is_noticed(inner, dtype):
+    batch = tuple(tensor.to(dtype) for tensor in models.pair(2))
+    with pytest.warns(AutopartWarning, match="affect each other in layers.0.inner"):
+        autopart.profile(Layers(inner).to(dtype), batch, hardware="t4")
+
+
+LIMIT = 0.0
+
+
+class Configured(Two):
+    scale = 1.0
+
+    def forward(self, x):
+        return self.a(x) * self.scale if x.sum() > LIMIT else x
+
+
+def test_settings_outside_the_instance_are_carried_or_checked(tmp_path, monkeypatch):
+    model, batch = Layers(Configured), models.pair(2)
+    with monkeypatch.context() as patch, pytest.warns(AutopartWarning):
+        patch.setattr(Configured, "scale", 0.25)
+        expected = model(batch[0] + 3, batch[1])
+        split(model, batch, tmp_path / "b")
+    close(autopart.load(tmp_path / "b", model.state_dict())(batch[0] + 3, batch[1]), expected)
+    monkeypatch.setitem(globals(), "LIMIT", 1.0)
+    with pytest.raises(autopart.AutopartError, match=r"LIMIT was 0\.0"):
+        autopart.load(tmp_path / "b", model.state_dict())

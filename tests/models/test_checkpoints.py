@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 
 import autopart
@@ -8,7 +7,7 @@ from autopart.errors import FileError
 from autopart.models.checkpoints import Checkpoint, read_tensor
 from autopart.schema.interface import StateTensor
 from tests.support import models, zoo
-from tests.support.parity import ESTIMATED, close
+from tests.support.parity import ESTIMATED, assert_same_outputs, close
 
 
 def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path):
