@@ -88,6 +88,7 @@ def partition(
             chosen,
             original.source,
             prefix,
+            original.checkpoint_names(),
             force,
         )
     return chosen

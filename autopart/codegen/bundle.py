@@ -79,8 +79,9 @@ def write_bundle(
     profile: Profile,
     plan: Plan,
     source: Source,
-    checkpoint_prefix: str = "",
-    force: bool = False,
+    checkpoint_prefix: str,
+    checkpoint_names: dict[str, str],
+    force: bool,
 ) -> None:
     flags = Flags(graph)
     counting, shares = divide(graph, plan)
@@ -124,6 +125,7 @@ def write_bundle(
             else "",
             weights_from_bundle=_relative(source.weights, folder),
             checkpoint_prefix=checkpoint_prefix,
+            checkpoint_names=checkpoint_names,
             graph=plan.graph,
             layout=plan.layout,
             interface=graph.interface,

@@ -30,6 +30,7 @@ class _Node:
     tensors: dict[str, int] = dataclasses.field(default_factory=dict)
     methods: dict[str, str] = dataclasses.field(default_factory=dict)  # source -> name
     frames: list[Frame] = dataclasses.field(default_factory=list)
+    hoisted: dict[str, None] = dataclasses.field(default_factory=dict)  # layers that it adds below
 
 
 class _Built(NamedTuple):
@@ -47,7 +48,11 @@ class ClassWriter:
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
         self.kept_code = [op.whole.code for op in root.ops if op.whole]
 
-        for frame in (root, *root.descendants()):
+        frames = [root, *root.descendants()]
+        self._hoisted = {
+            f.path: _Node(f.path, frames=[f]) for f in frames if f.is_hoisted and f.is_layer
+        }
+        for frame in (frame for frame in frames if frame.path not in self._hoisted):
             self._node(frame.path).frames.append(frame)
         for path in (op.whole.module for op in root.ops if op.whole and op.whole.module):
             self._node(path)
@@ -61,6 +66,10 @@ class ClassWriter:
         ]
 
     def reach(self, start: str, path: str) -> str:
+        if path in self._hoisted:
+            self._node(start).hoisted[path] = None
+            parent, _, key = path.rpartition(".")
+            return attribute(self.reach(start, parent), key)
         node, text = self._node(start), "self"
         for key in path[len(start) :].lstrip(".").split(".") if path != start else ():
             text = (
@@ -172,6 +181,10 @@ class ClassWriter:
 
     def _class_body(self, node: _Node) -> str:
         setup = self._setup(node, "self")
+        for path in node.hoisted:
+            parent, _, key = path.rpartition(".")
+            built = self._build(self._hoisted[path]).expression
+            setup.append(child_line(key, built, self.reach(node.path, parent)))
         methods = [f"def {name}{source}" for source, name in node.methods.items()]
         if setup:
             index = ", index: int" * any(INDEX in line for line in setup)

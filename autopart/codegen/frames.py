@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
+from autopart.codegen.hoisting import hoisted
 from autopart.common.names import is_within
 from autopart.schema.graph import Condition, Graph, Op, united
 from autopart.schema.interface import VariantSet
@@ -25,6 +26,7 @@ class Frame:
     conditions: tuple[Condition, ...] = ()  # its caller tests them, so its own ops have none
     is_layer: bool = False
     is_part: bool = False
+    is_hoisted: bool = False  # a layer that is called from outside the block that holds it
 
     @property
     def ops(self) -> list[Op]:
@@ -57,12 +59,13 @@ def nest(graph: Graph, ops: list[Op], results: list[int], recomputed: Collection
     """`recomputed` are modules that the runtime wraps, so that each must keep its `forward`."""
     root = Frame(0, "", results=results)
     stack = [root]
-    for op in ops:
-        chain = graph.call_chain(op.call)
+    for op, chain in hoisted(graph, ops):
         depth = next((d for d, f in enumerate(stack) if chain[d : d + 1] != [f.call]), len(stack))
         del stack[depth:]
         for call in chain[depth:]:
-            stack[-1].items.append(frame := Frame(call, graph.calls[call].path))
+            frame = Frame(call, graph.calls[call].path)
+            frame.is_hoisted = graph.calls[call].parent != stack[-1].call
+            stack[-1].items.append(frame)
             stack.append(frame)
         stack[-1].items.append(op)
     everywhere, here = _placed_in_calls(graph, graph.ops), _placed_in_calls(graph, ops)

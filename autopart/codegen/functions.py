@@ -56,7 +56,16 @@ class FunctionWriter:
         returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None"
         names = [self._variables.get(v) or identifier(graph.values[v].name) for v in frame.results]
         signature = f"({', '.join(['self', *annotated])}) -> {returns}"
-        return Function(parameters, prologue + body or ["return"], signature, names)
+        lines = prologue + body or ["return"]
+        # A method that knows one length calls it `seq`, so that it suits encoder and decoder alike.
+        source = "\n".join([signature, *lines])
+        if (
+            not self._is_stage
+            and "target" in self._write.needs - {*passed_down}
+            and not re.search(r"\bseq\b|[.\"]target\b|target=", source)
+        ):
+            lines = [re.sub(r"\btarget\b", "seq", line) for line in lines]
+        return Function(parameters, lines, signature, names)
 
     def _conditional_updates(self) -> dict[int, int]:
         """Find each `if test: x = f(x)`. Return the old value by the new, and by their merge."""

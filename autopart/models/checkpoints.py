@@ -4,7 +4,7 @@ import functools
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -147,24 +147,36 @@ def _download(repository: str, revision: str, name: str) -> Path | None:
         ) from error
 
 
-def stored_name(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> str | None:
+def stored_names(stored: Mapping[str, Tensor], own: Sequence[str], prefix: str) -> list[str]:
     """Find a tensor under any of its names. The base model's prefix may be there or not."""
-    names = list(tensor.names)
+    names = list(own)
     if prefix:
         names += [
             n.removeprefix(f"{prefix}.") if n.startswith(f"{prefix}.") else f"{prefix}.{n}"
             for n in names
         ]
     names += [re.sub(pattern, old, name) for name in names for pattern, old in _OLD_NAMES]
-    return next((name for name in names if name in stored), None)
+    return [name for name in dict.fromkeys(names) if name in stored]
 
 
-def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) -> Tensor:
-    name = stored_name(stored, tensor, prefix)
-    if name is None:
+def are_same(first: Tensor, second: Tensor) -> bool:
+    if first.is_meta or second.is_meta or first.is_set_to(second):
+        return True
+    return first.shape == second.shape and first.equal(second.to(first))
+
+
+def read_tensor(
+    stored: Mapping[str, Tensor],
+    tensor: StateTensor,
+    prefix: str,
+    renamed: Mapping[str, str] | None = None,
+) -> Tensor:
+    each = (stored_names(stored, [n, (renamed or {}).get(n, n)], prefix) for n in tensor.names)
+    if not (present := [names[0] for names in each if names]):
         raise FileError(
             f"The weights hold no tensor {tensor.name}.{suggestion(tensor.name, stored)}"
         )
+    name, *others = present
     found = stored[name]
     if found.is_meta:
         raise FileError(f"The tensor {name} is on the meta device, so it has no values to load.")
@@ -172,5 +184,10 @@ def read_tensor(stored: Mapping[str, Tensor], tensor: StateTensor, prefix: str) 
         raise FileError(
             f"The tensor {name} has the shape {list(found.shape)}, and the model needs "
             f"{list(tensor.shape)}."
+        )
+    for other in (other for other in others if not are_same(found, stored[other])):
+        raise FileError(
+            f"The bundle ties {name} to {other}, and in these weights they differ. "
+            "Partition again, with this checkpoint as --weights."
         )
     return found

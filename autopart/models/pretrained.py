@@ -1,5 +1,6 @@
 """A model given as a hub id or a Transformers folder."""
 
+import collections
 import copy
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ import torch
 import transformers
 from msgspec.structs import replace
 from torch import Tensor, nn
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
 from autopart.common.quiet import quietly
 from autopart.errors import AutopartError, first_line, suggestion
 from autopart.models import tasks
+from autopart.models.checkpoints import Checkpoint, are_same, has_weights, stored_names
 from autopart.schema.source import Source
 
 
@@ -99,7 +102,7 @@ def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
     try:
         with quietly():
             if checkpoint is None:
-                return factory.from_config(config, **settings).eval()
+                return _untied(factory.from_config(config, **settings).eval(), source)
             revision = source.revision if checkpoint == source.location else ""
             return factory.from_pretrained(
                 checkpoint, config=config, revision=revision or None, **settings
@@ -108,6 +111,38 @@ def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
         raise AutopartError(
             f"Cannot build {source.label} for the task {source.task}: {first_line(error)}"
         ) from error
+
+
+def _untied(model: Any, source: Source) -> nn.Module:
+    """Part the weights that the class ties and the checkpoint does not, as loading it would."""
+    names = collections.defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    tied = [group for group in names.values() if len(group) > 1]
+    is_local = source.kind == "folder" and has_weights(Path(source.location))
+    apart: list[str] = []
+    if tied and (source.weights or is_local):
+        stored = Checkpoint(source.weights or source.location)
+        for group in tied:
+            found = {
+                n: s for n in group for s in stored_names(stored, [n], model.base_model_prefix)[:1]
+            }
+            first = stored[next(iter(found.values()))] if found else None
+            apart += [
+                n for n, s in found.items() if first is not None and not are_same(first, stored[s])
+            ]
+    elif tied:
+        # To spare a download, config.json is believed. Loading checks the weights.
+        typed = transformers.PretrainedConfig.get_config_dict(
+            source.location, revision=source.revision or None
+        )[0]
+        if typed.get("tie_word_embeddings") is False:
+            head = model.get_output_embeddings()
+            apart = [f"{n}.weight" for n, module in model.named_modules() if module is head]
+    for path, _, key in (name.rpartition(".") for name in apart):
+        owner = model.get_submodule(path)
+        setattr(owner, key, copy.deepcopy(getattr(owner, key)))
+    return model
 
 
 def new_head(model: Any, source: Source) -> dict[str, Tensor]:
@@ -124,3 +159,13 @@ def new_head(model: Any, source: Source) -> dict[str, Tensor]:
                 head.apply(model._init_weights)
                 values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
     return values
+
+
+def checkpoint_names(model: nn.Module) -> dict[str, str]:
+    """Return the name that each tensor is saved under, where Transformers renames it on loading."""
+    if not isinstance(model, transformers.PreTrainedModel):
+        return {}
+    empty = {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
+    names = {id(tensor): name for name, tensor in empty.items()}
+    saved = revert_weight_conversion(model, dict(empty))
+    return {names[id(t)]: name for name, t in saved.items() if names.get(id(t), name) != name}

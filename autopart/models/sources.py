@@ -28,6 +28,13 @@ class Original:
     loss_fn: Any = None
     new_head: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
+    def checkpoint_names(self) -> dict[str, str]:
+        if not hasattr(self.model, "base_model_prefix"):
+            return {}
+        from autopart.models import pretrained
+
+        return pretrained.checkpoint_names(self.model)
+
 
 def source_named(text: str, **workload: Any) -> Source:
     path, colon, function = text.rpartition(":")

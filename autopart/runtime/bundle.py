@@ -16,7 +16,7 @@ from autopart.common.kept_code import importable, module_in
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, FileError, first_line
 from autopart.models import sources
-from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_name
+from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_names
 from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
 from autopart.schema.interface import StateTensor
@@ -150,13 +150,13 @@ class Tensors:
     def _read(self, state: StateTensor) -> Tensor:
         prefix, stored = self._bundle.manifest.checkpoint_prefix, self._constants
         if state.in_checkpoint:
-            if state.name in stored and stored_name(self._stored, state, prefix) is None:
+            if state.name in stored and not stored_names(self._stored, state.names, prefix):
                 head = state.name.partition(".")[0]
                 message = f"The weights hold no {head}, so it starts from random values."
                 warnings.warn(message, AutopartWarning, stacklevel=2)
             else:
                 stored = self._stored
-        return read_tensor(stored, state, prefix)
+        return read_tensor(stored, state, prefix, self._bundle.manifest.checkpoint_names)
 
     def fill(self, stage: nn.Module) -> None:
         """Replace a stage's empty tensors with the model's own."""

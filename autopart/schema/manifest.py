@@ -64,6 +64,8 @@ class Manifest(Document, frozen=True):
     totals: StagePorts
     stages: tuple[StagePorts, ...]
     files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
+    # What Transformers calls a tensor in a checkpoint, where that is not its name in the model.
+    checkpoint_names: dict[str, str] = field(default_factory=dict)
     # For each of the user's modules that kept code imports: its file from the bundle, and in full.
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)
 

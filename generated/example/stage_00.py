@@ -31,30 +31,15 @@ class T5Attention(nn.Module):
         self.q = nn.Linear(128, 128, bias=False)
         self.k = nn.Linear(128, 128, bias=False)
         self.v = nn.Linear(128, 128, bias=False)
-        self.relative_attention_bias = nn.Embedding(32, 4)
         self.o = nn.Linear(128, 128, bias=False)
 
-    def forward(self, hidden_states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
         batch, seq = hidden_states.shape[:2]
-        device = hidden_states.device
         query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        arange = torch.arange(seq, device=device)
-        context_position = arange[:, None]
-        memory_position = arange[None]
-        relative_position = memory_position - context_position
-        add = (relative_position > 0).long() * 16 + 0
-        relative_position = relative_position.abs()
-        is_small = relative_position < 8
-        div = (relative_position.float() / 8).log() / 2.772588722239781
-        relative_position_if_large = (div * 8).long() + 8
-        relative_position_if_large = torch.min(
-            relative_position_if_large, torch.full((seq, seq), 15, device=device)
-        )
-        add += torch.where(is_small, relative_position, relative_position_if_large)
-        values = self.relative_attention_bias(add)
-        position_bias = values.permute(2, 0, 1)[None]
         position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
         attention_mask = position_bias_mask.contiguous()
         attn_output = F.scaled_dot_product_attention(
@@ -65,8 +50,7 @@ class T5Attention(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2).reshape(batch, seq, -1)
-        return position_bias, self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, seq, -1))
 
 
 class T5LayerSelfAttention(nn.Module):
@@ -76,16 +60,13 @@ class T5LayerSelfAttention(nn.Module):
         self.SelfAttention = T5Attention()
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
         normed_hidden_states = self.layer_norm(hidden_states)
-        position_bias, attention_output = self.SelfAttention(
-            normed_hidden_states, attention_mask
+        attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask, position_bias
         )
-        hidden_states = hidden_states + F.dropout(
-            attention_output, 0.1, training=self.training
-        )
-        return position_bias, hidden_states
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
 
 
 class T5DenseActDense(nn.Module):
@@ -117,63 +98,6 @@ class T5Block(nn.Module):
         self.layer = nn.ModuleDict({"0": T5LayerSelfAttention(), "1": T5LayerFF()})
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        position_bias, hidden_states = self.layer["0"](hidden_states, attention_mask)
-        hidden_states = self.layer["1"](hidden_states)
-        return position_bias, hidden_states
-
-
-class T5Attention_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.q = nn.Linear(128, 128, bias=False)
-        self.k = nn.Linear(128, 128, bias=False)
-        self.v = nn.Linear(128, 128, bias=False)
-        self.o = nn.Linear(128, 128, bias=False)
-
-    def forward(
-        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
-    ) -> Tensor:
-        batch, seq = hidden_states.shape[:2]
-        query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
-        attention_mask = position_bias_mask.contiguous()
-        attn_output = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attention_mask,
-            dropout_p=0.1 if self.training else 0.0,
-            scale=1.0,
-        )
-        return self.o(attn_output.transpose(1, 2).reshape(batch, seq, -1))
-
-
-class T5LayerSelfAttention_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layer_norm = T5LayerNorm()
-        self.SelfAttention = T5Attention_2()
-
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
-    ) -> Tensor:
-        normed_hidden_states = self.layer_norm(hidden_states)
-        attention_output = self.SelfAttention(
-            normed_hidden_states, attention_mask, position_bias
-        )
-        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
-
-
-class T5Block_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layer = nn.ModuleDict({"0": T5LayerSelfAttention_2(), "1": T5LayerFF()})
-
-    def forward(
         self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
     ) -> Tensor:
         hidden_states = self.layer["0"](hidden_states, attention_mask, position_bias)
@@ -185,11 +109,11 @@ class T5Stack(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(1000, 128)
-        self.block = nn.ModuleDict()
-        self.block["0"] = T5Block()
-        self.block["1"] = T5Block_2()
-        self.block["2"] = T5Block_2()
+        self.block = nn.ModuleDict({str(index): T5Block() for index in range(3)})
         self.final_layer_norm = T5LayerNorm()
+        self.block["0"].layer["0"].SelfAttention.relative_attention_bias = nn.Embedding(
+            32, 4
+        )
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         batch, seq = input_ids.shape
@@ -204,11 +128,23 @@ class T5Stack(nn.Module):
         result = q_idx >= 0
         attention_mask = result & padding_mask[batch_idx, kv_idx]
         hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
-        position_bias, hidden_states = self.block["0"](hidden_states, attention_mask)
-        for index in range(1, 3):
-            hidden_states = self.block[str(index)](
-                hidden_states, attention_mask, position_bias
-            )
+        arange = torch.arange(seq, device=device)
+        context_position = arange[:, None]
+        memory_position = arange[None]
+        relative_position = memory_position - context_position
+        add = (relative_position > 0).long() * 16 + 0
+        relative_position = relative_position.abs()
+        is_small = relative_position < 8
+        div = (relative_position.float() / 8).log() / 2.772588722239781
+        relative_position_if_large = (div * 8).long() + 8
+        relative_position_if_large = torch.min(
+            relative_position_if_large, torch.full((seq, seq), 15, device=device)
+        )
+        add += torch.where(is_small, relative_position, relative_position_if_large)
+        values = self.block["0"].layer["0"].SelfAttention.relative_attention_bias(add)
+        position_bias = values.permute(2, 0, 1)[None]
+        for block in self.block.values():
+            hidden_states = block(hidden_states, attention_mask, position_bias)
         hidden_states = self.final_layer_norm(hidden_states)
         return F.dropout(hidden_states, 0.1, training=self.training)
 

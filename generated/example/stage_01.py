@@ -32,34 +32,15 @@ class T5Attention(nn.Module):
         self.q = nn.Linear(128, 128, bias=False)
         self.k = nn.Linear(128, 128, bias=False)
         self.v = nn.Linear(128, 128, bias=False)
-        self.relative_attention_bias = nn.Embedding(32, 4)
         self.o = nn.Linear(128, 128, bias=False)
 
-    def forward(self, hidden_states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        batch, target = hidden_states.shape[:2]
-        device = hidden_states.device
-        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        key = self.k(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        value = self.v(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        arange = torch.arange(target, device=device)
-        context_position = arange[:, None]
-        memory_position = arange[None]
-        relative_position = memory_position - context_position
-        relative_position = -torch.min(
-            relative_position,
-            torch.zeros((target, target), dtype=torch.int64, device=device),
-        )
-        is_small = relative_position < 16
-        div = (relative_position.float() / 16).log() / 2.0794415416798357
-        relative_position_if_large = (div * 16).long() + 16
-        relative_position_if_large = torch.min(
-            relative_position_if_large, torch.full((target, target), 31, device=device)
-        )
-        relative_position_bucket = torch.where(
-            is_small, relative_position, relative_position_if_large
-        )
-        values = self.relative_attention_bias(relative_position_bucket)
-        position_bias = values.permute(2, 0, 1)[None]
+    def forward(
+        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
+        batch, seq = hidden_states.shape[:2]
+        query = self.q(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        key = self.k(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
+        value = self.v(hidden_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
         attention_mask = position_bias_mask.contiguous()
         attn_output = F.scaled_dot_product_attention(
@@ -70,8 +51,7 @@ class T5Attention(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2).reshape(batch, target, -1)
-        return position_bias, self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, seq, -1))
 
 
 class T5LayerSelfAttention(nn.Module):
@@ -81,16 +61,13 @@ class T5LayerSelfAttention(nn.Module):
         self.SelfAttention = T5Attention()
 
     def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
+    ) -> Tensor:
         normed_hidden_states = self.layer_norm(hidden_states)
-        position_bias, attention_output = self.SelfAttention(
-            normed_hidden_states, attention_mask
+        attention_output = self.SelfAttention(
+            normed_hidden_states, attention_mask, position_bias
         )
-        hidden_states = hidden_states + F.dropout(
-            attention_output, 0.1, training=self.training
-        )
-        return position_bias, hidden_states
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
 
 
 class T5Attention_2(nn.Module):
@@ -102,17 +79,17 @@ class T5Attention_2(nn.Module):
         self.o = nn.Linear(128, 128, bias=False)
 
     def forward(
-        self, hidden_states: Tensor, key_value_states: Tensor, mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        hidden_states: Tensor,
+        key_value_states: Tensor,
+        mask: Tensor,
+        position_bias: Tensor,
+    ) -> Tensor:
         batch, target = hidden_states.shape[:2]
         seq = key_value_states.shape[1]
-        device = hidden_states.device
         query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
         key = self.k(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
         value = self.v(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        position_bias = torch.zeros(
-            (1, 4, target, seq), dtype=torch.float32, device=device
-        )
         attention_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
         attn_output = F.scaled_dot_product_attention(
             query,
@@ -122,8 +99,7 @@ class T5Attention_2(nn.Module):
             dropout_p=0.1 if self.training else 0.0,
             scale=1.0,
         )
-        attn_output = attn_output.transpose(1, 2).reshape(batch, target, -1)
-        return position_bias, self.o(attn_output)
+        return self.o(attn_output.transpose(1, 2).reshape(batch, target, -1))
 
 
 class T5LayerCrossAttention(nn.Module):
@@ -133,16 +109,17 @@ class T5LayerCrossAttention(nn.Module):
         self.EncDecAttention = T5Attention_2()
 
     def forward(
-        self, hidden_states: Tensor, key_value_states: Tensor, attention_mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self,
+        hidden_states: Tensor,
+        key_value_states: Tensor,
+        attention_mask: Tensor,
+        position_bias: Tensor,
+    ) -> Tensor:
         normed_hidden_states = self.layer_norm(hidden_states)
-        position_bias, attention_output = self.EncDecAttention(
-            normed_hidden_states, key_value_states, attention_mask
+        attention_output = self.EncDecAttention(
+            normed_hidden_states, key_value_states, attention_mask, position_bias
         )
-        hidden_states = hidden_states + F.dropout(
-            attention_output, 0.1, training=self.training
-        )
-        return position_bias, hidden_states
+        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
 
 
 class T5DenseActDense(nn.Module):
@@ -180,125 +157,6 @@ class T5Block(nn.Module):
         self,
         hidden_states: Tensor,
         attention_mask: Tensor,
-        encoder_hidden_states: Tensor,
-        encoder_attention_mask: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        position_bias, hidden_states = self.layer["0"](hidden_states, attention_mask)
-        position_bias_2, hidden_states = self.layer["1"](
-            hidden_states, encoder_hidden_states, encoder_attention_mask
-        )
-        hidden_states = self.layer["2"](hidden_states)
-        return position_bias, position_bias_2, hidden_states
-
-
-class T5Attention_3(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.q = nn.Linear(128, 128, bias=False)
-        self.k = nn.Linear(128, 128, bias=False)
-        self.v = nn.Linear(128, 128, bias=False)
-        self.o = nn.Linear(128, 128, bias=False)
-
-    def forward(
-        self, hidden_states: Tensor, mask: Tensor, position_bias: Tensor
-    ) -> Tensor:
-        batch, target = hidden_states.shape[:2]
-        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        key = self.k(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        value = self.v(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        position_bias_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
-        attention_mask = position_bias_mask.contiguous()
-        attn_output = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attention_mask,
-            dropout_p=0.1 if self.training else 0.0,
-            scale=1.0,
-        )
-        return self.o(attn_output.transpose(1, 2).reshape(batch, target, -1))
-
-
-class T5LayerSelfAttention_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layer_norm = T5LayerNorm()
-        self.SelfAttention = T5Attention_3()
-
-    def forward(
-        self, hidden_states: Tensor, attention_mask: Tensor, position_bias: Tensor
-    ) -> Tensor:
-        normed_hidden_states = self.layer_norm(hidden_states)
-        attention_output = self.SelfAttention(
-            normed_hidden_states, attention_mask, position_bias
-        )
-        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
-
-
-class T5Attention_4(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.q = nn.Linear(128, 128, bias=False)
-        self.k = nn.Linear(128, 128, bias=False)
-        self.v = nn.Linear(128, 128, bias=False)
-        self.o = nn.Linear(128, 128, bias=False)
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        key_value_states: Tensor,
-        mask: Tensor,
-        position_bias: Tensor,
-    ) -> Tensor:
-        batch, target = hidden_states.shape[:2]
-        seq = key_value_states.shape[1]
-        query = self.q(hidden_states).reshape(batch, target, -1, 32).transpose(1, 2)
-        key = self.k(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        value = self.v(key_value_states).reshape(batch, seq, -1, 32).transpose(1, 2)
-        attention_mask = torch.where(mask, position_bias, -3.4028234663852886e38)
-        attn_output = F.scaled_dot_product_attention(
-            query,
-            key,
-            value,
-            attention_mask,
-            dropout_p=0.1 if self.training else 0.0,
-            scale=1.0,
-        )
-        return self.o(attn_output.transpose(1, 2).reshape(batch, target, -1))
-
-
-class T5LayerCrossAttention_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layer_norm = T5LayerNorm()
-        self.EncDecAttention = T5Attention_4()
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        key_value_states: Tensor,
-        attention_mask: Tensor,
-        position_bias: Tensor,
-    ) -> Tensor:
-        normed_hidden_states = self.layer_norm(hidden_states)
-        attention_output = self.EncDecAttention(
-            normed_hidden_states, key_value_states, attention_mask, position_bias
-        )
-        return hidden_states + F.dropout(attention_output, 0.1, training=self.training)
-
-
-class T5Block_2(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layer = nn.ModuleDict()
-        self.layer["0"] = T5LayerSelfAttention_2()
-        self.layer["1"] = T5LayerCrossAttention_2()
-        self.layer["2"] = T5LayerFF()
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor,
         position_bias: Tensor,
         encoder_hidden_states: Tensor,
         encoder_attention_mask: Tensor,
@@ -319,12 +177,14 @@ class Stage1(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.decoder = nn.Module()
-        self.decoder.block = nn.ModuleDict()
-        self.decoder.block["0"] = T5Block()
-        self.decoder.block["1"] = T5Block_2()
-        self.decoder.block["2"] = T5Block_2()
+        self.decoder.block = nn.ModuleDict(
+            {str(index): T5Block() for index in range(3)}
+        )
         self.decoder.final_layer_norm = T5LayerNorm()
         self.lm_head = nn.Linear(128, 1000, bias=False)
+        self.decoder.block["0"].layer[
+            "0"
+        ].SelfAttention.relative_attention_bias = nn.Embedding(32, 4)
 
     def forward(
         self,
@@ -349,11 +209,34 @@ class Stage1(nn.Module):
         kv_idx = kv_indices[None, None, None]
         result = q_idx >= 0
         attention_mask = result & padding_mask[batch_idx, kv_idx]
-        position_bias, position_bias_2, hidden_states = self.decoder.block["0"](
-            hidden_states, attention_mask_2, encoder_last_hidden_state, attention_mask
+        arange = torch.arange(target, device=device)
+        context_position = arange[:, None]
+        memory_position = arange[None]
+        relative_position = memory_position - context_position
+        relative_position = -torch.min(
+            relative_position,
+            torch.zeros((target, target), dtype=torch.int64, device=device),
         )
-        for index in range(1, 3):
-            hidden_states = self.decoder.block[str(index)](
+        is_small = relative_position < 16
+        div = (relative_position.float() / 16).log() / 2.0794415416798357
+        relative_position_if_large = (div * 16).long() + 16
+        relative_position_if_large = torch.min(
+            relative_position_if_large, torch.full((target, target), 31, device=device)
+        )
+        relative_position_bucket = torch.where(
+            is_small, relative_position, relative_position_if_large
+        )
+        values = (
+            self.decoder.block["0"]
+            .layer["0"]
+            .SelfAttention.relative_attention_bias(relative_position_bucket)
+        )
+        position_bias = values.permute(2, 0, 1)[None]
+        position_bias_2 = torch.zeros(
+            (1, 4, target, seq), dtype=torch.float32, device=device
+        )
+        for block in self.decoder.block.values():
+            hidden_states = block(
                 hidden_states,
                 attention_mask_2,
                 position_bias,

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -65,3 +67,30 @@ def test_a_function_is_built_without_weights_even_if_it_asks_for_a_gpu(tmp_path)
     )
     assert_same_outputs(autopart.load(tmp_path / "b")(**batch), model(**batch))
     assert autopart.verify(tmp_path / "b", timeout=60).passed
+
+
+def test_weights_that_the_class_ties_and_the_checkpoint_does_not(tmp_path):
+    model, batch = models.t5(1).eval(), models.t5_batch(2, 6)
+    settings = {"devices": 1, "seq_len": 8, "inference": True, **ESTIMATED}
+    model.save_pretrained(tmp_path / "tied")
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+    model.save_pretrained(tmp_path / "apart")
+    model.config.save_pretrained(tmp_path / "config")
+    path = tmp_path / "config" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": False}))
+    for name in ("tied", "apart", "config"):
+        autopart.partition(tmp_path / name, out=tmp_path / f"{name}-bundle", **settings)
+
+    close(autopart.load(tmp_path / "apart-bundle")(**batch).loss, model(**batch).loss)
+    loaded = autopart.load(tmp_path / "config-bundle", tmp_path / "apart")
+    close(loaded.lm_head.weight, model.lm_head.weight)
+    with pytest.raises(FileError, match=r"ties shared\.weight to lm_head\.weight"):
+        autopart.load(tmp_path / "tied-bundle", tmp_path / "apart")
+
+
+def test_tensors_that_transformers_renames_on_loading(tmp_path):
+    model = zoo.build("image-classification", "vit")
+    model.save_pretrained(tmp_path / "vit")
+    assert set(Checkpoint(tmp_path / "vit")) != set(model.state_dict())
+    autopart.partition(tmp_path / "vit", devices=1, out=tmp_path / "b", inference=True, **ESTIMATED)
+    close(dict(autopart.load(tmp_path / "b").state_dict()), dict(model.state_dict()))
