@@ -29,6 +29,7 @@ class Draft:
     mixing: set[str] = dataclasses.field(default_factory=set)  # coupled by more than a branch
     row_axes: dict[int, int] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)  # of each decision on data
+    size_branches: list[str] = dataclasses.field(default_factory=list)  # the model's own guards
     cases: tuple[str, ...] = ()
     assumed: list[str] = dataclasses.field(
         default_factory=list

@@ -52,7 +52,7 @@ class Reader:
         self._symbols = Symbols(examples, batch_axes, earlier_sizes, observer.conditions)
         draft.sizes = self._symbols.sizes
         draft.sites = [site for site, _ in self._trace.decisions]
-        draft.guards = self._symbols.guards()
+        draft.guards, draft.size_branches = self._symbols.guards(), self._symbols.branches()
 
         by_name: dict[str | None, Ref] = {}
         for tensor in self._state:

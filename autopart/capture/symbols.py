@@ -112,7 +112,14 @@ class Symbols:
         """Return the conditions under which the trace holds."""
         # Ops ask whether a size is 1 only to choose strides. The model's own questions all count.
         needed = [g for g in self._guards if not self._holds_above_one(self._resolved(g))]
-        texts = (str(self._text(guard)) for guard in self._decided + needed)
+        return self._written(self._decided + needed)
+
+    def branches(self) -> list[str]:
+        """Return those of the guards that come from the model's own code."""
+        return self._written(self._decided)
+
+    def _written(self, guards: Iterable[Any]) -> list[str]:
+        texts = (str(self._text(guard)) for guard in guards)
         return [text for text in dict.fromkeys(texts) if text not in ("True", UNKNOWN)]
 
     def _holds_above_one(self, guard: Any) -> bool:

@@ -140,7 +140,7 @@ class Tracer:
         tried: set[Hashable] = set()
         seen = [base.sizes]
         for sizes in _nearby(base.sizes):
-            failing = [[g for g in d.guards if not _holds(g, sizes)] for d in (base, *found)]
+            failing = [[g for g in d.size_branches if not _holds(g, sizes)] for d in (base, *found)]
             if not all(failing) or (case := tuple(f[0] for f in failing)) in tried:
                 continue
             if len(tried) == _MOST_OTHER_SIZES:

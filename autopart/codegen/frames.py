@@ -128,6 +128,9 @@ def _says_nothing(graph: Graph, frame: Frame, recomputed: Collection[str]) -> bo
         return True  # its class is the original's
     if len(ops) == 1 and not graph.interface.state.keys() & ops[0].inputs():
         return True
+    is_listed = frame.path.rpartition(".")[2].isdigit()
+    if graph.modules[frame.path].class_name == "Sequential" and not is_listed:
+        return frame.path not in recomputed
     if not frame.is_part or frame.path in recomputed:
         return False
     only_repeats = len(frame.items) <= 2 and all(op.scope != "placed" for op in ops)

@@ -184,7 +184,7 @@ def _call(function: str, arguments: Sequence[Code]) -> Code:
 def _matters(op: Op, formal: internals.Formal) -> bool:
     argument = op.arguments[formal.name]
     default = tuple(formal.default) if isinstance(formal.default, list) else formal.default
-    if formal.name in _NO_EFFECT and argument in _NO_EFFECT[formal.name]:
+    if argument in _NO_EFFECT.get(formal.name, ()) and default is not internals.REQUIRED:
         return False
     if isinstance(argument, RunningDevice):
         return "self" not in op.arguments

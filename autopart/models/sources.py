@@ -80,6 +80,8 @@ def build(source: Source, *, weights: bool, rows: int | None = None) -> Original
         model = pretrained.build(
             source, config, source.location if weights and has_own_weights(source) else None
         )
+    if has_own_weights(source):
+        model.requires_grad_()  # as from_pretrained leaves even those that the class freezes
     sizes = rows or source.microbatch_size or 1, source.seq_len or 1, source.target_len or 1
     batch = cast(tasks.example_batch(source.task, config, *sizes), source.dtype)
     return Original(

@@ -57,6 +57,10 @@ OPS = [
     lambda a, b, training: F.dropout(a, 0.3, training) + b,
     lambda a, b, training: a * torch.empty_like(a).uniform_(0.9, 1.1) if training else b,
     lambda a, b, training: a.sin() if training and torch.rand(()) < 0.5 else a + 0 * b,
+    lambda a, b, _: (
+        torch.batch_norm(a.mT, None, None, a.new_zeros(4), a.new_ones(4), False, 0, 0.1, True).mT
+        + b
+    ),
     written_in_part,
     updated_under_a_view,
     masked_write,

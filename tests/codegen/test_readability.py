@@ -1,4 +1,5 @@
 import ast
+import collections
 
 import pytest
 import torch
@@ -99,3 +100,14 @@ def test_an_op_that_the_target_lacks_is_reported_with_its_module(tmp_path):
     with pytest.warns(autopart.AutopartWarning, match="not standalone"):
         split(model, models.pair(2), tmp_path / "b", hardware=None)
     assert_loaded_matches(tmp_path / "b", model, models.pair(3))
+
+
+def test_a_strided_network_has_one_graph_and_real_layers(tmp_path):
+    layers = (each for _ in range(3) for each in (nn.Conv2d(2, 2, 3, 2, 1), nn.BatchNorm2d(2)))
+    model = nn.Sequential(collections.OrderedDict(body=nn.Sequential(*layers)))
+    with pytest.warns(autopart.AutopartWarning):
+        split(model, (torch.randn(2, 2, 16, 16),), tmp_path / "b", 1, loss_fn=lambda y: y.mean())
+    text = (tmp_path / "b" / "stage_00.py").read_text()
+    assert classes_in(tmp_path / "b" / "stage_00.py") == ["Stage0"]
+    assert "other_sizes" not in text
+    assert "getattr" not in text
