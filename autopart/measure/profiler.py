@@ -1,8 +1,7 @@
 """Walking a Graph, with one op's tensors in memory at a time."""
 
-import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from autopart.common import internals, operators
 from autopart.common.names import dtype_named
+from autopart.common.threads import using_threads
 from autopart.errors import AutopartError, first_line
 from autopart.measure import timing
 from autopart.measure.op_cost import Outcome, cost_of
@@ -30,22 +30,12 @@ def fingerprint(graph: Graph) -> str:
     return digest([ops, values, graph.interface.sizes, *kept])
 
 
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
 def origin(hardware: str | None, threads: int) -> Origin:
     """Return where the costs will come from."""
     if hardware:
         memory = DATA_SHEETS[hardware].memory_gib * 2**30
         return Origin("estimated", hardware, True, memory, torch.__version__.partition("+")[0])
-    with _threads(threads):
+    with using_threads(threads):
         return timing.origin_of(timing.local_device())
 
 
@@ -61,7 +51,7 @@ def profile(
     """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
     _check_kernels(graph, hardware)
     walk = _Walk(graph, tensors, hardware)
-    with _threads(threads), torch.random.fork_rng(), torch.enable_grad():
+    with using_threads(threads), torch.random.fork_rng(), torch.enable_grad():
         for index, op in enumerate(graph.ops):
             walk.visit(index, op)
             on_progress(index + 1, len(graph.ops))

@@ -9,11 +9,14 @@ from pathlib import Path
 _MAIN = "from autopart.verification.rank import main; main()"
 
 
+def threads_for(ranks: int) -> int:
+    return max((os.cpu_count() or 1) // ranks, 1)
+
+
 def run_ranks(folder: Path, ranks: int) -> int | None:
     """Wait for the ranks, and return the first that failed. Each one's output is logged."""
-    threads = max((os.cpu_count() or 1) // ranks, 1)
     environment = os.environ | {
-        "OMP_NUM_THREADS": str(threads),
+        "OMP_NUM_THREADS": str(threads_for(ranks)),
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
     processes: list[subprocess.Popen[bytes]] = []

@@ -15,6 +15,7 @@ from autopart.common.batches import map_leaves
 from autopart.common.fixed_draws import FixedDraws
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
+from autopart.common.threads import using_threads
 from autopart.errors import AutopartError, first_line
 from autopart.models import sources
 from autopart.models.sources import Original
@@ -25,7 +26,7 @@ from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict
 from autopart.verification import rank
 from autopart.verification.comparison import compare
-from autopart.verification.launch import run_ranks
+from autopart.verification.launch import run_ranks, threads_for
 from autopart.verification.trials import Trial, results_of, rows_of, trials_for, with_rows
 
 _MOST_RANKS = 32
@@ -75,7 +76,8 @@ def verify(
             failed = run_ranks(folder, ranks)
         if failed is not None:
             return Verdict(", ".join(facts), (), _failure(folder, failed))
-        with step("Comparing with the original"):
+        # Another thread count rounds differently, which BatchNorm on few rows magnifies.
+        with step("Comparing with the original"), using_threads(threads_for(ranks)):
             checks = [
                 c
                 for number, trial in enumerate(trials)
