@@ -1,6 +1,6 @@
 """Plan quality against the baselines, and the time that planning takes.
 
-    python benchmarks/plans.py CONFIGS [t5-3b] [others] [replicas]
+    python benchmarks/plans.py CONFIGS [t5-3b] [others] [replicas] [lines]
 
 CONFIGS is a folder with a Transformers folder for each model below; a config.json is enough. Step
 times are simulated, from data sheets. Seconds and memory are those of the command itself.
@@ -61,12 +61,22 @@ def report(model, profile, options):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
+def count_lines(model, options, folder):
+    run(f"partition {model} {T5} --bandwidth 12GB/s {options} -o {folder}")
+    texts = [path.read_text() for path in folder.glob("stage_*.py")]
+    lines = [text.count("\n") for text in texts]
+    calls = sum(text.count("torch.ops.") for text in texts)
+    print(
+        f"{options}: {len(lines)} stages, {sum(lines)} lines, longest {max(lines)}, {calls} torch.ops"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("configs", type=Path)
-    parser.add_argument("parts", nargs="*", default=["t5-3b", "others", "replicas"])
+    parser.add_argument("parts", nargs="*", default=["t5-3b", "others", "replicas", "lines"])
     arguments = parser.parse_args()
     configs, parts = arguments.configs, arguments.parts
     print(HEADER, "|---" * (HEADER.count("|") - 1) + "|", sep="\n")
@@ -86,6 +96,8 @@ def main():
             for options in (f"-n {n} --memory {size}GiB" for size in (80, 11) for n in (8, 16)):
                 report("t5-3b", profile, f"{options} --bandwidth 12GB/s")
             print(f"\nThe whole partition of t5-3b on 16 devices: {seconds:.0f} s, {memory:.2f} GB")
+        for schedule in ("auto", "1f1b") if "lines" in parts else ():
+            count_lines(configs / "t5-3b", f"-n 8 --schedule {schedule}", Path(scratch, schedule))
 
 
 if __name__ == "__main__":
