@@ -66,9 +66,8 @@ def count_lines(model, options, folder):
     texts = [path.read_text() for path in folder.glob("stage_*.py")]
     lines = [text.count("\n") for text in texts]
     calls = sum(text.count("torch.ops.") for text in texts)
-    print(
-        f"{options}: {len(lines)} stages, {sum(lines)} lines, longest {max(lines)}, {calls} torch.ops"
-    )
+    sizes = f"{len(lines)} stages, {sum(lines)} lines, longest {max(lines)}"
+    print(f"{options}: {sizes}, {calls} calls of torch.ops")
 
 
 def main():
