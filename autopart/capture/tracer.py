@@ -140,7 +140,7 @@ class Tracer:
         tried: set[Hashable] = set()
         seen = [base.sizes]
         for sizes in _nearby(base.sizes):
-            failing = [[g for g in d.size_branches if not _holds(g, sizes)] for d in (base, *found)]
+            failing = [[g for g in _branches(d) if not _holds(g, sizes)] for d in (base, *found)]
             if not all(failing) or (case := tuple(f[0] for f in failing)) in tried:
                 continue
             if len(tried) == _MOST_OTHER_SIZES:
@@ -162,6 +162,13 @@ class Tracer:
         return found
 
 
+def _branches(draft: Draft) -> list[str]:
+    """Return the model's own branches on sizes. If it pads, torch also asks whether by just 1."""
+    pads = any("%" in guard for guard in draft.size_branches)
+    on_one = (guard for guard in draft.guards if "%" in guard and guard.endswith("= 1"))
+    return [*draft.size_branches, *(on_one if pads else ())]
+
+
 def _holds(guard: str, sizes: Mapping[str, int]) -> bool:
     try:
         return bool(evaluate(guard, sizes))
@@ -172,7 +179,8 @@ def _holds(guard: str, sizes: Mapping[str, int]) -> bool:
 def _nearby(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """Yield the sizes with one length changed, nearest first. Equal lengths change together."""
     lengths = sorted({size for name, size in sizes.items() if name != BATCH})
-    for distance in range(1, max(lengths, default=0) + _LONGER):
+    # A distance of 1 comes last, since it would need a padding of 1.
+    for distance in (*range(2, max(lengths, default=0) + _LONGER), 1):
         for size in lengths:
             for other in (size - distance, size + distance):
                 if 1 < other <= size + _LONGER and other not in sizes.values():

@@ -140,8 +140,11 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
         for need in (*graph.interface.sizes, DEVICE)
         if need in needs
     ]
-    for flag, test in size_tests.items():
-        lines += [f"if {flag} is None:", f"    {flag} = {parsed(test)}"]
+    later: list[str] = []  # each test rules out the cases before it, but not those after
+    for flag, test in reversed(size_tests.items()):
+        terms = " and ".join([str(parsed(test)), *(f"not {other}" for other in later)])
+        lines += [f"if {flag} is None:", f"    {flag} = {terms}"]
+        later.append(flag)
 
     names = dict(graph.inputs)
     reserved = {*names.values(), *graph.interface.sizes, *flags.sets, DEVICE}
