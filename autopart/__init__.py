@@ -4,28 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopart.api import partition, plan, profile, verify
-    from autopart.errors import AutopartError, AutopartWarning
+    from autopart.api import partition, plan, profile, run, train, verify
+    from autopart.errors import AutopartError, AutopartWarning, RankError
     from autopart.models.empty import without_weights
     from autopart.runtime.pipeline import Pipeline
+    from autopart.runtime.precision import MixedPrecision
     from autopart.runtime.single import load
 
 __all__ = [
     "AutopartError",
     "AutopartWarning",
+    "MixedPrecision",
     "Pipeline",
+    "RankError",
     "load",
     "partition",
     "plan",
     "profile",
+    "run",
+    "train",
     "verify",
     "without_weights",
 ]
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    **dict.fromkeys(("partition", "plan", "profile", "verify"), "api"),
-    **dict.fromkeys(("AutopartError", "AutopartWarning"), "errors"),
+    **dict.fromkeys(("partition", "plan", "profile", "run", "train", "verify"), "api"),
+    **dict.fromkeys(("AutopartError", "AutopartWarning", "RankError"), "errors"),
+    "MixedPrecision": "runtime.precision",
     "Pipeline": "runtime.pipeline",
     "load": "runtime.single",
     "without_weights": "models.empty",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import warnings
 from pathlib import Path
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from autopart.capture import Captured
     from autopart.common.batches import Batch
     from autopart.models.sources import Original
+    from autopart.training.options import Running
 
 
 def partition(
@@ -88,7 +90,7 @@ def partition(
             chosen,
             original.source,
             prefix,
-            original.checkpoint_names(),
+            original.pretrained(),
             force,
         )
     return chosen
@@ -167,6 +169,46 @@ def verify(
     )
 
 
+def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
+    """Fine-tune on a data file, and write a Transformers checkpoint to `out`.
+
+    It starts the ranks, or under torchrun is one of them. `options` are the flags as keywords.
+    """
+    from autopart.training import options as groups
+
+    reading, running, recipe, keeping = grouped(
+        options, groups.Reading, groups.Running, groups.Recipe, groups.Keeping
+    )
+    from autopart.training.loop import train
+
+    work = functools.partial(train, Path(folder), Path(data), Path(out), reading, running)
+    _on_ranks(functools.partial(work, recipe, keeping), folder, [data, keeping.eval_data], running)
+
+
+def run(folder: StrPath, data: StrPath, out: StrPath | None = None, **options: Any) -> None:
+    """Write a prediction for each row of a data file, as JSON Lines, to `out` or stdout."""
+    from autopart.training import options as groups
+
+    reading, running, decoding = grouped(options, groups.Reading, groups.Running, groups.Decoding)
+    from autopart.training.prediction import run
+
+    target = None if out is None else Path(out)
+    work = functools.partial(run, Path(folder), Path(data), target, reading, running, decoding)
+    _on_ranks(work, folder, [data], running)
+
+
+def _on_ranks(work: Any, folder: StrPath, data: list[StrPath | None], running: Running) -> None:
+    from autopart.launch.job import Job
+    from autopart.launch.start import start
+    from autopart.runtime.bundle import Bundle
+    from autopart.training.lines import check_readable
+
+    ranks = len(Bundle(folder).plan.cluster.devices)
+    for path in filter(None, data):
+        check_readable(Path(path))
+    start(Job(work, ranks, running.device, running.timeout, running.threads))
+
+
 def read_plan(path: StrPath) -> Plan:
     """Return the plan in a plan file or in a bundle."""
     return _read(Plan, path, PLAN_FILE)
@@ -223,6 +265,7 @@ def _original(
         return dataclasses.replace(
             built,
             batch=built.batch if batch is None else batch,
+            other_batches=built.other_batches if batch is None else (),
             loss_fn=capturing.loss_fn or built.loss_fn,
         )
     if batch is None:
@@ -251,7 +294,7 @@ def _capture(original: Original, capturing: Capturing, progress: bool) -> Captur
             original.batch,
             loss_fn=original.loss_fn,
             batch_axes=capturing.batch_axes,
-            other_batches=capturing.other_batches,
+            other_batches=[*capturing.other_batches, *original.other_batches],
             inference=capturing.inference,
         )
     primary = captured.graph.interface.variants[0]

@@ -24,6 +24,10 @@ class InputError(AutopartError):
     """A call breaks something that capture assumed."""
 
 
+class RankError(AutopartError):
+    """A rank has died, got stuck or raised. The message gives the first cause."""
+
+
 class AutopartWarning(UserWarning):
     """The work goes on, but with a consequence that the user should know."""
 

@@ -1,4 +1,4 @@
-"""The options of `partition`, `profile` and `plan`, grouped by the pass that they are for."""
+"""The commands' options, grouped by the pass that they are for."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +27,13 @@ class Workload:
     seq_len: int | None = None
     target_len: int | None = None
     microbatch_size: int | None = None
+    num_labels: int | None = None
     dtype: str = ""
     weights: StrPath = ""
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("seq_len", "target_len", "microbatch_size"):
+        for name in ("seq_len", "target_len", "microbatch_size", "num_labels"):
             size = getattr(self, name)
             if size is not None and (not isinstance(size, int) or size < 1):
                 raise AutopartError(f"{name} must be 1 or more, not {size!r}.")

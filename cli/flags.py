@@ -43,6 +43,9 @@ workload = _together(
         "--microbatch-size", type=COUNT, metavar="N", help="Rows in a microbatch.  [default: 1]"
     ),
     click.option(
+        "--num-labels", type=COUNT, metavar="N", help="Classes of a new head, or 1 for a number."
+    ),
+    click.option(
         "--dtype",
         type=_choice("float32", "bfloat16", "float16"),
         help="Of weights and activations.",
@@ -121,4 +124,69 @@ solving = _together(
         metavar="SECONDS",
         help="End the search early.",
     ),
+)
+timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(min=1),
+    default=600,
+    metavar="SECONDS",
+    help="How long a rank waits for another.  [default: 600]",
+)
+data = _together(
+    click.option("--data", metavar="FILE", required=True, help="Text, JSON Lines, CSV or TSV."),
+    click.option(
+        "--input-column",
+        "--text-column",
+        "--source-column",
+        "input_columns",
+        multiple=True,
+        metavar="NAME",
+        help="What the model reads. Twice for a pair of sentences.",
+    ),
+    click.option("--prefix", metavar="TEXT", help="Put before each input, as T5 expects."),
+    click.option("--max-length", type=COUNT, metavar="N", help="Cut longer rows to N tokens."),
+    click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8]"),
+    click.option("--tokenizer", metavar="MODEL", help="A hub id or a folder, if not the model's."),
+    click.option(
+        "--batch-size", type=COUNT, metavar="N", help="Rows in a step.  [default: as planned]"
+    ),
+)
+training = _together(
+    click.option(
+        "--target-column", "--label-column", metavar="NAME", help="What the model should give."
+    ),
+    click.option("--steps", type=COUNT, metavar="N", help="Updates in all."),
+    click.option(
+        "--epochs", type=COUNT, metavar="N", help="Or passes over the data.  [default: 1]"
+    ),
+    click.option(
+        "--lr", type=float, metavar="RATE", help="Peak learning rate.  [default: 1e-4 for adamw]"
+    ),
+    click.option(
+        "--lr-schedule", type=_choice("linear", "cosine", "constant"), help="[default: linear]"
+    ),
+    click.option("--warmup-steps", type=int, metavar="N", help="[default: 0]"),
+    click.option("--weight-decay", type=float, metavar="X", help="Of matrices.  [default: 0]"),
+    click.option("--clip", type=float, metavar="NORM", help="0 for none.  [default: 1]"),
+    click.option("--seed", type=int, metavar="N", help="[default: 0]"),
+    click.option("--shuffle/--no-shuffle", default=None, help="[default: shuffle]"),
+    click.option("--dropout/--no-dropout", default=None, help="[default: dropout]"),
+    click.option("--from-scratch", is_flag=True, help="Start from random weights."),
+    click.option("--eval-data", metavar="FILE", help="Rows to evaluate on."),
+    click.option(
+        "--eval-every", type=COUNT, metavar="N", help="Steps.  [default: after each epoch]"
+    ),
+    click.option("--save-every", type=COUNT, metavar="N", help="Steps between checkpoints."),
+    click.option("--resume", is_flag=True, help="Go on from the checkpoint in OUT."),
+)
+running = _together(
+    click.option("--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."),
+    click.option("--device", type=_choice("cpu", "cuda"), help="[default: cuda if present]"),
+    click.option(
+        "--threads",
+        type=COUNT,
+        metavar="N",
+        help="Of each rank.  [default: its share of the cores]",
+    ),
+    timeout,
 )

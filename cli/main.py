@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from autopart.errors import AutopartError, AutopartWarning
+from autopart.errors import AutopartError, AutopartWarning, RankError
 
 from . import flags
 
-_MISMATCH, _MISTAKE, _INTERRUPTED = 1, 2, 130
+_FAILURE, _MISTAKE, _INTERRUPTED = 1, 2, 130
 _DEBUG_HELP = "Show tracebacks."
 
 
@@ -45,9 +45,11 @@ def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
             except (AutopartError, KeyboardInterrupt) as error:
                 if debug:
                     raise
-                is_mistake = isinstance(error, AutopartError)
-                click.echo(f"Error: {error}" if is_mistake else "Interrupted.", err=True)
-                sys.exit(_MISTAKE if is_mistake else _INTERRUPTED)
+                if isinstance(error, KeyboardInterrupt):
+                    click.echo("Interrupted.", err=True)
+                    sys.exit(_INTERRUPTED)
+                click.echo(f"Error: {error}", err=True)
+                sys.exit(_FAILURE if isinstance(error, RankError) else _MISTAKE)
 
     return command
 
@@ -132,13 +134,7 @@ def inspect(path: str, as_json: bool) -> None:
     "--model", metavar="MODEL", help="The original, if not the one that the bundle records."
 )
 @click.option("--weights", metavar="CHECKPOINT", help="The weights, if not the original's own.")
-@click.option(
-    "--timeout",
-    type=click.FloatRange(min=1),
-    default=600,
-    metavar="SECONDS",
-    help="How long a rank waits for another.  [default: 600]",
-)
+@flags.timeout
 def verify(folder: str, **options: Any) -> None:
     """Compare the pipeline with the original model. Exits 1 on a mismatch."""
     from autopart import api
@@ -147,4 +143,34 @@ def verify(folder: str, **options: Any) -> None:
     verdict = api.verify(folder, progress=True, **options)
     terminal.print_verdict(terminal.console(), verdict)
     if not verdict.passed:
-        sys.exit(_MISMATCH)
+        sys.exit(_FAILURE)
+
+
+@main.command()
+@_reporting_errors
+@click.argument("folder", metavar="DIR")
+@click.option("-o", "--out", metavar="OUT", required=True, help="For the model and its log.")
+@flags.data
+@flags.training
+@flags.running
+def train(folder: str, **options: Any) -> None:
+    """Fine-tune on a data file, and write a Transformers checkpoint."""
+    from autopart import api
+
+    api.train(folder, **options)
+
+
+@main.command()
+@_reporting_errors
+@click.argument("folder", metavar="DIR")
+@click.option("-o", "--out", metavar="FILE", help="For the predictions.  [default: stdout]")
+@flags.data
+@click.option(
+    "--max-new-tokens", type=flags.COUNT, metavar="N", help="Of generated text.  [default: 64]"
+)
+@flags.running
+def run(folder: str, **options: Any) -> None:
+    """Write a prediction for each row of a data file, as JSON Lines."""
+    from autopart import api
+
+    api.run(folder, **options)

@@ -19,7 +19,7 @@ from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
 from autopart.errors import AutopartWarning, FileError
 from autopart.schema import files, manifest
 from autopart.schema.graph import Graph
-from autopart.schema.manifest import Manifest
+from autopart.schema.manifest import Manifest, Pretrained
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
 from autopart.schema.source import Source
@@ -80,7 +80,7 @@ def write_bundle(
     plan: Plan,
     source: Source,
     checkpoint_prefix: str,
-    checkpoint_names: dict[str, str],
+    pretrained: Pretrained | None,
     force: bool,
 ) -> None:
     flags = Flags(graph)
@@ -125,7 +125,7 @@ def write_bundle(
             else "",
             weights_from_bundle=_relative(source.weights, folder),
             checkpoint_prefix=checkpoint_prefix,
-            checkpoint_names=checkpoint_names,
+            pretrained=pretrained,
             graph=plan.graph,
             layout=plan.layout,
             interface=graph.interface,

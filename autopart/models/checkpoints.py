@@ -14,6 +14,8 @@ from huggingface_hub import errors as hub_errors
 from torch import Tensor
 
 from autopart.errors import FileError, first_line, suggestion
+from autopart.schema import files
+from autopart.schema.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
 from autopart.schema.files import StrPath
 from autopart.schema.interface import StateTensor
 
@@ -44,6 +46,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, location: StrPath, revision: str = "") -> None:
         path = Path(location)
+        if (path / CHECKPOINT_FILE).is_file() and not has_weights(path):
+            path /= files.read(Saved, path / CHECKPOINT_FILE).folder
         self._fetch: Callable[[str], Path | None]
         if path.exists():
             folder = path if path.is_dir() else path.parent
@@ -52,6 +56,7 @@ class Checkpoint(Mapping[str, Tensor]):
             self._fetch = functools.partial(_download, str(location), revision)
         else:
             raise FileError(f"There is no checkpoint at {location}.")
+        self.is_in_model_form = bool(STATE_FOLDER.fullmatch(path.name))
         self._shards: dict[str, Mapping[str, Tensor]] = {}
         names = (path.name,) if path.is_file() else _FILES
         first = next((name for name in names if self._fetch(name)), None)

@@ -9,7 +9,6 @@ import torch
 import transformers
 from msgspec.structs import replace
 from torch import Tensor, nn
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
@@ -27,11 +26,14 @@ def read_config(source: Source) -> Any:
         )
     try:
         with quietly():
-            return transformers.AutoConfig.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(
                 source.location,
                 revision=source.revision or None,
                 trust_remote_code=source.remote_code,
             )
+        if source.num_labels:
+            config.num_labels = source.num_labels
+        return config
     except Exception as error:
         if "trust_remote_code" in str(error):
             remedy = "It comes with code of its own. If you trust that, add --trust-remote-code."
@@ -59,10 +61,11 @@ def completed(source: Source, config: Any) -> Source:
     for flag, size, applies in (
         ("--seq-len", source.seq_len, has_text),
         ("--target-len", source.target_len, has_target),
+        ("--num-labels", source.num_labels, "classification" in task),
     ):
         if size is not None and not applies:
             raise AutopartError(f"{flag} does not apply to the task {task}. Leave it out.")
-        if size and longest and size > longest:
+        if size and longest and size > longest and flag.endswith("-len"):
             raise AutopartError(f"{flag} {size} is more than the model's {longest} positions.")
     return replace(
         source,
@@ -159,13 +162,3 @@ def new_head(model: Any, source: Source) -> dict[str, Tensor]:
                 head.apply(model._init_weights)
                 values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
     return values
-
-
-def checkpoint_names(model: nn.Module) -> dict[str, str]:
-    """Return the name that each tensor is saved under, where Transformers renames it on loading."""
-    if not isinstance(model, transformers.PreTrainedModel):
-        return {}
-    empty = {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
-    names = {id(tensor): name for name, tensor in empty.items()}
-    saved = revert_weight_conversion(model, dict(empty))
-    return {names[id(t)]: name for name, t in saved.items() if names.get(id(t), name) != name}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from autopart.errors import AutopartError
 from autopart.models.checkpoints import has_weights
 from autopart.models.empty import staying_on_cpu, without_weights
 from autopart.models.user_function import call_builder
+from autopart.schema.manifest import Pretrained
 from autopart.schema.source import Source
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -27,20 +29,21 @@ class Original:
     batch: Batch
     loss_fn: Any = None
     new_head: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    other_batches: Sequence[Batch] = ()
 
-    def checkpoint_names(self) -> dict[str, str]:
+    def pretrained(self) -> Pretrained | None:
         if not hasattr(self.model, "base_model_prefix"):
-            return {}
-        from autopart.models import pretrained
+            return None
+        from autopart.models import skeleton
 
-        return pretrained.checkpoint_names(self.model)
+        return skeleton.described(self.model, self.source)
 
 
 def source_named(text: str, **workload: Any) -> Source:
     path, colon, function = text.rpartition(":")
     if colon and path.endswith(".py"):
         source = Source("function", path, function, **workload)
-        for name in ("task", "seq_len", "target_len", "microbatch_size"):
+        for name in ("task", "seq_len", "target_len", "microbatch_size", "num_labels"):
             if getattr(source, name):
                 flag = "--" + name.replace("_", "-")
                 raise AutopartError(
@@ -59,13 +62,13 @@ def source_named(text: str, **workload: Any) -> Source:
     return Source("folder" if Path(text).is_dir() else "hub", text, **workload)
 
 
-def build(source: Source, *, weights: bool, rows: int | None = None) -> Original:
+def build(source: Source, *, weights: bool, rows: int | None = None, seed: int = 0) -> Original:
     """Build the model with its own weights, or where possible with none."""
     if source.dtype not in ("", *DTYPES):
         raise AutopartError(f"dtype must be one of {', '.join(DTYPES)}, not {source.dtype!r}.")
     if source.kind == "function":
         with without_weights() if source.weights and not weights else staying_on_cpu():
-            model, batch, loss_fn = call_builder(Path(source.location), source.function)
+            model, batch, loss_fn = call_builder(Path(source.location), source.function, seed)
         if source.dtype:
             model.to(dtype_named(source.dtype))
         return Original(source, model, cast(batch, source.dtype), loss_fn)
@@ -83,10 +86,10 @@ def build(source: Source, *, weights: bool, rows: int | None = None) -> Original
     if has_own_weights(source):
         model.requires_grad_()  # as from_pretrained leaves even those that the class freezes
     sizes = rows or source.microbatch_size or 1, source.seq_len or 1, source.target_len or 1
-    batch = cast(tasks.example_batch(source.task, config, *sizes), source.dtype)
-    return Original(
-        source, model, batch, None, {} if weights else pretrained.new_head(model, source)
-    )
+    batch = tasks.example_batch(source.task, config, *sizes)
+    head = {} if weights else pretrained.new_head(model, source)
+    others = [cast(other, source.dtype) for other in tasks.with_segments(batch, config)]
+    return Original(source, model, cast(batch, source.dtype), None, head, others)
 
 
 def has_own_weights(source: Source) -> bool:

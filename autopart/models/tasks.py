@@ -27,6 +27,15 @@ def longest_input(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def with_segments(batch: dict[str, Tensor], config: Any) -> list[dict[str, Tensor]]:
+    """Return the calls with `token_type_ids`, which the tokenizers of BERT and its like give."""
+    if (getattr(config, "type_vocab_size", 0) or 0) < 2 or "input_ids" not in batch:
+        return []
+    labelled = batch | {"token_type_ids": batch["input_ids"] % 2}
+    inputs = ("input_ids", "attention_mask", "token_type_ids")
+    return [labelled, {name: labelled[name] for name in inputs}]
+
+
 def example_batch(
     task: str, config: Any, rows: int, length: int, target_length: int
 ) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from autopart.errors import AutopartError, first_line, suggestion
 from autopart.schema.files import digest
 
 
-def call_builder(path: Path, function: str) -> tuple[nn.Module, Any, Any]:
+def call_builder(path: Path, function: str, seed: int = 0) -> tuple[nn.Module, Any, Any]:
     """Return the model, its example batch and its loss function, if it has one.
 
     The function runs under a fixed seed, so that every process gets the same random weights.
@@ -31,8 +31,8 @@ def call_builder(path: Path, function: str) -> tuple[nn.Module, Any, Any]:
     sys.path.insert(0, str(path.resolve().parent))
     try:
         with torch.random.fork_rng():
-            for seed in (random.seed, np.random.seed, torch.manual_seed):
-                seed(0)
+            for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+                set_seed(seed)
             exec(compile(path.read_bytes(), path.resolve(), "exec"), vars(module))
             if not callable(getattr(module, function, None)):
                 raise AutopartError(

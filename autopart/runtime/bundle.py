@@ -1,25 +1,22 @@
-"""Opening a bundle: its files, its modules and their tensors."""
+"""Opening a bundle: its files and its modules."""
 
 import functools
 import sys
 import types
 import uuid
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from autopart.common import internals
 from autopart.common.kept_code import importable, module_in
-from autopart.common.names import dtype_named
-from autopart.errors import AutopartError, AutopartWarning, FileError, first_line
+from autopart.errors import FileError, first_line
 from autopart.models import sources
-from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_names
+from autopart.models.checkpoints import Checkpoint
 from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
-from autopart.schema.interface import StateTensor
 from autopart.schema.manifest import Manifest
 from autopart.schema.plan import Plan
 from autopart.schema.source import Source
@@ -48,11 +45,26 @@ class Bundle:
             found.source, self.folder, found.source_from_bundle, found.weights_from_bundle
         )
 
+    @functools.cached_property
+    def skeleton(self) -> Any:
+        """The Transformers model without weights, or None for a model of another kind."""
+        if self.manifest.pretrained is None:
+            return None
+        from autopart.models import skeleton
+
+        return skeleton.build(self.manifest.pretrained, self.source)
+
     def constants(self) -> Mapping[str, Tensor]:
         """Return the tensors that no checkpoint holds, and the first values of a new head."""
         path = self.folder / manifest.CONSTANTS_FILE
         is_needed = not all(tensor.in_checkpoint for tensor in self.interface.state.values())
         return Checkpoint(path) if is_needed or path.exists() else {}
+
+    def fingerprint(self) -> bytes:
+        """Return what ranks compare. An edit to a stage file counts, but not its white space."""
+        paths = [self.folder / name for name in self.manifest.files]
+        code = [path.read_bytes().split() for path in paths if path.exists()]
+        return files.digest([self.plan, self.interface, code]).encode()
 
     def stage(self, index: int) -> nn.Module:
         return self._build(manifest.stage_file(index), f"Stage{index}")
@@ -103,76 +115,3 @@ class Bundle:
             f"Cannot load {self.folder / name}: {type(error).__name__}: {first_line(error)}\n"
             "Mend the file, or write the bundle again with `autopart partition --force`."
         )
-
-
-class Tensors:
-    """The parameters and buffers that one process holds, each read once."""
-
-    def __init__(self, bundle: Bundle, weights: Weights | None, device: torch.device) -> None:
-        self.loaded: dict[int, Tensor] = {}
-        self._bundle, self._weights, self._device = bundle, weights, device
-        self.value_named = {
-            name: v for v, tensor in bundle.interface.state.items() for name in tensor.names
-        }
-
-    @functools.cached_property
-    def _stored(self) -> Mapping[str, Tensor]:
-        source, weights = self._bundle.source, self._weights
-        if isinstance(weights, nn.Module):
-            return weights.state_dict()
-        if isinstance(weights, Mapping):
-            return weights
-        if weights or source.weights:
-            return Checkpoint(weights or source.weights)
-        if source.kind == "object":
-            raise AutopartError(
-                "This bundle was made from a model in memory, so pass weights=model.state_dict()."
-            )
-        if source.kind == "function":
-            return sources.build(source, weights=True).model.state_dict()
-        return Checkpoint(source.location, source.revision)
-
-    @functools.cached_property
-    def _constants(self) -> Mapping[str, Tensor]:
-        return self._bundle.constants()
-
-    def get(self, value: int) -> Tensor:
-        if value not in self.loaded:
-            state = self._bundle.interface.state[value]
-            tensor = (
-                self._read(state).detach().to(self._device, dtype_named(state.dtype), copy=True)
-            )
-            self.loaded[value] = (
-                nn.Parameter(tensor, state.trainable) if state.kind == "parameter" else tensor
-            )
-        return self.loaded[value]
-
-    def _read(self, state: StateTensor) -> Tensor:
-        prefix, stored = self._bundle.manifest.checkpoint_prefix, self._constants
-        if state.in_checkpoint:
-            if state.name in stored and not stored_names(self._stored, state.names, prefix):
-                head = state.name.partition(".")[0]
-                message = f"The weights hold no {head}, so it starts from random values."
-                warnings.warn(message, AutopartWarning, stacklevel=2)
-            else:
-                stored = self._stored
-        return read_tensor(stored, state, prefix, self._bundle.manifest.checkpoint_names)
-
-    def fill(self, stage: nn.Module) -> None:
-        """Replace a stage's empty tensors with the model's own."""
-        for path, module in stage.named_modules():
-            for tensors in internals.own_tensors(module):
-                for key, empty in tensors.items():
-                    name = f"{path}.{key}" if path else key
-                    if empty is None:
-                        continue
-                    if name not in self.value_named:
-                        raise FileError(
-                            f"{type(stage).__name__} has a tensor {name}, which the model does not."
-                        )
-                    tensors[key] = self.get(self.value_named[name])
-
-    def release_checkpoint(self) -> None:
-        self._weights = None
-        for name in ("_stored", "_constants"):
-            vars(self).pop(name, None)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,8 +14,11 @@ from torch import Tensor
 from autopart.common.batches import by_name, flatten
 from autopart.common.names import dtype_name
 from autopart.errors import InputError
+from autopart.runtime.transport import as_bytes
 from autopart.schema.interface import Interface, Output, Variant
 from autopart.schema.sizes import BATCH, evaluate, format_shape
+
+_SAMPLED = 2**16  # elements of each input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +69,13 @@ def match(
             take_totals(call)
             return call
     return calls[-1]
+
+
+def sample_of(call: Call) -> bytes:
+    """Return enough of a call to tell whether the ranks were given the same one."""
+    inputs = (tensor.detach().flatten() for tensor in call.inputs.values())
+    samples = (as_bytes(flat[:: math.ceil(len(flat) / _SAMPLED)]).cpu().numpy() for flat in inputs)
+    return b"".join([repr((call.bit, call.sizes)).encode(), *(s.tobytes() for s in samples)])
 
 
 def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Call:

@@ -1,13 +1,14 @@
 """Carrying out one device's actions."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopart.common.names import dtype_named
+from autopart.errors import RankError, first_line
 from autopart.runtime.calls import Call
 from autopart.runtime.stage import StageRunner
 from autopart.runtime.transport import Pending, Transport, as_bytes
@@ -15,6 +16,8 @@ from autopart.schema import schedule
 from autopart.schema.manifest import Manifest, Port
 from autopart.schema.schedule import Action, Message
 from autopart.schema.sizes import BATCH, evaluate_shape
+
+Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
 
 
 class Executor:
@@ -46,9 +49,11 @@ class Executor:
         self._losses: dict[tuple[int, int], Tensor] = {}
         self.kept: dict[int, list[Tensor]] = collections.defaultdict(list)  # by value, in order
 
-    def run(self, actions: Sequence[Action], keep: Sequence[int]) -> None:
+    def run(
+        self, actions: Sequence[Action], keep: Mapping[int, Reduce | None], loss_scale: float
+    ) -> None:
         """Run the actions, and gather in `kept` each microbatch's version of some values."""
-        self._keep = keep
+        self._keep, self._loss_scale = keep, loss_scale
         self._split = {(a.stage, a.microbatch) for a in actions if a.kind == schedule.INPUT_HALF}
         handlers = {
             schedule.FORWARD: self._forward,
@@ -62,13 +67,26 @@ class Executor:
         }
         try:
             for action in actions:
+                if action.kind not in schedule.TRANSFERS:
+                    self._transport.note(self._where(action), is_timed=True)
                 handlers[action.kind](action)
-        except Exception as error:
-            error.add_note(f"On rank {self._transport.rank}, in stage {action.stage}, at {action}.")
+        except RankError:
+            raise
+        except BaseException as error:
+            rank, where = self._transport.rank, self._where(action)
+            error.add_note(f"On rank {rank}, {where}.")
+            self._transport.fail(
+                f"Rank {rank} raised {type(error).__name__} {where}: {first_line(error)}"
+            )
             raise
         finally:
+            self._transport.note("between steps")
             for runner in self._runners.values():
                 runner.reset()
+
+    def _where(self, action: Action) -> str:
+        stage = action.stage if action.stage in self._runners else action.target
+        return f"in stage {stage}, at {action} ({action.words})"
 
     def _collect(self, stage: int, microbatch: int, forward: bool) -> list[tuple[Port, Tensor]]:
         return [
@@ -96,8 +114,9 @@ class Executor:
             microbatch, call, inputs, (stage, microbatch) in self._split
         )
         self._post(stage, microbatch, results, forward=True)
-        for value in results.keys() & self._keep:
-            self.kept[value].append(results[value])
+        for value in results.keys() & self._keep.keys():
+            reduce = self._keep[value]
+            self.kept[value].append(reduce(results[value], rows) if reduce else results[value])
         if call.variant.loss in results:
             self._losses[stage, microbatch] = results[call.variant.loss]
 
@@ -106,7 +125,7 @@ class Executor:
         gradients: dict[int, Tensor] = {}
         if (loss := self._losses.pop((stage, microbatch), None)) is not None:
             assert self._whole.variant.loss is not None
-            gradients[self._whole.variant.loss] = torch.ones_like(loss)
+            gradients[self._whole.variant.loss] = torch.ones_like(loss) * self._loss_scale
         for port, gradient in self._collect(stage, microbatch, forward=False):
             gradients[port.value] = (
                 gradients[port.value] + gradient if port.value in gradients else gradient

@@ -3,8 +3,8 @@
 import itertools
 import math
 import warnings
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -14,18 +14,21 @@ from autopart.common.batches import Batch, as_call
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.models.checkpoints import Weights
-from autopart.runtime.bundle import Bundle, Tensors
-from autopart.runtime.calls import Call, OutputBuilder, match
-from autopart.runtime.executor import Executor
-from autopart.runtime.sharing import SharedGradients, holders
+from autopart.runtime import saving
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.calls import Call, OutputBuilder, match, sample_of
+from autopart.runtime.executor import Executor, Reduce
+from autopart.runtime.precision import MixedPrecision
+from autopart.runtime.sharing import SharedGradients, copy_from_first, holders
 from autopart.runtime.stage import StageRunner, take_totals
-from autopart.runtime.transport import DistributedTransport, Transport, as_bytes
-from autopart.schema import files, schedule
+from autopart.runtime.tensors import Tensors, has_no_weights
+from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws
+from autopart.runtime.transport import DistributedTransport, Transport
+from autopart.schema import schedule
 from autopart.schema.files import StrPath
+from autopart.schema.manifest import Port
 from autopart.schema.plan import Plan
 from autopart.schema.sizes import BATCH
-
-_SAMPLED = 2**16  # elements of each input, to tell whether the ranks were given the same batch
 
 
 def split_rows(plan: Plan, rows: int) -> list[range]:
@@ -49,88 +52,181 @@ class Pipeline:
         folder: StrPath,
         weights: Weights | None = None,
         *,
+        from_scratch: bool = False,
+        seed: int = 0,
         device: torch.device | str | None = None,
         timeout: float = 600.0,
         transport: Transport | None = None,
     ) -> None:
         """Join the process group, or use the one that exists, and read this rank's weights.
 
-        `timeout` is the seconds that a rank waits for another before it raises.
+        `from_scratch` draws them from `seed` instead. `timeout` is the seconds that a rank waits
+        for another before it raises.
         """
-        bundle = Bundle(folder)
+        if from_scratch and weights is not None:
+            raise InputError("Give either weights or from_scratch, not both.")
+        self.bundle = bundle = Bundle(folder)
         self.plan, self._manifest = bundle.plan, bundle.manifest
         expected = len(self.plan.cluster.devices)
-        self._transport = transport or DistributedTransport(expected, device, timeout)
-        self.rank, self.device = self._transport.rank, self._transport.device
-        if self._transport.size != expected:
+        self.transport = transport or DistributedTransport(expected, device, timeout)
+        self.rank, self.device = self.transport.rank, self.transport.device
+        with alike_on_all(
+            self.transport,
+            "The ranks hold different bundles, or were given different seeds. "
+            "Copy one bundle to every host.",
+        ) as compare:
+            compare(bundle.fingerprint() + repr((from_scratch, seed)).encode())
+        if self.transport.size != expected:
             raise AutopartError(
-                f"This bundle is for {expected} processes, and {self._transport.size} were started."
+                f"This bundle is for {expected} processes, and {self.transport.size} were started."
             )
-        code = [
-            (bundle.folder / name).read_bytes().split()
-            for name in self._manifest.files
-            if (bundle.folder / name).exists()
-        ]
-        self._agree(
-            files.digest([self.plan, self._manifest.interface, code]).encode(),
-            "hold different bundles",
-        )
+        if weights is None and not from_scratch and has_no_weights(bundle):
+            from_scratch = True
+            self._warn(f"{self.plan.model} holds no weights, so it starts from random values.")
 
         self._replica, place = divmod(self.rank, self.plan.depth)
         self._actions = self.plan.schedule.actions()[place]
-        self._load(bundle, Tensors(bundle, weights, self.device), place)
-        pairs = {
-            (self.plan.placement[source], self.plan.placement[target])
-            for source, target in self.plan.edges
-        }
-        firsts = range(0, expected, self.plan.depth)
-        channels = [(first + a, first + b) for first in firsts for a, b in sorted(pairs) if a != b]
-        self._transport.connect(channels, self._shared.groups)
+        tensors = Tensors(bundle, weights, self.device, seed if from_scratch else None)
+        on_all(self.transport, "reading its weights", lambda: self._load(tensors, place))
+        self._connect()
+        self.loss_scale = 1.0  # by which `step` multiplies the gradients
+        self.precision: MixedPrecision | None = None
         self._outputs = OutputBuilder()
         self._has_warned = False
         self.train(not self.plan.inference)
 
-    def _load(self, bundle: Bundle, tensors: Tensors, place: int) -> None:
-        state, ranks = bundle.interface.state, holders(bundle)
-        self._own = {value: tensors.get(value) for value in state if self.rank in ranks[value]}
-        written = {self._own[value] for value in self._manifest.written if value in self._own}
+    def _load(self, tensors: Tensors, place: int) -> None:
+        state, ranks = self.bundle.interface.state, holders(self.bundle)
+        self.tensors = {value: tensors.get(value) for value in state if self.rank in ranks[value]}
+        self.led = {value for value in self.tensors if ranks[value][0] == self.rank}
+        written = {self.tensors[value] for value in self._manifest.written if value in self.tensors}
         self._runners = {}
         for index, planned in enumerate(self.plan.stages):
             if planned.device == place:
-                tensors.fill(module := bundle.stage(index))
+                tensors.fill(module := self.bundle.stage(index))
                 ports, flags = self._manifest.stages[index], self._manifest.flags
                 self._runners[index] = StageRunner(
                     module, ports, planned, flags, written, self.device
                 )
-                if strays := tensors.loaded.keys() - self._own.keys():
+                if strays := tensors.loaded.keys() - self.tensors.keys():
                     raise AutopartError(
                         f"Stage {index} now uses {state[min(strays)].name}, which is on "
                         "another device."
                     )
-        self._totals = bundle.totals()
+        self._totals = self.bundle.totals()
         if self._totals:
             tensors.fill(self._totals)
-        parameters = {
-            value: group for value, group in ranks.items() if state[value].kind == "parameter"
-        }
-        own = {value: tensor for value, tensor in self._own.items() if value in parameters}
-        self._shared = SharedGradients(parameters, own, self._transport)
+        tensors.release_checkpoint()
+
+    def _connect(self) -> None:
+        plan, state, ranks = self.plan, self.bundle.interface.state, holders(self.bundle)
+        parameters = {v: group for v, group in ranks.items() if state[v].kind == "parameter"}
+        own = {value: tensor for value, tensor in self.tensors.items() if value in parameters}
+        self._shared = SharedGradients(parameters, own, self.transport)
+        self._statistics = {v: ranks[v] for v in self._manifest.written if len(ranks[v]) > 1}
+        pairs = {(plan.placement[source], plan.placement[target]) for source, target in plan.edges}
+        firsts = range(0, self.transport.size, plan.depth)
+        channels = [(first + a, first + b) for first in firsts for a, b in sorted(pairs) if a != b]
+        groups = dict.fromkeys([*self._shared.groups, *self._statistics.values()])
+        self.transport.connect(channels, groups)
 
     def step(self, batch: Batch) -> Tensor:
         """Run forward and backward on a whole batch, add to the gradients, and return its loss."""
+        call = self._match(batch, "step")
+        loss = call.variant.loss
+        assert loss is not None
+        self._shared.before_step()
+        with torch.enable_grad():
+            kept = self._execute(
+                call, split_rows(self.plan, call.rows), self._actions, {loss: None}
+            )
+        total = self._shared.sum_with(self._sum(kept[loss]))
+        for value, group in self._statistics.items():
+            if value in self.tensors:
+                copy_from_first(self.tensors[value], group, self.transport)
+        return total.to(dtype_named(self._port_of(loss)[1].dtype))
+
+    def predict(self, batch: Batch) -> Any:
+        """Return the original's outputs for a whole batch, on every rank and without gradients."""
+        call = self._match(batch, "predict")
+        results = self._forward(call, dict.fromkeys(call.variant.output.values()))
+        return self._outputs.build(call.variant.output, results.__getitem__)
+
+    def loss(self, batch: Batch) -> Tensor:
+        """Return a whole batch's loss, without gradients and without keeping its other outputs."""
+        call = self._match(batch, "loss")
+        assert call.variant.loss is not None
+        return self._forward(call, {call.variant.loss: None})[call.variant.loss]
+
+    def select(self, batch: Batch, key: str | int, reduce: Reduce) -> Tensor:
+        """Return `reduce(output[key], rows)` for each microbatch, joined along the first axis.
+
+        It runs where the output is made, so that logits are neither kept nor sent.
+        """
+        call = self._match(batch, "select")
+        output = call.variant.output
+        items = dict(zip(output.keys or itertools.count(), output.items, strict=False))
+        if key not in items or items[key].kind != "value" or items[key].value == call.variant.loss:
+            raise InputError(f"The output has no tensor {key!r} to select. It has {list(items)}.")
+        return self._forward(call, {items[key].value: reduce})[items[key].value]
+
+    @torch.no_grad()
+    def _forward(self, call: Call, keep: Mapping[int, Reduce | None]) -> dict[int, Tensor]:
+        variant = call.variant
+        can_split = all(v in variant.row_axes or v == variant.loss for v in keep)
+        rows = [range(call.rows)]
+        if can_split and not variant.coupled:
+            rows = split_rows(self.plan, call.rows)
+        kept = self._execute(call, rows, [a for a in self._actions if a.is_forward], keep)
+        results = {}
+        for value, reduce in keep.items():
+            stage, port = self._port_of(value)
+            if value == variant.loss:
+                self.transport.all_reduce(loss := self._sum(kept[value]))
+                results[value] = loss.to(dtype_named(port.dtype))
+                continue
+            axis, parts = 0 if reduce else variant.row_axes.get(value, 0), []
+            for replica in range(min(self.plan.replicas, len(rows))):
+                source = replica * self.plan.depth + self.plan.placement[stage]
+                own = _joined(kept.pop(value), axis) if source == self.rank else None
+                parts.append(from_rank(self.transport, source, own))
+            results[value] = _joined(parts, axis)
+        return results
+
+    def _match(self, batch: Batch, method: str) -> Call:
+        self.transport.note(f"checking the batch for `{method}`")
+        with alike_on_all(
+            self.transport,
+            "The ranks were given different batches, or are in different modes or calls. "
+            "All must have the same.",
+        ) as compare:
+            interface = self._manifest.interface
+            call = match(interface, *as_call(batch), self.training, self._take_totals)
+            if method == "step":
+                self._check_trainable(call)
+            if method in ("step", "loss") and call.variant.loss is None:
+                raise InputError(
+                    "This call has no loss. Pass labels, or partition with a `loss_fn`."
+                )
+            compare(method.encode() + sample_of(call))
+        for name, size in call.sizes.items():
+            if name != BATCH and size > self.plan.sizes.get(name, size) and not self._has_warned:
+                self._has_warned = True
+                self._warn(
+                    f"{name} is {size} and was planned as {self.plan.sizes[name]}, so memory may "
+                    "run out."
+                )
+        return call
+
+    def _check_trainable(self, call: Call) -> None:
         if self.plan.inference:
             raise InputError(
                 "This bundle was planned for inference. "
                 "Use predict, or partition without --inference."
             )
-        call = self._match(batch)
-        if call.variant.loss is None:
-            raise InputError("This call has no loss. Pass labels, or partition with a `loss_fn`.")
-        for value, tensor in self._own.items():
-            if (
-                tensor.requires_grad
-                and not (state := self._manifest.interface.state[value]).trainable
-            ):
+        for value, tensor in self.tensors.items():
+            state = self._manifest.interface.state[value]
+            if tensor.requires_grad and not state.trainable:
                 raise InputError(
                     f"{state.name} was frozen when it was planned for. "
                     "Partition again with it unfrozen."
@@ -139,83 +235,28 @@ class Pipeline:
             raise InputError(
                 f"{name} requires a gradient, which `step` gives only to parameters. Detach it."
             )
-        self._shared.before_step()
-        with torch.enable_grad():
-            kept = self._execute(
-                call, split_rows(self.plan, call.rows), self._actions, [call.variant.loss]
-            )
-        return self._shared.sum_with(self._sum(kept[call.variant.loss])).to(
-            self._dtype_of(call.variant.loss)
-        )
 
-    def predict(self, batch: Batch) -> Any:
-        """Return the original's outputs for a whole batch, on every rank and without gradients."""
-        call = self._match(batch)
-        variant, values = call.variant, list(dict.fromkeys(call.variant.output.values()))
-        can_split = not variant.coupled and all(
-            v in variant.row_axes or v == variant.loss for v in values
-        )
-        rows = split_rows(self.plan, call.rows) if can_split else [range(call.rows)]
-        with torch.no_grad():
-            kept = self._execute(
-                call, rows, [action for action in self._actions if action.is_forward], values
-            )
-            results = {}
-            for value in values:
-                if value == variant.loss:
-                    self._transport.all_reduce(loss := self._sum(kept[value]))
-                    results[value] = loss.to(self._dtype_of(value))
-                else:
-                    replicas = range(min(self.plan.replicas, len(rows)))
-                    results[value] = self._gather(
-                        value, kept.pop(value, []), variant.row_axes.get(value, 0), replicas
-                    )
-        return self._outputs.build(variant.output, results.__getitem__)
-
-    def _match(self, batch: Batch) -> Call:
-        call = match(self._manifest.interface, *as_call(batch), self.training, self._take_totals)
-        samples = [
-            t.detach().flatten()[:: math.ceil(t.numel() / _SAMPLED)] for t in call.inputs.values()
-        ]
-        data = b"".join(as_bytes(sample).cpu().numpy().tobytes() for sample in samples)
-        self._agree(
-            repr((call.bit, call.sizes)).encode() + data,
-            "were given different batches, or are in different modes",
-        )
-        longer = [
-            n
-            for n, size in call.sizes.items()
-            if n != BATCH and size > self.plan.sizes.get(n, size)
-        ]
-        if longer and not self._has_warned and self.rank == 0:
-            self._has_warned, name = True, longer[0]
-            message = (
-                f"{name} is {call.sizes[name]} and was planned as {self.plan.sizes[name]}, so "
-                "memory may run out."
-            )
-            warnings.warn(message, AutopartWarning, stacklevel=3)
-        return call
-
-    def _agree(self, data: bytes, problem: str) -> None:
-        checksum = zlib.crc32(data)
-        extremes = torch.tensor([checksum, -checksum], device=self.device)
-        self._transport.all_reduce(extremes, largest=True)
-        if extremes.sum():
-            raise InputError(f"The ranks {problem}. All must have the same.")
+    def _warn(self, message: str) -> None:
+        if self.rank == 0:
+            warnings.warn(message, AutopartWarning, stacklevel=4)
 
     def _take_totals(self, call: Call) -> dict[int, Any]:
         return take_totals(self._totals, self._manifest, call, self.device)
 
     def _execute(
-        self, call: Call, rows: list[range], actions: Sequence[schedule.Action], keep: list[int]
+        self,
+        call: Call,
+        rows: list[range],
+        actions: Sequence[schedule.Action],
+        keep: Mapping[int, Reduce | None],
     ) -> dict[int, list[Tensor]]:
         totals = self._take_totals(call)
         own = [rows[index] for index in _evenly(len(rows), self.plan.replicas)[self._replica]]
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
-        executor = Executor(
-            self._manifest, self._runners, ranks, self._transport, call, own, totals
-        )
-        executor.run(schedule.resized(actions, self.plan.schedule.microbatches, len(own)), keep)
+        executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
+        resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
+        with own_draws(self.transport):
+            executor.run(resized, keep, self.loss_scale)
         return executor.kept
 
     def _sum(self, losses: list[Tensor]) -> Tensor:
@@ -224,7 +265,7 @@ class Pipeline:
             torch.zeros((), dtype=torch.float64, device=self.device),
         )
 
-    def _port_of(self, value: int) -> tuple[int, Any]:
+    def _port_of(self, value: int) -> tuple[int, Port]:
         stages = enumerate(self._manifest.stages)
         return next(
             (stage, port)
@@ -233,34 +274,13 @@ class Pipeline:
             if port.value == value
         )
 
-    def _dtype_of(self, value: int) -> torch.dtype:
-        return dtype_named(self._port_of(value)[1].dtype)
-
-    def _gather(self, value: int, own: list[Tensor], axis: int, replicas: range) -> Tensor:
-        stage, port = self._port_of(value)
-        parts = []
-        for source in (
-            replica * self.plan.depth + self.plan.placement[stage] for replica in replicas
-        ):
-            part = _joined(own, axis).contiguous() if source == self.rank else None
-            shape = torch.tensor(
-                [0, *(part.shape if part is not None else [0] * len(port.shape))],
-                device=self.device,
-            )
-            self._transport.broadcast(shape, source)
-            if part is None:
-                part = torch.empty(
-                    shape[1:].tolist(), dtype=dtype_named(port.dtype), device=self.device
-                )
-            self._transport.broadcast(as_bytes(part), source)
-            parts.append(part)
-        return _joined(parts, axis)
-
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield this rank's parameters. A tied one has the same name on each rank."""
         state = self._manifest.interface.state
         return (
-            (state[value].name, t) for value, t in self._own.items() if isinstance(t, nn.Parameter)
+            (state[value].name, t)
+            for value, t in self.tensors.items()
+            if isinstance(t, nn.Parameter)
         )
 
     def parameters(self) -> Iterator[nn.Parameter]:
@@ -270,7 +290,7 @@ class Pipeline:
         state = self._manifest.interface.state
         return (
             (state[value].name, t)
-            for value, t in self._own.items()
+            for value, t in self.tensors.items()
             if state[value].kind.endswith("buffer")
         )
 
@@ -295,10 +315,27 @@ class Pipeline:
             torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32))
             for g in gradients
         ]
-        self._transport.all_reduce(squares := self._sum([norm.double() ** 2 for norm in norms]))
-        norm = squares.sqrt().float()
+        self.transport.all_reduce(squares := self._sum([norm.double() ** 2 for norm in norms]))
+        norm = (squares.sqrt() / self.loss_scale).float()
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm
+
+    def save(
+        self, path: StrPath, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
+    ) -> None:
+        """Write the weights, the optimizer, the random state and rank 0's JSON data `extra`.
+
+        An earlier checkpoint there stays usable until this one is whole.
+        """
+        saving.save(self, Path(path), optimizer, extra)
+
+    def restore(self, path: StrPath, optimizer: torch.optim.Optimizer | None = None) -> Any:
+        """Read what `save` wrote, under any split of the same model, and return its `extra`."""
+        return saving.restore(self, Path(path), optimizer)
+
+    def save_pretrained(self, path: StrPath) -> None:
+        """Write a checkpoint that `from_pretrained` opens. Each rank writes its own tensors."""
+        saving.save_pretrained(self, Path(path))
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:

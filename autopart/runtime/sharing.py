@@ -1,4 +1,4 @@
-"""Parameters that several ranks hold: tied weights, and every weight of a replicated pipeline."""
+"""Tensors that several ranks hold: tied weights, and all those of a replicated pipeline."""
 
 import collections
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.transport import Transport
+from autopart.runtime.transport import Transport, as_bytes
 
 
 def holders(bundle: Bundle) -> dict[int, tuple[int, ...]]:
@@ -64,3 +64,10 @@ class SharedGradients:
                 parameter.grad = gradient.contiguous()
                 self._transport.all_reduce(parameter.grad, group)
         return summary[0]
+
+
+def copy_from_first(buffer: Tensor, ranks: tuple[int, ...], transport: Transport) -> None:
+    """Give each holder of a buffer the first one's values, so that all predict what is saved."""
+    own = buffer.clone(memory_format=torch.contiguous_format)
+    transport.all_reduce(as_bytes(own if transport.rank == ranks[0] else own.zero_()), ranks)
+    buffer.copy_(own)

@@ -12,9 +12,10 @@ from autopart.common import internals
 from autopart.common.names import dtype_name
 from autopart.errors import InputError
 from autopart.models.checkpoints import Weights
-from autopart.runtime.bundle import Bundle, Tensors
+from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match
 from autopart.runtime.stage import take_totals
+from autopart.runtime.tensors import Tensors
 from autopart.schema.files import StrPath
 from autopart.schema.interface import Interface
 

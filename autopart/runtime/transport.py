@@ -1,15 +1,22 @@
 """How ranks reach each other."""
 
+import contextlib
 import datetime
 import os
-from collections.abc import Iterable, Sequence
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from autopart.errors import AutopartError
+from autopart.errors import AutopartError, RankError, first_line
+from autopart.runtime.network import choose_interface
+from autopart.runtime.watch import Watch
+
+_NCCL_MARGIN = 30.0  # seconds, so that the cause is shown before NCCL aborts the process
 
 
 class Pending(Protocol):
@@ -36,6 +43,12 @@ class Transport(Protocol):
 
     def broadcast(self, tensor: Tensor, source: int) -> None: ...
 
+    def note(self, doing: str, is_timed: bool = False) -> None:
+        """Say what this rank does next, should it be the last. `is_timed` holds it to the limit."""
+
+    def fail(self, cause: str) -> None:
+        """Tell the other ranks that this one will not go on."""
+
 
 class DistributedTransport:
     """torch.distributed, with a process group for each direction of each link.
@@ -45,19 +58,35 @@ class DistributedTransport:
     """
 
     def __init__(self, expected: int, device: torch.device | str | None, timeout: float) -> None:
-        self._timeout = datetime.timedelta(seconds=timeout)
         self.device = _choose_device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        if not dist.is_initialized():
-            self._join(expected)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        margin = _NCCL_MARGIN if self.device.type == "cuda" else 0.0
+        self._timeout = datetime.timedelta(seconds=timeout + margin)
         self._channels: dict[tuple[int, int], Any] = {}
-        self._groups: dict[tuple[int, ...] | None, Any] = {None: None}
+        self._groups: dict[tuple[int, ...] | None, Any] = {}
+        token = torch.tensor(uuid.uuid4().int >> 66, device=self.device)
+        try:
+            if not dist.is_initialized():
+                self._join(expected)
+            # Not the default group, which may have another time-out.
+            self._groups[None] = everyone = dist.new_group(timeout=self._timeout)
+            dist.broadcast(token, 0, everyone)
+        except RuntimeError as error:
+            raise RankError(
+                f"The ranks could not all connect within {timeout:g} s: {first_line(error)}\n"
+                "Check that all have started. GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME can name "
+                "the network interface."
+            ) from error
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        store = dist.PrefixStore(f"autopart/{token.item()}", everyone.get_group_store())  # type: ignore[attr-defined]
+        self.watch = Watch(store, self.rank, self.size, timeout)
+        weakref.finalize(self, self.watch.stop)
 
     def _join(self, expected: int) -> None:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
+            choose_interface()
             dist.init_process_group(backend, timeout=self._timeout)
         elif expected == 1:
             store = dist.HashStore()  # type: ignore[attr-defined]
@@ -72,33 +101,72 @@ class DistributedTransport:
     def connect(
         self, channels: Iterable[tuple[int, int]], groups: Iterable[tuple[int, ...]]
     ) -> None:
-        for channel in channels:
-            self._channels[channel] = dist.new_group(sorted(channel), timeout=self._timeout)
-        for ranks in groups:
-            self._groups[ranks] = dist.new_group(list(ranks), timeout=self._timeout)
+        with self.waiting():
+            for channel in channels:
+                self._channels[channel] = dist.new_group(sorted(channel), timeout=self._timeout)
+            for ranks in groups:
+                self._groups[ranks] = dist.new_group(list(ranks), timeout=self._timeout)
         # NCCL connects on first use and blocks while it does, so that is done in one agreed order.
         for source, target in self._channels:
             probe = torch.zeros(1, device=self.device)
-            if self.rank in (source, target):
-                (
-                    self.send(probe, target) if self.rank == source else self.receive(probe, source)
-                ).wait()
+            if self.rank == source:
+                self.send(probe, target).wait()
+            elif self.rank == target:
+                self.receive(probe, source).wait()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """In its scope, a transfer that fails raises the first cause and not its own symptom."""
+        if self.watch.cause:
+            raise RankError(f"The pipeline has failed, and cannot go on. {self.watch.cause}")
+        self.watch.is_waiting = True
+        try:
+            yield
+        except RuntimeError as error:
+            raise RankError(self.watch.explain(first_line(error))) from None
+        finally:
+            self.watch.is_waiting = False
 
     def send(self, tensor: Tensor, target: int) -> Pending:
-        return dist.isend(tensor, target, self._channels[self.rank, target])  # type: ignore[return-value]
+        with self.waiting():
+            return _Transfer(self, dist.isend(tensor, target, self._channels[self.rank, target]))
 
     def receive(self, tensor: Tensor, source: int) -> Pending:
-        return dist.irecv(tensor, source, self._channels[source, self.rank])  # type: ignore[return-value]
+        with self.waiting():
+            return _Transfer(self, dist.irecv(tensor, source, self._channels[source, self.rank]))
 
     def all_reduce(
         self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
     ) -> None:
-        dist.all_reduce(
-            tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, self._groups[ranks]
-        )
+        operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        with self.waiting():
+            dist.all_reduce(tensor, operation, self._groups[ranks])
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        dist.broadcast(tensor, source)
+        with self.waiting():
+            dist.broadcast(tensor, source, self._groups[None])
+
+    def note(self, doing: str, is_timed: bool = False) -> None:
+        self.watch.note(doing, is_timed and self.size > 1)
+
+    def fail(self, cause: str) -> None:
+        if self.size > 1:
+            self.watch.declare(cause)
+
+    def close(self) -> None:
+        """Leave the process group, once every rank has finished."""
+        self.all_reduce(torch.zeros(1, device=self.device))
+        self.watch.stop()
+        dist.destroy_process_group()
+
+
+class _Transfer:
+    def __init__(self, transport: DistributedTransport, work: Any) -> None:
+        self._transport, self._work = transport, work
+
+    def wait(self) -> None:
+        with self._transport.waiting():
+            self._work.wait()
 
 
 def _choose_device(asked: torch.device | str | None) -> torch.device:

@@ -1,11 +1,13 @@
 """Reading and writing records as versioned JSON."""
 
+import contextlib
 import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TextIO, TypeVar
 
 import msgspec
 
@@ -49,18 +51,35 @@ def dumps(document: Document) -> str:
 
 
 def write(document: Document, path: StrPath) -> None:
+    write_text(dumps(document), Path(path))
+
+
+def write_text(text: str, path: Path) -> None:
+    with replacing(path) as file:
+        file.write(text)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
     """Write the whole file or leave it as it was."""
-    path = Path(path)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(dumps(document), encoding="utf-8")
+            with partial.open("w", encoding="utf-8") as file:
+                yield file
+            sync(partial)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def sync(path: Path) -> None:
+    """Wait until a file is on the disk, so that a power cut cannot leave only its name."""
+    with path.open("ab") as file:
+        os.fsync(file.fileno())
 
 
 def check_replaceable(kind: type[Document], path: StrPath) -> None:

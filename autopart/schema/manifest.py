@@ -1,6 +1,6 @@
 """How a bundle's stage files fit together."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from msgspec import field
 
@@ -47,6 +47,18 @@ class StagePorts(Record, frozen=True):
     state: dict[str, int]  # the value behind each of its parameters and buffers
 
 
+class Pretrained(Record, frozen=True):
+    """What it takes to read and write a Transformers model's checkpoints."""
+
+    config: dict[str, Any]
+    generation_config: dict[str, Any] | None = None
+    renamed: dict[str, str] = field(default_factory=dict)  # to the name that it is stored under
+    converted: tuple[str, ...] = ()  # those that are stored in another form, such as in parts
+    origin: str = ""  # where a model that was not given by name was loaded from
+    adapter_config: dict[str, Any] | None = None  # of a PEFT model
+    adapter_names: dict[str, str] = field(default_factory=dict)
+
+
 class Manifest(Document, frozen=True):
     FORMAT: ClassVar[str] = "manifest"
     REMEDY: ClassVar[str] = "`autopart partition` writes the bundle again."
@@ -64,8 +76,7 @@ class Manifest(Document, frozen=True):
     totals: StagePorts
     stages: tuple[StagePorts, ...]
     files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
-    # What Transformers calls a tensor in a checkpoint, where that is not its name in the model.
-    checkpoint_names: dict[str, str] = field(default_factory=dict)
+    pretrained: Pretrained | None = None
     # For each of the user's modules that kept code imports: its file from the bundle, and in full.
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)
 

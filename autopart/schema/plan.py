@@ -6,6 +6,7 @@ from autopart.schema import schedule
 from autopart.schema.cluster import Cluster
 from autopart.schema.files import Document, Record, digest, require
 from autopart.schema.schedule import Schedule
+from autopart.schema.sizes import BATCH
 
 Optimizer = Literal["sgd", "adamw", "adafactor"]
 MAX_MICROBATCHES = 16384
@@ -88,6 +89,11 @@ class Plan(Document, frozen=True):
     def depth(self) -> int:
         """The number of devices in one replica."""
         return len(self.schedule.devices)
+
+    @property
+    def rows(self) -> int:
+        """In a step."""
+        return self.schedule.microbatches * self.replicas * self.sizes.get(BATCH, 1)
 
     @property
     def placement(self) -> list[int]:

@@ -12,6 +12,13 @@ SEND, RECEIVE, WAIT = "send", "recv", "wait"
 TRANSFERS = (SEND, RECEIVE, WAIT)
 
 _TOKEN = re.compile(r"([FRBIW])(\d+)\.(\d+)|(send|recv|wait)(\d+)>(\d+)\.(\d+)")
+_WORDS = {
+    FORWARD: "forward",
+    RECOMPUTE: "recomputation",
+    BACKWARD: "backward",
+    INPUT_HALF: "input gradients",
+    WEIGHT_HALF: "weight gradients",
+}
 _LIFE_CYCLES = {"FB", "FIW", "FRB", "FRIW"}
 
 Message = tuple[int, int, int]  # from which stage, to which stage, for which microbatch
@@ -28,6 +35,10 @@ class Action(NamedTuple):
     def __str__(self) -> str:
         arrow = f">{self.target}" if self.kind in TRANSFERS else ""
         return f"{self.kind}{self.stage}{arrow}.{self.microbatch}"
+
+    @property
+    def words(self) -> str:
+        return f"{_WORDS.get(self.kind, 'a transfer')} of microbatch {self.microbatch}"
 
     @property
     def message(self) -> Message:

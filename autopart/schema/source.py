@@ -17,6 +17,7 @@ class Source(Record, frozen=True):
     seq_len: int | None = None
     target_len: int | None = None
     microbatch_size: int | None = None
+    num_labels: int | None = None
     dtype: str = ""
     remote_code: bool = False
 

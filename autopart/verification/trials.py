@@ -17,10 +17,14 @@ class Trial(NamedTuple):
     named: dict[str, Any]
 
 
+def _batch_axes(interface: Interface) -> dict[str, int | None]:
+    inputs = (given for variant in reversed(interface.variants) for given in variant.inputs)
+    return {given.path: given.batch_axis for given in inputs}
+
+
 def with_rows(interface: Interface, named: Mapping[str, Any], rows: int) -> dict[str, Any]:
     """Repeat an example's rows, varying the copies so that mixing two up would show."""
-    axes = {given.path: given.batch_axis for given in interface.variants[0].inputs}
-    draw = torch.Generator().manual_seed(0)
+    axes, draw = _batch_axes(interface), torch.Generator().manual_seed(0)
 
     def grown(path: str, leaf: Any) -> Any:
         if (axis := axes.get(path)) is None:
@@ -41,9 +45,7 @@ def with_rows(interface: Interface, named: Mapping[str, Any], rows: int) -> dict
 
 
 def rows_of(interface: Interface, named: Mapping[str, Any], rows: range) -> dict[str, Any]:
-    axes = {
-        given.path: given.batch_axis for variant in interface.variants for given in variant.inputs
-    }
+    axes = _batch_axes(interface)
 
     def part(path: str, leaf: Any) -> Any:
         axis = axes.get(path)

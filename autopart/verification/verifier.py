@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-import pickle
+import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,17 +17,19 @@ from autopart.common.fixed_draws import FixedDraws
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.common.threads import using_threads
-from autopart.errors import AutopartError, first_line
+from autopart.errors import AutopartError, RankError, first_line
+from autopart.launch.job import Job
+from autopart.launch.local import run_locally, threads_for
 from autopart.models import sources
 from autopart.models.sources import Original
-from autopart.runtime.bundle import Bundle, Tensors
+from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import match
 from autopart.runtime.pipeline import split_rows
+from autopart.runtime.tensors import Tensors
 from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict
-from autopart.verification import rank
 from autopart.verification.comparison import compare
-from autopart.verification.launch import run_ranks, threads_for
+from autopart.verification.rank import run_trials
 from autopart.verification.trials import Trial, results_of, rows_of, trials_for, with_rows
 
 _MOST_RANKS = 32
@@ -55,7 +58,8 @@ def verify(
     with step("Building the original model"):
         original = _with_weights(bundle, original, weights)
         subject = Subject(original.model, original.loss_fn, original.batch)
-        trials = _trials(bundle, subject.named(original.batch), made_up=bool(original.source.task))
+        fullest = subject.named(next(iter(original.other_batches), original.batch))
+        trials = _trials(bundle, fullest, made_up=bool(original.source.task))
     call, *_ = (match(bundle.interface, (), trial.named, trial.training) for trial in trials)
 
     on_gpu = torch.cuda.device_count() >= ranks
@@ -70,12 +74,12 @@ def verify(
         if not reads_checkpoint:
             torch.save(original.model.state_dict(), saved := folder / "weights.pt")
         plain = [trial._replace(named=_in_plain_containers(trial.named)) for trial in trials]
-        job = rank.Job(bundle.folder.resolve(), saved, plain, ranks, on_gpu, timeout)
-        (folder / rank.JOB_FILE).write_bytes(pickle.dumps(job))
-        with step(f"Running {facts[0]}"):
-            failed = run_ranks(folder, ranks)
-        if failed is not None:
-            return Verdict(", ".join(facts), (), _failure(folder, failed))
+        work = functools.partial(run_trials, bundle.folder.resolve(), saved, plain, folder)
+        try:
+            with step(f"Running {facts[0]}"):
+                run_locally(Job(work, ranks, "cuda" if on_gpu else "cpu", timeout))
+        except RankError as error:
+            return Verdict(", ".join(facts), (), str(error))
         # Another thread count rounds differently, which BatchNorm on few rows magnifies.
         with step("Comparing with the original"), using_threads(threads_for(ranks)):
             checks = [
@@ -89,7 +93,7 @@ def verify(
 def _rows(bundle: Bundle) -> int:
     """Return enough rows for every planned microbatch, and unless rows are coupled, one more."""
     count = bundle.plan.schedule.microbatches * bundle.plan.replicas
-    return count * bundle.plan.sizes.get(BATCH, 1) if _is_coupled(bundle) else count + 1
+    return bundle.plan.rows if _is_coupled(bundle) else count + 1
 
 
 def _is_coupled(bundle: Bundle) -> bool:
@@ -135,7 +139,7 @@ def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Or
         if tensor.in_checkpoint and (weights or tensor.name in names):
             own[tensor.name].copy_(tensors.get(value).detach())
             tensors.loaded.clear()
-    return Original(original.source, model, original.batch, original.loss_fn)
+    return dataclasses.replace(original, model=model)
 
 
 def _short(bundle: Bundle, name: str, planned: int | None) -> int | None:
@@ -164,18 +168,6 @@ def _in_plain_containers(named: dict[str, Any]) -> dict[str, Any]:
 
     map_leaves(place, named)
     return plain
-
-
-def _failure(folder: Path, failed: int) -> str:
-    if not (folder / "failure").exists() or not (folder / "failure").stat().st_size:
-        tail = (folder / f"{failed}.log").read_text(errors="replace").strip().splitlines()[-5:]
-        raise AutopartError(
-            "\n".join([f"Rank {failed} was ended, perhaps for lack of memory.", *tail])
-        )
-    message, during_setup = pickle.loads((folder / "failure").read_bytes())
-    if during_setup:
-        raise AutopartError(message)
-    return message
 
 
 def _check(

@@ -52,6 +52,12 @@ class ThreadTransport:
     def connect(self, channels, groups):
         self.channels, self.groups = set(channels), set(groups)
 
+    def note(self, doing, is_timed=False):
+        pass
+
+    def fail(self, cause):
+        pass
+
     def send(self, tensor, target):
         assert (self.rank, target) in self.channels
         self.sent.append((target, tensor.numel()))
@@ -76,20 +82,20 @@ class ThreadTransport:
     def all_reduce(self, tensor, ranks=None, largest=False):
         assert ranks is None or ranks in self.groups
         stacked = torch.stack(self._exchange(tensor, ranks))
-        tensor.copy_(stacked.amax(0) if largest else stacked.sum(0))
+        tensor.copy_(stacked.amax(0) if largest else stacked.sum(0, dtype=tensor.dtype))
 
     def broadcast(self, tensor, source):
         tensor.copy_(self._exchange(tensor, None)[source])
 
 
-def on_ranks(folder, weights, work):
+def on_ranks(folder, weights, work, **options):
     """Return what `work(pipeline)` gives on each rank, or raise the first error."""
     size, network, errors = len(read_plan(folder).cluster.devices), Network(), []
 
     def run(rank):
         try:
             transport = ThreadTransport(network, rank, size)
-            return work(autopart.Pipeline(folder, weights, transport=transport))
+            return work(autopart.Pipeline(folder, weights, transport=transport, **options))
         except BaseException as error:
             errors.append(error)
             network.abort()

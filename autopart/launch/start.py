@@ -1,0 +1,20 @@
+"""Starting a job's ranks, or being one of those that torchrun has started."""
+
+import os
+
+import torch
+
+from autopart.launch.job import Job
+from autopart.launch.local import run_locally
+from autopart.runtime.transport import DistributedTransport
+
+
+def start(job: Job) -> None:
+    if "RANK" not in os.environ:
+        run_locally(job)
+        return
+    if job.threads:
+        torch.set_num_threads(job.threads)
+    transport = DistributedTransport(job.ranks, job.device, job.timeout)
+    job.work(transport)
+    transport.close()

@@ -1,0 +1,123 @@
+"""Reading the tensors that one process holds."""
+
+import functools
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from autopart.common import internals
+from autopart.common.names import dtype_named
+from autopart.errors import AutopartError, AutopartWarning, FileError
+from autopart.models import sources
+from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_names
+from autopart.models.scratch import Initialised
+from autopart.runtime.bundle import Bundle
+from autopart.schema.interface import StateTensor
+from autopart.schema.manifest import Pretrained
+
+
+def has_no_weights(bundle: Bundle) -> bool:
+    """Say whether the bundle was made from a config.json alone."""
+    source = bundle.source
+    is_bare = source.kind == "folder" and not (source.weights or sources.has_own_weights(source))
+    return is_bare and Path(source.location, "config.json").exists()
+
+
+class Tensors:
+    """Parameters and buffers, each read once. With a `seed` they are drawn instead."""
+
+    def __init__(
+        self, bundle: Bundle, weights: Weights | None, device: torch.device, seed: int | None = None
+    ) -> None:
+        self.loaded: dict[int, Tensor] = {}
+        self._bundle, self._weights, self._device, self._seed = bundle, weights, device, seed
+        self._recorded = bundle.manifest.pretrained or Pretrained({})
+        self.value_named = {
+            name: v for v, tensor in bundle.interface.state.items() for name in tensor.names
+        }
+
+    @functools.cached_property
+    def _stored(self) -> Mapping[str, Tensor]:
+        source, weights = self._bundle.source, self._weights
+        if self._seed is not None and self._bundle.skeleton:
+            return Initialised(self._bundle.skeleton, self._seed)
+        if isinstance(weights, nn.Module):
+            return weights.state_dict()
+        if isinstance(weights, Mapping):
+            return weights
+        if (weights or source.weights) and self._seed is None:
+            return Checkpoint(weights or source.weights)
+        if source.kind == "object":
+            raise AutopartError(
+                "This bundle was made from a model in memory, so pass weights=model.state_dict()."
+            )
+        if source.kind == "function":
+            return sources.build(source, weights=True, seed=self._seed or 0).model.state_dict()
+        return Checkpoint(source.location, source.revision)
+
+    @functools.cached_property
+    def _converted(self) -> Mapping[str, Tensor]:
+        if not self._bundle.skeleton:
+            return {}
+        from autopart.models.conversions import Converted
+
+        return Converted(self._bundle.skeleton, self._stored)
+
+    @functools.cached_property
+    def _constants(self) -> Mapping[str, Tensor]:
+        return self._bundle.constants()
+
+    def get(self, value: int) -> Tensor:
+        if value not in self.loaded:
+            state = self._bundle.interface.state[value]
+            tensor = (
+                self._read(state).detach().to(self._device, dtype_named(state.dtype), copy=True)
+            )
+            self.loaded[value] = (
+                nn.Parameter(tensor, state.trainable) if state.kind == "parameter" else tensor
+            )
+        return self.loaded[value]
+
+    def _read(self, state: StateTensor) -> Tensor:
+        if not state.in_checkpoint:
+            return read_tensor(self._constants, state, "")
+        stored, prefix = self._stored, self._bundle.manifest.checkpoint_prefix
+        if isinstance(stored, Initialised):
+            return read_tensor(stored, replace(state, names=state.names[:1]), "")
+        renamed = self._recorded.renamed
+        names = [*state.names, *(renamed[name] for name in state.names if name in renamed)]
+        is_missing = not stored_names(stored, names, prefix)
+        if is_missing and state.name in self._constants:
+            head = state.name.partition(".")[0]
+            message = f"The weights hold no {head}, so it starts from random values."
+            warnings.warn(message, AutopartWarning, stacklevel=2)
+            return read_tensor(self._constants, state, "")
+        # A file may hold another form under the same name, such as the transpose.
+        is_foreign = isinstance(stored, Checkpoint) and not stored.is_in_model_form
+        needs_rules = is_missing or (is_foreign and state.name in self._recorded.converted)
+        if needs_rules and any(name in self._converted for name in state.names):
+            return read_tensor(self._converted, state, "")
+        return read_tensor(stored, state, prefix, renamed)
+
+    def fill(self, stage: nn.Module) -> None:
+        """Replace a stage's empty tensors with the model's own."""
+        for path, module in stage.named_modules():
+            for tensors in internals.own_tensors(module):
+                for key, empty in tensors.items():
+                    name = f"{path}.{key}" if path else key
+                    if empty is None:
+                        continue
+                    if name not in self.value_named:
+                        raise FileError(
+                            f"{type(stage).__name__} has a tensor {name}, which the model does not."
+                        )
+                    tensors[key] = self.get(self.value_named[name])
+
+    def release_checkpoint(self) -> None:
+        self._weights = None
+        for name in ("_stored", "_converted", "_constants"):
+            vars(self).pop(name, None)

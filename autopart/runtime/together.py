@@ -1,0 +1,107 @@
+"""What all ranks do at once, besides running the stages."""
+
+import contextlib
+import hashlib
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from autopart import errors
+from autopart.common.names import dtype_name, dtype_named
+from autopart.errors import AutopartError, FileError, InputError
+from autopart.runtime.transport import Transport, as_bytes
+
+
+def gather(transport: Transport, item: Any) -> list[Any]:
+    """Return each rank's JSON data."""
+    data = torch.frombuffer(bytearray(json.dumps(item).encode()), dtype=torch.uint8)
+    sizes = torch.zeros(transport.size, dtype=torch.int64, device=transport.device)
+    sizes[transport.rank] = len(data)
+    transport.all_reduce(sizes)
+    joined = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=transport.device)
+    joined.split(sizes.tolist())[transport.rank].copy_(data)
+    transport.all_reduce(joined)
+    return [json.loads(part.numpy().tobytes()) for part in joined.cpu().split(sizes.tolist())]
+
+
+def on_all(transport: Transport, doing: str, work: Callable[[], Any]) -> list[Any]:
+    """Return what `work` gives on each rank. A mistake that one of them meets is raised by all."""
+    transport.note(doing)
+    result, mistake = None, None
+    try:
+        result = work()
+    except AutopartError as error:
+        mistake = error
+    except (OSError, SafetensorError) as error:
+        mistake = FileError(f"Rank {transport.rank} failed while {doing}: {error}")
+    found = gather(transport, [result, mistake and [type(mistake).__name__, str(mistake)]])
+    transport.note(f"after {doing}")
+    if mistake:
+        raise mistake
+    for kind, message in (failure for _, failure in found if failure):
+        raise getattr(errors, kind, AutopartError)(message)
+    return [result for result, _ in found]
+
+
+def on_first(transport: Transport, doing: str, work: Callable[[], Any]) -> Any:
+    return on_all(transport, doing, work if transport.rank == 0 else lambda: None)[0]
+
+
+@contextlib.contextmanager
+def alike_on_all(transport: Transport, problem: str) -> Iterator[Callable[[bytes], None]]:
+    """Raise on all ranks unless they give the same data to what this yields, with no mistake."""
+    data, mistake = bytearray(), None
+    try:
+        yield data.extend
+    except InputError as error:
+        mistake = error
+    checksum = -1 if mistake else zlib.crc32(data)
+    extremes = torch.tensor([checksum, -checksum], device=transport.device)
+    transport.all_reduce(extremes, largest=True)
+    if extremes.sum():
+        messages = gather(transport, mistake and f"On rank {transport.rank}: {mistake}")
+        raise mistake or InputError(next(filter(None, messages), problem))
+    if mistake:
+        raise mistake
+
+
+def anywhere(transport: Transport, holds: bool | Tensor) -> bool:
+    transport.all_reduce(count := torch.as_tensor(holds, device=transport.device).long())
+    return bool(count)
+
+
+def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:
+    """Return the tensor that `source` has, whatever its shape."""
+    own = None if own is None else own.contiguous()
+    described = None if own is None else [own.shape, dtype_name(own.dtype)]
+    shape, dtype = gather(transport, described)[source]
+    if own is None:
+        own = torch.empty(shape, dtype=dtype_named(dtype), device=transport.device)
+    transport.broadcast(as_bytes(own), source)
+    return own
+
+
+@contextlib.contextmanager
+def own_draws(transport: Transport) -> Iterator[None]:
+    """Give this rank random numbers of its own, which follow from torch's global generator.
+
+    That stays in step on ranks with one seed, so their data loaders go on shuffling alike.
+    """
+    if transport.size == 1:
+        yield
+        return
+    gpus = [transport.device] if transport.device.type == "cuda" else []
+    generators = [torch.default_generator, *(torch.cuda.default_generators[g.index] for g in gpus)]
+    key = torch.get_rng_state().numpy().tobytes() + transport.rank.to_bytes(4)
+    seed = int.from_bytes(hashlib.sha256(key).digest()[:7])
+    with torch.random.fork_rng(gpus):
+        before = [generator.manual_seed(seed).get_state() for generator in generators]
+        yield
+        has_drawn = any(not g.get_state().equal(s) for g, s in zip(generators, before, strict=True))
+    if anywhere(transport, has_drawn):
+        torch.rand((), device="cpu")

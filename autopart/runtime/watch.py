@@ -1,0 +1,145 @@
+"""Finding the first cause of a failure, and ending a rank that would otherwise hang.
+
+Each rank leaves word of what it is doing in the process group's store. A rank that loses touch
+calls the roll there: one that does not answer is dead, and one that waits for nobody is stuck.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+_POLL = 0.25
+_ROLL_CALL = 3.0
+_GRACE = 5.0  # for a rank to raise by itself, once another has failed
+_WAITING = -1.0
+
+
+class Watch:
+    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+        self.cause = ""  # the first failure, once this rank has raised it
+        self.is_waiting = False
+        self._store, self._own_store = store, store.clone()
+        self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
+        self._last_of_first = "starting"
+        self.note("starting")
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep_watch, daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)
+        # A launcher ends the survivors with this signal, often before they have noticed anything.
+        is_managed = "TORCHELASTIC_USE_AGENT_STORE" in os.environ
+        if is_managed and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with contextlib.suppress(ValueError):  # outside the main thread
+                signal.signal(signal.SIGTERM, self._on_termination)
+
+    def note(self, doing: str, is_timed: bool = False) -> None:
+        self._doing, self._since, self._is_timed = doing, time.monotonic(), is_timed
+        with contextlib.suppress(RuntimeError):
+            self._store.set(f"doing/{self._rank}", doing)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        atexit.unregister(self.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(1.0)
+
+    def report(self, cause: str) -> None:
+        """Show why this rank ends, where it cannot raise."""
+        print(f"Error on rank {self._rank}: {cause}", file=sys.stderr, flush=True)
+
+    def declare(self, cause: str) -> None:
+        """Tell the other ranks, unless one has failed first."""
+        self.cause = self.cause or cause
+        with contextlib.suppress(RuntimeError):
+            self._store.compare_set("cause", "", cause)
+        self.stop()
+
+    def explain(self, symptom: str) -> str:
+        """Return the first cause of a transfer that failed."""
+        if not self.cause:
+            own = f"Rank {self._rank} lost touch with the others {self._doing}: {symptom}"
+            self.declare(self._inquire() or own)
+        return self.cause
+
+    def _inquire(self) -> str:
+        """Call the roll from another thread, since the store's host may never answer."""
+        found: list[str] = []
+        thread = threading.Thread(target=lambda: found.append(self._call_roll()), daemon=True)
+        thread.start()
+        thread.join(2 * _ROLL_CALL)
+        return found[0] if found else self._without_store()
+
+    def _call_roll(self) -> str:
+        store, ranks = self._own_store, range(self._size)
+        try:
+            store.set("roll call", "")
+            self._answer()
+            deadline = time.monotonic() + _ROLL_CALL
+            while time.monotonic() < deadline and not store.check(["cause"]):
+                if store.check([f"answer/{rank}" for rank in ranks]):
+                    break
+                time.sleep(_POLL / 5)
+            if not store.check(["cause"]) and (culprit := self._culprit()):
+                store.compare_set("cause", "", culprit)
+            return self._read("cause")
+        except RuntimeError:
+            return self._without_store()
+
+    def _culprit(self) -> str:
+        answers = [self._read(f"answer/{rank}") for rank in range(self._size)]
+        if "" in answers:
+            rank = answers.index("")
+            doing = self._read(f"doing/{rank}") or "starting"
+            return f"Rank {rank} has died or frozen. It was last seen {doing}."
+        seconds, rank = max((float(answer), rank) for rank, answer in enumerate(answers))
+        if seconds < self._timeout / 2:
+            return ""
+        return (
+            f"Rank {rank} has been stuck for {seconds:.0f} s {self._read(f'doing/{rank}')}. "
+            f"If that is only slow, raise the time-out from {self._timeout:g} s."
+        )
+
+    def _without_store(self) -> str:
+        return f"Rank 0 or its host has died or frozen. It was last seen {self._last_of_first}."
+
+    def _read(self, key: str) -> str:
+        return self._own_store.get(key).decode() if self._own_store.check([key]) else ""
+
+    def _answer(self) -> None:
+        seconds = _WAITING if self.is_waiting else time.monotonic() - self._since
+        self._own_store.set(f"answer/{self._rank}", str(seconds))
+
+    def _keep_watch(self) -> None:
+        cause = ""
+        while not cause and not self._stopped.wait(_POLL) and dist.is_initialized():
+            try:
+                self._last_of_first = self._read("doing/0")
+                if self._own_store.check(["roll call"]):
+                    self._answer()
+                cause = self._read("cause")
+            except RuntimeError:
+                if not (self._is_timed or self.is_waiting):
+                    return  # rank 0 may simply have finished
+                cause = self._without_store()
+            # On NCCL a wait does not raise, and a stuck rank may have nobody waiting for it.
+            if self._is_timed and time.monotonic() - self._since > self._timeout + _GRACE:
+                cause = cause or self._inquire() or f"Rank {self._rank} timed out {self._doing}."
+        if cause and not self._stopped.wait(_GRACE):
+            if cause == self._without_store() and not (self._is_timed or self.is_waiting):
+                return
+            self.report(cause)
+            os._exit(1)
+
+    def _on_termination(self, number: int, _: Any) -> None:
+        is_live = os.getpid() == self._process and self._thread.is_alive()
+        if is_live and (cause := self._inquire()):
+            self.report(cause)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)

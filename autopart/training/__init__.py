@@ -1,0 +1,1 @@
+"""`autopart train` and `autopart run`: data files, and the loops over them."""

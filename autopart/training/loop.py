@@ -1,0 +1,238 @@
+"""One rank of `autopart train`."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autopart.errors import AutopartError, AutopartWarning, FileError
+from autopart.report import progress
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.pipeline import Pipeline
+from autopart.runtime.shards import make_shared_folder
+from autopart.runtime.together import alike_on_all, gather, on_first
+from autopart.runtime.transport import Transport
+from autopart.schema import files
+from autopart.schema.checkpoint import CHECKPOINT_FILE, Saved
+from autopart.training.batches import Encoded, Encoder
+from autopart.training.labels import Labels
+from autopart.training.log import LOG_FILE, logging
+from autopart.training.options import Keeping, Reading, Recipe, Running
+from autopart.training.rows import Row, Rows
+from autopart.training.settings import Settings
+from autopart.training.texts import CLASSIFICATION, TextModel
+
+CHECKPOINT_FOLDER = "checkpoint"
+
+
+def train(
+    folder: Path,
+    data: Path,
+    out: Path,
+    reading: Reading,
+    running: Running,
+    recipe: Recipe,
+    keeping: Keeping,
+    transport: Transport,
+) -> None:
+    bundle, is_first = Bundle(folder), transport.rank == 0
+    _check_trainable(bundle, running, keeping)
+    earlier = on_first(transport, f"checking {out}", lambda: _earlier_run(out, keeping.resume))
+    given = {key: value for key, value in vars(reading).items() if value not in (None, [])}
+    reading = Reading(**earlier.get("reading", {}) | given)
+    transport.note(f"reading {data}")
+    with progress.step(f"Reading {data}", is_first):
+        run = Run(TextModel(bundle, running.weights, reading), data, keeping, earlier)
+    settings = Settings.of(bundle.plan, run.rows, reading, recipe, earlier.get("settings", {}))
+    with alike_on_all(transport, "The ranks have different data files or options.") as compare:
+        compare(
+            repr((settings, keeping.save_every, keeping.eval_every, bool(run.held_out))).encode()
+        )
+    make_shared_folder(transport, out)
+
+    torch.manual_seed(settings.seed)
+    with progress.step("Loading the weights", is_first):
+        pipe = Pipeline(
+            folder,
+            out / CHECKPOINT_FOLDER if earlier else running.weights,
+            from_scratch=keeping.from_scratch and not earlier,
+            seed=settings.seed,
+            transport=transport,
+        )
+        optimizer = settings.optimizer(pipe)
+        if earlier:
+            pipe.restore(out / CHECKPOINT_FOLDER, optimizer)
+    run.go(pipe, optimizer, settings, out)
+
+
+def _check_trainable(bundle: Bundle, running: Running, keeping: Keeping) -> None:
+    if bundle.plan.inference:
+        raise AutopartError("This bundle was planned for inference. Partition without --inference.")
+    if not any(tensor.trainable for tensor in bundle.interface.state.values()):
+        raise AutopartError(
+            "Every parameter of this model is frozen, so there is nothing to train."
+        )
+    if keeping.from_scratch and running.weights:
+        raise AutopartError("Give either --weights or --from-scratch, not both.")
+
+
+def _earlier_run(out: Path, resume: bool) -> dict[str, Any]:
+    """Return what the checkpoint in `out` says of its run. Raise if a run there would lose work."""
+    if out.is_file():
+        raise FileError(f"{out} is a file. Give a folder for the result.")
+    present = {path.name for path in out.glob("*") if not path.name.startswith(".")}
+    has_checkpoint = (out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).exists()
+    if has_checkpoint and resume:
+        extra = files.read(Saved, out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).extra
+        if not isinstance(extra, dict) or not extra.keys() >= {"step", "settings", "reading"}:
+            raise FileError(f"The checkpoint in {out} is not of `autopart train`. Use --weights.")
+        return extra
+    if has_checkpoint:
+        raise FileError(f"{out} holds an earlier run. Add --resume, or give another folder.")
+    if others := present - {LOG_FILE, CHECKPOINT_FOLDER}:
+        remedy = "It has no checkpoint to resume from. " * resume
+        raise FileError(f"{out} already holds {min(others)}. {remedy}Give another folder.")
+    if resume:
+        _warn(f"{out} holds no checkpoint yet, so the run starts from its first step.")
+    return {}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, AutopartWarning, stacklevel=2)
+
+
+class Run:
+    def __init__(self, model: TextModel, data: Path, keeping: Keeping, earlier: Any) -> None:
+        self._model, self._keeping, self._done = model, keeping, earlier.get("step", 0)
+        is_classifying = model.task == CLASSIFICATION
+        self._labels = Labels(model.config, earlier.get("classes")) if is_classifying else None
+        self._encoder, self._has_warned = Encoder(model, self._labels), False
+        self.rows = self._read(data)
+        if self._labels:
+            self._labels.settle()
+        self.held_out = self._read(Path(keeping.eval_data)) if keeping.eval_data else None
+
+    def _read(self, path: Path) -> Rows:
+        def check(row: Row) -> None:
+            if self._labels:
+                self._labels.see(row.cells[-1])
+
+        return Rows(
+            path, self._model.columns(with_target=True), self._model.reading.encoding, check
+        )
+
+    def go(
+        self, pipe: Pipeline, optimizer: torch.optim.Optimizer, settings: Settings, out: Path
+    ) -> None:
+        self._pipe, self._optimizer, self._settings = pipe, optimizer, settings
+        self._introduce()
+        is_first, keeping, last = pipe.rank == 0, self._keeping, settings.steps
+        if self._done > last:
+            raise AutopartError(f"The run is at step {self._done}, which is past {last}.")
+        log = logging(out / LOG_FILE, self._done, last) if is_first else contextlib.nullcontext()
+        with log as add:
+            for step in range(self._done + 1, last + 1):
+                record = self._step(step)
+                between = keeping.eval_every or settings.steps_in_epoch
+                if self.held_out and (step % between == 0 or step == last):
+                    record |= self._evaluate(self.held_out)
+                if add:
+                    add(record)
+                if keeping.save_every and (step % keeping.save_every == 0 or step == last):
+                    pipe.save(out / CHECKPOINT_FOLDER, optimizer, self._extra(step))
+        with progress.step(f"Writing {out}", is_first):
+            pipe.save_pretrained(out)
+            on_first(pipe.transport, f"writing to {out}", lambda: self._describe(out))
+        if is_first:
+            print(f"Wrote the model to {out}, and each step's figures to {out / LOG_FILE}.")
+
+    def _introduce(self) -> None:
+        pipe, settings = self._pipe, self._settings
+        sizes = [(p.numel(), p.requires_grad) for p in pipe.parameters()]
+        own = sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)
+        lines = [
+            f"Rank {rank}: {held:,} parameters" + f", {trained:,} trained" * (trained < held)
+            for rank, (held, trained) in enumerate(gather(pipe.transport, own))
+        ]
+        lines.append(
+            f"{self._model.task} on {settings.rows:,} rows of {', '.join(self.rows.columns)}: "
+            f"{settings.steps:,} steps of {min(settings.batch_size, settings.rows)} rows, "
+            f"{pipe.plan.optimizer} at {settings.lr:g}"
+            + f", resumed after step {self._done}"
+            * bool(self._done)
+        )
+        if pipe.rank == 0:
+            print("\n".join(lines), flush=True)
+
+    def _encoded(self, file: Rows, rows: list[Row], seed: int) -> Encoded:
+        encoder = self._encoder
+        encoded = encoder.for_training(file, rows, self._pipe.training, seed)
+        if encoded.cut and not self._has_warned and self._pipe.rank == 0:
+            self._has_warned = True
+            _warn(
+                f"{file.path}, line {encoded.cut[0]} is cut to the lengths that were planned, or "
+                "to --max-length. The log counts such rows."
+            )
+        return encoded
+
+    def _step(self, step: int) -> dict[str, Any]:
+        pipe, settings, start = self._pipe, self._settings, time.perf_counter()
+        pipe.train(settings.dropout).zero_grad()
+        rows = self.rows.read(settings.indices(step - 1))
+        encoded = self._encoded(self.rows, rows, settings.seed * 1_000_003 + step)
+        loss = pipe.step(encoded.batch).item()
+        norm = pipe.clip_grad_norm_(settings.clip or math.inf).item()
+        is_scaled = bool(pipe.precision and pipe.precision.is_scaled)
+        if not math.isfinite(loss) or not (
+            math.isfinite(norm) or (is_scaled and pipe.loss_scale > 1)
+        ):
+            raise AutopartError(
+                f"At step {step} the loss is {loss:g} and the gradient norm {norm:g}, so the run "
+                "stops before the weights are spoilt. Lower --lr"
+                + (", or partition with --dtype bfloat16." if is_scaled else ".")
+            )
+        record = {"step": step, "loss": loss, "lr": settings.rate(step - 1), "grad_norm": norm}
+        record |= {"loss_scale": pipe.loss_scale} if is_scaled else {}
+        settings.apply(self._optimizer, step - 1)
+        if self._optimizer.step() is False:
+            record["skipped"] = True
+        record |= {"cut_rows": len(encoded.cut)} if encoded.cut else {}
+        speed = round(encoded.tokens / (time.perf_counter() - start), 1)
+        return record | {"tokens": encoded.tokens, "tokens_per_second": speed}
+
+    def _evaluate(self, file: Rows) -> dict[str, float]:
+        pipe, total, count, right = self._pipe.eval(), 0.0, 0, 0
+        has_classes = self._labels and not self._labels.is_number
+        for index, rows in enumerate(file.in_batches(self._settings.batch_size)):
+            batch, _, targets, _ = self._encoded(file, rows, index)
+            total, count = total + pipe.loss(batch).item() * targets, count + targets
+            if has_classes:
+                best = pipe.select(batch, "logits", lambda logits, _: logits.argmax(-1))
+                right += int((best.cpu() == batch["labels"]).sum())
+        return {"eval_loss": total / count} | (
+            {"eval_accuracy": right / count} if has_classes else {}
+        )
+
+    def _extra(self, step: int) -> dict[str, Any]:
+        reading = self._model.reading
+        return {
+            "step": step,
+            "settings": dataclasses.asdict(self._settings),
+            "reading": vars(reading) | {"tokenizer": reading.tokenizer and str(reading.tokenizer)},
+            "classes": self._labels.names if self._labels else None,
+        }
+
+    def _describe(self, out: Path) -> None:
+        """Add the tokenizer, and the names of the classes."""
+        self._model.tokenizer.save_pretrained(out)
+        if self._labels and (path := out / "config.json").exists():
+            names = dict(enumerate(self._labels.names))
+            config = json.loads(path.read_text())
+            config |= {"id2label": names, "label2id": {name: i for i, name in names.items()}}
+            files.write_text(json.dumps(config, indent=2) + "\n", path)

@@ -1,0 +1,123 @@
+"""One rank of `autopart run`."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from torch import Tensor
+
+from autopart.errors import AutopartError, FileError
+from autopart.report.progress import step
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.pipeline import Pipeline
+from autopart.runtime.tensors import has_no_weights
+from autopart.runtime.together import on_first
+from autopart.runtime.transport import Transport
+from autopart.schema import files
+from autopart.training.batches import Encoder, Tokens
+from autopart.training.decoding import greedy
+from autopart.training.formats import BadRowError
+from autopart.training.options import Decoding, Reading, Running
+from autopart.training.rows import Row, Rows
+from autopart.training.texts import CLASSIFICATION, MASKED, TextModel
+
+
+def run(
+    folder: Path,
+    data: Path,
+    out: Path | None,
+    reading: Reading,
+    running: Running,
+    decoding: Decoding,
+    transport: Transport,
+) -> None:
+    bundle, is_first = Bundle(folder), transport.rank == 0
+    if running.weights is None and has_no_weights(bundle):
+        raise AutopartError(f"{bundle.plan.model} holds no weights. Give some with --weights.")
+    if out is not None:
+        on_first(transport, f"checking {out}", lambda: _check_replaceable(out))
+    transport.note(f"reading {data}")
+    model = TextModel(bundle, running.weights, reading)
+    predictor = Predictor(model, decoding)
+    with step(f"Reading {data}", is_first):
+        rows = Rows(data, model.columns(with_target=False), reading.encoding, predictor.check)
+    with step("Loading the weights", is_first):
+        pipe = Pipeline(folder, running.weights, transport=transport).eval()
+    # A bar would mix with predictions on the same terminal.
+    has_bar = is_first and (out is not None or not sys.stdout.isatty())
+    with _output(out, is_first) as file, step(f"Predicting {len(rows):,} rows", has_bar) as advance:
+        done = 0
+        for batch in rows.in_batches(reading.batch_size or bundle.plan.rows):
+            for row, found in zip(batch, predictor.predict(pipe, batch), strict=True):
+                if file:
+                    record = {"line": row.line, **found}
+                    print(json.dumps(record, ensure_ascii=False), file=file, flush=True)
+            advance(done := done + len(batch), len(rows))
+    if out is not None and is_first:
+        print(f"Wrote {len(rows):,} predictions to {out}.")
+
+
+def _check_replaceable(out: Path) -> None:
+    if out.is_dir():
+        raise FileError(f"{out} is a folder. Give a file name for the predictions.")
+    if out.is_file():
+        with out.open("rb") as file:
+            start = file.readline(2**20)
+        if start and not (start.startswith(b'{"line": ') and b', "prediction": ' in start):
+            raise FileError(f"{out} exists and holds no predictions. Give another name.")
+
+
+@contextlib.contextmanager
+def _output(out: Path | None, is_first: bool) -> Iterator[TextIO | None]:
+    if not is_first or out is None:
+        yield sys.stdout if is_first else None
+    else:
+        with out.open("w") if out.exists() and not out.is_file() else files.replacing(out) as file:
+            yield file
+
+
+class Predictor:
+    def __init__(self, model: TextModel, decoding: Decoding) -> None:
+        self._model, self._encoder, self._decoding = model, Encoder(model), decoding
+
+    def _tokens(self, row: Row) -> Tokens:
+        return self._encoder.inputs_of(row.cells, self._model.reading.max_length)[0]
+
+    def check(self, row: Row) -> None:
+        ids, model = self._tokens(row)["input_ids"], self._model
+        if model.positions and len(ids) > model.positions:
+            raise BadRowError(
+                f"this has {len(ids)} tokens, and the model has {model.positions} positions. "
+                "Cut such rows with --max-length."
+            )
+        if model.task == MASKED and model.tokenizer.mask_token_id not in ids:
+            raise BadRowError(f"there is no {model.tokenizer.mask_token} to fill.")
+
+    def predict(self, pipe: Pipeline, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        model, each = self._model, [self._tokens(row) for row in rows]
+        if model.task == CLASSIFICATION:
+            logits = pipe.select(self._encoder.padded(each, False), "logits", lambda own, _: own)
+            return [self._classified(own.float()) for own in logits]
+        prompts = [tokens["input_ids"] for tokens in each]
+        if model.task == MASKED:
+            batch = self._encoder.padded(each, False)
+            best = pipe.select(batch, "logits", lambda own, _: own.argmax(-1)).cpu()
+            is_masked = batch["input_ids"] == model.tokenizer.mask_token_id
+            filled = torch.where(is_masked, best, batch["input_ids"]).tolist()
+            texts = [ids[: len(prompt)] for ids, prompt in zip(filled, prompts, strict=True)]
+        else:
+            texts = greedy(pipe, model, self._encoder, prompts, self._decoding.max_new_tokens)
+        return [{"prediction": model.tokenizer.decode(t, skip_special_tokens=True)} for t in texts]
+
+    def _classified(self, logits: Tensor) -> dict[str, Any]:
+        if len(logits) == 1:
+            return {"prediction": logits.item()}
+        score, index = logits.softmax(0).max(0)
+        name = self._model.config.id2label[int(index)]
+        # A head that was trained on numbers has no names for them.
+        label = int(index) if name == f"LABEL_{int(index)}" else name
+        return {"prediction": label, "score": round(score.item(), 6)}
