@@ -156,9 +156,11 @@ def new_head(model: Any, source: Source) -> dict[str, Tensor]:
     values: dict[str, Tensor] = {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for name, child in model.named_children():
-            if child is not model.base_model:
-                head = copy.deepcopy(child).to_empty(device="cpu")
+        for name, module in model.named_modules():
+            # A masked language model is saved without its base model's pooler.
+            is_pooler = module is getattr(model.base_model, "pooler", None)
+            if is_pooler or (name and "." not in name and module is not model.base_model):
+                head = copy.deepcopy(module).to_empty(device="cpu")
                 head.apply(model._init_weights)
                 values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
     return values

@@ -92,7 +92,7 @@ class Tensors:
         names = [*state.names, *(renamed[name] for name in state.names if name in renamed)]
         is_missing = not stored_names(stored, names, prefix)
         if is_missing and state.name in self._constants:
-            head = state.name.partition(".")[0]
+            head = state.name.rpartition(".")[0]
             message = f"The weights hold no {head}, so it starts from random values."
             warnings.warn(message, AutopartWarning, stacklevel=2)
             return read_tensor(self._constants, state, "")

@@ -55,6 +55,13 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
         yield add
 
 
+def is_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return b'{"step": 1, "loss": '.startswith(file.read(20))
+
+
 def _keep_until(path: Path, done: int) -> None:
     with files.replacing(path) as kept, contextlib.suppress(FileNotFoundError), path.open() as old:
         for line in old:

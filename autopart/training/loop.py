@@ -22,7 +22,7 @@ from autopart.schema import files
 from autopart.schema.checkpoint import CHECKPOINT_FILE, Saved
 from autopart.training.batches import Encoded, Encoder
 from autopart.training.labels import Labels
-from autopart.training.log import LOG_FILE, logging
+from autopart.training.log import LOG_FILE, is_log, logging
 from autopart.training.options import Keeping, Reading, Recipe, Running
 from autopart.training.rows import Row, Rows
 from autopart.training.settings import Settings
@@ -95,7 +95,7 @@ def _earlier_run(out: Path, resume: bool) -> dict[str, Any]:
         return extra
     if has_checkpoint:
         raise FileError(f"{out} holds an earlier run. Add --resume, or give another folder.")
-    if others := present - {LOG_FILE, CHECKPOINT_FOLDER}:
+    if others := present - {CHECKPOINT_FOLDER, LOG_FILE * is_log(out / LOG_FILE)}:
         remedy = "It has no checkpoint to resume from. " * resume
         raise FileError(f"{out} already holds {min(others)}. {remedy}Give another folder.")
     if resume:

@@ -13,6 +13,7 @@ from torch import nn
 import autopart
 from autopart.errors import InputError
 from tests.support import models
+from tests.support.memory import LiveBytes
 from tests.support.parity import (
     assert_loaded_matches,
     assert_pipeline_matches,
@@ -303,3 +304,58 @@ def test_every_op_is_placed_exactly_once(blocks, devices, tmp_path):
     assert sources.count("F.cross_entropy") == 1
     assert math.isfinite(plan.prediction.step_time)
     assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(9))
+
+
+def test_evaluate_train_evaluate_with_dropout(tmp_path):
+    model, batch = models.Stack(dropout=0.5).eval(), models.stack_batch(5)
+    split(model, models.stack_batch(2), tmp_path / "b")
+
+    def work(pipe):
+        return pipe.eval().predict(batch), pipe.train().step(batch), pipe.eval().predict(batch)
+
+    expected = model(**batch)
+    for before, loss, after in on_ranks(tmp_path / "b", model.state_dict(), work):
+        close((before, after), (expected, expected))
+        assert abs(loss - expected["loss"]) > 1e-4
+
+
+def test_peak_memory_does_not_grow_with_the_microbatches(tmp_path):
+    model, peaks = models.Stack(2, vocabulary=5000), {}
+
+    def work(pipe):
+        batch = models.stack_batch(pipe.plan.rows, 16)
+        with LiveBytes() as live:
+            pipe.step(batch)
+        return live.peak
+
+    for count in (4, 64):
+        options = {"microbatches": count, "schedule": "1f1b", "cut_before": ["blocks.1"]}
+        split(model, models.stack_batch(1, 16), tmp_path / str(count), **options)
+        peaks[count] = on_ranks(tmp_path / str(count), model.state_dict(), work)[1]
+    assert peaks[4] > 16 * 5000 * 4  # one microbatch's logits
+    assert peaks[64] == pytest.approx(peaks[4], rel=0.05)
+
+
+def test_replicas_predict_with_the_same_statistics(tmp_path):
+    model, batch = Convolutional(), (torch.randn(8, 3, 8, 8), torch.arange(8) % 3)
+    with pytest.warns(autopart.AutopartWarning, match="affect each other"):
+        split(model, [x[:2] for x in batch], tmp_path / "b", replicas=2, microbatches=4)
+    ranks = on_ranks(
+        tmp_path / "b", model.state_dict(), lambda p: (p.step(batch), dict(p.named_buffers()))[1]
+    )
+    for rows in (slice(2), slice(2, 4)):
+        model(*(x[rows] for x in batch))
+    assert_ranks_hold(ranks, dict(model.named_buffers()))
+
+
+def test_a_cut_before_an_in_place_relu_whose_input_has_a_live_view(tmp_path):
+    def function(m, x, y):
+        hidden = m.a(x)
+        view = hidden[:, :2]
+        return F.mse_loss(m.c(m.relu(hidden)), m.b(y)) + view.sum(1).mean()
+
+    model = models.Around(function)
+    model.relu = nn.ReLU(inplace=True)
+    plan = split(model, models.pair(2), tmp_path / "b", cut_before=["relu"], schedule="1f1b")
+    assert plan.stages[1].start.module == "relu"
+    assert_pipeline_matches(tmp_path / "b", model, models.pair(7))

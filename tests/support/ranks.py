@@ -90,12 +90,17 @@ class ThreadTransport:
 
 def on_ranks(folder, weights, work, **options):
     """Return what `work(pipeline)` gives on each rank, or raise the first error."""
+    return on_transports(
+        folder, lambda each: work(autopart.Pipeline(folder, weights, transport=each, **options))
+    )
+
+
+def on_transports(folder, work):
     size, network, errors = len(read_plan(folder).cluster.devices), Network(), []
 
     def run(rank):
         try:
-            transport = ThreadTransport(network, rank, size)
-            return work(autopart.Pipeline(folder, weights, transport=transport, **options))
+            return work(ThreadTransport(network, rank, size))
         except BaseException as error:
             errors.append(error)
             network.abort()

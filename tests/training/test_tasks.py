@@ -1,0 +1,147 @@
+"""`train` and `run` against plain Transformers, with ranks as threads."""
+
+import pytest
+import torch
+import transformers
+
+from autopart.errors import AutopartError
+from tests.support import models, texts, zoo
+from tests.support.parity import close
+
+SOURCES, TARGETS = texts.sentences(10), texts.sentences(10, seed=1)
+PLAIN = {"dropout": False, "shuffle": False, "lr": 0.01, "steps": 6, "warmup_steps": 2}
+
+
+def unsplit_losses(model, batch_of):
+    """What PLAIN asks for, in batches of 4, 4 and 2 rows."""
+    optimizer, losses = torch.optim.AdamW(model.eval().parameters(), weight_decay=0), []
+    for step, rate in enumerate((0.005, 0.01, 0.01, 0.0075, 0.005, 0.0025)):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        (loss := model(**batch_of(slice(step % 3 * 4, step % 3 * 4 + 4))).loss).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.item())
+    return pytest.approx(losses, rel=1e-3)
+
+
+def generated(model, tokenizer, prompts, most):
+    found = []
+    for prompt in prompts:
+        ids = torch.tensor([tokenizer(prompt)["input_ids"]])
+        tokens = model.generate(ids, max_new_tokens=most, do_sample=False, num_beams=1)[0]
+        new = tokens if model.config.is_encoder_decoder else tokens[ids.shape[1] :]
+        found.append(tokenizer.decode(new, skip_special_tokens=True))
+    return found
+
+
+def test_sequence_to_sequence(tmp_path):
+    model, tokenizer = models.t5(1), texts.tokenizer("$A </s>")
+    model.generation_config.update(eos_token_id=2, no_repeat_ngram_size=2, min_length=3)
+    folder = texts.bundle_of(model, "$A </s>", tmp_path)
+    data = texts.write_rows(tmp_path / "a.jsonl", source=SOURCES, target=TARGETS)
+    log = texts.train(folder, data, tmp_path / "out", eval_data=data, **PLAIN)
+
+    def batch_of(rows):
+        batch = tokenizer(
+            SOURCES[rows], text_target=TARGETS[rows], padding=True, return_tensors="pt"
+        )
+        batch["labels"][batch["labels"] == 0] = -100
+        return {name: batch[name] for name in ("input_ids", "attention_mask", "labels")}
+
+    assert [record["loss"] for record in log] == unsplit_losses(model, batch_of)
+    assert [record["step"] for record in log if "eval_loss" in record] == [3, 6]
+    tuned = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
+    assert log[-1]["eval_loss"] == pytest.approx(tuned(**batch_of(slice(10))).loss.item(), 1e-5)
+    expected = generated(
+        tuned, transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), SOURCES, 5
+    )
+    assert len(set(expected)) > 1
+    assert texts.run(folder, data, weights=tmp_path / "out", max_new_tokens=5) == expected
+
+
+@pytest.fixture(scope="module")
+def causal(tmp_path_factory):
+    torch.manual_seed(0)
+    root, model = tmp_path_factory.mktemp("causal"), models.gpt2(1)
+    model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[*range(35, 40)])
+    return texts.bundle_of(model, "$A", root), root / "model"
+
+
+@pytest.mark.parametrize("has_target", [False, True])
+def test_causal(has_target, causal, tmp_path):
+    folder, original = causal
+    model, tokenizer = transformers.GPT2LMHeadModel.from_pretrained(original), texts.tokenizer("$A")
+    (data := tmp_path / "a.txt").write_text("\n".join(SOURCES))
+    if has_target:
+        data = texts.write_rows(tmp_path / "a.jsonl", prompt=SOURCES, completion=TARGETS)
+    expected = generated(model, tokenizer, SOURCES, 8)
+    assert texts.run(folder, data, max_new_tokens=8, batch_size=3) == expected
+
+    def batch_of(rows):
+        pairs = zip(SOURCES[rows], TARGETS[rows], strict=True)
+        whole = [f"{source} {target * has_target} </s>" for source, target in pairs]
+        batch = tokenizer(whole, padding=True, return_tensors="pt", return_token_type_ids=False)
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        for row, source in enumerate(SOURCES[rows] * has_target):
+            labels[row, : len(source.split())] = -100
+        return {**batch, "labels": labels}
+
+    log = texts.train(folder, data, tmp_path / "out", **PLAIN)
+    assert [record["loss"] for record in log] == unsplit_losses(model, batch_of)
+
+
+def test_classification_of_pairs_with_a_new_head(tmp_path):
+    template, names = "<s> $A </s>", ["maybe", "no", "yes"]
+    options = {"task": "classification", "num_labels": 3}
+    folder = texts.bundle_of(zoo.build("masked-lm", "bert"), template, tmp_path, **options)
+    labels = [names[row % 3] for row in range(10)]
+    data = texts.write_rows(tmp_path / "a.jsonl", first=SOURCES, second=TARGETS, label=labels)
+    columns = {"input_columns": ["first", "second"], "batch_size": 10}
+    with pytest.warns(match="starts from random values"):
+        options = {"steps": 40, "lr": 0.003, "dropout": False, "eval_data": data, "eval_every": 99}
+        log = texts.train(folder, data, tmp_path / "out", **options, **columns)
+    assert log[-1]["eval_accuracy"] == 1
+    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    batch = texts.tokenizer(template)(SOURCES, TARGETS, padding=True, return_tensors="pt")
+    loss = tuned(**batch, labels=torch.tensor([tuned.config.label2id[n] for n in labels])).loss
+    close(loss.item(), log[-1]["eval_loss"])
+    assert texts.run(folder, data, weights=tmp_path / "out", **columns) == labels
+
+    texts.write_rows(data, text=SOURCES[:4], label=[*names, "never"])
+    with pytest.raises(AutopartError, match="line 4: the label 'never' makes 4 classes"):
+        texts.train(folder, data, tmp_path / "other")
+
+
+def test_masked_words_are_learned_from_scratch_in_bfloat16(tmp_path):
+    model = zoo.build("masked-lm", "distilbert")
+    folder = texts.bundle_of(model, "<s> $A </s>", tmp_path, dtype="bfloat16")
+    (data := tmp_path / "a.txt").write_text("w1 w2 w3\n" * 8)
+    options = {"steps": 60, "lr": 0.01, "batch_size": 8, "dropout": False, "from_scratch": True}
+    texts.train(folder, data, tmp_path / "out", **options)
+    data.write_text("w1 <mask> w3\n<mask> w2 w3\n")
+    assert texts.run(folder, data, weights=tmp_path / "out") == ["w1 w2 w3"] * 2
+
+
+def test_mistakes_lose_nothing(causal, tmp_path):
+    folder, out = causal[0], tmp_path / "out"
+    data = texts.write_rows(tmp_path / "a.jsonl", text=[*SOURCES, "w1 " * 40])
+    with pytest.warns(match="line 11 is cut"):
+        log = texts.train(folder, data, out, save_every=2, shuffle=False)
+    assert [record.get("cut_rows") for record in log] == [None, None, 1]
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for given, message in (
+        ({"out": out}, "Add --resume"),
+        ({"out": out, "resume": True, "batch_size": 3}, "started with --batch-size 4"),
+        ({"out": out, "resume": True, "steps": 2}, "past 2"),
+        ({"out": tmp_path}, "already holds a.jsonl"),
+        ({"out": tmp_path / "new", "max_length": 99}, "the model's 32 positions"),
+        ({"out": tmp_path / "new", "tokenizer": folder}, "Found no tokenizer"),
+    ):
+        with pytest.raises(AutopartError, match=message):
+            texts.train(folder, data, **given)
+    with pytest.raises(AutopartError, match="line 11: this has 40 tokens"):
+        texts.run(folder, data)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    with pytest.raises(AutopartError, match="before the weights are spoilt"):
+        texts.train(folder, data, tmp_path / "new", lr=1e30, steps=9, max_length=32)
