@@ -160,7 +160,7 @@ def hosts(bundle, scratch):
 
     def end(processes):
         try:
-            return [process.communicate(timeout=400)[1] for process in processes]
+            return [process.communicate(timeout=200)[1] for process in processes]
         finally:
             for process in processes:
                 process.terminate()
@@ -184,7 +184,9 @@ def hosts(bundle, scratch):
             f"  with the link cut and --timeout 20, both end in {time.perf_counter() - cut:.0f} s"
         )
         for text in shown:
-            print("   ", next((line for line in text.splitlines() if line[:5] == "Error"), text))
+            print(
+                "   ", next((line for line in text.splitlines() if line.startswith("Error")), text)
+            )
 
 
 def main():

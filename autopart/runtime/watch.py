@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -21,17 +22,27 @@ _GRACE = 5.0  # for a rank to raise by itself, once another has failed
 _WAITING = -1.0
 
 
+def _started(work: Callable[[], object]) -> threading.Thread:
+    def run() -> None:
+        with contextlib.suppress(RuntimeError):  # the store has gone
+            work()
+
+    (thread := threading.Thread(target=run, daemon=True)).start()
+    return thread
+
+
 class Watch:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.cause = ""  # the first failure, once this rank has raised it
         self.is_waiting = False
         self._store, self._own_store = store, store.clone()
         self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
-        self._last_of_first = "starting"
+        self._heard, self._last_of_first, self._was_called = "", "starting", False
         self.note("starting")
         self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._keep_watch, daemon=True)
-        self._thread.start()
+        # Two, since a call to the store never returns once its host is out of reach.
+        self._listener = _started(self._listen)
+        _started(self._guard)
         atexit.register(self.stop)
         # A launcher ends the survivors with this signal, often before they have noticed anything.
         is_managed = "TORCHELASTIC_USE_AGENT_STORE" in os.environ
@@ -47,8 +58,8 @@ class Watch:
     def stop(self) -> None:
         self._stopped.set()
         atexit.unregister(self.stop)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(1.0)
+        if threading.current_thread() is not self._listener:
+            self._listener.join(1.0)
 
     def report(self, cause: str) -> None:
         """Show why this rank ends, where it cannot raise."""
@@ -57,9 +68,8 @@ class Watch:
     def declare(self, cause: str) -> None:
         """Tell the other ranks, unless one has failed first."""
         self.cause = self.cause or cause
-        with contextlib.suppress(RuntimeError):
-            self._store.compare_set("cause", "", cause)
         self.stop()
+        _started(lambda: self._store.compare_set("cause", "", cause)).join(1.0)
 
     def explain(self, symptom: str) -> str:
         """Return the first cause of a transfer that failed."""
@@ -69,11 +79,8 @@ class Watch:
         return self.cause
 
     def _inquire(self) -> str:
-        """Call the roll from another thread, since the store's host may never answer."""
         found: list[str] = []
-        thread = threading.Thread(target=lambda: found.append(self._call_roll()), daemon=True)
-        thread.start()
-        thread.join(2 * _ROLL_CALL)
+        _started(lambda: found.append(self._call_roll())).join(2 * _ROLL_CALL)
         return found[0] if found else self._without_store()
 
     def _call_roll(self) -> str:
@@ -97,7 +104,7 @@ class Watch:
         if "" in answers:
             rank = answers.index("")
             doing = self._read(f"doing/{rank}") or "starting"
-            return f"Rank {rank} has died or frozen. It was last seen {doing}."
+            return f"Rank {rank} has died, frozen or been cut off. It was last seen {doing}."
         seconds, rank = max((float(answer), rank) for rank, answer in enumerate(answers))
         if seconds < self._timeout / 2:
             return ""
@@ -107,7 +114,7 @@ class Watch:
         )
 
     def _without_store(self) -> str:
-        return f"Rank 0 or its host has died or frozen. It was last seen {self._last_of_first}."
+        return f"Rank 0 has died, frozen or been cut off. It was last seen {self._last_of_first}."
 
     def _read(self, key: str) -> str:
         return self._own_store.get(key).decode() if self._own_store.check([key]) else ""
@@ -116,29 +123,34 @@ class Watch:
         seconds = _WAITING if self.is_waiting else time.monotonic() - self._since
         self._own_store.set(f"answer/{self._rank}", str(seconds))
 
-    def _keep_watch(self) -> None:
+    def _listen(self) -> None:
+        try:
+            while not self._heard and not self._stopped.wait(_POLL) and dist.is_initialized():
+                self._last_of_first = self._read("doing/0") or "starting"
+                if self._own_store.check(["roll call"]):
+                    self._was_called = True
+                    self._answer()
+                self._heard = self._read("cause")
+        except RuntimeError:
+            # Otherwise rank 0 may simply have finished, and a transfer will tell if not.
+            if self._was_called or self._is_timed:
+                self._heard = self._without_store()
+
+    def _guard(self) -> None:
         cause = ""
         while not cause and not self._stopped.wait(_POLL) and dist.is_initialized():
-            try:
-                self._last_of_first = self._read("doing/0")
-                if self._own_store.check(["roll call"]):
-                    self._answer()
-                cause = self._read("cause")
-            except RuntimeError:
-                if not (self._is_timed or self.is_waiting):
-                    return  # rank 0 may simply have finished
-                cause = self._without_store()
+            cause = self._heard
             # On NCCL a wait does not raise, and a stuck rank may have nobody waiting for it.
             if self._is_timed and time.monotonic() - self._since > self._timeout + _GRACE:
                 cause = cause or self._inquire() or f"Rank {self._rank} timed out {self._doing}."
         if cause and not self._stopped.wait(_GRACE):
-            if cause == self._without_store() and not (self._is_timed or self.is_waiting):
-                return
             self.report(cause)
             os._exit(1)
 
     def _on_termination(self, number: int, _: Any) -> None:
-        is_live = os.getpid() == self._process and self._thread.is_alive()
+        is_live = (
+            os.getpid() == self._process and not self._stopped.is_set() and dist.is_initialized()
+        )
         if is_live and (cause := self._inquire()):
             self.report(cause)
         signal.signal(number, signal.SIG_DFL)

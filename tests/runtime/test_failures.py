@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import threading
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import autopart
 from autopart.errors import InputError, RankError
 from autopart.launch.job import Job
 from autopart.launch.local import run_locally
+from autopart.runtime.watch import Watch
 from tests.support import faults, models
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
@@ -106,3 +108,25 @@ def test_each_rank_draws_its_own_dropout_and_their_generators_stay_in_step(tmp_p
     )
     status, _, err = finished(*torchrun(2), "--no-python", sys.executable, script, tmp_path / "b")
     assert status == 0, err
+
+
+def test_a_store_that_never_answers_holds_no_rank_up():
+    released = threading.Event()
+
+    class Unreachable:
+        def clone(self):
+            return self
+
+        def set(self, *_):
+            pass
+
+        def check(self, *_):
+            released.wait()
+            raise RuntimeError
+
+        compare_set = check
+
+    try:
+        assert "Rank 0 has died" in Watch(Unreachable(), 1, 2, 1000).explain("timed out")
+    finally:
+        released.set()
