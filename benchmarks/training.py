@@ -58,26 +58,32 @@ def losses(out):
     return [json.loads(line)["loss"] for line in lines]
 
 
-def curve(bundle, scratch):
-    options = "--steps 30 --lr 3e-4 --lr-schedule constant --no-dropout --no-shuffle"
-    quietly(*AUTOPART, "train", bundle, *DATA, *options.split(), "-o", scratch / "curve")
+def unsplit_losses(order):
+    """`order` is 1, or -1 to reverse each batch's rows, which changes nothing but rounding."""
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODEL)
     tokenizer, pairs = transformers.AutoTokenizer.from_pretrained(MODEL), rows("dates.csv")
-    optimizer, errors = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0), []
-    found = losses(scratch / "curve")
-    for step, pipelined in enumerate(found):
-        written, iso = map(list, zip(*pairs[16 * step : 16 * step + 16], strict=True))
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, weight_decay=0)
+    for step in range(30):
+        written, iso = map(list, zip(*pairs[16 * step : 16 * step + 16][::order], strict=True))
         batch = tokenizer(written, text_target=iso, padding=True, return_tensors="pt")
         batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
         optimizer.zero_grad()
         (loss := model(**batch).loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        errors.append(abs(pipelined / loss.item() - 1))
-    print(
-        f"curve: the loss goes from {found[0]:.3f} to {found[-1]:.3f} in {len(found)} steps, and "
-        f"differs from the unsplit model's by at most {max(errors):.1e} of itself"
-    )
+        yield loss.item()
+
+
+def curve(bundle, scratch):
+    options = "--steps 30 --lr 3e-4 --lr-schedule constant --no-dropout --no-shuffle"
+    quietly(*AUTOPART, "train", bundle, *DATA, *options.split(), "-o", scratch / "curve")
+    expected = torch.tensor(list(unsplit_losses(1)))
+    print(f"curve: the unsplit model's loss goes from {expected[0]:.3f} to {expected[-1]:.3f}")
+    others = {"the pipeline": losses(scratch / "curve"), "itself, reversed": unsplit_losses(-1)}
+    for name, found in others.items():
+        errors = (torch.tensor(list(found)) - expected).abs()
+        shown = ", ".join(f"{errors[:steps].max():.1e} in {steps}" for steps in (1, 10, 20, 30))
+        print(f"  {name} differs by at most {shown} steps")
 
 
 def right_answers(checkpoint):

@@ -22,6 +22,7 @@ from autopart.schema.interface import StateTensor
 Weights = Mapping[str, Tensor] | StrPath
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_MAPPED_BYTES = 2**25
 _FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -58,6 +59,8 @@ class Checkpoint(Mapping[str, Tensor]):
             raise FileError(f"There is no checkpoint at {location}.")
         self.is_in_model_form = bool(STATE_FOLDER.fullmatch(path.name))
         self._shards: dict[str, Mapping[str, Tensor]] = {}
+        self._unmapped: set[str] = set()
+        self._bytes_read = 0
         names = (path.name,) if path.is_file() else _FILES
         first = next((name for name in names if self._fetch(name)), None)
         if first is None:
@@ -85,10 +88,18 @@ class Checkpoint(Mapping[str, Tensor]):
             if path is None:
                 raise FileError(f"The checkpoint's shard {name} is missing.")
             self._shards[name] = _open(path)
+            if not _can_map(path):
+                self._unmapped.add(name)
         return self._shards[name]
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._shard(self._shard_of[name])[name]
+        tensor = self._shard(self._shard_of[name])[name]
+        self._bytes_read += getattr(tensor, "nbytes", 0)
+        if self._bytes_read > _MAPPED_BYTES:
+            # Pages that were read count against this process for as long as their file is mapped.
+            self._shards = {n: shard for n, shard in self._shards.items() if n in self._unmapped}
+            self._bytes_read = 0
+        return tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._shard_of
@@ -117,13 +128,17 @@ class _Safetensors(Mapping[str, Tensor]):
         return len(self._names)
 
 
+def _can_map(path: Path) -> bool:
+    with path.open("rb") as file:
+        # torch's older format is no zip file, and can only be read whole.
+        return path.suffix == ".safetensors" or file.read(2) == b"PK"
+
+
 def _open(path: Path) -> Mapping[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return _Safetensors(path)
-        with path.open("rb") as file:
-            can_map = file.read(2) == b"PK"  # torch's older format is no zip file
-        stored = torch.load(path, map_location="cpu", mmap=can_map, weights_only=True)
+        stored = torch.load(path, map_location="cpu", mmap=_can_map(path), weights_only=True)
     except (
         safetensors.SafetensorError,
         pickle.UnpicklingError,

@@ -112,8 +112,8 @@ def _weights_loader(pipe: "Pipeline", stored: Checkpoint, saved: Saved) -> Calla
     found = {v: read_tensor(stored, state[v], "") for v in _changing(pipe) if v in pipe.tensors}
 
     def load() -> None:
-        for value, tensor in found.items():
-            pipe.tensors[value].copy_(tensor)
+        for value in list(found):
+            pipe.tensors[value].copy_(found.pop(value))
         if mixed := pipe.precision:
             for weight, master in mixed.masters.items():
                 master.copy_(weight)

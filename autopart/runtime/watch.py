@@ -38,8 +38,8 @@ class Watch:
         self._store, self._own_store = store, store.clone()
         self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
         self._heard, self._last_of_first, self._was_called = "", "starting", False
-        self.note("starting")
         self._stopped = threading.Event()
+        self.note("starting")
         # Two, since a call to the store never returns once its host is out of reach.
         self._listener = _started(self._listen)
         _started(self._guard)
@@ -52,8 +52,10 @@ class Watch:
 
     def note(self, doing: str, is_timed: bool = False) -> None:
         self._doing, self._since, self._is_timed = doing, time.monotonic(), is_timed
-        with contextlib.suppress(RuntimeError):
-            self._store.set(f"doing/{self._rank}", doing)
+        # This waits for no reply, but it would for a `declare` that has got none.
+        if not self._stopped.is_set():
+            with contextlib.suppress(RuntimeError):
+                self._store.set(f"doing/{self._rank}", doing)
 
     def stop(self) -> None:
         self._stopped.set()

@@ -17,7 +17,7 @@ class Row(NamedTuple):
 
 
 class Rows:
-    """Holds 12 bytes for each row, and none of its text."""
+    """Holds the place of each row, and none of its text."""
 
     def __init__(
         self,

@@ -114,19 +114,28 @@ def test_a_store_that_never_answers_holds_no_rank_up():
     released = threading.Event()
 
     class Unreachable:
+        """As in TCPStore, a call holds its connection until the reply comes."""
+
+        def __init__(self):
+            self.connection = threading.Lock()
+
         def clone(self):
-            return self
+            return Unreachable()
 
         def set(self, *_):
-            pass
+            with self.connection:
+                pass
 
         def check(self, *_):
-            released.wait()
+            with self.connection:
+                released.wait()
             raise RuntimeError
 
         compare_set = check
 
     try:
-        assert "Rank 0 has died" in Watch(Unreachable(), 1, 2, 1000).explain("timed out")
+        watch = Watch(Unreachable(), 1, 2, 1000)
+        assert "Rank 0 has died" in watch.explain("timed out")
+        watch.note("between steps")
     finally:
         released.set()

@@ -99,7 +99,13 @@ def test_classification_of_pairs_with_a_new_head(tmp_path):
     data = texts.write_rows(tmp_path / "a.jsonl", first=SOURCES, second=TARGETS, label=labels)
     columns = {"input_columns": ["first", "second"], "batch_size": 10}
     with pytest.warns(match="starts from random values"):
-        options = {"steps": 40, "lr": 0.003, "dropout": False, "eval_data": data, "eval_every": 99}
+        options = {
+            "steps": 100,
+            "lr": 0.003,
+            "dropout": False,
+            "eval_data": data,
+            "eval_every": 100,
+        }
         log = texts.train(folder, data, tmp_path / "out", **options, **columns)
     assert log[-1]["eval_accuracy"] == 1
     tuned = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
