@@ -1,7 +1,7 @@
 """Building a model without the memory for its weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,21 +32,27 @@ def staying_on_cpu() -> TorchFunctionMode:
     return _StayPut()
 
 
-@contextlib.contextmanager
-def without_weights() -> Iterator[None]:
+def without_weights() -> contextlib.AbstractContextManager[None]:
     """Build modules with their parameters on the meta device.
 
     Unlike under `torch.device("meta")`, buffers keep their values: some are in no checkpoint.
     """
+    return only_weights(lambda _: False)
+
+
+@contextlib.contextmanager
+def only_weights(keeps: Callable[[nn.Parameter], bool | None]) -> Iterator[None]:
+    """`keeps` sees each new parameter's empty stand-in, and says whether to keep the real one."""
     emptied = WeakIdKeyDictionary()
 
     def empty(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
         if parameter not in emptied:
-            emptied[parameter] = nn.Parameter(
+            stand_in = nn.Parameter(
                 torch.empty_like(parameter, device="meta"), parameter.requires_grad
             )
+            emptied[parameter] = parameter if keeps(stand_in) else stand_in
         return emptied[parameter]
 
     hook = register_module_parameter_registration_hook(empty)  # type: ignore[arg-type]

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from autopart.common import internals
+from autopart.common.quiet import quietly
 from autopart.errors import AutopartError, first_line
+from autopart.models.empty import only_weights
 from autopart.schema.files import digest
 
 
@@ -24,26 +26,49 @@ class Initialised(Mapping[str, Tensor]):
         self._empty = skeleton.state_dict()
 
     def __getitem__(self, name: str) -> Tensor:
-        empty = self._empty[name]
-        if not empty.is_meta:
-            return empty
+        if not self._empty[name].is_meta:
+            return self._empty[name]
+        reason = "the model leaves it empty"
+        for draw in (self._by_its_rule, self._by_building):
+            try:
+                with torch.random.fork_rng([]), torch.no_grad():
+                    torch.default_generator.manual_seed(int(digest([self._seed, name]), 16))
+                    drawn = draw(name).detach()
+                if not drawn.is_meta and not drawn.isnan().any():
+                    return drawn
+            except RuntimeError as error:
+                reason = first_line(error)
+        raise AutopartError(
+            f"Cannot initialise {name} by itself: {reason}. "
+            "Build the model once, save it, and give that as the weights."
+        )
+
+    def _by_its_rule(self, name: str) -> Tensor:
+        """Run `_init_weights` on the modules around a tensor. All other tensors stay empty."""
         *path, key = name.split(".")
         chain = [self._model.get_submodule(".".join(path[:n])) for n in range(len(path) + 1)]
         own = next(each for each in internals.own_tensors(chain[-1]) if key in each)
         before = own[key]
-        own[key] = nn.Parameter(torch.full(empty.shape, math.nan), requires_grad=False)
+        own[key] = nn.Parameter(torch.full(before.shape, math.nan), requires_grad=False)
         try:
-            with torch.random.fork_rng([]), torch.no_grad():
-                torch.default_generator.manual_seed(int(digest([self._seed, name]), 16))
-                _initialise(chain)
-            drawn = own[key].detach()
-        except (RuntimeError, NotImplementedError) as error:
-            raise _impossible(name, first_line(error)) from error
+            if hasattr(chain[-1], "reset_parameters"):
+                chain[-1].reset_parameters()
+            for depth in reversed(range(len(chain))):
+                owner = next(each for each in chain[depth::-1] if hasattr(each, "_init_weights"))
+                owner._init_weights(chain[depth])
+            return own[key]
         finally:
             own[key] = before
-        if drawn.is_meta or drawn.isnan().any():
-            raise _impossible(name, "the model's `_init_weights` leaves it out")
-        return drawn
+
+    def _by_building(self, name: str) -> Tensor:
+        """For what only a constructor sets: build the model again, with this one tensor real."""
+        kind, config = type(self._model), self._model.config
+        made: list[Tensor] = []
+        with only_weights(made.append), quietly():
+            wanted = kind(config).get_parameter(name)
+        choices = (parameter is wanted for parameter in made)
+        with only_weights(lambda _: next(choices)), quietly():
+            return kind(config).get_parameter(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._empty
@@ -53,19 +78,3 @@ class Initialised(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._empty)
-
-
-def _initialise(chain: list[Any]) -> None:
-    """Do what building would to the last of these nested modules. Other tensors stay empty."""
-    for depth in reversed(range(len(chain))):
-        if depth == len(chain) - 1 and hasattr(chain[depth], "reset_parameters"):
-            chain[depth].reset_parameters()
-        owner = next(each for each in chain[depth::-1] if hasattr(each, "_init_weights"))
-        owner._init_weights(chain[depth])
-
-
-def _impossible(name: str, reason: str) -> AutopartError:
-    return AutopartError(
-        f"Cannot initialise {name} by itself: {reason}. "
-        "Build the model once, save it, and give that as the weights."
-    )

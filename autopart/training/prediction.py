@@ -55,7 +55,8 @@ def run(
             for row, found in zip(batch, predictor.predict(pipe, batch), strict=True):
                 if file:
                     record = {"line": row.line, **found}
-                    print(json.dumps(record, ensure_ascii=False), file=file, flush=True)
+                    escapes = file.encoding.lower() != "utf-8"
+                    print(json.dumps(record, ensure_ascii=escapes), file=file, flush=True)
             advance(done := done + len(batch), len(rows))
     if out is not None and is_first:
         print(f"Wrote {len(rows):,} predictions to {out}.")

@@ -18,7 +18,7 @@ def assert_drawn_alike(model):
     varied = []
     for name, expected in model.named_parameters():
         found = drawn[name]
-        if expected.min() == expected.max():
+        if len(expected.unique()) <= 1:
             assert torch.equal(found, expected), name
         elif not torch.equal(found, expected):
             varied.append(found.flatten()[-4:].tolist())
@@ -35,7 +35,9 @@ def assert_drawn_alike(model):
         ("causal-lm", "gpt2"),
         ("causal-lm", "mixtral"),
         ("causal-lm", "mamba"),
+        ("causal-lm", "openai-gpt"),
         ("masked-lm", "bert"),
+        ("masked-lm", "longformer"),
         ("seq2seq-lm", "t5"),
         ("image-classification", "vit"),
         ("image-classification", "resnet"),
