@@ -17,6 +17,7 @@ from autopart.codegen.division import divide
 from autopart.codegen.pipeline_file import pipeline_source, result_names
 from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
 from autopart.errors import AutopartWarning, FileError
+from autopart.models.sources import is_bare
 from autopart.schema import files, manifest
 from autopart.schema.graph import Graph
 from autopart.schema.manifest import Manifest, Pretrained
@@ -125,6 +126,7 @@ def write_bundle(
             else "",
             weights_from_bundle=_relative(source.weights, folder),
             checkpoint_prefix=checkpoint_prefix,
+            is_bare=is_bare(source),
             pretrained=pretrained,
             graph=plan.graph,
             layout=plan.layout,

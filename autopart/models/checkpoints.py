@@ -22,6 +22,7 @@ from autopart.schema.interface import StateTensor
 Weights = Mapping[str, Tensor] | StrPath
 
 SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+ADAPTER_FILE = "adapter_model.safetensors"
 _MAPPED_BYTES = 2**25
 _FILES = (
     "model.safetensors",

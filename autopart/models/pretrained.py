@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
 from autopart.common.quiet import quietly
-from autopart.errors import AutopartError, first_line, suggestion
+from autopart.errors import AutopartError, AutopartWarning, first_line, suggestion
 from autopart.models import tasks
 from autopart.models.checkpoints import Checkpoint, are_same, has_weights, stored_names
 from autopart.schema.source import Source
@@ -78,6 +79,16 @@ def completed(source: Source, config: Any) -> Source:
         microbatch_size=source.microbatch_size or 1,
         dtype=source.dtype or "float32",
     )
+
+
+def ensure_padding(config: Any, task: str) -> None:
+    """A decoder classifies by a row's last token, and without a pad token takes one row only."""
+    text = config.get_text_config()
+    end = getattr(text, "eos_token_id", None)
+    if task == "classification" and getattr(text, "pad_token_id", None) is None and end is not None:
+        text.pad_token_id = end if isinstance(end, int) else end[0]
+        message = f"The model has no pad token, so its end token {text.pad_token_id} serves as one."
+        warnings.warn(message, AutopartWarning, stacklevel=2)
 
 
 def _task_of(config: Any) -> str:

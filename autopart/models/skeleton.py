@@ -24,7 +24,8 @@ def described(model: nn.Module, source: Source) -> Pretrained | None:
         return None
     renamed, converted = conversions.stored_forms(model)
     origin = "" if source.task else model.name_or_path
-    return Pretrained(_config_of(model), _generation_of(model, source), renamed, converted, origin)
+    generation, tied = _generation_of(model, source), tuple(model.all_tied_weights_keys)
+    return Pretrained(_config_of(model), generation, renamed, converted, tied, origin)
 
 
 def _of_adapter(model: Any) -> Pretrained | None:

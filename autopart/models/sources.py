@@ -78,6 +78,7 @@ def build(source: Source, *, weights: bool, rows: int | None = None, seed: int =
 
     config = pretrained.read_config(source)
     source = pretrained.completed(source, config)
+    pretrained.ensure_padding(config, source.task)
     with torch.random.fork_rng(), contextlib.nullcontext() if weights else without_weights():
         torch.manual_seed(0)
         model = pretrained.build(
@@ -98,6 +99,10 @@ def has_own_weights(source: Source) -> bool:
         source.kind == "folder" and has_weights(Path(source.location))
     )
     return has_some and not source.weights
+
+
+def is_bare(source: Source) -> bool:
+    return source.kind == "folder" and not (source.weights or has_own_weights(source))
 
 
 def cast(batch: Batch, dtype: str) -> Batch:

@@ -19,7 +19,7 @@ from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match, sample_of
 from autopart.runtime.executor import Executor, Reduce
 from autopart.runtime.precision import MixedPrecision
-from autopart.runtime.sharing import SharedGradients, copy_from_first, holders
+from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_from_first, holders
 from autopart.runtime.stage import StageRunner, take_totals
 from autopart.runtime.tensors import Tensors, has_no_weights
 from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws
@@ -70,17 +70,18 @@ class Pipeline:
         expected = len(self.plan.cluster.devices)
         self.transport = transport or DistributedTransport(expected, device, timeout)
         self.rank, self.device = self.transport.rank, self.transport.device
+        is_bare = weights is None and not from_scratch and has_no_weights(bundle)
         with alike_on_all(
             self.transport,
-            "The ranks hold different bundles, or were given different seeds. "
-            "Copy one bundle to every host.",
+            "The ranks hold different bundles, or start from different weights or seeds. "
+            "Copy the same files to every host.",
         ) as compare:
-            compare(bundle.fingerprint() + repr((from_scratch, seed)).encode())
+            compare(bundle.fingerprint() + repr((from_scratch, is_bare, seed)).encode())
         if self.transport.size != expected:
             raise AutopartError(
                 f"This bundle is for {expected} processes, and {self.transport.size} were started."
             )
-        if weights is None and not from_scratch and has_no_weights(bundle):
+        if is_bare:
             from_scratch = True
             self._warn(f"{self.plan.model} holds no weights, so it starts from random values.")
 
@@ -129,6 +130,8 @@ class Pipeline:
         channels = [(first + a, first + b) for first in firsts for a, b in sorted(pairs) if a != b]
         groups = dict.fromkeys([*self._shared.groups, *self._statistics.values()])
         self.transport.connect(channels, groups)
+        copies = {state[v].name: t for v, t in self.tensors.items() if len(ranks[v]) > 1}
+        check_copies_equal(copies, self.transport)
 
     def step(self, batch: Batch) -> Tensor:
         """Run forward and backward on a whole batch, add to the gradients, and return its loss."""

@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from autopart.errors import FileError, InputError
-from autopart.models.checkpoints import Checkpoint, read_tensor
+from autopart.models.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
 from autopart.runtime import optimizers
+from autopart.runtime.bundle import Bundle
 from autopart.runtime.optimizers import NamedOptimizer
 from autopart.runtime.shards import make_shared_folder, write_shards
 from autopart.runtime.together import on_all, on_first
@@ -22,8 +23,6 @@ from autopart.schema.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
 
 if TYPE_CHECKING:
     from autopart.runtime.pipeline import Pipeline
-
-_ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
@@ -172,18 +171,24 @@ def _as_stored(pipe: "Pipeline") -> Iterator[tuple[str, Tensor]]:
 
             yield from as_stored(pipe.bundle.skeleton, state.name, tensor.cpu()).items()
         else:
-            yield recorded.renamed.get(state.name, state.name), tensor
+            names = [name for name in state.names if name not in recorded.tied] or [state.name]
+            yield from ((recorded.renamed.get(name, name), tensor) for name in names)
+
+
+def check_adapter_covers(bundle: Bundle) -> None:
+    recorded = bundle.manifest.pretrained
+    for tensor in bundle.interface.state.values() if recorded and recorded.adapter_config else ():
+        if recorded and tensor.trainable and not recorded.adapter_names.keys() & tensor.names:
+            raise InputError(
+                f"{tensor.name} is trained but is no part of the adapter, so it would be lost. "
+                "List its module in `modules_to_save`, or freeze it."
+            )
 
 
 def _save_adapter(pipe: "Pipeline", path: Path, names: Mapping[str, str]) -> None:
     """PEFT reads one file, so rank 0 joins the shards. An adapter is small."""
     state = pipe.bundle.interface.state
-    for tensor in state.values():
-        if tensor.trainable and not names.keys() & tensor.names:
-            raise InputError(
-                f"{tensor.name} is trained but is no part of the adapter, so it would be lost. "
-                "List its module in `modules_to_save`, or use `save`."
-            )
+    check_adapter_covers(pipe.bundle)
     own = [
         (names[n], pipe.tensors[v]) for v in sorted(pipe.led) for n in state[v].names if n in names
     ]
@@ -193,9 +198,9 @@ def _save_adapter(pipe: "Pipeline", path: Path, names: Mapping[str, str]) -> Non
 
     def join() -> None:
         tensors = {name: tensor.clone() for name, tensor in Checkpoint(draft).items()}
-        save_file(tensors, draft / _ADAPTER_FILE, {"format": "pt"})
-        shutil.copymode(draft / "model.safetensors.index.json", draft / _ADAPTER_FILE)
-        (draft / _ADAPTER_FILE).replace(path / _ADAPTER_FILE)
+        save_file(tensors, draft / ADAPTER_FILE, {"format": "pt"})
+        shutil.copymode(draft / "model.safetensors.index.json", draft / ADAPTER_FILE)
+        (draft / ADAPTER_FILE).replace(path / ADAPTER_FILE)
         shutil.rmtree(draft)
 
     on_first(pipe.transport, f"writing to {path}", join)

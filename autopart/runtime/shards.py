@@ -1,6 +1,7 @@
 """Writing each rank's tensors as one sharded safetensors checkpoint."""
 
 import json
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -87,7 +88,8 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tens
 
 
 def _publish(folder: Path, stem: str, shards: list[Any]) -> None:
-    stale = [*folder.glob(f"{stem}-*-of-*.safetensors"), *folder.glob(f"{stem}.safetensors")]
+    ours = rf"{stem}((-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}})?\.safetensors"
+    stale = [path for path in folder.iterdir() if re.fullmatch(ours, path.name)]
     names = [f"{stem}-{n + 1:05d}-of-{len(shards):05d}.safetensors" for n in range(len(shards))]
     if any((folder / name).exists() for name in names):
         tag = uuid.uuid4().hex[:8]
@@ -98,6 +100,7 @@ def _publish(folder: Path, stem: str, shards: list[Any]) -> None:
         (folder / draft).replace(folder / name)
         weight_map |= dict.fromkeys(sizes, name)
         total += sum(sizes.values())
+    sync(folder)
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
     write_text(json.dumps(index, indent=2) + "\n", folder / f"{stem}.safetensors.index.json")
     for path in (*stale, *folder.glob(f".{stem}-*.partial")):

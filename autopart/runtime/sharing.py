@@ -1,12 +1,15 @@
 """Tensors that several ranks hold: tied weights, and all those of a replicated pipeline."""
 
 import collections
+import zlib
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from autopart.errors import InputError
 from autopart.runtime.bundle import Bundle
+from autopart.runtime.together import gather
 from autopart.runtime.transport import Transport, as_bytes
 
 
@@ -64,6 +67,19 @@ class SharedGradients:
                 parameter.grad = gradient.contiguous()
                 self._transport.all_reduce(parameter.grad, group)
         return summary[0]
+
+
+def check_copies_equal(copies: Mapping[str, Tensor], transport: Transport) -> None:
+    """Only gradients are exchanged later, so copies that start apart would stay so."""
+    own = {name: zlib.crc32(as_bytes(t).cpu().numpy().data) for name, t in copies.items()}
+    first: dict[str, tuple[int, int]] = {}
+    for rank, checksums in enumerate(gather(transport, own)):
+        for name, checksum in checksums.items():
+            if (known := first.setdefault(name, (rank, checksum)))[1] != checksum:
+                raise InputError(
+                    f"Ranks {known[0]} and {rank} have different values for {name}. Give all the "
+                    "same weights, and build a model under the same seed on each."
+                )
 
 
 def copy_from_first(buffer: Tensor, ranks: tuple[int, ...], transport: Transport) -> None:

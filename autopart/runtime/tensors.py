@@ -1,6 +1,8 @@
 """Reading the tensors that one process holds."""
 
+import collections
 import functools
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +15,7 @@ from autopart.common import internals
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, FileError
 from autopart.models import sources
-from autopart.models.checkpoints import Checkpoint, Weights, read_tensor, stored_names
+from autopart.models.checkpoints import ADAPTER_FILE, Checkpoint, Weights, read_tensor, stored_names
 from autopart.models.scratch import Initialised
 from autopart.runtime.bundle import Bundle
 from autopart.schema.interface import StateTensor
@@ -21,10 +23,8 @@ from autopart.schema.manifest import Pretrained
 
 
 def has_no_weights(bundle: Bundle) -> bool:
-    """Say whether the bundle was made from a config.json alone."""
-    source = bundle.source
-    is_bare = source.kind == "folder" and not (source.weights or sources.has_own_weights(source))
-    return is_bare and Path(source.location, "config.json").exists()
+    """Say whether the bundle was made from a config.json alone, which still is so."""
+    return bundle.manifest.is_bare and sources.is_bare(bundle.source)
 
 
 class Tensors:
@@ -42,7 +42,21 @@ class Tensors:
 
     @functools.cached_property
     def _stored(self) -> Mapping[str, Tensor]:
-        source, weights = self._bundle.source, self._weights
+        weights, names = self._weights, self._recorded.adapter_names
+        if (
+            names
+            and isinstance(weights, str | os.PathLike)
+            and Path(weights, ADAPTER_FILE).exists()
+        ):
+            adapter = Checkpoint(Path(weights, ADAPTER_FILE))
+            for missing in (stored for stored in names.values() if stored not in adapter):
+                raise FileError(f"The adapter in {weights} holds no tensor {missing}.")
+            own = {name: adapter[stored] for name, stored in names.items()}
+            return collections.ChainMap(own, self._opened(None))  # type: ignore[arg-type]
+        return self._opened(weights)
+
+    def _opened(self, weights: Weights | None) -> Mapping[str, Tensor]:
+        source = self._bundle.source
         if self._seed is not None and self._bundle.skeleton:
             return Initialised(self._bundle.skeleton, self._seed)
         if isinstance(weights, nn.Module):

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import time
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -119,13 +120,13 @@ class DistributedTransport:
         """In its scope, a transfer that fails raises the first cause and not its own symptom."""
         if self.watch.cause:
             raise RankError(f"The pipeline has failed, and cannot go on. {self.watch.cause}")
-        self.watch.is_waiting = True
+        self.watch.waiting_since = time.monotonic()
         try:
             yield
         except RuntimeError as error:
             raise RankError(self.watch.explain(first_line(error))) from None
         finally:
-            self.watch.is_waiting = False
+            self.watch.waiting_since = None
 
     def send(self, tensor: Tensor, target: int) -> Pending:
         with self.waiting():
@@ -141,10 +142,17 @@ class DistributedTransport:
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         with self.waiting():
             dist.all_reduce(tensor, operation, self._groups[ranks])
+            self._finish()
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         with self.waiting():
             dist.broadcast(tensor, source, self._groups[None])
+            self._finish()
+
+    def _finish(self) -> None:
+        """NCCL only queues its work. The wait belongs here, where it is watched."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def note(self, doing: str, is_timed: bool = False) -> None:
         self.watch.note(doing, is_timed and self.size > 1)
@@ -170,7 +178,9 @@ class _Transfer:
 
 
 def _choose_device(asked: torch.device | str | None) -> torch.device:
-    on_gpu = "nccl" in dist.get_backend() if dist.is_initialized() else torch.cuda.is_available()
+    on_gpu = (
+        "nccl" in dist.get_backend_config() if dist.is_initialized() else torch.cuda.is_available()
+    )
     device = torch.device(asked or ("cuda" if on_gpu else "cpu"))
     if device.type != "cuda" or device.index is not None:
         return device

@@ -6,6 +6,7 @@ calls the roll there: one that does not answer is dead, and one that waits for n
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -34,7 +35,7 @@ def _started(work: Callable[[], object]) -> threading.Thread:
 class Watch:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.cause = ""  # the first failure, once this rank has raised it
-        self.is_waiting = False
+        self.waiting_since: float | None = None
         self._store, self._own_store = store, store.clone()
         self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
         self._heard, self._last_of_first, self._was_called = "", "starting", False
@@ -122,7 +123,7 @@ class Watch:
         return self._own_store.get(key).decode() if self._own_store.check([key]) else ""
 
     def _answer(self) -> None:
-        seconds = _WAITING if self.is_waiting else time.monotonic() - self._since
+        seconds = _WAITING if self.waiting_since else time.monotonic() - self._since
         self._own_store.set(f"answer/{self._rank}", str(seconds))
 
     def _listen(self) -> None:
@@ -143,7 +144,8 @@ class Watch:
         while not cause and not self._stopped.wait(_POLL) and dist.is_initialized():
             cause = self._heard
             # On NCCL a wait does not raise, and a stuck rank may have nobody waiting for it.
-            if self._is_timed and time.monotonic() - self._since > self._timeout + _GRACE:
+            since = self.waiting_since or (self._since if self._is_timed else math.inf)
+            if time.monotonic() - since > self._timeout + _GRACE:
                 cause = cause or self._inquire() or f"Rank {self._rank} timed out {self._doing}."
         if cause and not self._stopped.wait(_GRACE):
             self.report(cause)

@@ -62,14 +62,16 @@ def write_text(text: str, path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
     """Write the whole file or leave it as it was."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    target = path.resolve()  # a link is written through, and not replaced
+    partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("w", encoding="utf-8") as file:
                 yield file
             sync(partial)
-            partial.replace(path)
+            partial.replace(target)
+            sync(target.parent)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
@@ -77,9 +79,17 @@ def replacing(path: Path) -> Iterator[TextIO]:
 
 
 def sync(path: Path) -> None:
-    """Wait until a file is on the disk, so that a power cut cannot leave only its name."""
-    with path.open("ab") as file:
-        os.fsync(file.fileno())
+    """Wait until a file's content or a folder's names are on the disk, in case of a power cut."""
+    if path.is_dir():
+        with contextlib.suppress(OSError):  # not every system can
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    else:
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
 
 
 def check_replaceable(kind: type[Document], path: StrPath) -> None:

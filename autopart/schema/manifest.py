@@ -54,6 +54,7 @@ class Pretrained(Record, frozen=True):
     generation_config: dict[str, Any] | None = None
     renamed: dict[str, str] = field(default_factory=dict)  # to the name that it is stored under
     converted: tuple[str, ...] = ()  # those that are stored in another form, such as in parts
+    tied: tuple[str, ...] = ()  # the names that loading ties to another, and that need no storing
     origin: str = ""  # where a model that was not given by name was loaded from
     adapter_config: dict[str, Any] | None = None  # of a PEFT model
     adapter_names: dict[str, str] = field(default_factory=dict)
@@ -76,6 +77,7 @@ class Manifest(Document, frozen=True):
     totals: StagePorts
     stages: tuple[StagePorts, ...]
     files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
+    is_bare: bool = False  # whether the source was a config.json without weights
     pretrained: Pretrained | None = None
     # For each of the user's modules that kept code imports: its file from the bundle, and in full.
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)

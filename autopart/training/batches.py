@@ -10,7 +10,7 @@ from torch import Tensor
 from autopart.common.names import dtype_named
 from autopart.errors import InputError
 from autopart.runtime.calls import match
-from autopart.training.formats import BadRowError
+from autopart.training.columns import BadRowError
 from autopart.training.labels import Labels
 from autopart.training.rows import Row, Rows
 from autopart.training.texts import CAUSAL, CLASSIFICATION, MASKED, SEQ2SEQ, TextModel
@@ -34,6 +34,11 @@ class Encoder:
         self._model, self._labels, self._tokenizer = model, labels, model.tokenizer
         interface, text = model.bundle.interface, model.config.get_text_config()
         self._taken = {given.path for variant in interface.variants for given in variant.inputs}
+        if "attention_mask" not in self._taken and model.task != CAUSAL:
+            raise InputError(
+                "This bundle takes no attention_mask, so padding would change its results. "
+                "Partition with one in the example batch."
+            )
         self._planned = {
             given.path: interface.sizes.get(size, 2) if isinstance(size, str) else size
             for given in interface.variants[0].inputs
@@ -44,6 +49,17 @@ class Encoder:
         self._pad = next(pad for pad in pads if pad is not None and 0 <= pad < self._vocabulary)
         self.longest = model.reading.max_length or self._planned.get("input_ids", 2)
         self.longest_target = model.reading.max_length or self._planned.get("labels", self.longest)
+
+    def check(self, cells: Sequence[str]) -> None:
+        """Raise if a row has a token that the model lacks."""
+        if len(self._tokenizer) > self._vocabulary:
+            texts = [(self._model.reading.prefix or "") + cells[0], *cells[1:]]
+            each = self._tokenizer(texts, verbose=False)["input_ids"]
+            if (highest := max(itertools.chain([0], *each))) >= self._vocabulary:
+                raise BadRowError(
+                    f"the tokenizer gives the token {highest}, and the model knows "
+                    f"{self._vocabulary}. Give the model's own with --tokenizer."
+                )
 
     def inputs_of(self, cells: Sequence[str], longest: int | None) -> tuple[Tokens, bool]:
         """Return the tokens that the model reads, and whether they had to be cut."""
@@ -157,20 +173,12 @@ class Encoder:
                 )
                 for name in names
             }
-            self._check_known(batch)
             try:
                 match(self._model.bundle.interface, (), batch | dict(others or {}), training)
                 return batch | dict(others or {})
             except InputError as error:
                 errors.append(error)
         raise errors[0]
-
-    def _check_known(self, batch: Mapping[str, Tensor]) -> None:
-        if (highest := int(batch["input_ids"].max())) >= self._vocabulary:
-            raise InputError(
-                f"The tokenizer gives the token {highest}, and the model knows {self._vocabulary}. "
-                "Give the model's own with --tokenizer."
-            )
 
 
 def _stacked(rows: Sequence[list[int]], length: int, fill: int) -> Tensor:

@@ -19,7 +19,8 @@ def greedy(
     pipe: Pipeline, model: TextModel, encoder: Encoder, prompts: Sequence[list[int]], most: int
 ) -> list[list[int]]:
     """Return each prompt's new tokens. Each one costs a pass over all before it."""
-    settings, has_decoder = model.generation, model.task == SEQ2SEQ
+    settings = transformers.GenerationConfig.from_dict(model.generation or {})
+    has_decoder = model.task == SEQ2SEQ
     for name in (name for name in _UNSUPPORTED if getattr(settings, name, None)):
         raise AutopartError(f"The model's generation config sets {name}, which `run` lacks.")
     ends = settings.eos_token_id

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from autopart.errors import FileError
-from autopart.training.formats import BadRowError
+from autopart.training.columns import BadRowError
 
 _WHOLE = re.compile(r"[+-]?\d+(\.0*)?")
 

@@ -9,26 +9,26 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
-from autopart.errors import AutopartError, AutopartWarning, FileError
+from autopart.errors import AutopartError, AutopartWarning
 from autopart.report import progress
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.pipeline import Pipeline
+from autopart.runtime.saving import check_adapter_covers
 from autopart.runtime.shards import make_shared_folder
 from autopart.runtime.together import alike_on_all, gather, on_first
 from autopart.runtime.transport import Transport
 from autopart.schema import files
-from autopart.schema.checkpoint import CHECKPOINT_FILE, Saved
 from autopart.training.batches import Encoded, Encoder
 from autopart.training.labels import Labels
-from autopart.training.log import LOG_FILE, is_log, logging
+from autopart.training.log import LOG_FILE, logging
 from autopart.training.options import Keeping, Reading, Recipe, Running
+from autopart.training.resuming import CHECKPOINT_FOLDER, Progress, earlier_run, overlaid
 from autopart.training.rows import Row, Rows
 from autopart.training.settings import Settings
 from autopart.training.texts import CLASSIFICATION, TextModel
-
-CHECKPOINT_FOLDER = "checkpoint"
 
 
 def train(
@@ -43,13 +43,14 @@ def train(
 ) -> None:
     bundle, is_first = Bundle(folder), transport.rank == 0
     _check_trainable(bundle, running, keeping)
-    earlier = on_first(transport, f"checking {out}", lambda: _earlier_run(out, keeping.resume))
-    given = {key: value for key, value in vars(reading).items() if value not in (None, [])}
-    reading = Reading(**earlier.get("reading", {}) | given)
+    stored = on_first(transport, f"checking {out}", lambda: earlier_run(out, keeping.resume))
+    if earlier := msgspec.convert(stored, Progress | None):
+        reading, keeping = overlaid(reading, earlier.reading), overlaid(keeping, earlier.keeping)
     transport.note(f"reading {data}")
     with progress.step(f"Reading {data}", is_first):
         run = Run(TextModel(bundle, running.weights, reading), data, keeping, earlier)
-    settings = Settings.of(bundle.plan, run.rows, reading, recipe, earlier.get("settings", {}))
+    before = dataclasses.asdict(earlier.settings) if earlier else {}
+    settings = Settings.of(bundle.plan, run.rows, reading, recipe, before)
     with alike_on_all(transport, "The ranks have different data files or options.") as compare:
         compare(
             repr((settings, keeping.save_every, keeping.eval_every, bool(run.held_out))).encode()
@@ -78,41 +79,23 @@ def _check_trainable(bundle: Bundle, running: Running, keeping: Keeping) -> None
         raise AutopartError(
             "Every parameter of this model is frozen, so there is nothing to train."
         )
+    check_adapter_covers(bundle)
     if keeping.from_scratch and running.weights:
         raise AutopartError("Give either --weights or --from-scratch, not both.")
 
 
-def _earlier_run(out: Path, resume: bool) -> dict[str, Any]:
-    """Return what the checkpoint in `out` says of its run. Raise if a run there would lose work."""
-    if out.is_file():
-        raise FileError(f"{out} is a file. Give a folder for the result.")
-    present = {path.name for path in out.glob("*") if not path.name.startswith(".")}
-    has_checkpoint = (out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).exists()
-    if has_checkpoint and resume:
-        extra = files.read(Saved, out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).extra
-        if not isinstance(extra, dict) or not extra.keys() >= {"step", "settings", "reading"}:
-            raise FileError(f"The checkpoint in {out} is not of `autopart train`. Use --weights.")
-        return extra
-    if has_checkpoint:
-        raise FileError(f"{out} holds an earlier run. Add --resume, or give another folder.")
-    if others := present - {CHECKPOINT_FOLDER, LOG_FILE * is_log(out / LOG_FILE)}:
-        remedy = "It has no checkpoint to resume from. " * resume
-        raise FileError(f"{out} already holds {min(others)}. {remedy}Give another folder.")
-    if resume:
-        _warn(f"{out} holds no checkpoint yet, so the run starts from its first step.")
-    return {}
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, AutopartWarning, stacklevel=2)
-
-
 class Run:
-    def __init__(self, model: TextModel, data: Path, keeping: Keeping, earlier: Any) -> None:
-        self._model, self._keeping, self._done = model, keeping, earlier.get("step", 0)
-        is_classifying = model.task == CLASSIFICATION
-        self._labels = Labels(model.config, earlier.get("classes")) if is_classifying else None
+    def __init__(
+        self, model: TextModel, data: Path, keeping: Keeping, earlier: Progress | None
+    ) -> None:
+        self._model, self._keeping, self._done = model, keeping, earlier.step if earlier else 0
+        names = earlier.classes if earlier else None
+        self._labels = Labels(model.config, names) if model.task == CLASSIFICATION else None
         self._encoder, self._has_warned = Encoder(model, self._labels), False
+        if earlier:
+            model.generation = earlier.generation
+        if earlier and not model.reading.max_length:
+            self._encoder.longest, self._encoder.longest_target = earlier.lengths
         self.rows = self._read(data)
         if self._labels:
             self._labels.settle()
@@ -120,6 +103,7 @@ class Run:
 
     def _read(self, path: Path) -> Rows:
         def check(row: Row) -> None:
+            self._encoder.check(row.cells[:-1] if self._labels else row.cells)
             if self._labels:
                 self._labels.see(row.cells[-1])
 
@@ -175,10 +159,11 @@ class Run:
         encoded = encoder.for_training(file, rows, self._pipe.training, seed)
         if encoded.cut and not self._has_warned and self._pipe.rank == 0:
             self._has_warned = True
-            _warn(
+            message = (
                 f"{file.path}, line {encoded.cut[0]} is cut to the lengths that were planned, or "
                 "to --max-length. The log counts such rows."
             )
+            warnings.warn(message, AutopartWarning, stacklevel=2)
         return encoded
 
     def _step(self, step: int) -> dict[str, Any]:
@@ -219,18 +204,26 @@ class Run:
             {"eval_accuracy": right / count} if has_classes else {}
         )
 
-    def _extra(self, step: int) -> dict[str, Any]:
-        reading = self._model.reading
-        return {
-            "step": step,
-            "settings": dataclasses.asdict(self._settings),
-            "reading": vars(reading) | {"tokenizer": reading.tokenizer and str(reading.tokenizer)},
-            "classes": self._labels.names if self._labels else None,
-        }
+    def _extra(self, step: int) -> Any:
+        model, keeping = self._model, self._keeping
+        eval_data = keeping.eval_data and str(Path(keeping.eval_data).resolve())
+        recorded = Progress(
+            step,
+            self._settings,
+            vars(model.reading) | {"tokenizer": model.tokenizer_source},
+            vars(keeping) | {"eval_data": eval_data},
+            (self._encoder.longest, self._encoder.longest_target),
+            self._labels.names if self._labels else None,
+            model.generation,
+        )
+        return json.loads(msgspec.json.encode(recorded))
 
     def _describe(self, out: Path) -> None:
-        """Add the tokenizer, and the names of the classes."""
+        """Add the tokenizer, the weights' own way of generating, and the names of the classes."""
         self._model.tokenizer.save_pretrained(out)
+        if self._model.generation:
+            text = json.dumps(self._model.generation, indent=2) + "\n"
+            files.write_text(text, out / "generation_config.json")
         if self._labels and (path := out / "config.json").exists():
             names = dict(enumerate(self._labels.names))
             config = json.loads(path.read_text())

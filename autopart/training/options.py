@@ -95,7 +95,7 @@ class Keeping:
 
     def __post_init__(self) -> None:
         _check(self, int, 1, "save_every", "eval_every")
-        if self.eval_every and not self.eval_data:
+        if self.eval_every and not (self.eval_data or self.resume):
             raise AutopartError("--eval-every needs --eval-data.")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
@@ -10,7 +11,7 @@ from typing import Any, TextIO
 import torch
 from torch import Tensor
 
-from autopart.errors import AutopartError, FileError
+from autopart.errors import AutopartError, AutopartWarning, FileError
 from autopart.report.progress import step
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.pipeline import Pipeline
@@ -19,11 +20,11 @@ from autopart.runtime.together import on_first
 from autopart.runtime.transport import Transport
 from autopart.schema import files
 from autopart.training.batches import Encoder, Tokens
+from autopart.training.columns import BadRowError
 from autopart.training.decoding import greedy
-from autopart.training.formats import BadRowError
 from autopart.training.options import Decoding, Reading, Running
 from autopart.training.rows import Row, Rows
-from autopart.training.texts import CLASSIFICATION, MASKED, TextModel
+from autopart.training.texts import CAUSAL, CLASSIFICATION, MASKED, TextModel
 
 
 def run(
@@ -45,6 +46,11 @@ def run(
     predictor = Predictor(model, decoding)
     with step(f"Reading {data}", is_first):
         rows = Rows(data, model.columns(with_target=False), reading.encoding, predictor.check)
+    if predictor.cut and is_first:
+        message = (
+            f"Rows cut to --max-length: {len(predictor.cut):,}, from line {min(predictor.cut)}."
+        )
+        warnings.warn(message, AutopartWarning, stacklevel=2)
     with step("Loading the weights", is_first):
         pipe = Pipeline(folder, running.weights, transport=transport).eval()
     # A bar would mix with predictions on the same terminal.
@@ -84,11 +90,18 @@ def _output(out: Path | None, is_first: bool) -> Iterator[TextIO | None]:
 class Predictor:
     def __init__(self, model: TextModel, decoding: Decoding) -> None:
         self._model, self._encoder, self._decoding = model, Encoder(model), decoding
+        self.cut: set[int] = set()  # the lines of rows that are too long
+        if model.task == CAUSAL:
+            model.tokenizer.truncation_side = "left"  # a prompt goes on from its end
 
     def _tokens(self, row: Row) -> Tokens:
-        return self._encoder.inputs_of(row.cells, self._model.reading.max_length)[0]
+        tokens, is_cut = self._encoder.inputs_of(row.cells, self._model.reading.max_length)
+        if is_cut:
+            self.cut.add(row.line)
+        return tokens
 
     def check(self, row: Row) -> None:
+        self._encoder.check(row.cells)
         ids, model = self._tokens(row)["input_ids"], self._model
         if model.positions and len(ids) > model.positions:
             raise BadRowError(

@@ -1,13 +1,15 @@
 """A data file's rows, checked once and then read as they are needed."""
 
 import array
+import itertools
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from autopart.errors import FileError
-from autopart.training.formats import BadRowError, Column, LooseQuotesError, Table, reader_for
+from autopart.training.columns import TITLE_LINES, BadRowError, Column, LooseQuotesError
+from autopart.training.formats import Table, reader_for
 from autopart.training.lines import Lines, check_readable
 
 
@@ -30,24 +32,28 @@ class Rows:
         check_readable(path)
         self.path, self._encoding, self._stamp = path, encoding, self._stamp_of(path)
         with Lines(path, encoding) as lines:
-            first = next((line for line in lines if line.strip()), None)
-        if first is None:
-            raise FileError(f"{path} is empty.")
+            head = list(itertools.islice(lines, TITLE_LINES))
+            if not any(line.strip() for line in itertools.chain(head, lines)):
+                raise FileError(f"{path} is empty.")
         # Tab-separated files come with CSV's quoting from spreadsheets, and with none from scripts.
-        if not self._scan(first, columns, check, is_quoted=True):
-            self._scan(first, columns, check, is_quoted=False)
+        if not self._scan(head, columns, check, is_quoted=True):
+            self._scan(head, columns, check, is_quoted=False)
         if not self._offsets:
             raise FileError(f"{path} has a header and no rows.")
         self.columns: Sequence[str] = self._reader.names
 
     def _scan(
-        self, first: str, columns: Sequence[Column], check: Callable[[Row], None], is_quoted: bool
+        self,
+        head: list[str],
+        columns: Sequence[Column],
+        check: Callable[[Row], None],
+        is_quoted: bool,
     ) -> bool:
         self._offsets, self._numbers = array.array("Q"), array.array("I")
         self.checksum, number = 0, None
         with Lines(self.path, self._encoding) as lines:
             try:
-                self._reader = reader = reader_for(self.path, lines, first, columns, is_quoted)
+                self._reader = reader = reader_for(self.path, lines, head, columns, is_quoted)
                 while True:
                     offset, number = lines.offset, lines.number
                     if (cells := reader.cells(lines)) is not None:
@@ -64,7 +70,7 @@ class Rows:
                 is_loose = isinstance(error, LooseQuotesError) and isinstance(reader, Table)
                 if is_loose and reader.delimiter == "\t":  # type: ignore[union-attr]
                     return False
-                raise self.mistake(number or lines.number - 1, str(error)) from None
+                raise self.mistake(error.line or number or lines.number - 1, str(error)) from None
 
     def mistake(self, line: int, problem: str) -> FileError:
         return FileError(f"{self.path}, line {line}: {problem}")

@@ -1,5 +1,7 @@
 """What `train` and `run` need to know of a text model: its task, tokenizer and columns."""
 
+import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from autopart.errors import AutopartError, first_line
 from autopart.models import skeleton, tasks
 from autopart.runtime.bundle import Bundle
 from autopart.schema.files import StrPath
-from autopart.training.formats import Column
+from autopart.training.columns import Column
 from autopart.training.options import Reading
 
 SEQ2SEQ, CAUSAL, MASKED, CLASSIFICATION = "seq2seq-lm", "causal-lm", "masked-lm", "classification"
@@ -27,11 +29,11 @@ class TextModel:
         self.bundle, self.reading, self.task = bundle, reading, _task_of(bundle)
         assert recorded is not None
         self.config = skeleton.config_from(recorded, bundle.source)
-        self.generation = transformers.GenerationConfig.from_dict(recorded.generation_config or {})
         weights = weights or bundle.source.weights
         if weights and Path(weights, "config.json").is_file():
             self._adopt_class_names(Path(weights))
-        self.tokenizer = self._find_tokenizer(weights)
+        self.generation = _generation_of(weights) or recorded.generation_config
+        self.tokenizer, self.tokenizer_source = self._find_tokenizer(weights)
         self.positions = tasks.longest_input(self.config)
         if self.positions and self.task in (MASKED, CLASSIFICATION):
             # RoBERTa and its like count their positions from 2.
@@ -49,7 +51,7 @@ class TextModel:
         if len(stored) == self.config.num_labels:
             self.config.id2label = {int(index): name for index, name in stored.items()}
 
-    def _find_tokenizer(self, weights: StrPath | None) -> Any:
+    def _find_tokenizer(self, weights: StrPath | None) -> tuple[Any, str]:
         source, recorded = self.bundle.source, self.bundle.manifest.pretrained
         assert recorded is not None
         own = source.location if source.kind in ("hub", "folder") else recorded.origin
@@ -68,7 +70,7 @@ class TextModel:
                 continue
             # From a config.json alone it builds one that knows no word.
             if _knows_words(place, tokenizer):
-                return tokenizer
+                return tokenizer, str(Path(place).resolve()) if Path(place).is_dir() else place
             problem = f"{place} holds none."
         raise AutopartError(f"Found no tokenizer. {problem}\nGive one with --tokenizer.")
 
@@ -86,6 +88,15 @@ class TextModel:
             is_required = bool(target) or self.task != CAUSAL
             columns.append(Column("--target-column", [target] if target else usual, is_required))
         return columns
+
+
+def _generation_of(weights: StrPath | None) -> dict[str, Any] | None:
+    with contextlib.suppress(OSError), quietly():
+        if weights and not Path(weights).is_file():
+            return json.loads(
+                transformers.GenerationConfig.from_pretrained(weights).to_json_string()
+            )
+    return None
 
 
 def _knows_words(place: str, tokenizer: Any) -> bool:

@@ -95,3 +95,10 @@ def test_a_loss_function_may_take_inputs_that_the_model_does_not(tmp_path):
     torch.testing.assert_close(
         autopart.load(tmp_path / "b", model.state_dict())(batch[0]), model(batch[0])
     )
+
+
+@pytest.mark.parametrize("microbatches", [1, 2, 8])
+def test_one_batch_as_any_number_of_microbatches(microbatches, tmp_path):
+    model = with_loss(EXACT["tokens plus rows"])
+    split(model, models.pair(8, 3), tmp_path / "b", microbatches=microbatches)
+    assert_pipeline_matches(tmp_path / "b", model, models.pair(8, 3, seed=1))

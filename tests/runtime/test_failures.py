@@ -139,3 +139,26 @@ def test_a_store_that_never_answers_holds_no_rank_up():
         watch.note("between steps")
     finally:
         released.set()
+
+
+def test_copies_of_a_weight_that_start_apart_are_refused(tmp_path):
+    split(
+        models.Stack(tied=True),
+        models.stack_batch(2),
+        tmp_path / "b",
+        cut_before=["blocks.2"],
+        schedule="1f1b",
+    )
+    own = [models.Stack(tied=True).state_dict() for _ in range(2)]
+    with pytest.raises(InputError, match=r"different values for embed\.weight"):
+        on_transports(
+            tmp_path / "b", lambda t: autopart.Pipeline(tmp_path / "b", own[t.rank], transport=t)
+        )
+
+
+def test_weights_that_have_gone_are_not_replaced_by_random_ones(tmp_path):
+    models.gpt2(1).save_pretrained(tmp_path / "model")
+    split(tmp_path / "model", None, tmp_path / "b", 1, seq_len=8, inference=True)
+    (tmp_path / "model" / "model.safetensors").unlink()
+    with pytest.raises(autopart.AutopartError, match="holds no weights"):
+        on_ranks(tmp_path / "b", None, lambda pipe: None)

@@ -1,11 +1,10 @@
 import copy
-import itertools
 import json
+import shutil
 
 import peft
 import pytest
 import torch
-import transformers
 
 import autopart
 from autopart.errors import FileError, InputError
@@ -72,30 +71,29 @@ def test_a_checkpoint_serves_as_weights(saved):
     close(weights(autopart.load(root / "b", root / "checkpoint")), halfway)
 
 
-def test_a_save_that_is_cut_off_at_any_point_leaves_a_whole_checkpoint(
-    saved, tmp_path, monkeypatch
-):
-    root, model, halfway, _ = saved
-    sync, path = files.sync, tmp_path / "checkpoint"
-    on_ranks(root / "b", halfway | {"head.weight": halfway["embed.weight"]}, lambda p: p.save(path))
-    for last in itertools.count():
-        count = itertools.count()
+def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(saved, tmp_path, monkeypatch):
+    """The folder is copied as it is before each write is made final, and each copy is resumed."""
+    root, model, _, final = saved
+    path, left = shutil.copytree(root / "checkpoint", tmp_path / "checkpoint"), []
+    split(model, models.stack_batch(2), tmp_path / "b", 1)
 
-        def cut_off(file, last=last, count=count):
-            if next(count) == last:
-                raise KeyboardInterrupt
-            sync(file)
+    def resumed(pipe, path, until):
+        optimizer = adamw(pipe)
+        done = pipe.restore(path, optimizer)["step"]
+        return done, optimizer, steps(pipe, optimizer, range(done, until))
 
-        for module in (files, shards):
-            monkeypatch.setattr(module, "sync", cut_off)
-        try:
-            on_ranks(root / "b", model.state_dict(), lambda pipe: pipe.save(path))
-            break
-        except KeyboardInterrupt:
-            close(weights(autopart.load(root / "b", path)), halfway)
-    assert last >= 6
-    close(weights(autopart.load(root / "b", path)), weights(model))
+    def copy_folder(_):
+        left.append(shutil.copytree(path, tmp_path / str(len(left))))
+
+    for module in (files, shards):
+        monkeypatch.setattr(module, "sync", copy_folder)
+    first = model.state_dict()
+    on_ranks(tmp_path / "b", first, lambda p: p.save(path, resumed(p, path, 3)[1], {"step": 3}))
     assert len(list(path.iterdir())) == 2
+    found = on_ranks(tmp_path / "b", first, lambda p: [resumed(p, each, 4) for each in left])[0]
+    assert [done for done, *_ in found] == [2] * 9 + [3]
+    for *_, ended in found:
+        close(ended, final)
 
 
 @pytest.mark.parametrize(
@@ -139,10 +137,11 @@ def test_what_cannot_be_saved_is_refused_on_every_rank(saved, tmp_path):
 
 def test_a_plain_models_weights_load_under_all_their_names(saved, tmp_path):
     root, model, *_ = saved
+    (tmp_path / "model-best-of-3.safetensors").touch()
     for _ in range(2):  # the second replaces the first
         on_ranks(root / "b", model.state_dict(), lambda pipe: pipe.save_pretrained(tmp_path))
     close(dict(Checkpoint(tmp_path)), dict(model.state_dict()))
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(list(tmp_path.iterdir())) == 4
 
 
 @pytest.mark.parametrize(
@@ -173,7 +172,8 @@ def test_lora_behind_a_frozen_stage_trains_and_saves_as_an_adapter(tmp_path):
     settings = peft.LoraConfig(r=2, target_modules=["v_proj"], layers_to_transform=[1])
     model = peft.get_peft_model(copy.deepcopy(base), settings).eval()
     cuts = {"cut_before": ["base_model.model.model.layers.1"], "schedule": "1f1b"}
-    split(model, models.tokens(2, 8), tmp_path / "b", **cuts)
+    torch.save(model.state_dict(), tmp_path / "first.pt")
+    split(model, models.tokens(2, 8), tmp_path / "b", weights=tmp_path / "first.pt", **cuts)
 
     def train(holder, step):
         optimizer = torch.optim.SGD([{"params": holder.parameters()}], 100.0)
@@ -191,12 +191,15 @@ def test_lora_behind_a_frozen_stage_trains_and_saves_as_an_adapter(tmp_path):
     train(model, lambda batch: model(**batch).loss.backward())
     assert not torch.allclose(model(**batch).loss, base(**batch).loss)
     close(weights(peft.PeftModel.from_pretrained(base, tmp_path / "adapter")), weights(model))
+    close(weights(autopart.load(tmp_path / "b", tmp_path / "adapter")), weights(model))
 
 
-def test_a_head_that_is_not_tied_stays_so(tmp_path):
-    model, batch = models.t5(1).eval(), models.t5_batch(2, 6)
-    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.shared.weight))
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_that_is_tied_otherwise_than_its_class_would(is_tied, tmp_path):
+    model, batch = (models.llama(1) if is_tied else models.t5(1)).eval(), models.tokens(2, 6)
+    embedding = model.get_input_embeddings().weight
+    model.lm_head.weight = embedding if is_tied else torch.nn.Parameter(torch.randn_like(embedding))
     split(model, batch, tmp_path / "b", inference=True)
     on_ranks(tmp_path / "b", model.state_dict(), lambda p: p.save_pretrained(tmp_path / "out"))
-    loaded = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
+    loaded = type(model).from_pretrained(tmp_path / "out")
     close(loaded(**batch).loss, model(**batch).loss)

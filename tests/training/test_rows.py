@@ -8,7 +8,7 @@ import types
 import pytest
 
 from autopart.errors import FileError
-from autopart.training.formats import Column
+from autopart.training.columns import Column
 from autopart.training.labels import Labels
 from autopart.training.rows import Rows
 
@@ -36,7 +36,7 @@ def read(tmp_path, name, content, columns=COLUMNS, encoding=None):
         ("header.csv", CLEAN.replace("text,label", ' "Text", LABEL ')),
         ("title.csv", "Reviews, text and label\nlabel,\n,\n" + CLEAN),
         ("trailing.csv", CLEAN.replace("\n", ",,\n")),
-        ("joined.csv", CLEAN.replace("1\n", "1\n\ufefftext,label\n")),
+        ("joined.csv", CLEAN.replace("1\n", "1\n\ufeffText,Label\n")),
         ("plain.tsv", TABS),
         ("unicode.txt", TABS.encode("utf-16")),
         ("quoted.tsv", TABS.replace('say "no"; twice', '"say ""no""; twice"')),
@@ -59,6 +59,24 @@ def test_plain_text_has_a_row_on_each_line(tmp_path):
     assert read(tmp_path, "a.txt", content, COLUMNS[:1]) == [["text"], ["one, two\u2028three"]]
 
 
+@pytest.mark.parametrize(
+    ("name", "title"), [("a.csv", "Text\n"), ("a.csv", "Source,\n\n"), ("a.txt", "My rows\n")]
+)
+def test_a_title_that_holds_a_columns_name(name, title, tmp_path):
+    content = title + "id,text\n1,hello\n".replace(",", "," if name == "a.csv" else "\t")
+    assert read(tmp_path, name, content, COLUMNS[:1]) == [["hello"]]
+
+
+def test_what_could_be_read_two_ways_is_not_guessed(tmp_path):
+    content = "Source,Kaggle\nid,text\n1,hello\n"
+    with pytest.raises(FileError, match="line 1: this or line 2 could be the header"):
+        read(tmp_path, "a.csv", content, COLUMNS[:1])
+    assert read(tmp_path, "a.csv", content, [Column("", ["text"])]) == [["hello"]]
+    columns = [COLUMNS[0], COLUMNS[1]._replace(is_required=False)]
+    with pytest.raises(FileError, match="line 2: this row has 'label', and the first has none"):
+        read(tmp_path, "a.jsonl", '{"text": "a"}\n{"text": "b", "label": "c"}', columns)
+
+
 def test_another_encoding_can_be_named(tmp_path):
     assert read(tmp_path, "a.csv", CLEAN.encode("cp1252"), encoding="cp1252") == ROWS
 
@@ -73,6 +91,8 @@ def test_another_encoding_can_be_named(tmp_path):
         ("a.csv", CLEAN + "more, \n", "line 4: 'label' is empty"),
         ("a.csv", "Title\ntext,lable\na,1\n", "line 2: there is no column 'label'.*'lable'"),
         ("a.csv", "text,source,label\na,b,1\n", "line 1: there are columns 'text' and 'source'"),
+        ("a.csv", "label,text,\n1,hello, world\n", "line 2: the header has 2 cells"),
+        ("a.jsonl", '{"text": NaN, "label": 1}', "line 1: 'text' is empty"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "\n \n", "is empty"),
         ("a.jsonl", LINES + '{"text": "a"}\n', "line 3: there is no column 'Label'"),

@@ -1,12 +1,15 @@
 """`train` and `run` against plain Transformers, with ranks as threads."""
 
+import json
+
 import pytest
 import torch
 import transformers
 
+import autopart
 from autopart.errors import AutopartError
 from tests.support import models, texts, zoo
-from tests.support.parity import close
+from tests.support.parity import close, split
 
 SOURCES, TARGETS = texts.sentences(10), texts.sentences(10, seed=1)
 PLAIN = {"dropout": False, "shuffle": False, "lr": 0.01, "steps": 6, "warmup_steps": 2}
@@ -93,26 +96,30 @@ def test_causal(has_target, causal, tmp_path):
 
 def test_classification_of_pairs_with_a_new_head(tmp_path):
     template, names = "<s> $A </s>", ["maybe", "no", "yes"]
+    (config := zoo.build("masked-lm", "bert").config).initializer_range = 0.2
     options = {"task": "classification", "num_labels": 3}
-    folder = texts.bundle_of(zoo.build("masked-lm", "bert"), template, tmp_path, **options)
-    labels = [names[row % 3] for row in range(10)]
+    folder = texts.bundle_of(transformers.BertForMaskedLM(config), template, tmp_path, **options)
+    classes, columns = torch.arange(1, 11) % 3, {"input_columns": ["first", "second"]}
+    labels = [names[index] for index in classes]
     data = texts.write_rows(tmp_path / "a.jsonl", first=SOURCES, second=TARGETS, label=labels)
-    columns = {"input_columns": ["first", "second"], "batch_size": 10}
     with pytest.warns(match="starts from random values"):
-        options = {
-            "steps": 100,
-            "lr": 0.003,
-            "dropout": False,
-            "eval_data": data,
-            "eval_every": 100,
-        }
-        log = texts.train(folder, data, tmp_path / "out", **options, **columns)
-    assert log[-1]["eval_accuracy"] == 1
-    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
-    batch = texts.tokenizer(template)(SOURCES, TARGETS, padding=True, return_tensors="pt")
-    loss = tuned(**batch, labels=torch.tensor([tuned.config.label2id[n] for n in labels])).loss
-    close(loss.item(), log[-1]["eval_loss"])
-    assert texts.run(folder, data, weights=tmp_path / "out", **columns) == labels
+        first = autopart.load(folder).state_dict()
+        log = texts.train(folder, data, tmp_path / "out", eval_data=data, **PLAIN, **columns)
+
+    def batch_of(rows):
+        pairs = SOURCES[rows], TARGETS[rows]
+        batch = texts.tokenizer(template)(*pairs, padding=True, return_tensors="pt")
+        return {**batch, "labels": classes[rows]}
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    best = model(**batch_of(slice(10))).logits.argmax(-1)
+    assert log[-1]["eval_accuracy"] == (best == classes).sum().item() / 10
+    expected = [model.config.id2label[index] for index in best.tolist()]
+    assert len(set(expected)) > 1
+    assert texts.run(folder, data, weights=tmp_path / "out", **columns) == expected
+    assert list(model.config.id2label.values()) == names
+    model.load_state_dict(first)
+    assert [record["loss"] for record in log] == unsplit_losses(model, batch_of)
 
     texts.write_rows(data, text=SOURCES[:4], label=[*names, "never"])
     with pytest.raises(AutopartError, match="line 4: the label 'never' makes 4 classes"):
@@ -151,3 +158,54 @@ def test_mistakes_lose_nothing(causal, tmp_path):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
     with pytest.raises(AutopartError, match="before the weights are spoilt"):
         texts.train(folder, data, tmp_path / "new", lr=1e30, steps=9, max_length=32)
+
+
+def test_the_weights_own_tokenizer_and_settings_hold_also_after_a_resume(causal, tmp_path):
+    folder, weights = causal[0], tmp_path / "weights"
+    model, tokenizer = models.gpt2(1).eval(), texts.tokenizer("<s> $A")
+    model.generation_config.update(no_repeat_ngram_size=1)
+    for part in (model, tokenizer):
+        part.save_pretrained(weights)
+    data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES)
+    ends = [" ".join(source.split()[-3:]) for source in SOURCES]
+    with pytest.warns(match="cut to --max-length"):
+        found = texts.run(folder, data, weights=weights, max_new_tokens=4, max_length=4)
+    assert found == generated(model, tokenizer, ends, 4)
+
+    given = {"weights": weights, "save_every": 2, "eval_data": data, "dropout": False}
+    whole = texts.train(folder, data, tmp_path / "whole", steps=4, lr_schedule="constant", **given)
+    texts.train(folder, data, out := tmp_path / "out", steps=2, lr_schedule="constant", **given)
+    resumed = texts.train(folder, data, out, steps=4, resume=True)
+    assert [row["loss"] for row in resumed] == [row["loss"] for row in whole]
+    assert resumed[-1]["eval_loss"] == whole[-1]["eval_loss"]
+    assert json.loads((out / "checkpoint" / "checkpoint.json").read_text())["extra"]["step"] == 4
+    assert transformers.GenerationConfig.from_pretrained(out).no_repeat_ngram_size == 1
+
+    tokenizer.add_tokens([f"new{number}" for number in range(9)])
+    tokenizer.save_pretrained(weights)
+    texts.write_rows(data, text=["w1 new1", "w2 new8"])
+    with pytest.raises(AutopartError, match="line 2: the tokenizer gives the token 43"):
+        texts.train(folder, data, tmp_path / "other", weights=weights)
+
+
+def test_a_decoder_without_a_pad_token_classifies_padded_rows(tmp_path):
+    with pytest.warns(match="no pad token"):
+        options = {"task": "classification", "microbatch_size": 1}
+        folder = texts.bundle_of(models.gpt2(1), "$A", tmp_path, 1, **options)
+    data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES, label=[0, 1] * 5)
+    with pytest.warns(match="starts from random values"):
+        log = texts.train(folder, data, tmp_path / "out", eval_data=data)
+    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    rows = [torch.tensor([texts.tokenizer("$A")(source)["input_ids"]]) for source in SOURCES]
+    losses = [tuned(ids, labels=torch.tensor([row % 2])).loss for row, ids in enumerate(rows)]
+    close(torch.stack(losses).mean().item(), log[-1]["eval_loss"])
+
+
+def test_padding_that_the_model_would_read_is_refused(tmp_path):
+    batch = models.t5_batch(2, 6)
+    del batch["attention_mask"]
+    split(models.t5(1), batch, tmp_path / "b", 1, inference=True)
+    texts.tokenizer("$A").save_pretrained(tmp_path / "words")
+    data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES)
+    with pytest.raises(AutopartError, match="takes no attention_mask"):
+        texts.run(tmp_path / "b", data, tokenizer=tmp_path / "words")
