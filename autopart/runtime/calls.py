@@ -108,22 +108,28 @@ def _variants_for(
     interface: Interface, paths: set[str], constants: dict[str, str], training: bool
 ) -> list[int]:
     calls: dict[str, None] = {}
+    lacking: list[str] = []
     found = []
     for index, variant in enumerate(interface.variants):
         if variant.training == training:
             own = [given.path for given in variant.inputs]
             found += [index] * (set(own) == paths and variant.constants == constants)
             calls[_call_text(own, variant.constants)] = None
+            lacking += [path for path in own if set(own) - {path} == paths]
     if found:
         return found
+    for given in interface.variants[0].inputs:
+        if any(path.startswith(f"{given.path}.") for path in constants):
+            raise InputError(f"{given.path} must be a tensor, and is a list or a dict.")
     if not calls:
         raise InputError(
             "This bundle was made for inference only. "
             "Call eval(), or partition again without --inference."
         )
+    remedy = f"Add {lacking[0]}. Or partition" if lacking else "Partition"
     raise InputError(
         f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
-        f"It has {' and '.join(calls)}. Partition with such a batch, or add one to `other_batches`."
+        f"It has {' and '.join(calls)}. {remedy} with such a batch, or add one to `other_batches`."
     )
 
 

@@ -17,6 +17,11 @@ _LOCAL = ("params", "param_names", "fused", "foreach", "capturable", "differenti
 
 class NamedOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) -> None:
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(
+                f"The second argument is the optimizer, not a {type(optimizer).__name__}. "
+                "Other data goes in `extra`."
+            )
         is_mixed = isinstance(optimizer, MixedPrecision)
         self._inner = optimizer.inner if is_mixed else optimizer  # type: ignore[attr-defined]
         masters = optimizer.masters if is_mixed else {}  # type: ignore[attr-defined]

@@ -326,7 +326,7 @@ class Pipeline:
     def save(
         self, path: StrPath, optimizer: torch.optim.Optimizer | None = None, extra: Any = None
     ) -> None:
-        """Write the weights, the optimizer, the random state and rank 0's JSON data `extra`.
+        """Write the weights, the optimizer, the random state and rank 0's plain data `extra`.
 
         An earlier checkpoint there stays usable until this one is whole.
         """

@@ -24,6 +24,8 @@ class MixedPrecision(torch.optim.Optimizer):
         self, pipeline: "Pipeline", optimizer: torch.optim.Optimizer, growth_interval: int = 2000
     ) -> None:
         """The loss scale doubles after `growth_interval` steps without an overflow."""
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError("MixedPrecision takes the pipeline, and then an optimizer.")
         if optimizer.state:
             raise InputError("Wrap the optimizer before its first step, and before `restore`.")
         # The base class is not set up: the groups and the state are the inner optimizer's.
@@ -54,11 +56,13 @@ class MixedPrecision(torch.optim.Optimizer):
         raise InputError("Use `pipe.restore(path, optimizer)`.")
 
     @torch.no_grad()
-    def step(self) -> bool:  # type: ignore[override]
+    def step(self, closure: None = None) -> bool:  # type: ignore[override]
         """Update the weights, unless a gradient on any rank is not finite. Say which it was.
 
         The gradients are used up either way, since the scale that they carry may have changed.
         """
+        if closure is not None:
+            raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
         pipeline = self._pipeline
         gradients = [weight.grad for weight in self.masters if weight.grad is not None]
         extremes = [each.float() for g in gradients if g.numel() for each in g.aminmax()]

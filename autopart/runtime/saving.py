@@ -18,7 +18,7 @@ from autopart.runtime.bundle import Bundle
 from autopart.runtime.optimizers import NamedOptimizer
 from autopart.runtime.shards import make_shared_folder, write_shards
 from autopart.runtime.together import on_all, on_first
-from autopart.schema import files
+from autopart.schema import extras, files
 from autopart.schema.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
 
     def describe() -> dict[str, Any] | None:
         files.check_replaceable(Saved, path / CHECKPOINT_FILE)
-        _check_plain(extra)
+        extras.to_json(extra)
         if optimizer is None:
             return None
         named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
@@ -50,7 +50,7 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
     name = on_first(transport, "preparing to save", lambda: f"state-{uuid.uuid4().hex[:12]}")
 
     def commit() -> None:
-        saved = Saved(pipe.plan.model, name, transport.size, described, extra)
+        saved = Saved(pipe.plan.model, name, transport.size, described, extras.to_json(extra))
         files.write(saved, path / CHECKPOINT_FILE)
         for old in path.iterdir():
             if STATE_FOLDER.fullmatch(old.name) and old.name != name:
@@ -64,17 +64,6 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
         shutil.rmtree(path / name, ignore_errors=True)
         raise
     on_first(transport, "finishing the save", commit)
-
-
-def _check_plain(extra: Any) -> None:
-    try:
-        is_plain = json.loads(json.dumps(extra, allow_nan=False)) == extra
-    except (TypeError, ValueError):
-        is_plain = False
-    if not is_plain:
-        raise InputError(
-            "`extra` must be JSON data: finite numbers, strings, lists, and dicts with string keys."
-        )
 
 
 def _changing(pipe: "Pipeline") -> list[int]:
@@ -101,7 +90,7 @@ def restore(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | Non
     extra = on_all(pipe.transport, f"reading {path}", prepare)[0]
     with torch.no_grad():
         on_all(pipe.transport, f"restoring {path}", lambda: [load() for load in loaders])
-    return extra
+    return extras.from_json(extra)
 
 
 def _weights_loader(pipe: "Pipeline", stored: Checkpoint, saved: Saved) -> Callable[[], None]:

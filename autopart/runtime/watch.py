@@ -21,6 +21,7 @@ _POLL = 0.25
 _ROLL_CALL = 3.0
 _GRACE = 5.0  # for a rank to raise by itself, once another has failed
 _WAITING = -1.0
+_AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"  # set by torchrun: whether it holds the store
 
 
 def _started(work: Callable[[], object]) -> threading.Thread:
@@ -46,7 +47,7 @@ class Watch:
         _started(self._guard)
         atexit.register(self.stop)
         # A launcher ends the survivors with this signal, often before they have noticed anything.
-        is_managed = "TORCHELASTIC_USE_AGENT_STORE" in os.environ
+        is_managed = _AGENT_STORE in os.environ
         if is_managed and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             with contextlib.suppress(ValueError):  # outside the main thread
                 signal.signal(signal.SIGTERM, self._on_termination)
@@ -59,6 +60,12 @@ class Watch:
                 self._store.set(f"doing/{self._rank}", doing)
 
     def stop(self) -> None:
+        may_hold_store = self._rank == 0 and os.environ.get(_AGENT_STORE) != "True"
+        if may_hold_store and self._size > 1 and not (self.cause or self._stopped.is_set()):
+            # torch prints a stack trace on a rank that asks a store which has gone.
+            with contextlib.suppress(RuntimeError):
+                self._store.set("leaving", "")
+                time.sleep(2 * _POLL)
         self._stopped.set()
         atexit.unregister(self.stop)
         if threading.current_thread() is not self._listener:
@@ -134,6 +141,8 @@ class Watch:
                     self._was_called = True
                     self._answer()
                 self._heard = self._read("cause")
+                if self._own_store.check(["leaving"]):
+                    return
         except RuntimeError:
             # Otherwise rank 0 may simply have finished, and a transfer will tell if not.
             if self._was_called or self._is_timed:

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from autopart.errors import FileError
+from autopart.errors import AutopartWarning, FileError
 from autopart.schema import files
 
 LOG_FILE = "log.jsonl"
@@ -34,9 +35,10 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
         *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
     )
     task, last_shown = bar.add_task("", total=steps, completed=done), -math.inf
+    skipped = 0
 
     def add(record: dict[str, Any]) -> None:
-        nonlocal last_shown
+        nonlocal last_shown, skipped
         finite = {key: value if math.isfinite(value) else None for key, value in record.items()}
         try:
             with path.open("a", encoding="utf-8") as file:
@@ -44,6 +46,8 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
         except OSError as error:
             raise FileError(f"Cannot write {path}: {error.strerror}.") from error
         text = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        skipped += record.get("skipped", 0)
+        text += f"  {skipped} skipped" * bool(skipped)
         bar.update(task, completed=record["step"], description=text)
         scores = [f"  {key} {value:.4f}" for key, value in record.items() if key.startswith("eval")]
         is_due = time.monotonic() - last_shown > _SECONDS_BETWEEN_LINES or record["step"] == steps
@@ -53,6 +57,12 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
 
     with bar if console.is_terminal else contextlib.nullcontext():
         yield add
+    if skipped:
+        message = (
+            f"{skipped:,} of {steps - done:,} steps overflowed float16 and changed no weight. "
+            "The first few usually do, until the loss scale has fallen."
+        )
+        warnings.warn(message, AutopartWarning, stacklevel=2)
 
 
 def is_log(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from autopart.report.progress import step
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.pipeline import Pipeline
 from autopart.runtime.tensors import has_no_weights
-from autopart.runtime.together import on_first
+from autopart.runtime.together import anywhere, on_first
 from autopart.runtime.transport import Transport
 from autopart.schema import files
 from autopart.training.batches import Encoder, Tokens
@@ -58,14 +59,26 @@ def run(
     with _output(out, is_first) as file, step(f"Predicting {len(rows):,} rows", has_bar) as advance:
         done = 0
         for batch in rows.in_batches(reading.batch_size or bundle.plan.rows):
-            for row, found in zip(batch, predictor.predict(pipe, batch), strict=True):
-                if file:
-                    record = {"line": row.line, **found}
-                    escapes = file.encoding.lower() != "utf-8"
-                    print(json.dumps(record, ensure_ascii=escapes), file=file, flush=True)
+            pairs = zip(batch, predictor.predict(pipe, batch), strict=True)
+            records = [{"line": row.line, **found} for row, found in pairs]
+            if anywhere(transport, file is not None and not _written(records, file)):
+                return
             advance(done := done + len(batch), len(rows))
     if out is not None and is_first:
         print(f"Wrote {len(rows):,} predictions to {out}.")
+
+
+def _written(records: Sequence[dict[str, Any]], file: TextIO) -> bool:
+    """Say whether anyone still reads, which after `| head` nobody does."""
+    escapes = file.encoding.lower() != "utf-8"
+    try:
+        print(
+            *(json.dumps(r, ensure_ascii=escapes) for r in records), sep="\n", file=file, flush=True
+        )
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())  # closing it would raise again
+        return False
+    return True
 
 
 def _check_replaceable(out: Path) -> None:

@@ -50,8 +50,10 @@ class Settings:
             )
         for name in (name for name in _FIXED if name in given and name in earlier):
             if given[name] != earlier[name]:
-                flag = "--" + name.replace("_", "-")
-                raise AutopartError(f"The run was started with {flag} {earlier[name]}. Keep that.")
+                flag = f"--{name.replace('_', '-')} {earlier[name]}"
+                if name == "shuffle":
+                    flag = "shuffling" if earlier[name] else "--no-shuffle"
+                raise AutopartError(f"The run was started with {flag}. Keep that.")
         epochs = given.pop("epochs", None)
         chosen: Any = {"batch_size": plan.rows, "lr": _RATES[plan.optimizer], **earlier, **given}
         if epochs or "steps" not in chosen:

@@ -12,6 +12,8 @@ from autopart.common.quiet import quietly
 from autopart.errors import AutopartError, first_line
 from autopart.models import skeleton, tasks
 from autopart.runtime.bundle import Bundle
+from autopart.schema import files
+from autopart.schema.checkpoint import CHECKPOINT_FILE, Saved
 from autopart.schema.files import StrPath
 from autopart.training.columns import Column
 from autopart.training.options import Reading
@@ -30,10 +32,15 @@ class TextModel:
         assert recorded is not None
         self.config = skeleton.config_from(recorded, bundle.source)
         weights = weights or bundle.source.weights
-        if weights and Path(weights, "config.json").is_file():
-            self._adopt_class_names(Path(weights))
-        self.generation = _generation_of(weights) or recorded.generation_config
-        self.tokenizer, self.tokenizer_source = self._find_tokenizer(weights)
+        trained = _run_behind(weights)
+        if names := trained.get("classes") or _class_names(weights):
+            is_apt = len(names) == self.config.num_labels
+            self.config.id2label = dict(enumerate(names)) if is_apt else self.config.id2label
+        self.generation = (
+            trained.get("generation") or _generation_of(weights) or recorded.generation_config
+        )
+        nearest = trained.get("reading", {}).get("tokenizer") or weights
+        self.tokenizer, self.tokenizer_source = self._find_tokenizer(nearest)
         self.positions = tasks.longest_input(self.config)
         if self.positions and self.task in (MASKED, CLASSIFICATION):
             # RoBERTa and its like count their positions from 2.
@@ -45,11 +52,6 @@ class TextModel:
             )
         if self.task == MASKED and self.tokenizer.mask_token_id is None:
             raise AutopartError("The tokenizer has no mask token. Give another with --tokenizer.")
-
-    def _adopt_class_names(self, folder: Path) -> None:
-        stored = transformers.PretrainedConfig.get_config_dict(folder)[0].get("id2label") or {}
-        if len(stored) == self.config.num_labels:
-            self.config.id2label = {int(index): name for index, name in stored.items()}
 
     def _find_tokenizer(self, weights: StrPath | None) -> tuple[Any, str]:
         source, recorded = self.bundle.source, self.bundle.manifest.pretrained
@@ -88,6 +90,22 @@ class TextModel:
             is_required = bool(target) or self.task != CAUSAL
             columns.append(Column("--target-column", [target] if target else usual, is_required))
         return columns
+
+
+def _run_behind(weights: StrPath | None) -> dict[str, Any]:
+    """Return what `train` recorded, if the weights are one of its checkpoints."""
+    if not weights or not Path(weights, CHECKPOINT_FILE).is_file():
+        return {}
+    extra = files.read(Saved, Path(weights, CHECKPOINT_FILE)).extra
+    return extra if isinstance(extra, dict) and extra.keys() >= {"reading", "classes"} else {}
+
+
+def _class_names(weights: StrPath | None) -> list[str]:
+    stored = {}
+    with contextlib.suppress(OSError), quietly():
+        if weights and not Path(weights).is_file():
+            stored = transformers.PretrainedConfig.get_config_dict(weights)[0].get("id2label") or {}
+    return [stored[key] for key in sorted(stored, key=int)]
 
 
 def _generation_of(weights: StrPath | None) -> dict[str, Any] | None:

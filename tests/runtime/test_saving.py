@@ -127,10 +127,25 @@ def test_what_cannot_be_saved_is_refused_on_every_rank(saved, tmp_path):
     def work(pipe):
         with pytest.raises(FileError, match="is not a checkpoint"):
             pipe.save(tmp_path)
-        with pytest.raises(InputError, match="JSON data"):
+        with pytest.raises(InputError, match=r"extra\[1\] is a Tensor"):
             pipe.save(tmp_path / "new", extra={1: torch.ones(1)})
         with pytest.raises(FileError, match="all hosts share"):
             pipe.save_pretrained(tmp_path / f"host{pipe.rank}")
+
+    on_ranks(root / "b", model.state_dict(), work)
+
+
+def test_any_schedulers_state_comes_back_as_it_was(saved, tmp_path):
+    root, model, *_ = saved
+
+    def work(pipe):
+        optimizer, kinds = adamw(pipe), torch.optim.lr_scheduler
+        schedulers = kinds.MultiStepLR(optimizer, [3, 3, 5]), kinds.ReduceLROnPlateau(optimizer)
+        extra = {"$dict": {(1, 2): None}, "states": tuple(s.state_dict() for s in schedulers)}
+        pipe.save(tmp_path, optimizer, extra)
+        assert repr(pipe.restore(tmp_path, optimizer)) == repr(extra)
+        with pytest.raises(InputError, match="not a dict"):
+            pipe.save(tmp_path, extra)
 
     on_ranks(root / "b", model.state_dict(), work)
 

@@ -88,3 +88,13 @@ def test_missing_and_misshapen_weights_are_named(made):
 def test_a_pipeline_outside_torchrun_says_how_to_start(made):
     with pytest.raises(AutopartError, match="torchrun --nproc-per-node 3"):
         autopart.Pipeline(made[0], made[1].state_dict())
+
+
+def test_a_batch_that_is_nearly_right_is_told_what_it_lacks(tmp_path):
+    model, batch = models.Stack(), models.stack_batch(2)
+    split(model, batch, tmp_path / "b", 1)
+    module = autopart.load(tmp_path / "b", model.state_dict())
+    with pytest.raises(InputError, match="input_ids must be a tensor"):
+        module(batch["input_ids"].tolist(), batch["labels"])
+    with pytest.raises(InputError, match="Add labels"):
+        module(batch["input_ids"])

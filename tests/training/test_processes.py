@@ -58,6 +58,9 @@ def test_run_prints_only_predictions_and_a_mistake_only_once(made):
     status, shown, err = finished(*AUTOPART, "run", *made, "--max-new-tokens", 2)
     assert status == 0, err
     assert [json.loads(line)["line"] for line in shown.splitlines()] == list(range(1, 31))
+    with started(*AUTOPART, "run", *made, "--max-new-tokens", 1) as process:
+        process.stdout.close()  # as `| head` does
+        assert process.wait(200) == 0
     status, shown, err = finished(*AUTOPART, "run", *made, "--input-column", "txt")
     assert (status, shown, err.count("Did you mean 'text'")) == (2, "", 1)
 

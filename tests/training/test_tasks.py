@@ -104,7 +104,9 @@ def test_classification_of_pairs_with_a_new_head(tmp_path):
     data = texts.write_rows(tmp_path / "a.jsonl", first=SOURCES, second=TARGETS, label=labels)
     with pytest.warns(match="starts from random values"):
         first = autopart.load(folder).state_dict()
-        log = texts.train(folder, data, tmp_path / "out", eval_data=data, **PLAIN, **columns)
+        log = texts.train(
+            folder, data, tmp_path / "out", eval_data=data, save_every=6, **PLAIN, **columns
+        )
 
     def batch_of(rows):
         pairs = SOURCES[rows], TARGETS[rows]
@@ -115,8 +117,11 @@ def test_classification_of_pairs_with_a_new_head(tmp_path):
     best = model(**batch_of(slice(10))).logits.argmax(-1)
     assert log[-1]["eval_accuracy"] == (best == classes).sum().item() / 10
     expected = [model.config.id2label[index] for index in best.tolist()]
-    assert len(set(expected)) > 1
-    assert texts.run(folder, data, weights=tmp_path / "out", **columns) == expected
+    scores = model(**batch_of(slice(10))).logits.softmax(-1).amax(-1).tolist()
+    for weights in ("out", "out/checkpoint"):
+        assert texts.run(folder, data, weights=tmp_path / weights, **columns) == expected
+        found = [row["score"] for row in texts.read_rows(tmp_path / "predictions.jsonl")]
+        assert found == pytest.approx(scores, abs=2e-6)
     assert list(model.config.id2label.values()) == names
     model.load_state_dict(first)
     assert [record["loss"] for record in log] == unsplit_losses(model, batch_of)
@@ -209,3 +214,15 @@ def test_padding_that_the_model_would_read_is_refused(tmp_path):
     data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES)
     with pytest.raises(AutopartError, match="takes no attention_mask"):
         texts.run(tmp_path / "b", data, tokenizer=tmp_path / "words")
+
+
+@pytest.mark.parametrize("optimizer", ["adafactor", "sgd"])
+def test_float16_says_what_it_skips_and_then_learns(optimizer, tmp_path):
+    model = models.gpt2(1)
+    model.transformer.ln_f.weight.data *= 30
+    folder = texts.bundle_of(model, "$A", tmp_path, dtype="float16", optimizer=optimizer)
+    data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES[:4])
+    with pytest.warns(match="of 20 steps overflowed"):
+        log = texts.train(folder, data, tmp_path / "out", steps=20, dropout=False)
+    assert (log[0]["skipped"], log[1]["loss_scale"]) == (True, 2**14)
+    assert log[-1]["loss"] < 0.9 * log[0]["loss"]
