@@ -101,7 +101,7 @@ def _run_behind(weights: StrPath | None) -> dict[str, Any]:
 
 
 def _class_names(weights: StrPath | None) -> list[str]:
-    stored = {}
+    stored: dict[Any, str] = {}
     with contextlib.suppress(OSError), quietly():
         if weights and not Path(weights).is_file():
             stored = transformers.PretrainedConfig.get_config_dict(weights)[0].get("id2label") or {}
