@@ -14,11 +14,12 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from autopart.errors import FileError, first_line
+from autopart.models.empty import empty_state
 
 
 def stored_forms(model: Any) -> tuple[dict[str, str], tuple[str, ...]]:
     """Return the stored name of each tensor that is only renamed, and those that are reshaped."""
-    empty = {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
+    empty = empty_state(model)
     stored = loading.revert_weight_conversion(model, dict(empty))
     names = {id(tensor): name for name, tensor in stored.items()}
     renamed = {name: names[id(t)] for name, t in empty.items() if names.get(id(t), name) != name}

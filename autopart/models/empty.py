@@ -28,6 +28,11 @@ class _StayPut(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def empty_state(model: nn.Module) -> dict[str, Tensor]:
+    """Return a state dict without values, in which even tied names have a tensor each."""
+    return {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
+
+
 def staying_on_cpu() -> TorchFunctionMode:
     return _StayPut()
 

@@ -10,9 +10,10 @@ import torch
 import transformers
 from torch import nn
 
+from autopart.common.names import dtype_name
 from autopart.common.quiet import quietly
 from autopart.models import conversions, pretrained
-from autopart.models.empty import without_weights
+from autopart.models.empty import empty_state, without_weights
 from autopart.schema.manifest import Pretrained
 from autopart.schema.source import Source
 
@@ -33,7 +34,7 @@ def _of_adapter(model: Any) -> Pretrained | None:
 
     if not isinstance(base := model.get_base_model(), transformers.PreTrainedModel):
         return None
-    empty = {name: torch.empty_like(t, device="meta") for name, t in model.state_dict().items()}
+    empty = empty_state(model)
     names = {id(tensor): name for name, tensor in empty.items()}
     adapter = model.active_adapters[0]
     with quietly():
@@ -48,11 +49,15 @@ def _of_adapter(model: Any) -> Pretrained | None:
     )
 
 
+def _as_json(config: Any) -> dict[str, Any]:
+    fields = json.loads(config.to_json_string())
+    fields.pop("transformers_version", None)
+    return fields
+
+
 def _config_of(model: Any) -> dict[str, Any]:
-    config = json.loads(model.config.to_json_string())
-    config.pop("transformers_version", None)
-    dtype = str(model.dtype).removeprefix("torch.")
-    return config | {"architectures": [type(model).__name__], "dtype": dtype}
+    own = {"architectures": [type(model).__name__], "dtype": dtype_name(model.dtype)}
+    return _as_json(model.config) | own
 
 
 def _generation_of(model: Any, source: Source) -> dict[str, Any] | None:
@@ -64,9 +69,7 @@ def _generation_of(model: Any, source: Source) -> dict[str, Any] | None:
             settings = transformers.GenerationConfig.from_pretrained(
                 source.location, revision=source.revision or None
             )
-    recorded = json.loads(settings.to_json_string())
-    recorded.pop("transformers_version", None)
-    return recorded
+    return _as_json(settings)
 
 
 def config_from(recorded: Pretrained, source: Source) -> Any:

@@ -1,6 +1,5 @@
 """Checkpoints: one to resume from, and one for Transformers."""
 
-import json
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -141,7 +140,7 @@ def save_pretrained(pipe: "Pipeline", path: Path) -> None:
     def describe() -> None:
         for name, config in configs.items():
             if config:
-                files.write_text(json.dumps(config, indent=2) + "\n", path / name)
+                files.write_json(config, path / name)
 
     on_first(transport, f"writing to {path}", describe)
 
@@ -166,8 +165,10 @@ def _as_stored(pipe: "Pipeline") -> Iterator[tuple[str, Tensor]]:
 
 def check_adapter_covers(bundle: Bundle) -> None:
     recorded = bundle.manifest.pretrained
-    for tensor in bundle.interface.state.values() if recorded and recorded.adapter_config else ():
-        if recorded and tensor.trainable and not recorded.adapter_names.keys() & tensor.names:
+    if recorded is None or not recorded.adapter_config:
+        return
+    for tensor in bundle.interface.state.values():
+        if tensor.trainable and not recorded.adapter_names.keys() & tensor.names:
             raise InputError(
                 f"{tensor.name} is trained but is no part of the adapter, so it would be lost. "
                 "List its module in `modules_to_save`, or freeze it."

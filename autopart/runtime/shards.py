@@ -1,6 +1,5 @@
 """Writing each rank's tensors as one sharded safetensors checkpoint."""
 
-import json
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from torch import Tensor
 from autopart.errors import FileError
 from autopart.runtime.together import on_all, on_first
 from autopart.runtime.transport import Transport
-from autopart.schema.files import sync, write_text
+from autopart.schema.files import sync, write_json
 
 _SHARD_BYTES = 2**30  # which a rank may hold a second copy of
 
@@ -102,6 +101,6 @@ def _publish(folder: Path, stem: str, shards: list[Any]) -> None:
         total += sum(sizes.values())
     sync(folder)
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-    write_text(json.dumps(index, indent=2) + "\n", folder / f"{stem}.safetensors.index.json")
+    write_json(index, folder / f"{stem}.safetensors.index.json")
     for path in (*stale, *folder.glob(f".{stem}-*.partial")):
         path.unlink()

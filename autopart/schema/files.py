@@ -51,10 +51,15 @@ def dumps(document: Document) -> str:
 
 
 def write(document: Document, path: StrPath) -> None:
-    write_text(dumps(document), Path(path))
+    _write_text(dumps(document), Path(path))
 
 
-def write_text(text: str, path: Path) -> None:
+def write_json(data: Any, path: Path) -> None:
+    """Write a file for Transformers, laid out as its own are."""
+    _write_text(json.dumps(data, indent=2) + "\n", path)
+
+
+def _write_text(text: str, path: Path) -> None:
     with replacing(path) as file:
         file.write(text)
 

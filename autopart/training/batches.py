@@ -44,7 +44,7 @@ class Encoder:
             for given in interface.variants[0].inputs
             for size in given.shape[1:2]
         }
-        self._vocabulary = text.vocab_size
+        self._vocabulary, self._tokenizer_size = text.vocab_size, len(self._tokenizer)
         pads = (getattr(text, "pad_token_id", None), self._tokenizer.pad_token_id, 0)
         self._pad = next(pad for pad in pads if pad is not None and 0 <= pad < self._vocabulary)
         self.longest = model.reading.max_length or self._planned.get("input_ids", 2)
@@ -52,7 +52,7 @@ class Encoder:
 
     def check(self, cells: Sequence[str]) -> None:
         """Raise if a row has a token that the model lacks."""
-        if len(self._tokenizer) > self._vocabulary:
+        if self._tokenizer_size > self._vocabulary:
             texts = [(self._model.reading.prefix or "") + cells[0], *cells[1:]]
             each = self._tokenizer(texts, verbose=False)["input_ids"]
             if (highest := max(itertools.chain([0], *each))) >= self._vocabulary:
@@ -142,7 +142,9 @@ class Encoder:
         labels = torch.full_like(ids, IGNORED)
         labels[chosen] = ids[chosen]
         fate = torch.rand(len(chosen), generator=draw)
-        others = torch.randint(min(len(tokenizer), self._vocabulary), fate.shape, generator=draw)
+        others = torch.randint(
+            min(self._tokenizer_size, self._vocabulary), fate.shape, generator=draw
+        )
         kept = torch.where(fate < 0.9, others, ids[chosen])
         ids[chosen] = torch.where(fate < 0.8, tokenizer.mask_token_id, kept)
         return {"input_ids": ids.tolist(), "labels": labels.tolist()}

@@ -44,11 +44,11 @@ def chosen_in(header: Sequence[str], columns: Sequence[Column]) -> list[int]:
     chosen = []
     for column in columns:
         found = positions(header, column)
-        listed = ", ".join(repr(name[:40]) for name in header[:20])
         if len(found) > 1:
             names = " and ".join(repr(header[index]) for index in found)
             raise BadRowError(f"there are columns {names}. Choose one with {column.flag}.")
         if not found and column.is_required:
+            listed = ", ".join(repr(name[:40]) for name in header[:20])
             raise BadRowError(
                 f"there is no column {' or '.join(map(repr, column.names[:3]))}, only {listed}."
                 f"{suggestion(column.names[0], header)} Name one with {column.flag}."

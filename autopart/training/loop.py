@@ -155,8 +155,7 @@ class Run:
             print("\n".join(lines), flush=True)
 
     def _encoded(self, file: Rows, rows: list[Row], seed: int) -> Encoded:
-        encoder = self._encoder
-        encoded = encoder.for_training(file, rows, self._pipe.training, seed)
+        encoded = self._encoder.for_training(file, rows, self._pipe.training, seed)
         if encoded.cut and not self._has_warned and self._pipe.rank == 0:
             self._has_warned = True
             message = (
@@ -222,10 +221,9 @@ class Run:
         """Add the tokenizer, the weights' own way of generating, and the names of the classes."""
         self._model.tokenizer.save_pretrained(out)
         if self._model.generation:
-            text = json.dumps(self._model.generation, indent=2) + "\n"
-            files.write_text(text, out / "generation_config.json")
+            files.write_json(self._model.generation, out / "generation_config.json")
         if self._labels and (path := out / "config.json").exists():
             names = dict(enumerate(self._labels.names))
             config = json.loads(path.read_text())
             config |= {"id2label": names, "label2id": {name: i for i, name in names.items()}}
-            files.write_text(json.dumps(config, indent=2) + "\n", path)
+            files.write_json(config, path)

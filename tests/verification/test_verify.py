@@ -14,6 +14,7 @@ import autopart
 from autopart.verification.comparison import compare
 from tests.support import models
 from tests.support.parity import split
+from tests.support.processes import torchrun
 
 BUILDER = """
 from tests.support import models
@@ -95,18 +96,8 @@ def test_a_script_under_torchrun(made, tmp_path):
         "    optimizer.step()\n"
         "assert losses[0] > losses[1] > losses[2]\n"
     )
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        "2",
-        "--local-addr",
-        "127.0.0.1",
-    ]
-    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     subprocess.run(
-        [*launch, *rendezvous, "--no-python", sys.executable, "-c", script.read_text()],
+        [*torchrun(2), "--no-python", sys.executable, "-c", script.read_text()],
         check=True,
         timeout=200,
     )
