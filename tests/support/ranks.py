@@ -100,7 +100,10 @@ def on_transports(folder, work):
 
     def run(rank):
         try:
-            return work(ThreadTransport(network, rank, size))
+            # The ranks take turns, changing over only where one waits. Otherwise one that hides
+            # warnings for a moment would hide the others' too, since filters are the process's.
+            with network.changed:
+                return work(ThreadTransport(network, rank, size))
         except BaseException as error:
             errors.append(error)
             network.abort()
