@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopart.api import partition, plan, profile, run, train, verify
+    from autopart.api import bench, links, partition, plan, profile, run, train, verify
     from autopart.errors import AutopartError, AutopartWarning, RankError
     from autopart.models.empty import without_weights
     from autopart.runtime.pipeline import Pipeline
@@ -17,6 +17,8 @@ __all__ = [
     "MixedPrecision",
     "Pipeline",
     "RankError",
+    "bench",
+    "links",
     "load",
     "partition",
     "plan",
@@ -29,7 +31,9 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    **dict.fromkeys(("partition", "plan", "profile", "run", "train", "verify"), "api"),
+    **dict.fromkeys(
+        ("bench", "links", "partition", "plan", "profile", "run", "train", "verify"), "api"
+    ),
     **dict.fromkeys(("AutopartError", "AutopartWarning", "RankError"), "errors"),
     "MixedPrecision": "runtime.precision",
     "Pipeline": "runtime.pipeline",

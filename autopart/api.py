@@ -5,30 +5,37 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from autopart import solve
-from autopart.errors import AutopartError, AutopartWarning
-from autopart.options import Capturing, Devices, Measuring, Workload, grouped
+from autopart.errors import AutopartError
+from autopart.options import (
+    Benching,
+    Capturing,
+    Devices,
+    Measuring,
+    Workload,
+    check_devices,
+    grouped,
+)
+from autopart.preparation import captured_from, original_of, profile_of
 from autopart.report.progress import step
 from autopart.schema import files
+from autopart.schema.cluster import ClusterFile
 from autopart.schema.files import StrPath
 from autopart.schema.manifest import PLAN_FILE, PROFILE_FILE
+from autopart.schema.measurement import Measurement
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
-from autopart.schema.source import Source
 from autopart.schema.verdict import Verdict
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from autopart.capture import Captured
     from autopart.common.batches import Batch
-    from autopart.models.sources import Original
     from autopart.training.options import Running
 
 
@@ -42,6 +49,7 @@ def partition(
     plan: Plan | StrPath | None = None,
     force: bool = False,
     progress: bool = False,
+    cache_graph: bool = False,
     **options: Any,
 ) -> Plan:
     """Capture, profile and solve, write the bundle to `out`, and return its plan.
@@ -61,13 +69,11 @@ def partition(
 
     folder = Path(out) if out is not None else default_folder(model)
     codegen.check_destination(folder, force)
-    if not chosen:
-        cluster = hardware.resolve(
-            devices,
-            costs.origin if costs else measure.origin(measuring.hardware, measuring.threads),
-        )
-    original = _original(model, batch, workload, capturing, progress)
-    captured = _capture(original, capturing, progress)
+    origin = costs.origin if costs else measure.origin(measuring.hardware, measuring.threads)
+    cluster = chosen.cluster if chosen else hardware.resolve(devices, origin)
+    original = original_of(model, batch, workload, capturing, progress)
+    is_cached = cache_graph and measuring.cache and batch is None
+    captured = captured_from(original, capturing, is_cached, progress)
     for given in (costs, chosen):
         if given and given.graph != measure.fingerprint(captured.graph):
             sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
@@ -76,8 +82,10 @@ def partition(
                 f"{given.model}, {sizes}, {given.dtype}. "
                 "Give the same model and options as it was made with, or make it again."
             )
-    costs = costs or _profile(original, captured, measuring, progress)
+    ranks = sum(device.host == cluster.devices[0].host for device in cluster.devices)
+    costs = costs or profile_of(original, captured, measuring, ranks, progress)
     if not chosen:
+        cluster = hardware.resolve(devices, costs.origin)
         with step("Solving", progress):
             chosen = solve.plan(costs, cluster, planning)
     with step(f"Writing {folder}", progress):
@@ -101,15 +109,23 @@ def profile(
     batch: Batch | None = None,
     out: StrPath | None = None,
     *,
+    devices: int | None = None,
     progress: bool = False,
+    cache_graph: bool = False,
     **options: Any,
 ) -> Profile:
-    """Measure each op on this machine, or estimate it for `hardware`. Save the result to `out`."""
+    """Measure each op on this machine, or estimate it for `hardware`. Save the result to `out`.
+
+    `devices` is how many CPU ranks will share a host like this one.
+    """
+    check_devices(devices)
     workload, capturing, measuring = grouped(options, Workload, Capturing, Measuring)
     if out is not None:
         files.check_replaceable(Profile, out)
-    original = _original(model, batch, workload, capturing, progress)
-    costs = _profile(original, _capture(original, capturing, progress), measuring, progress)
+    original = original_of(model, batch, workload, capturing, progress)
+    is_cached = cache_graph and measuring.cache and batch is None
+    captured = captured_from(original, capturing, is_cached, progress)
+    costs = profile_of(original, captured, measuring, devices, progress)
     if out is not None:
         files.write(costs, out)
     return costs
@@ -163,10 +179,61 @@ def verify(
         )
         original = sources.build(source, weights=True)
     elif model is not None:
-        original = _original(model, batch, Workload(), Capturing(loss_fn), False)
+        original = original_of(model, batch, Workload(), Capturing(loss_fn), False)
     return verification.verify(
         bundle, original, os.fspath(weights or ""), timeout, lambda text: step(text, progress)
     )
+
+
+def bench(
+    folder: StrPath,
+    batch: Batch | None = None,
+    *,
+    trace: StrPath | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Measurement:
+    """Time a bundle on real ranks, which it starts, or under torchrun is one of.
+
+    `batch` is an example, whose rows are repeated to fill a step. `options` are the flags.
+    """
+    (benching,) = grouped(options, Benching)
+    if trace is not None and is_first_rank():
+        files.check_holds(trace, "traceEvents", "trace")
+    from autopart.benchmarking.bench import bench
+    from autopart.report import measured
+    from autopart.runtime.bundle import Bundle
+
+    shown = progress and is_first_rank()
+    found = bench(Bundle(folder), batch, benching, lambda text: step(text, shown))
+    if trace is not None and is_first_rank():
+        files.write_json(measured.trace(found), Path(trace), indent=None)
+    return found
+
+
+def links(
+    devices: int = 2,
+    out: StrPath | None = None,
+    *,
+    device: str | None = None,
+    timeout: float = 600.0,
+) -> ClusterFile:
+    """Measure the links between ranks, and describe their hosts. Save the result to `out`."""
+    check_devices(devices)
+    if out is not None and is_first_rank():
+        files.check_replaceable(ClusterFile, out)
+    from autopart.benchmarking.links import survey
+    from autopart.launch.job import Job
+    from autopart.launch.start import start
+
+    described: ClusterFile = start(Job(survey, devices, device, timeout)).as_cluster()
+    if out is not None and is_first_rank():
+        files.write(described, out)
+    return described
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
 
 
 def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
@@ -238,121 +305,3 @@ def _check_nothing_to_solve(
         raise AutopartError(
             "A given plan is used as it is. Leave out the options for the solver and the devices."
         )
-
-
-def _original(
-    model: nn.Module | StrPath,
-    batch: Batch | None,
-    workload: Workload,
-    capturing: Capturing,
-    progress: bool,
-) -> Original:
-    from autopart.models import checkpoints, sources
-
-    settings = dataclasses.asdict(workload)
-    settings["remote_code"] = settings.pop("trust_remote_code")
-    if not isinstance(workload.weights, str | os.PathLike):
-        raise AutopartError(
-            "`weights` here is a checkpoint's path, to record. "
-            "Give a state dict to load or Pipeline."
-        )
-    settings["weights"] = os.fspath(workload.weights)
-    if settings["weights"] and Path(settings["weights"]).suffix in checkpoints.SUFFIXES:
-        checkpoints.Checkpoint(settings["weights"])
-    if isinstance(model, str | os.PathLike):
-        with step(f"Building {model}", progress):
-            built = sources.build(sources.source_named(os.fspath(model), **settings), weights=False)
-        return dataclasses.replace(
-            built,
-            batch=built.batch if batch is None else batch,
-            other_batches=built.other_batches if batch is None else (),
-            loss_fn=capturing.loss_fn or built.loss_fn,
-        )
-    if batch is None:
-        raise AutopartError(
-            "Give an example batch with the model: a dict of keyword arguments, or a tuple."
-        )
-    if dataclasses.replace(workload, weights="") != Workload():
-        raise AutopartError(
-            "task, dtype and the sizes are for models given by name. "
-            "Here the model and its batch set them."
-        )
-    return sources.Original(
-        Source("object", type(model).__name__, weights=settings["weights"]),
-        model,
-        batch,
-        capturing.loss_fn,
-    )
-
-
-def _capture(original: Original, capturing: Capturing, progress: bool) -> Captured:
-    from autopart.capture import capture
-
-    with step("Capturing", progress):
-        captured = capture(
-            original.model,
-            original.batch,
-            loss_fn=original.loss_fn,
-            batch_axes=capturing.batch_axes,
-            other_batches=[*capturing.other_batches, *original.other_batches],
-            inference=capturing.inference,
-        )
-    primary = captured.graph.interface.variants[0]
-    if primary.coupled and not capturing.inference:
-        more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
-        _warn(
-            "Rows of a batch can affect each other in "
-            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
-            "the result of gradient accumulation over its microbatches, not that of "
-            "one large batch."
-        )
-    for given in (given for given in primary.inputs if "float" not in given.dtype):
-        for axis, size in enumerate(given.shape if given.batch_axis is not None else ()):
-            if isinstance(size, int) and size > 1:
-                _warn(f"The model fixes axis {axis} of {given.path} at {size}. No other will do.")
-    for where in captured.assumed:
-        _warn(
-            f"Only one side of the branch on data in {where} is captured, since it spans several "
-            "layers or holds another branch. A batch that takes the other side is an error. "
-            "Join tests with & and |, or move the branch into a module of its own."
-        )
-    if primary.loss is None and not capturing.inference:
-        _warn(
-            "The model returns no loss, so Pipeline.step will not work. "
-            "Give a loss_fn, or plan with --inference."
-        )
-    return captured
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, AutopartWarning, stacklevel=4)
-
-
-def _profile(
-    original: Original, captured: Captured, measuring: Measuring, progress: bool
-) -> Profile:
-    from autopart import measure
-    from autopart.measure import cache
-
-    origin, label = measure.origin(measuring.hardware, measuring.threads), original.source.label
-    path = cache.cache_path(captured.graph, origin)
-    uses_cache = measuring.cache and origin.kind == "measured"
-    if uses_cache and (known := cache.cached(path)):
-        with step("Using the cached profile", progress):
-            return replace(known, model=label)
-    with step(
-        f"{'Measuring on' if origin.kind == 'measured' else 'Estimating for'} {origin.device}",
-        progress,
-    ) as advance:
-        tensors = captured.example | captured.constants
-        costs = measure.profile(
-            captured.graph,
-            tensors,
-            model=label,
-            hardware=measuring.hardware,
-            threads=measuring.threads,
-            on_progress=advance,
-        )
-    if origin.kind == "measured":
-        cache.store(path, costs)
-    return costs

@@ -19,6 +19,13 @@ from autopart.schema.hardware import hardware_named
 from autopart.schema.profile import Origin
 
 
+def _check_counts(options: object, *names: str) -> None:
+    for name in names:
+        count = getattr(options, name)
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise AutopartError(f"{name} must be 1 or more, not {count!r}.")
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """For a model given by name."""
@@ -33,10 +40,7 @@ class Workload:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("seq_len", "target_len", "microbatch_size", "num_labels"):
-            size = getattr(self, name)
-            if size is not None and (not isinstance(size, int) or size < 1):
-                raise AutopartError(f"{name} must be 1 or more, not {size!r}.")
+        _check_counts(self, "seq_len", "target_len", "microbatch_size", "num_labels")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,13 +54,24 @@ class Capturing:
 @dataclasses.dataclass(frozen=True)
 class Measuring:
     hardware: str = ""
-    threads: int = 1
+    threads: int | None = None
     cache: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hardware", self.hardware and hardware_named(self.hardware))
-        if not isinstance(self.threads, int) or self.threads < 1:
-            raise AutopartError(f"threads must be 1 or more, not {self.threads!r}.")
+        _check_counts(self, "threads")
+
+
+@dataclasses.dataclass(frozen=True)
+class Benching:
+    steps: int = 5
+    weights: Any = None
+    device: str | None = None
+    threads: int | None = None
+    timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        _check_counts(self, "steps", "threads")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +82,7 @@ class Devices:
     cluster: StrPath | None = None
 
     def resolve(self, count: int | None, origin: Origin) -> Cluster:
-        if count is not None and (type(count) is not int or not 1 <= count <= MAX_DEVICES):
-            raise AutopartError(f"The number of devices must be 1 to {MAX_DEVICES}, not {count!r}.")
+        check_devices(count)
         if self.cluster is None:
             if count is None:
                 raise AutopartError("Say how many devices to use, with -n N or a --cluster file.")
@@ -86,6 +100,11 @@ class Devices:
                 f"{count} asked for."
             )
         return Cluster(whole.devices[:count], whole.network)
+
+
+def check_devices(count: int | None) -> None:
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_DEVICES):
+        raise AutopartError(f"The number of devices must be 1 to {MAX_DEVICES}, not {count!r}.")
 
 
 def grouped(options: Mapping[str, Any], *groups: type) -> list[Any]:

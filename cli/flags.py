@@ -63,10 +63,13 @@ workload = _together(
     ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
     click.option(
-        "--threads", type=COUNT, metavar="N", help="CPU threads to measure with.  [default: 1]"
+        "--threads",
+        type=COUNT,
+        metavar="N",
+        help="CPU threads to measure with.  [default: a rank's share of the cores]",
     ),
     click.option(
-        "--cache/--no-cache", default=True, help="Reuse an earlier measurement of the same graph."
+        "--cache/--no-cache", default=True, help="Reuse an earlier capture and measurement."
     ),
 )
 common = _together(
@@ -179,9 +182,13 @@ training = _together(
     click.option("--save-every", type=COUNT, metavar="N", help="Steps between checkpoints."),
     click.option("--resume", is_flag=True, help="Go on from the checkpoint in OUT."),
 )
+weights = click.option(
+    "--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."
+)
+device = click.option("--device", type=_choice("cpu", "cuda"), help="[default: cuda if present]")
 running = _together(
-    click.option("--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."),
-    click.option("--device", type=_choice("cpu", "cuda"), help="[default: cuda if present]"),
+    weights,
+    device,
     click.option(
         "--threads",
         type=COUNT,

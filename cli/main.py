@@ -69,7 +69,7 @@ def partition(model: str, out: str | None, **options: Any) -> None:
     from autopart import api
     from autopart.report import terminal
 
-    chosen = api.partition(model, out=out, progress=True, **options)
+    chosen = api.partition(model, out=out, progress=True, cache_graph=True, **options)
     terminal.print_summary(terminal.console(), chosen)
     click.echo(
         f"\nWrote {out or api.default_folder(model)}. "
@@ -81,6 +81,9 @@ def partition(model: str, out: str | None, **options: Any) -> None:
 @_reporting_errors
 @click.argument("model")
 @click.option("-o", "--out", metavar="FILE", help="[default: profiles/MODEL.json]")
+@click.option(
+    "-n", "--devices", type=flags.COUNT, metavar="N", help="CPU ranks that will share a host."
+)
 @flags.common
 @flags.workload
 def profile(model: str, out: str | None, **options: Any) -> None:
@@ -90,7 +93,7 @@ def profile(model: str, out: str | None, **options: Any) -> None:
 
     out = out or f"profiles/{api.default_folder(model).name}.json"
     terminal.print_profile(
-        terminal.console(), api.profile(model, out=out, progress=True, **options)
+        terminal.console(), api.profile(model, out=out, progress=True, cache_graph=True, **options)
     )
     click.echo(f"\nWrote {out}.")
 
@@ -144,6 +147,57 @@ def verify(folder: str, **options: Any) -> None:
     terminal.print_verdict(terminal.console(), verdict)
     if not verdict.passed:
         sys.exit(_FAILURE)
+
+
+@main.command()
+@_reporting_errors
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--steps", type=flags.COUNT, metavar="N", help="To time, after 2 to warm up.  [default: 5]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@click.option("--trace", metavar="FILE", help="Write the timed steps for Perfetto or Chrome.")
+@flags.weights
+@flags.device
+@click.option(
+    "--threads", type=flags.COUNT, metavar="N", help="Of each rank.  [default: as profiled]"
+)
+@flags.timeout
+def bench(folder: str, as_json: bool, **options: Any) -> None:
+    """Time a bundle on real ranks, beside what was predicted."""
+    from autopart import api
+    from autopart.report import measured, terminal
+
+    figures = measured.figures(api.bench(folder, progress=True, **options))
+    if not api.is_first_rank():
+        return
+    if as_json:
+        click.echo(json.dumps(figures, indent=2))
+    else:
+        terminal.print_measurement(terminal.console(), figures)
+
+
+@main.command()
+@_reporting_errors
+@click.option(
+    "-n",
+    "--devices",
+    type=flags.COUNT,
+    default=2,
+    metavar="N",
+    help="Ranks to start, unless torchrun has.  [default: 2]",
+)
+@click.option("-o", "--out", metavar="FILE", help="For the cluster file.  [default: stdout]")
+@flags.device
+@flags.timeout
+def links(out: str | None, **options: Any) -> None:
+    """Measure the links between ranks, and write a cluster file."""
+    from autopart import api
+    from autopart.schema import files
+
+    described = api.links(out=out, **options)
+    if api.is_first_rank():
+        click.echo(f"Wrote {out}." if out else files.dumps(described).rstrip())
 
 
 @main.command()

@@ -103,6 +103,19 @@ def has_backward_hooks(item: torch.nn.Module | Tensor) -> bool:
     return bool(item._backward_hooks or getattr(item, "_backward_pre_hooks", None))
 
 
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
+def allocations(profiler: Any) -> list[int]:
+    """Return the CPU allocations that a profiler saw, in order, with frees as negative sizes.
+
+    Its public list of events adds them up by op, and takes longer to build than the step.
+    """
+    events = (event for event in profiler.kineto_results.events() if event.name() == "[memory]")
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def expression_of(number: Any) -> Any:
     """Return the sympy expression behind a symbolic number."""
     return number.node.expr

@@ -31,6 +31,13 @@ def run(
     op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
 ) -> list[Any]:
     """Run an op as the first variant does, and return what stands for each of its outputs."""
+    return bound(op, value_of, sizes, device)()
+
+
+def bound(
+    op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
+) -> Callable[[], list[Any]]:
+    """Return what `run` does, with the arguments worked out beforehand."""
 
     def concrete(argument: graph.Argument) -> Any:
         match argument:
@@ -50,13 +57,13 @@ def run(
 
     arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
     if op.whole:
-        return run_whole(op.whole, arguments)
+        return functools.partial(run_whole, op.whole, arguments)
     if op.target in (graph.EITHER, graph.GUARD):
-        return list(arguments.values())[: len(op.outputs)]
+        return lambda: list(arguments.values())[: len(op.outputs)]
     if op.target in (graph.SELECT, graph.TOTAL):
-        return list(arguments.values())
-    function = resolve(op.target)
-    result = function(*arguments.values()) if is_python(op.target) else function(**arguments)
+        return lambda: list(arguments.values())
+    args, kwargs = (arguments.values(), {}) if is_python(op.target) else ((), arguments)
+    call = functools.partial(resolve(op.target), *args, **kwargs)
     if op.writes and op.outputs and op.name.endswith("_"):
-        return [value_of(op.writes[0])]
-    return list(result) if op.returns_list else [result]
+        return lambda: [call(), value_of(op.writes[0])][1:]
+    return (lambda: list(call())) if op.returns_list else (lambda: [call()])

@@ -1,9 +1,20 @@
 """The number of CPU threads that torch uses."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
+
+
+def cores() -> int:
+    has_affinity = hasattr(os, "sched_getaffinity")
+    return len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+
+
+def threads_for(ranks: int) -> int:
+    """Return a rank's share of this host's cores."""
+    return max(cores() // ranks, 1)
 
 
 @contextlib.contextmanager

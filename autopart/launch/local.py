@@ -10,25 +10,22 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
 from autopart import errors
+from autopart.common.threads import threads_for
 from autopart.errors import AutopartError, RankError
-from autopart.launch.job import FAILURE_FILE, JOB_FILE, Job
+from autopart.launch.job import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
 
 MOST_RANKS = 64
 _MAIN = "from autopart.launch.rank import main; main()"
 _INQUEST = 8.0  # seconds in which the others may say where a dead rank was
 
 
-def threads_for(ranks: int) -> int:
-    has_affinity = hasattr(os, "sched_getaffinity")
-    return max((len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1) // ranks, 1)
-
-
-def run_locally(job: Job) -> None:
-    """Wait for the ranks, and raise the first cause if any fails. None outlives this process."""
+def run_locally(job: Job) -> Any:
+    """Return rank 0's result, or raise the first cause of a failure. No rank outlives this call."""
     if job.ranks > MOST_RANKS:
         raise AutopartError(
             f"This bundle has {job.ranks} ranks, and at most {MOST_RANKS} start on one host. "
@@ -59,6 +56,7 @@ def run_locally(job: Job) -> None:
                 command = [sys.executable, "-P", "-c", _MAIN, folder]
                 processes.append(subprocess.Popen(command, env=own, stdin=subprocess.PIPE))
             _supervise(processes, Path(folder, FAILURE_FILE))
+            return pickle.loads(Path(folder, RESULT_FILE).read_bytes())
         finally:
             for process in processes:
                 process.kill()

@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 from autopart.errors import AutopartError, AutopartWarning, RankError
-from autopart.launch.job import FAILURE_FILE, JOB_FILE, Job
+from autopart.launch.job import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
 
 
 def main() -> None:
@@ -28,7 +28,9 @@ def main() -> None:
         job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
         transport = DistributedTransport(job.ranks, job.device, job.timeout)
         transport.watch.report = lambda cause: _record(folder, RankError, cause)  # type: ignore[method-assign]
-        job.work(transport)
+        result = job.work(transport)
+        if transport.rank == 0:
+            (folder / RESULT_FILE).write_bytes(pickle.dumps(result))
         transport.close()
     except Exception as error:
         _record_error(folder, error)

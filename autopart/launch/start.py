@@ -1,6 +1,7 @@
 """Starting a job's ranks, or being one of those that torchrun has started."""
 
 import os
+from typing import Any
 
 import torch
 
@@ -9,12 +10,12 @@ from autopart.launch.local import run_locally
 from autopart.runtime.transport import DistributedTransport
 
 
-def start(job: Job) -> None:
+def start(job: Job) -> Any:
     if "RANK" not in os.environ:
-        run_locally(job)
-        return
+        return run_locally(job)
     if job.threads:
         torch.set_num_threads(job.threads)
     transport = DistributedTransport(job.ranks, job.device, job.timeout)
-    job.work(transport)
+    result = job.work(transport)
     transport.close()
+    return result

@@ -1,40 +1,51 @@
-"""Profiles kept on disk, by graph, device and torch version."""
+"""Measurements kept on disk: profiles by graph and origin, and the link of this host."""
 
 import contextlib
-import os
+import socket
 from pathlib import Path
+from typing import ClassVar
 
 from autopart.errors import FileError
 from autopart.schema import files
 from autopart.schema.graph import Graph
-from autopart.schema.profile import Origin, Profile
+from autopart.schema.hardware import Link
+from autopart.schema.profile import Origin
 
-_METHOD = 1  # raise it whenever the way of measuring changes
+_METHOD = 2  # raise it whenever the way of measuring changes
 
 
-def cache_path(graph: Graph, origin: Origin) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autopart"
-    folder = Path(os.environ.get("AUTOPART_CACHE") or default)
-    key = [
-        _METHOD,
+class KnownLink(files.Document, frozen=True):
+    FORMAT: ClassVar[str] = "link"
+    REMEDY: ClassVar[str] = "It is measured again."
+
+    link: Link
+
+
+def profile_path(graph: Graph, origin: Origin) -> Path:
+    interface = graph.interface
+    described = (
         graph.ops,
         graph.values,
         graph.calls,
         graph.modules,
-        graph.interface.state,
-        graph.interface.sizes,
-        origin,
-    ]
-    return folder / f"{files.digest(key)}.json"
+        interface.state,
+        interface.sizes,
+    )
+    return files.cache_folder() / f"{files.digest([_METHOD, *described, origin])}.json"
 
 
-def cached(path: Path) -> Profile | None:
+def link_path(origin: Origin) -> Path:
+    key = [_METHOD, socket.gethostname(), origin.device, origin.torch_version]
+    return files.cache_folder() / f"{files.digest(key)}.link.json"
+
+
+def cached(kind: type[files.D], path: Path) -> files.D | None:
     try:
-        return files.read(Profile, path)
+        return files.read(kind, path)
     except FileError:  # missing or damaged: either way, it is measured again
         return None
 
 
-def store(path: Path, profile: Profile) -> None:
+def store(path: Path, document: files.Document) -> None:
     with contextlib.suppress(FileError):  # a cache that cannot be written costs only time
-        files.write(profile, path)
+        files.write(document, path)

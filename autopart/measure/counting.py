@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
@@ -12,6 +13,8 @@ from autopart.common import internals
 from autopart.schema.hardware import Work
 
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
+_SCATTERS = ("index_add_", "index_put_")  # which touch only as many elements as they are given
+_OUT_OF_PLACE = {"addmm_": torch.ops.aten.addmm}
 
 
 class _Counter(internals.TorchDispatchMode):
@@ -31,10 +34,11 @@ class _Counter(internals.TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
         name = func.overloadpacket.__name__
-        if (fresh or name.endswith("_")) and "empty" not in name:
-            written = sum(map(dense_bytes, results))
+        if (fresh or name.endswith("_") or "out" in (kwargs or {})) and "empty" not in name:
+            written = sum(map(dense_bytes, operands[-1:] if name in _SCATTERS else results))
             read = written if name in _GATHERS else sum(map(dense_bytes, operands))
-            formula = flop_registry.get(func.overloadpacket)
+            read = 2 * written if name in _SCATTERS else read
+            formula = flop_registry.get(_OUT_OF_PLACE.get(name, func.overloadpacket))
             flops = formula(*args, **kwargs or {}, out_val=result) if formula else 0
             self.work += Work(int(flops), read + written, 1)
         return result

@@ -1,18 +1,25 @@
 """Walking a Graph, with one op's tensors in memory at a time."""
 
+import collections
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from autopart.common import internals, operators
+from autopart.common.allocator import keeping_freed_memory
 from autopart.common.names import dtype_named
-from autopart.common.threads import using_threads
+from autopart.common.threads import threads_for, using_threads
 from autopart.errors import AutopartError, first_line
-from autopart.measure import timing
+from autopart.measure import machine, timing
 from autopart.measure.op_cost import Outcome, cost_of
+from autopart.measure.stopwatch import Stopwatch
+from autopart.measure.timing import OpTimer
 from autopart.measure.trial import Operand, Trial
 from autopart.schema.files import digest
 from autopart.schema.graph import EITHER, GUARD, SELECT, TOTAL, Graph, Op, Ref, atoms_of
@@ -30,36 +37,40 @@ def fingerprint(graph: Graph) -> str:
     return digest([ops, values, graph.interface.sizes, *kept])
 
 
-def origin(hardware: str | None, threads: int) -> Origin:
-    """Return where the costs will come from."""
+def origin(hardware: str | None, threads: int | None, ranks: int | None = None) -> Origin:
+    """Return where the costs will come from, for one of `ranks` that share this host."""
     if hardware:
         memory = DATA_SHEETS[hardware].memory_gib * 2**30
         return Origin("estimated", hardware, True, memory, torch.__version__.partition("+")[0])
-    with using_threads(threads):
-        return timing.origin_of(timing.local_device())
+    threads = threads or (threads_for(ranks) if ranks else 1)
+    return machine.origin_of(machine.local_device(), threads, ranks or 1)
 
 
 def profile(
     graph: Graph,
     tensors: Mapping[str, Tensor],
-    *,
+    origin: Origin,
     model: str,
-    hardware: str | None = None,
-    threads: int = 1,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Profile:
     """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
+    hardware = origin.device if origin.kind == "estimated" else None
     _check_kernels(graph, hardware)
-    walk = _Walk(graph, tensors, hardware)
-    with using_threads(threads), torch.random.fork_rng(), torch.enable_grad():
+    with contextlib.ExitStack() as conditions:
+        for condition in _conditions(origin):
+            conditions.enter_context(condition)
+        walk, count = _Walk(graph, tensors, hardware), len(graph.ops)
         for index, op in enumerate(graph.ops):
             walk.visit(index, op)
-            on_progress(index + 1, len(graph.ops))
+            on_progress(index + 1, count if hardware else 2 * count)
+        for share in walk.refine():
+            on_progress(count + int(share * count), 2 * count)
+    costs, nodes = walk.costed()
     primary, kept = graph.interface.variants[0], {whole.module for whole in graph.wholes}
     return Profile(
         model=model,
         graph=fingerprint(graph),
-        origin=origin(hardware, threads),
+        origin=origin,
         dtype=walk.dtype,
         sizes=graph.interface.sizes,
         inference=not primary.training,
@@ -76,14 +87,23 @@ def profile(
         ),
         weights=_weights(graph),
         activations=walk.activations,
-        costs=tuple(walk.costs),
-        nodes=tuple(walk.nodes),
+        costs=costs,
+        nodes=nodes,
+        pace=0.0 if origin.is_gpu else float(f"{walk.pace:.4g}"),
+        jitter=timing.jitter(walk.timers, walk.counts),
     )
+
+
+def _conditions(origin: Origin) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """Yield those under which a rank runs."""
+    yield from (torch.random.fork_rng(), torch.enable_grad(), using_threads(origin.threads or 1))
+    if not origin.is_gpu:
+        yield from (keeping_freed_memory(), machine.beside_busy_cores(origin.busy_cores))
 
 
 def _check_kernels(graph: Graph, hardware: str | None) -> None:
     """Find the ops that a walk would miss: those of other variants, or of a device not here."""
-    backend = "CUDA" if hardware or timing.local_device().type == "cuda" else "CPU"
+    backend = "CUDA" if hardware or machine.local_device().type == "cuda" else "CPU"
     knows_all = backend == "CPU" or torch.backends.cuda.is_built()
     for op in graph.ops:
         if "." not in op.target or operators.is_python(op.target):
@@ -98,11 +118,15 @@ def _check_kernels(graph: Graph, hardware: str | None) -> None:
 
 class _Walk:
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], hardware: str | None) -> None:
-        self.nodes: list[Node] = []
+        self._nodes: list[tuple[Node, list[Hashable]]] = []  # each with the parts of its cost
         self.activations: dict[int, Activation] = {}
-        self.costs: dict[Cost, int] = {Cost(): 0}
         self._graph, self._sheet = graph, DATA_SHEETS[hardware] if hardware else None
         self._outcomes: dict[Hashable, Outcome] = {}
+        self.timers: dict[Hashable, OpTimer] = {}
+        self.counts: collections.Counter[Hashable] = collections.Counter()
+        self._first: dict[Hashable, Op] = {}
+        self._stopwatch = None if hardware else Stopwatch(machine.local_device())
+        self._differentiated: set[int] = set()  # the values that an op has given a gradient to
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
         self._unsendable = _unsendable(graph)
 
@@ -119,21 +143,19 @@ class _Walk:
     def visit(self, index: int, op: Op) -> None:
         graph = self._graph
         outcome = Outcome(Cost(), [], [None] * len(op.outputs))
+        parts: list[Hashable] = []
         if op.variants & 1:
-            try:
-                outcome = self._outcome(op)
-            except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
-                raise self._explain(op, error) from error
+            with self._naming(op):
+                outcome = self._outcome(op, parts)
         self._samples |= zip(op.outputs, outcome.samples, strict=False)
 
         # The batch and its totals are on every device already.
         inputs = [v for v in op.inputs() if v not in graph.inputs and op.target != TOTAL]
         own = [*op.inputs(1), *op.outputs]
         saves = [own[p] for p in outcome.kept if p < len(own) and own[p] not in graph.inputs]
-        cost = self.costs.setdefault(outcome.cost, len(self.costs))
-        self.nodes.append(
-            Node(op.name, op.call, cost, tuple(inputs), op.outputs, tuple(saves), op.scope)
-        )
+        node = Node(op.name, op.call, 0, tuple(inputs), op.outputs, tuple(saves), op.scope)
+        self._nodes.append((node, parts))
+        self.counts.update(parts)
         for value in op.outputs:
             described, sample = graph.values[value], self._samples[value]
             base = op.writes[0] if op.writes and op.name.endswith("_") else described.view_of
@@ -150,7 +172,31 @@ class _Walk:
             if self._last_read[value] == index:
                 self._samples.pop(value, None)
 
-    def _outcome(self, op: Op) -> Outcome:
+    @property
+    def pace(self) -> float:
+        return self._stopwatch.mean_pace if self._stopwatch else 0.0
+
+    def refine(self) -> Iterator[float]:
+        """Time the ops that matter more closely, and yield the share of that which is done."""
+        if self._stopwatch is None:
+            return
+        for done, (key, turn) in enumerate(
+            timing.turns(self.timers, self.counts, self._stopwatch), 1
+        ):
+            with self._naming(self._first[key]):
+                turn()
+            yield done / len(self.timers) / timing.ROUNDS
+
+    def costed(self) -> tuple[tuple[Cost, ...], tuple[Node, ...]]:
+        known = {key: outcome.cost for key, outcome in self._outcomes.items()}
+        known |= {key: timer.result(self.pace) for key, timer in self.timers.items()}
+        costs, nodes = {Cost(): 0}, []
+        for node, parts in self._nodes:
+            cost = _in_all(*(known[part] for part in parts)) if parts else Cost()
+            nodes.append(replace(node, cost=costs.setdefault(cost, len(costs))))
+        return tuple(costs), tuple(nodes)
+
+    def _outcome(self, op: Op, parts: list[Hashable]) -> Outcome:
         graph, sizes = self._graph, self._graph.interface.sizes
         if op.target in (SELECT, TOTAL, EITHER, GUARD) or operators.is_python(op.target):
             return Outcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
@@ -162,10 +208,14 @@ class _Walk:
             )
             for value in op.inputs(1)
         }
-        key = _key(op, operands)
-        if key not in self._outcomes:
-            self._outcomes[key] = self._try(op, operands)
-        outcome = self._outcomes[key]
+        parts.append(self._costed_once(op, operands))
+        outcome = self._outcomes[parts[0]]
+        # Autograd adds up the gradients of a value that several ops read.
+        for value, operand in operands.items():
+            if operand.needs_grad and not operand.is_weight:
+                if value in self._differentiated:
+                    parts.append(self._costed_once(*_addition(op, operand.sample)))
+                self._differentiated.add(value)
         real = not any(getattr(operand.sample, "is_meta", False) for operand in operands.values())
         if op.scope == "local" and real:
             # Real masks and indices, so that the ops that read them do what they will in a run.
@@ -177,25 +227,59 @@ class _Walk:
     def _has_gradient(self, op: Op) -> bool:
         return any(self._graph.values[value].needs_grad & 1 for value in op.outputs)
 
-    def _try(self, op: Op, operands: dict[int, Operand]) -> Outcome:
-        sizes = self._graph.interface.sizes
-        if self._sheet is None:
-            return cost_of(Trial(op, operands, sizes, timing.local_device()), None, self.dtype)
-        try:
-            return cost_of(Trial(op, operands, sizes, _META), self._sheet, self.dtype)
-        except (RuntimeError, TypeError):  # its result depends on the data
-            return cost_of(Trial(op, operands, sizes, _CPU), self._sheet, self.dtype)
+    def _costed_once(self, op: Op, operands: dict[int, Operand]) -> Hashable:
+        if (key := _key(op, operands)) in self._outcomes:
+            return key
+        on = functools.partial(Trial, op, operands, self._graph.interface.sizes)
+        if self._stopwatch:
+            new_trial = functools.partial(on, machine.local_device())
+            outcome = cost_of(trial := new_trial(), None, self.dtype)
+            self.timers[key] = OpTimer(outcome.cost, new_trial, bool(trial.weights))
+            self.timers[key].sample(trial, self._stopwatch)
+        else:
+            try:
+                outcome = cost_of(on(_META), self._sheet, self.dtype)
+            except (RuntimeError, TypeError):  # its result depends on the data
+                outcome = cost_of(on(_CPU), self._sheet, self.dtype)
+        self._outcomes[key], self._first[key] = outcome, op
+        return key
 
-    def _explain(self, op: Op, error: Exception) -> AutopartError:
-        where = f"{op.name} in {self._graph.calls[op.call].path or 'the model'}"
-        if isinstance(error, torch.OutOfMemoryError):
-            return AutopartError(
-                f"{where} does not fit on the device by itself. Use a smaller microbatch."
-            )
-        return AutopartError(
-            f"Cannot run {where}: {first_line(error)}\n"
-            "Check the example batch, its length and the dtype."
-        )
+    @contextlib.contextmanager
+    def _naming(self, op: Op) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+            where = f"{op.name} in {self._graph.calls[op.call].path or 'the model'}"
+            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+                raise AutopartError(
+                    f"{where} does not fit on the device by itself. Use a smaller microbatch."
+                ) from error
+            raise AutopartError(
+                f"Cannot run {where}: {first_line(error)}\n"
+                "Check the example batch, its length and the dtype."
+            ) from error
+
+
+def _addition(reader: Op, like: Tensor) -> tuple[Op, dict[int, Operand]]:
+    operand = Operand(torch.empty(like.shape, dtype=like.dtype, device=_META), False, False)
+    op = Op("aten.add.Tensor", {"self": Ref(0), "other": Ref(1)}, (2,), reader.call)
+    return op, {0: operand, 1: operand}
+
+
+def _in_all(cost: Cost, *additions: Cost) -> Cost:
+    """Count some additions into an op's input half, and round its times."""
+
+    def rounded(times: tuple[float, float, float], added: Iterable[float]) -> Any:
+        return tuple(float(f"{each:.4g}") for each in (times[0], sum(added, times[1]), times[2]))
+
+    forward, input_half, weight_half = cost.work
+    return replace(
+        cost,
+        seconds=rounded(cost.seconds, (each.seconds[0] for each in additions)),
+        launch_seconds=rounded(cost.launch_seconds, (each.launch_seconds[0] for each in additions)),
+        split_seconds=float(f"{cost.split_seconds:.4g}"),
+        work=(forward, sum((each.work[0] for each in additions), input_half), weight_half),
+    )
 
 
 def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:

@@ -1,74 +1,129 @@
-"""Timing on the device at hand."""
+"""Timing the distinct ops, each as often as its share of a step deserves."""
 
+import collections
 import functools
-import os
-import platform
+import math
 import statistics
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-import torch
+from msgspec.structs import replace
 
-from autopart.schema.profile import Origin
+from autopart.common import internals
+from autopart.measure.stopwatch import Sample, Stopwatch
+from autopart.measure.trial import Trial
+from autopart.schema.profile import MOST_JITTER, Cost
 
-_MIN_RUNS, _MAX_RUNS, _ENOUGH_SECONDS = 2, 9, 0.02
+ROUNDS = 4  # over all ops, so that a slow moment of the machine does not fall on a few of them
+_MOST_SECONDS, _MICROBATCHES = 12.0, 20  # the rounds take the time of this many, or less
+_OUTLIER = 2.0  # times the median, at which a sample is capped
 
-
-def local_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def origin_of(device: torch.device) -> Origin:
-    version = torch.__version__.partition("+")[0]
-    if device.type == "cuda":
-        found = torch.cuda.get_device_properties(device)
-        return Origin("measured", found.name, True, found.total_memory, version)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return Origin("measured", _processor_name(), False, memory, version, torch.get_num_threads())
+_FORWARD, _BACKWARD, _INPUT_HALF, _WEIGHT_HALF = range(4)
 
 
-def _processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else ():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return f"{platform.machine()} CPU"
+class OpTimer:
+    """The samples of one op. It holds no tensors between its turns."""
 
+    def __init__(self, cost: Cost, new_trial: Callable[[], Trial], has_weights: bool) -> None:
+        self.cost, self._new_trial, self._has_weights = cost, new_trial, has_weights
+        self._turn = 0.0  # seconds that the last `sample` took
+        self._credit = 0.0  # seconds that it may still take
+        self._samples: dict[int, list[Sample]] = collections.defaultdict(list)
 
-def median_seconds(prepare: Callable[[], Callable[[], Any] | None], device: torch.device) -> float:
-    """Time what `prepare` returns, anew for each run. The caller has warmed the op up."""
-    samples: list[float] = []
-    while len(samples) < _MIN_RUNS or (len(samples) < _MAX_RUNS and sum(samples) < _ENOUGH_SECONDS):
-        run = prepare()
-        if run is None:
-            return 0.0
-        samples.append(_seconds(run, device))
-    return statistics.median_low(samples)
-
-
-def _seconds(run: Callable[[], Any], device: torch.device) -> float:
-    if device.type != "cuda":
+    def sample(self, trial: Trial, stopwatch: Stopwatch) -> None:
+        """Time each pass once. The op has been warmed up."""
         start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-    before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize(device)
-    before.record()
-    run()
-    after.record()
-    after.synchronize()
-    return before.elapsed_time(after) / 1e3
+        stored = internals.tensors_in([trial.leaves[value] for value in trial.stored])
+        everything = sum(tensor.nbytes for tensor in internals.tensors_in(trial.leaves))
+
+        def timed(phase: int, run: Callable[[], Any] | None) -> Any:
+            if run is None:
+                return None
+            stale = sum(tensor.nbytes for tensor in stored) if phase == _FORWARD else everything
+            result, sample = stopwatch.time(
+                run, trial.fresh, stale, phase in (_BACKWARD, _INPUT_HALF)
+            )
+            self._samples[phase].append(sample)
+            return result
+
+        timed(_BACKWARD, trial.prepare_backward(timed(_FORWARD, trial.prepare_forward()), True))
+        if trial.weights:
+            results = timed(_FORWARD, trial.prepare_forward(defer=True))
+            timed(_INPUT_HALF, trial.prepare_backward(results, self.cost.deferrable))
+        if self.cost.deferrable:
+            timed(_WEIGHT_HALF, trial.prepare_weight_half())
+        self._turn = time.perf_counter() - start
+
+    def sample_for(self, seconds: float, stopwatch: Stopwatch) -> None:
+        """Time that is too short for a sample is saved up."""
+        deadline, trial = time.perf_counter() + self._credit + seconds, None
+        while time.perf_counter() + self._turn / 2 < deadline:
+            self.sample(trial := trial or self._new_trial(), stopwatch)
+        self._credit = deadline - time.perf_counter()
+
+    def result(self, pace: float = 1.0) -> Cost:
+        """Return the cost at one pace, so that ops compare fairly whenever each was timed."""
+        forward, inputs, weights, split = self._phases(lambda s: s.seconds / s.pace * pace)
+        launch = self._phases(lambda sample: sample.launch)
+        return replace(
+            self.cost,
+            seconds=(forward, inputs, weights),
+            split_seconds=split,
+            launch_seconds=(launch[0], launch[1], launch[2] + launch[3]),
+        )
+
+    def variance(self) -> float | None:
+        """Return how the time of a pass varies in relation to its mean, if that shows yet."""
+        passes = [_capped([sample.seconds for sample in each]) for each in self._samples.values()]
+        means = [(each, statistics.fmean(each)) for each in passes if len(each) > 1 and any(each)]
+        if not means:
+            return None
+        weighted = sum(statistics.variance(each) / mean for each, mean in means)
+        return weighted / sum(mean for _, mean in means)
+
+    def _phases(self, figure: Callable[[Sample], float]) -> list[float]:
+        forward, whole, inputs, weights = (
+            _mean([figure(sample) for sample in self._samples[phase]]) for phase in range(4)
+        )
+        if not self.cost.deferrable:  # such an op's halves share work, and never run apart
+            inputs = min(inputs, whole) if self._has_weights else whole
+            return [forward, inputs, whole - inputs, 0.0]
+        split = min(max(inputs + weights - whole, 0.0), weights)
+        return [forward, inputs, weights - split, split]
 
 
-@functools.cache
-def engine_start_seconds(device: torch.device) -> float:
-    """Return the cost of starting autograd, which a stage pays once and not for every op."""
-    leaf = torch.ones(1, device=device, requires_grad=True)
+def _mean(samples: list[float]) -> float:
+    """A step takes the sum of its ops, so the mean predicts it, and the median would fall short."""
+    return statistics.fmean(_capped(samples)) if samples else 0.0
 
-    def run() -> Any:
-        return torch.autograd.grad([leaf], [leaf], [leaf])
 
-    run()
-    return median_seconds(lambda: run, device)
+def _capped(samples: list[float]) -> list[float]:
+    most = _OUTLIER * (statistics.median_low(samples or [0.0]) or math.inf)
+    return [min(sample, most) for sample in samples]
+
+
+def jitter(timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int]) -> float:
+    """Return the relative standard deviation of the ops' times, weighted by their load."""
+    pairs = [
+        (variance, counts[key] * sum(timer.result().seconds))
+        for key, timer in timers.items()
+        if (variance := timer.variance()) is not None
+    ]
+    mean = sum(v * load for v, load in pairs) / (sum(load for _, load in pairs) or 1)
+    return min(round(math.sqrt(mean), 3), MOST_JITTER)
+
+
+def turns(
+    timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int], stopwatch: Stopwatch
+) -> Iterator[tuple[Hashable, Callable[[], None]]]:
+    """Yield each op's key with what takes more samples of it, `ROUNDS` times over."""
+    for _ in range(ROUNDS):
+        loads = {
+            key: counts[key] * sum(t.result(stopwatch.mean_pace).seconds)
+            for key, t in timers.items()
+        }
+        total = sum(loads.values()) or 1e-9
+        budget = min(_MOST_SECONDS, _MICROBATCHES * total) / ROUNDS
+        for key, timer in timers.items():
+            yield key, functools.partial(timer.sample_for, budget * loads[key] / total, stopwatch)

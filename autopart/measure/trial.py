@@ -1,14 +1,17 @@
-"""One op with operands of its own, ready to be run forward and backward."""
+"""One op with operands of its own, ready to be run forward and backward as the runtime does."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopart.common import internals, operators
+from autopart.common.weight_gradients import WeightGradients
 from autopart.schema.graph import Op
+
+_DRAWN = 2**16 + 1  # random numbers, which a larger operand repeats
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Operand:
 
 
 class Trial:
+    """Each `prepare` method returns a pass. Whatever it does before is not part of the cost."""
+
     def __init__(
         self,
         op: Op,
@@ -31,34 +36,42 @@ class Trial:
         trained = [value for value, operand in operands.items() if operand.needs_grad]
         self.weights = [self.leaves[value] for value in trained if operands[value].is_weight]
         self.inputs = [self.leaves[value] for value in trained if not operands[value].is_weight]
+        self.stored = {value for value, operand in operands.items() if operand.is_weight}
+        for weight in self.weights:
+            weight.grad = torch.zeros_like(weight)
         self.operands: dict[int, Any] = {}
+        self.gradients = WeightGradients(defer=False)
+        self.fresh: list[Tensor] = []  # what the op before the next pass would just have written
 
-    def prepare_forward(self) -> Callable[[], list[Any]]:
-        """Return the forward pass. Whatever comes before it is not part of the op's cost."""
-        self.operands = dict(self.leaves)
+    def prepare_forward(self, defer: bool = False) -> Callable[[], list[Any]]:
+        self.operands, self.gradients = dict(self.leaves), WeightGradients(defer)
         if self.op.writes or self.op.name.endswith("_"):
             for value in {*self.op.writes, *self.op.inputs()[: not self.op.whole]}:
                 self.operands[value] = self.leaves[value].clone()
-        return lambda: operators.run(self.op, self.operands.__getitem__, self._sizes, self.device)
+        self.fresh = internals.tensors_in(
+            [operand for value, operand in self.operands.items() if value not in self.stored]
+        )
+        call = operators.bound(self.op, self.operands.__getitem__, self._sizes, self.device)
 
-    def prepare_backward(self, inputs: bool, weights: bool) -> Callable[[], Any] | None:
-        """Return one or both halves of the backward pass, or None if there is nothing to do."""
-        wanted = self.inputs * inputs + self.weights * weights
-        if not wanted:
-            return None
-        results = internals.tensors_in(self.prepare_forward()())
+        def forward() -> list[Any]:
+            with self.gradients:
+                return call()
+
+        return forward
+
+    def prepare_backward(self, results: list[Any], weights: bool) -> Callable[[], Any] | None:
+        """`results` are the last forward pass's. Return None if there is nothing to do."""
         if self.op.writes and self.op.name.endswith("_"):
             results = [self.operands[self.op.inputs()[0]]]
-        results = [result for result in results if result.requires_grad]
-        if not results:
+        results = [result for result in internals.tensors_in(results) if result.requires_grad]
+        wanted = self.inputs + self.weights * weights
+        if not wanted or not results:
             return None
-        seeds = [torch.ones_like(result) for result in results]
-        for weight in self.weights * weights:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+        self.fresh = seeds = [torch.ones_like(result) for result in results]
 
         def backward() -> Any:
-            gradients = torch.autograd.grad(results, wanted, seeds, allow_unused=True)
+            with self.gradients.collecting():
+                gradients = torch.autograd.grad(results, wanted, seeds, allow_unused=True)
             # Adding to the step's gradient is part of what each microbatch costs.
             for leaf, gradient in zip(wanted, gradients, strict=True):
                 if leaf.grad is not None and gradient is not None:
@@ -66,6 +79,10 @@ class Trial:
             return gradients
 
         return backward
+
+    def prepare_weight_half(self) -> Callable[[], None]:
+        self.fresh = []
+        return self.gradients.finish
 
     def saved_for_backward(self) -> tuple[list[Any], list[int], int]:
         """Return the results, which operands and results autograd keeps, and the other bytes."""
@@ -82,6 +99,7 @@ class Trial:
         kept = {
             internals.storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in saved
         }
+        saved.clear()  # the graph holds this list, and the list the graph
         others = sum(size for key, size in kept.items() if key not in positions)
         return results, sorted(positions[key] for key in kept if key in positions), others
 
@@ -93,15 +111,18 @@ def _materialise(operand: Operand, device: torch.device) -> Any:
     span = 1 + sum(
         (size - 1) * step for size, step in zip(sample.shape, sample.stride(), strict=True)
     )
-    storage = torch.empty(span if sample.numel() else 0, dtype=sample.dtype, device=device)
+    span *= bool(sample.numel())
+    storage = torch.empty(span, dtype=sample.dtype, device=device)
     if not sample.is_meta:
         storage.copy_(sample.as_strided(storage.shape, (1,)))
     elif sample.is_floating_point():
-        storage.uniform_(0.01, 0.1)  # valid for log and sqrt, and far from denormals
+        # Valid for log and sqrt, and far from denormals.
+        drawn = storage[: span % _DRAWN + _DRAWN].uniform_(0.01, 0.1)
+        if span > len(drawn):
+            storage[len(drawn) :].view(-1, _DRAWN).copy_(drawn[:_DRAWN])
     else:
         storage.fill_(sample.dtype == torch.bool)
-    return (
-        storage.as_strided(sample.shape, sample.stride())
-        .detach()
-        .requires_grad_(operand.needs_grad)
-    )
+    leaf = storage.as_strided(sample.shape, sample.stride()).detach()
+    if operand.is_weight and operand.needs_grad:
+        return nn.Parameter(leaf)
+    return leaf.requires_grad_(operand.needs_grad)

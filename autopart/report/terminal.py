@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -9,12 +10,13 @@ from rich.text import Text
 
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
-from autopart.schema.units import format_bytes, format_count, format_seconds
+from autopart.schema.units import format_bandwidth, format_bytes, format_count, format_seconds
 from autopart.schema.verdict import Verdict
 
 WIDTH = 100
+_NOTICEABLE_DRIFT = 0.02
 _WRAPPING = ("Modules", "Values", "Stages", "Worst", "To")
-_LEFT = (*_WRAPPING, "Plan", "Check", "Result", "Op")
+_LEFT = (*_WRAPPING, "Plan", "Check", "Result", "Op", "Figure", "Link")
 
 
 def console() -> Console:
@@ -50,6 +52,10 @@ def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
 
 
+def _speed(bandwidth: float, latency: float) -> str:
+    return f"{format_bandwidth(bandwidth)} and {latency * 1e6:.0f}us"
+
+
 def print_summary(out: Console, plan: Plan) -> None:
     """Print the headline, and the plan beside the baselines and the bound."""
     prediction = plan.prediction
@@ -66,6 +72,10 @@ def print_summary(out: Console, plan: Plan) -> None:
     microbatches = _counted(plan.schedule.microbatches * plan.replicas, "microbatch")
     out.print(_printable(f"A step is {microbatches} of {sizes}; {plan.dtype}, {work}."))
     out.print(_printable(f"Simulated, with op costs {plan.origin}."))
+    if count := len(plan.cluster.devices) - 1:
+        links = dict.fromkeys(plan.cluster.link(rank, rank + 1) for rank in range(count))
+        texts = (f"{_speed(link.bandwidth, link.latency)}, {link.source}" for link in links)
+        out.print(f"Links: {'; '.join(texts)}.")
 
     times = {
         "this plan": prediction.step_time,
@@ -184,6 +194,63 @@ def print_profile(out: Console, profile: Profile) -> None:
     overall = [sum(phase) for phase in zip(*totals.values(), strict=True)]
     rows.append(("all ops", len(profile.nodes), *map(format_seconds, overall)))
     _print_table(out, ("Op", "Count", "Forward", "Backward: inputs", "Backward: weights"), rows)
+
+
+def print_measurement(out: Console, figures: dict[str, Any]) -> None:
+    """`figures` are those of `bench --json`."""
+
+    def beside(item: dict[str, Any], name: str) -> list[str]:
+        predicted, measured = item[f"predicted_{name}"], item[f"measured_{name}"]
+        formatted = format_bytes if "memory" in name else format_seconds
+        error = f"{predicted / measured - 1:+.1%}" if measured else ""
+        return [formatted(measured), formatted(predicted), error]
+
+    title = f"{figures['model']} on {_counted(len(figures['devices']), 'rank')}"
+    out.print(_printable(f"{title}: {figures['setting']}"), style="bold")
+    measured, predicted, error = beside(figures, "step_time")
+    times = figures["step_times"]
+    out.print(f"A step takes {measured}, and was predicted to take {predicted} ({error}).")
+    spread = f"{format_seconds(min(times))} to {format_seconds(max(times))}"
+    text = f"That is the median of {len(times)}, from {spread}. " * (len(times) > 1)
+    if update := figures["update_time"]:
+        text += f"The optimizer's update adds {format_seconds(update)}."
+    if text:
+        out.print(text.strip())
+    if (slowdown := figures["slowdown"]) and abs(slowdown - 1) > _NOTICEABLE_DRIFT:
+        out.print(f"Fixed work took {slowdown:.2f}x as long here as when the ops were profiled.")
+    against = ("Predicted", "Error")
+    _print_table(
+        out,
+        ("Stage", "Device", "Forward", *against, "Backward", *against),
+        [
+            (index, stage["device"], *beside(stage, "forward"), *beside(stage, "backward"))
+            for index, stage in enumerate(figures["stages"])
+        ],
+    )
+    _print_table(
+        out,
+        ("Device", "Idle", "Predicted", "Peak memory", *against, "Reserved"),
+        [
+            (
+                rank,
+                *beside(device, "idle_time")[:2],
+                *beside(device, "peak_memory"),
+                format_bytes(device["reserved_memory"]),
+            )
+            for rank, device in enumerate(figures["devices"])
+        ],
+    )
+    links = [
+        (
+            link["name"],
+            *(_speed(link[k]["bandwidth"], link[k]["latency"]) for k in ("measured", "predicted")),
+        )
+        for link in figures["links"]
+    ]
+    if links:
+        _print_table(out, ("Link", "Measured", "In the plan"), links)
+    if figures["notes"]:
+        out.print("", *map(_printable, figures["notes"]), sep="\n")
 
 
 def print_verdict(out: Console, verdict: Verdict) -> None:

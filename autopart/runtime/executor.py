@@ -11,9 +11,11 @@ from autopart.common.names import dtype_named
 from autopart.errors import RankError, first_line
 from autopart.runtime.calls import Call
 from autopart.runtime.stage import StageRunner
+from autopart.runtime.timeline import Timeline
 from autopart.runtime.transport import Pending, Transport, as_bytes
 from autopart.schema import schedule
 from autopart.schema.manifest import Manifest, Port
+from autopart.schema.measurement import EXCHANGE
 from autopart.schema.schedule import Action, Message
 from autopart.schema.sizes import BATCH, evaluate_shape
 
@@ -50,7 +52,11 @@ class Executor:
         self.kept: dict[int, list[Tensor]] = collections.defaultdict(list)  # by value, in order
 
     def run(
-        self, actions: Sequence[Action], keep: Mapping[int, Reduce | None], loss_scale: float
+        self,
+        actions: Sequence[Action],
+        keep: Mapping[int, Reduce | None],
+        loss_scale: float,
+        timeline: Timeline | None,
     ) -> None:
         """Run the actions, and gather in `kept` each microbatch's version of some values."""
         self._keep, self._loss_scale = keep, loss_scale
@@ -67,9 +73,13 @@ class Executor:
         }
         try:
             for action in actions:
+                if timeline:
+                    timeline.mark(str(action))
                 if action.kind not in schedule.TRANSFERS:
                     self._transport.note(self._where(action), is_timed=True)
                 handlers[action.kind](action)
+            if timeline:
+                timeline.mark(EXCHANGE)
         except RankError:
             raise
         except BaseException as error:

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from autopart.common.allocator import keep_freed_memory
 from autopart.common.batches import Batch, as_call
 from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, InputError
@@ -22,6 +23,7 @@ from autopart.runtime.precision import MixedPrecision
 from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_from_first, holders
 from autopart.runtime.stage import StageRunner, take_totals
 from autopart.runtime.tensors import Tensors, has_no_weights
+from autopart.runtime.timeline import Timeline
 from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws
 from autopart.runtime.transport import DistributedTransport, Transport
 from autopart.schema import schedule
@@ -92,6 +94,7 @@ class Pipeline:
         self._connect()
         self.loss_scale = 1.0  # by which `step` multiplies the gradients
         self.precision: MixedPrecision | None = None
+        self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
         self._outputs = OutputBuilder()
         self._has_warned = False
         self.train(not self.plan.inference)
@@ -173,6 +176,10 @@ class Pipeline:
             raise InputError(f"The output has no tensor {key!r} to select. It has {list(items)}.")
         return self._forward(call, {items[key].value: reduce})[items[key].value]
 
+    def run_forward(self, batch: Batch) -> None:
+        """Do the work of `predict` without keeping or gathering its outputs, as for timing it."""
+        self._forward(self._match(batch, "run_forward"), {})
+
     @torch.no_grad()
     def _forward(self, call: Call, keep: Mapping[int, Reduce | None]) -> dict[int, Tensor]:
         variant = call.variant
@@ -253,13 +260,15 @@ class Pipeline:
         actions: Sequence[schedule.Action],
         keep: Mapping[int, Reduce | None],
     ) -> dict[int, list[Tensor]]:
+        if self.device.type == "cpu":
+            keep_freed_memory()
         totals = self._take_totals(call)
         own = [rows[index] for index in _evenly(len(rows), self.plan.replicas)[self._replica]]
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
         resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
         with own_draws(self.transport):
-            executor.run(resized, keep, self.loss_scale)
+            executor.run(resized, keep, self.loss_scale, self.timeline)
         return executor.kept
 
     def _sum(self, losses: list[Tensor]) -> Tensor:

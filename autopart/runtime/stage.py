@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from autopart.common.names import dtype_name
+from autopart.common.weight_gradients import WeightGradients
 from autopart.errors import FileError
 from autopart.runtime.calls import Call
-from autopart.runtime.deferral import Deferral
 from autopart.runtime.replay import Snapshot, recompute_in_backward
 from autopart.schema.manifest import Manifest, Port, StagePorts
 from autopart.schema.plan import Stage
@@ -77,7 +77,7 @@ def _check(stage: str, port: Port, result: Any, call: Call) -> None:
 class _InFlight:
     call: Call
     inputs: dict[int, Any]
-    deferral: Deferral | None
+    gradients: WeightGradients
     snapshot: Snapshot | None = None
     # Edges and not the results themselves, whose memory is free once they have been sent.
     edges: dict[int, GradientEdge] = dataclasses.field(default_factory=dict)
@@ -116,7 +116,7 @@ class StageRunner:
         self, microbatch: int, call: Call, inputs: dict[int, Any], split: bool
     ) -> dict[int, Any]:
         """`split` says that backward will come in two halves. With grad mode off, none comes."""
-        state = _InFlight(call, inputs, Deferral() if split else None)
+        state = _InFlight(call, inputs, WeightGradients(defer=split))
         if not torch.is_grad_enabled():
             return self._run(state)
         self._in_flight[microbatch] = state
@@ -136,7 +136,7 @@ class StageRunner:
             self._run(state)
 
     def _run(self, state: _InFlight) -> dict[int, Any]:
-        self._scope = state.deferral or contextlib.nullcontext()
+        self._scope = state.gradients if torch.is_grad_enabled() else contextlib.nullcontext()
         with self._scope:
             results = call_module(
                 self.module, self.ports, self._flags, state.call, state.inputs, self._device
@@ -155,17 +155,17 @@ class StageRunner:
         state = self._in_flight[microbatch]
         roots = [value for value in state.edges if value in gradients]
         if roots:
-            torch.autograd.backward([state.edges[v] for v in roots], [gradients[v] for v in roots])
+            with state.gradients.collecting():
+                edges = [state.edges[value] for value in roots]
+                torch.autograd.backward(edges, [gradients[value] for value in roots])
         leaves = {
             v: t for v, t in state.inputs.items() if isinstance(t, Tensor) and t.requires_grad
         }
         found = {v: torch.zeros_like(t) if t.grad is None else t.grad for v, t in leaves.items()}
         state.inputs, state.edges = {}, {}
-        if state.deferral is None:
+        if not state.gradients.defer:
             del self._in_flight[microbatch]
         return found
 
     def weight_half(self, microbatch: int) -> None:
-        deferral = self._in_flight.pop(microbatch).deferral
-        assert deferral is not None
-        deferral.finish()
+        self._in_flight.pop(microbatch).gradients.finish()

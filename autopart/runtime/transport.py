@@ -102,13 +102,14 @@ class DistributedTransport:
     def connect(
         self, channels: Iterable[tuple[int, int]], groups: Iterable[tuple[int, ...]]
     ) -> None:
+        channels = [channel for channel in channels if channel not in self._channels]
         with self.waiting():
             for channel in channels:
                 self._channels[channel] = dist.new_group(sorted(channel), timeout=self._timeout)
-            for ranks in groups:
+            for ranks in (ranks for ranks in groups if ranks not in self._groups):
                 self._groups[ranks] = dist.new_group(list(ranks), timeout=self._timeout)
         # NCCL connects on first use and blocks while it does, so that is done in one agreed order.
-        for source, target in self._channels:
+        for source, target in channels:
             probe = torch.zeros(1, device=self.device)
             if self.rank == source:
                 self.send(probe, target).wait()

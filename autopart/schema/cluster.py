@@ -5,23 +5,15 @@ from typing import ClassVar
 from autopart.errors import AutopartError, FileError
 from autopart.schema import files
 from autopart.schema.files import Document, Record, StrPath, require
-from autopart.schema.hardware import DATA_SHEETS, hardware_named
+from autopart.schema.hardware import DATA_SHEETS, Link, hardware_named
 from autopart.schema.profile import Origin
 from autopart.schema.units import parse_bandwidth, parse_bytes, parse_seconds
 
 MAX_DEVICES = 4096
 
 
-class Link(Record, frozen=True):
-    bandwidth: float  # bytes per second, in each direction
-    latency: float
-
-    def __post_init__(self) -> None:
-        require(self.bandwidth > 0 and self.latency >= 0, "a link's speed is out of range")
-
-
-ASSUMED_GPU_LINK = Link(12e9, 20e-6)  # PCIe 3.0 x16
-ASSUMED_CPU_LINK = Link(2e9, 100e-6)  # gloo over loopback
+ASSUMED_GPU_LINK = Link(12e9, 20e-6, source="assumed")  # PCIe 3.0 x16
+ASSUMED_CPU_LINK = Link(2e9, 100e-6, source="assumed")  # gloo over loopback
 ASSUMED_NETWORK_LATENCY = 100e-6
 
 
@@ -59,6 +51,11 @@ class Cluster(Record, frozen=True):
 class LinkEntry(Record, frozen=True):
     bandwidth: str | float
     latency: str | float | None = None
+    sum_bandwidth: str | float | None = None
+    load: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.load <= 1, "`load` must be 0 to 1")
 
 
 class DeviceEntry(Record, frozen=True):
@@ -110,6 +107,7 @@ class ClusterFile(Document, frozen=True):
                 else:
                     memory = origin.memory if is_gpu else origin.memory // sharing
                 assumed = ASSUMED_GPU_LINK if is_gpu else ASSUMED_CPU_LINK
+                assumed = origin.link if origin.link and not hardware else assumed
                 link = _link(host.link, assumed.latency) or assumed
                 reserve = min(2**29 + memory // 25, memory // 5) if is_gpu else 0
                 devices += [
@@ -130,4 +128,5 @@ def _link(entry: LinkEntry | None, assumed_latency: float) -> Link | None:
     if entry is None:
         return None
     latency = assumed_latency if entry.latency is None else parse_seconds(entry.latency)
-    return Link(parse_bandwidth(entry.bandwidth), latency)
+    summing = None if entry.sum_bandwidth is None else parse_bandwidth(entry.sum_bandwidth)
+    return Link(parse_bandwidth(entry.bandwidth), latency, summing, entry.load)

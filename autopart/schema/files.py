@@ -45,6 +45,11 @@ def digest(data: object) -> str:
     return hashlib.sha256(msgspec.json.encode(data)).hexdigest()[:16]
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autopart"
+    return Path(os.environ.get("AUTOPART_CACHE") or default)
+
+
 def dumps(document: Document) -> str:
     header = {"format": f"autopart-{document.FORMAT}", "version": document.VERSION}
     return _layout(header | msgspec.to_builtins(document, str_keys=True), "") + "\n"
@@ -54,9 +59,9 @@ def write(document: Document, path: StrPath) -> None:
     _write_text(dumps(document), Path(path))
 
 
-def write_json(data: Any, path: Path) -> None:
-    """Write a file for Transformers, laid out as its own are."""
-    _write_text(json.dumps(data, indent=2) + "\n", path)
+def write_json(data: Any, path: Path, indent: int | None = 2) -> None:
+    """Write a file for another program, by default laid out as those of Transformers are."""
+    _write_text(json.dumps(data, indent=indent) + "\n", path)
 
 
 def _write_text(text: str, path: Path) -> None:
@@ -99,13 +104,18 @@ def sync(path: Path) -> None:
 
 def check_replaceable(kind: type[Document], path: StrPath) -> None:
     """Raise if writing a document there would destroy something of another kind."""
+    check_holds(path, f"autopart-{kind.FORMAT}", kind.FORMAT)
+
+
+def check_holds(path: StrPath, marker: str, noun: str) -> None:
+    """Raise if there is a file that does not begin with this JSON string, or a folder."""
     path = Path(path)
     if path.is_dir():
-        raise FileError(f"{path} is a folder. Give a file name for the {kind.FORMAT}.")
+        raise FileError(f"{path} is a folder. Give a file name for the {noun}.")
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
-            if f'"autopart-{kind.FORMAT}"'.encode() not in file.read(200):
-                raise FileError(f"{path} exists and is not a {kind.FORMAT}. Give another name.")
+            if f'"{marker}"'.encode() not in file.read(200):
+                raise FileError(f"{path} exists and is not a {noun}. Give another name.")
 
 
 def read(kind: type[D], path: StrPath, *, handwritten: bool = False) -> D:

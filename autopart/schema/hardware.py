@@ -1,14 +1,27 @@
-"""Data sheets of common GPUs, and the time that some work is estimated to take on one."""
+"""Links, data sheets of common GPUs, and the time that some work is estimated to take on one."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from autopart.errors import AutopartError, suggestion
-from autopart.schema.files import Record
+from autopart.schema.files import Record, require
 
 # The share of a data sheet's peak that kernels are assumed to reach, and the cost of starting one.
 COMPUTE_EFFICIENCY = {"float32": 0.8, "half": 0.6}
 MEMORY_EFFICIENCY = 0.8
 KERNEL_SECONDS = 5e-6
+
+
+class Link(Record, frozen=True):
+    bandwidth: float  # bytes per second, in each direction
+    latency: float
+    sum_bandwidth: float | None = None  # in an all-reduce, if that is not the same
+    load: float = 0.0  # the share of a transfer's time for which it takes each end from its work
+    source: Literal["given", "measured", "assumed"] = "given"
+
+    def __post_init__(self) -> None:
+        rates = self.bandwidth, self.bandwidth if self.sum_bandwidth is None else self.sum_bandwidth
+        is_valid = min(rates) > 0 and self.latency >= 0 and 0 <= self.load <= 1
+        require(is_valid, "a link's speed is out of range")
 
 
 class Work(Record, frozen=True, array_like=True):

@@ -42,6 +42,7 @@ class StageFigures(Record, frozen=True):
     backward: float
     recomputation: float
     saved_bytes: int  # for each microbatch in flight
+    working_bytes: int  # that one pass needs on top of those, with backward unsplit
 
 
 class DeviceFigures(Record, frozen=True):

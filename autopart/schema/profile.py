@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import ClassVar, Literal
 
 from autopart.schema.files import Document, Record, require
-from autopart.schema.hardware import DATA_SHEETS, Work
+from autopart.schema.hardware import DATA_SHEETS, Link, Work
+
+MOST_JITTER = 0.3
 
 
 class Origin(Record, frozen=True):
@@ -17,11 +19,14 @@ class Origin(Record, frozen=True):
     memory: int
     torch_version: str
     threads: int = 0
+    busy_cores: int = 0  # that were kept at work meanwhile, as other ranks would keep them
+    link: Link | None = None  # between two ranks of that host
 
     def __str__(self) -> str:
         if self.kind == "estimated":
             return f"estimated from the {self.device} data sheet"
         threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
+        threads += f" of {self.threads + self.busy_cores} busy" * bool(self.busy_cores)
         return f"measured on {self.device}{threads}, torch {self.torch_version}"
 
 
@@ -34,6 +39,9 @@ class Cost(Record, frozen=True):
     forward_temporary: int = 0
     backward_temporary: int = 0
     deferrable: bool = False  # whether the runtime can leave the weight half for later
+    split_seconds: float = 0.0  # that the weight half then takes in addition
+    deferred_bytes: int = 0  # that it holds until then, beside the op's inputs and outputs
+    launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
 
 
 class Node(Record, frozen=True, array_like=True):
@@ -88,9 +96,13 @@ class Profile(Document, frozen=True):
     activations: dict[int, Activation]
     costs: tuple[Cost, ...]
     nodes: tuple[Node, ...]
+    pace: float = 0.0  # a fixed product's mean seconds meanwhile, on a CPU
+    jitter: float = 0.0  # by what share an op's time differs from run to run: a standard deviation
 
     def __post_init__(self) -> None:
         require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
+        require(0 <= self.jitter <= MOST_JITTER, "the jitter is out of range")
+        require(_are_amounts([self.pace]), "the pace is out of range")
         known = self.origin.kind == "measured" or self.origin.device in DATA_SHEETS
         require(known, f"there is no data sheet for {self.origin.device!r}")
         require(self.calls and self.calls[0].parent is None, "the model's own call is missing")
@@ -101,7 +113,9 @@ class Profile(Document, frozen=True):
         for cost in self.costs:
             work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
             memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
-            require(_are_amounts([*cost.seconds, *work, *memory]), "a cost is out of range")
+            times = (*cost.seconds, *cost.launch_seconds, cost.split_seconds)
+            amounts = [*times, *work, *memory, cost.deferred_bytes]
+            require(_are_amounts(amounts), "a cost is out of range")
         for weight in self.weights.values():
             require(_are_amounts([weight.bytes, *weight.shape]), f"{weight.name} has a bad size")
         require(_are_amounts(a.bytes for a in self.activations.values()), "a size is out of range")

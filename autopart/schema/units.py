@@ -65,6 +65,10 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f} ms"
 
 
+def format_bandwidth(rate: float) -> str:
+    return f"{rate / 1e9:.3g}GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g}MB/s"
+
+
 def format_count(count: int) -> str:
     for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if count >= size:

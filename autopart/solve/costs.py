@@ -17,7 +17,8 @@ from autopart.solve.weights import update_temporary, weight_memory
 
 # What the runtime itself is assumed to take.
 ACTION_SECONDS = 100e-6  # for each forward or backward of a stage
-DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart
+DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart, unless measured
+_AGREEMENTS = 3  # small all-reduces in a step: on the batch, on random draws, and the loss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +41,7 @@ class StageCost:
     split_overhead: float = 0.0
     recomputation: float = 0.0
     recompute: bool = False
+    copying: tuple[float, float] = (0.0, 0.0)  # its part in the transfers forward, and back
     memory: ActivationMemory = dataclasses.field(default_factory=ActivationMemory)
     weights: frozenset[int] = frozenset()
 
@@ -77,6 +79,7 @@ class Pipeline:
     resident: Sequence[tuple[int, ...]] = ()  # for each device, bytes by `weights.KINDS`
     update_temporary: Sequence[int] = ()
     exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action
+    jitter: float = 0.0  # the standard deviation of an action's time, over its mean
 
     @property
     def depth(self) -> int:
@@ -131,12 +134,20 @@ class CostModel:
                     DATA_SHEETS[device.hardware].seconds, dtype=profile.dtype
                 )
                 table = np.array([list(map(estimate, cost.work)) for cost in profile.costs])
-            undeferrable = np.array([not cost.deferrable for cost in profile.costs])
-            table[undeferrable, 1] += table[undeferrable, 2]
-            table[undeferrable, 2] = 0
-            table[:, 1:] *= self.training
-            self._seconds[key] = table[[node.cost for node in profile.nodes]] / device.speed
+            self._seconds[key] = self._by_node(table) / device.speed
         return self._seconds[key]
+
+    def _by_node(self, table: np.ndarray) -> np.ndarray:
+        profile = self.chain.profile
+        undeferrable = np.array([not cost.deferrable for cost in profile.costs])
+        table[undeferrable, 1] += table[undeferrable, 2]
+        table[undeferrable, 2] = 0
+        table[:, 1:] *= self.training
+        return table[[node.cost for node in profile.nodes]]
+
+    @functools.cached_property
+    def _launch_seconds(self) -> np.ndarray:
+        return self._by_node(np.array([cost.launch_seconds for cost in self.chain.profile.costs]))
 
     def stage(self, piece: Piece, device: Device) -> StageCost:
         work = piece.start, piece.stop, piece.recompute, piece.recomputed_blocks
@@ -157,14 +168,22 @@ class CostModel:
         )
 
         seconds = self.seconds(device)[indices]
-        forward, input_half, weight_half = map(float, seconds.sum(axis=0))
+        phases = seconds.sum(axis=0)
+        splitting = DEFERRAL_SECONDS * int(np.count_nonzero(seconds[:, 2]))
+        if profile.origin.kind == "measured" and not device.hardware:
+            # A GPU works while its host queues the next kernels, so the slower sets the pace.
+            launching = self._launch_seconds[indices].sum(axis=0)
+            phases[0] = max(phases[0], launching[0])
+            phases[1:] = max(phases[1:], launching[1:], key=sum)
+            splitting = sum(profile.costs[node.cost].split_seconds for node in nodes) / device.speed
+        forward, input_half, weight_half = map(float, phases)
         in_blocks = float(seconds[[block is not None for block in recomputed], 0].sum())
         return StageCost(
             forward=forward,
             backward=input_half + weight_half + in_blocks,
             weight_half=weight_half,
             overhead=ACTION_SECONDS,
-            split_overhead=DEFERRAL_SECONDS * int(np.count_nonzero(seconds[:, 2])),
+            split_overhead=splitting,
             recomputation=forward if piece.recompute else in_blocks,
             recompute=piece.recompute,
             memory=memory,
@@ -192,7 +211,7 @@ class CostModel:
         held: list[set[int]] = [set() for _ in cluster.devices]
         for piece, stage in zip(pieces, stages, strict=True):
             held[piece.device] |= stage.weights
-        return Pipeline(
+        pipeline = Pipeline(
             stages=stages,
             placement=[piece.device for piece in pieces],
             edges=self.edges(pieces),
@@ -208,7 +227,9 @@ class CostModel:
                 for own in held
             ],
             exchange_seconds=self._exchange_seconds(held, replicas) if self.training else 0.0,
+            jitter=self.chain.profile.jitter * any(not d.hardware for d in cluster.devices),
         )
+        return _with_copying(pipeline)
 
     def _exchange_seconds(self, held: list[set[int]], replicas: Replicas) -> float:
         """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
@@ -220,7 +241,7 @@ class CostModel:
         for value, devices in holders.items():
             if self.weight_bytes[value][1]:
                 shared[tuple(devices)].append(self.weight_bytes[value][1])
-        finished = [replicas.all_reduce_seconds(range(len(held)), [8])] * len(held)
+        finished = [replicas.all_reduce_seconds(range(len(held)), [8] * _AGREEMENTS)] * len(held)
         for group, sizes in sorted(shared.items()):
             end = max(finished[device] for device in group) + replicas.all_reduce_seconds(
                 group, sizes
@@ -228,3 +249,18 @@ class CostModel:
             for device in group:
                 finished[device] = end
         return max(finished)
+
+
+def _with_copying(pipeline: Pipeline) -> Pipeline:
+    """Where a device's own processor moves the data, as with gloo, that holds up its work."""
+    copying = [[0.0, 0.0] for _ in pipeline.stages]
+    for source, target in pipeline.edges:
+        ends = pipeline.placement[source], pipeline.placement[target]
+        if ends[0] != ends[1] and (load := pipeline.cluster.link(*ends).load):
+            for stage in (source, target):
+                copying[stage][source > target] += load * pipeline.transfer_seconds(source, target)
+    stages = [
+        dataclasses.replace(stage, copying=(forward, back)) if forward or back else stage
+        for stage, (forward, back) in zip(pipeline.stages, copying, strict=True)
+    ]
+    return dataclasses.replace(pipeline, stages=stages)

@@ -29,6 +29,7 @@ class Style:
     eager: bool = False
     run_ahead: float = 0.0
     whole_stages: bool = False
+    margin: float = 2.0  # for a late device, in standard deviations of its time for a microbatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,16 @@ def fit(
     model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
 ) -> Candidate:
     """Schedule the pieces, recomputing more until the simulator agrees that they fit."""
+    found = _fit(model, replicas, pieces, style, recompute)
+    if found.shortfall and found.pipeline.jitter and style.margin:  # a margin holds buffers longer
+        tight = _fit(model, replicas, pieces, dataclasses.replace(style, margin=0.0), recompute)
+        return min(found, tight, key=rank)
+    return found
+
+
+def _fit(
+    model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
+) -> Candidate:
     devices = replicas.cluster.devices
     plain = model.pipeline(pieces, replicas)
     if recompute == "always" and model.training:
@@ -106,7 +117,9 @@ def fit(
         if candidate and chosen == candidate.pieces and style.order != "greedy":
             break
         pipeline = model.pipeline(chosen, replicas)
-        actions = Playout(pipeline, _policy(pipeline, style, in_flight, room)).actions()
+        period = sum(stage.forward + stage.backward for stage in plain.stages) / plain.depth
+        policy = _policy(pipeline, style, in_flight, room)
+        actions = Playout(pipeline, policy, style.margin * plain.jitter * period).actions()
         simulation = simulate(pipeline, actions)
         before = candidate
         candidate = Candidate(

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from autopart.schema.cluster import Cluster, Device, Link
+from autopart.schema.cluster import Cluster, Device
+from autopart.schema.hardware import Link
 
 
 class Replicas:
@@ -54,9 +55,9 @@ class Replicas:
             sizes_of_hosts = collections.Counter(device.host for device in self.whole.devices)
             rings = max(sizes_of_hosts[h] / n for h, n in hosts.items()) if self.count > 1 else 1
             links = links * (len(hosts) < len(ranks)) + [
-                Link(network.bandwidth / rings, network.latency)
+                Link((network.sum_bandwidth or network.bandwidth) / rings, network.latency)
             ]
         steps = 2 * (len(ranks) - 1)
         latency = max(link.latency for link in links)
-        bandwidth = min(link.bandwidth for link in links)
+        bandwidth = min(link.sum_bandwidth or link.bandwidth for link in links)
         return steps * (len(sizes) * latency + sum(sizes) / len(ranks) / bandwidth)

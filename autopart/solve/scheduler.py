@@ -26,8 +26,9 @@ class Playout:
     sends. A send is waited for only after it has arrived. So the schedule cannot deadlock.
     """
 
-    def __init__(self, pipeline: Pipeline, policy: Policy) -> None:
-        self._pipeline, self._policy = pipeline, policy
+    def __init__(self, pipeline: Pipeline, policy: Policy, margin: float = 0.0) -> None:
+        """Where there is other work, a device may be `margin` seconds late and hold up no other."""
+        self._pipeline, self._policy, self._margin = pipeline, policy, margin
         self._links = Links(pipeline)
         stages, count = range(len(pipeline.stages)), pipeline.microbatches
         self._seconds = [durations(stage) for stage in pipeline.stages]
@@ -89,8 +90,11 @@ class Playout:
         for target in self._pipeline.targets[stage][backward] if kind != WEIGHT_HALF else ():
             other, time = self._pipeline.placement[target], now
             if other != device:
-                time = self._links.carry(stage, target, now)
-                slot = max(len(self._started[other]) - 1, 0)
+                time = self._links.carry(stage, target, now) + self._margin
+                begun = bisect.bisect(
+                    self._started[other], now - self._margin, key=lambda at: at[0]
+                )
+                slot = max(begun - 1, 0)
                 self._receives[other][slot].append(Action(RECEIVE, stage, microbatch, target))
                 sent = (time, len(self._started[device]), Action(WAIT, stage, microbatch, target))
                 self._sends[device].append(sent)

@@ -3,7 +3,10 @@
 import collections
 import dataclasses
 import heapq
-from collections.abc import Sequence
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Sequence
 
 from autopart.schema.schedule import (
     BACKWARD,
@@ -20,6 +23,8 @@ from autopart.schema.schedule import (
 from autopart.solve.costs import Pipeline, StageCost
 from autopart.solve.weights import KINDS
 
+_MOST_PAIRS, _JITTERED_ACTIONS = 6, 4000  # a larger schedule averages over more draws by itself
+
 
 @dataclasses.dataclass(frozen=True)
 class Simulation:
@@ -35,10 +40,10 @@ class Simulation:
 
 def durations(stage: StageCost) -> dict[str, float]:
     return {
-        FORWARD: stage.forward + stage.overhead,
+        FORWARD: stage.forward + stage.overhead + stage.copying[0],
         RECOMPUTE: stage.forward + stage.overhead,
-        BACKWARD: stage.backward + stage.overhead,
-        INPUT_HALF: stage.backward - stage.weight_half + stage.overhead,
+        BACKWARD: stage.backward + stage.overhead + stage.copying[1],
+        INPUT_HALF: stage.backward - stage.weight_half + stage.overhead + stage.copying[1],
         WEIGHT_HALF: stage.weight_half + stage.split_overhead,
     }
 
@@ -70,6 +75,32 @@ class Links:
 
 
 def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulation:
+    """Where actions' times vary, devices wait for each other more, and the step time is a mean."""
+    end, busy, idle = _run(pipeline, actions, [itertools.repeat(1.0)] * len(actions))
+    if pipeline.jitter and len(actions) > 1:
+        pairs = min(max(_JITTERED_ACTIONS // sum(map(len, actions)), 1), _MOST_PAIRS)
+        # Each run has its mirror image, so that every action's mean time stays what was measured.
+        runs = itertools.product(range(pairs), (pipeline.jitter, -pipeline.jitter))
+        ends = [
+            _run(pipeline, actions, [_factors(run, d, spread) for d in range(len(actions))])[0]
+            for run, spread in runs
+        ]
+        end = max(end, statistics.fmean(ends))
+    memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
+    return Simulation(end + pipeline.exchange_seconds, busy, idle, memory)
+
+
+def _factors(run: int, device: int, spread: float) -> Iterator[float]:
+    draw = random.Random(device * _MOST_PAIRS + run).random
+    width = spread * 12**0.5  # of a uniform distribution with that standard deviation
+    while True:
+        yield 1 + width * (draw() - 0.5)
+
+
+def _run(
+    pipeline: Pipeline, actions: Sequence[Sequence[Action]], factors: Sequence[Iterator[float]]
+) -> tuple[float, list[float], list[float]]:
+    """Return when the last action ends, and each device's busy and idle time."""
     seconds = [durations(stage) for stage in pipeline.stages]
     links = Links(pipeline)
     busy, last_worked, finished = ([0.0] * len(actions) for _ in range(3))
@@ -91,8 +122,9 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
                     break
                 resume = arrivals[message]
             elif kind not in (SEND, RECEIVE):
-                busy[device] += seconds[stage][kind]
-                resume = last_worked[device] = now + seconds[stage][kind]
+                duration = seconds[stage][kind] * next(factors[device])
+                busy[device] += duration
+                resume = last_worked[device] = now + duration
             elif message not in half_posted:
                 half_posted.add(message)
             else:
@@ -106,9 +138,8 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
         finished[device] = now
     if blocked:
         raise ValueError("the schedule deadlocks")
-    memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
     idle = [end - working for end, working in zip(last_worked, busy, strict=True)]
-    return Simulation(max(finished) + pipeline.exchange_seconds, busy, idle, memory)
+    return max(finished), busy, idle
 
 
 def _peak_memory(pipeline: Pipeline, device: int, actions: Sequence[Action]) -> dict[str, int]:

@@ -1,10 +1,11 @@
 """A chosen candidate -> Plan."""
 
+import collections
 import math
 from collections.abc import Iterable
 
 from autopart.schema.plan import DeviceFigures, Plan, Prediction, Stage, StageFigures, Transfer
-from autopart.schema.schedule import Schedule
+from autopart.schema.schedule import WEIGHT_HALF, Schedule
 from autopart.solve.blocks import describe
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
@@ -67,14 +68,19 @@ def _prediction(
         weights = (model.chain.profile.weights[value] for value in set(values))
         return sum(math.prod(weight.shape) for weight in weights if weight.is_parameter)
 
+    splits = collections.Counter(
+        action.stage for own in chosen.actions for action in own if action.kind == WEIGHT_HALF
+    )
     stages = [
         StageFigures(
             modules=describe(model.chain, model.blocks, piece.start, piece.stop),
             parameters=parameters(cost.weights),
             forward=cost.forward,
-            backward=max(cost.useful - cost.forward, 0.0),
+            backward=max(cost.useful - cost.forward, 0.0)
+            + cost.split_overhead * splits[index] / pipeline.microbatches,
             recomputation=cost.recomputation,
             saved_bytes=held_bytes(pipeline, index) * pipeline.training,
+            working_bytes=cost.working_bytes,
         )
         for index, (piece, cost) in enumerate(zip(chosen.pieces, pipeline.stages, strict=True))
     ]

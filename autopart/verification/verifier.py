@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from autopart.common.batches import map_leaves
+from autopart.common.examples import in_plain_containers, rows_of, with_rows
 from autopart.common.fixed_draws import FixedDraws
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
-from autopart.common.threads import using_threads
+from autopart.common.threads import threads_for, using_threads
 from autopart.errors import AutopartError, RankError, first_line
 from autopart.launch.job import Job
-from autopart.launch.local import run_locally, threads_for
+from autopart.launch.local import run_locally
 from autopart.models import sources
 from autopart.models.sources import Original
 from autopart.runtime.bundle import Bundle
@@ -30,7 +30,7 @@ from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict
 from autopart.verification.comparison import compare
 from autopart.verification.rank import run_trials
-from autopart.verification.trials import Trial, results_of, rows_of, trials_for, with_rows
+from autopart.verification.trials import Trial, results_of, trials_for
 
 _MOST_RANKS = 32
 _SHORT = {"seq": 24, "target": 11}  # lengths that keep a run on the CPU quick
@@ -73,7 +73,7 @@ def verify(
         folder, saved = Path(temporary), None
         if not reads_checkpoint:
             torch.save(original.model.state_dict(), saved := folder / "weights.pt")
-        plain = [trial._replace(named=_in_plain_containers(trial.named)) for trial in trials]
+        plain = [trial._replace(named=in_plain_containers(trial.named)) for trial in trials]
         work = functools.partial(run_trials, bundle.folder.resolve(), saved, plain, folder)
         try:
             with step(f"Running {facts[0]}"):
@@ -153,21 +153,6 @@ def _short(bundle: Bundle, name: str, planned: int | None) -> int | None:
         if all(evaluate(guard, sizes | {name: _SHORT[name]}) for guard in guards)
         else planned
     )
-
-
-def _in_plain_containers(named: dict[str, Any]) -> dict[str, Any]:
-    """Return inputs with the same paths that a process can unpickle without the user's classes."""
-    plain: dict[str, Any] = {}
-
-    def place(path: str, leaf: Any) -> None:
-        top, dot, rest = path.partition(".")
-        if dot:
-            plain.setdefault(top, {})[rest] = leaf
-        else:
-            plain[top] = leaf
-
-    map_leaves(place, named)
-    return plain
 
 
 def _check(

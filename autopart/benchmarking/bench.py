@@ -1,0 +1,73 @@
+"""Running a bundle on real ranks, to set the clock beside the prediction."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from autopart.benchmarking import rank
+from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
+from autopart.common.batches import Batch
+from autopart.common.threads import cores
+from autopart.launch.job import Job
+from autopart.launch.start import start
+from autopart.models.checkpoints import Weights
+from autopart.options import Benching
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.calls import match
+from autopart.schema import files
+from autopart.schema.manifest import PROFILE_FILE
+from autopart.schema.measurement import Links, Measurement
+from autopart.schema.plan import Plan
+from autopart.schema.profile import Origin, Profile
+from autopart.schema.sizes import BATCH
+
+
+def bench(
+    bundle: Bundle,
+    example: Batch | None,
+    options: Benching,
+    step: Callable[[str], contextlib.AbstractContextManager[Any]],
+) -> Measurement:
+    plan, source, notes = bundle.plan, bundle.source, []
+    profile = files.read(Profile, bundle.folder / PROFILE_FILE)
+    profiled = profile.origin
+    bundle.pipeline()  # a damaged stage file is reported before any long work
+    with step("Making a batch"):
+        batch = whole_batch(bundle, example)
+        sizes = match(bundle.interface, (), batch, not plan.inference).sizes
+    for name in (name for name in sizes if name != BATCH and sizes[name] != plan.sizes.get(name)):
+        notes.append(f"{name} is {sizes[name]} here, and was planned as {plan.sizes.get(name)}.")
+    weights: Weights | None = options.weights
+    if weights is None and source.kind == "object" and not source.weights:
+        weights = RandomWeights(bundle.interface)
+        notes.append("The weights are random, since the bundle names none.")
+
+    count = len(plan.cluster.devices)
+    device = options.device or (None if profiled.is_gpu else "cpu")
+    work = functools.partial(rank.measure, bundle.folder.resolve(), weights, batch, options.steps)
+    with step(f"Timing {options.steps} step{'s' * (options.steps > 1)}"):
+        job = Job(work, count, device, options.timeout, options.threads or profiled.threads or None)
+        origin, links, ranks = start(job)
+    setting = f"{origin.device}, torch {origin.torch_version}"
+    setting += f", {origin.threads} thread{'s' * (origin.threads > 1)} each" * (not origin.is_gpu)
+    is_adjusted = any(device.hardware or device.speed != 1 for device in plan.cluster.devices)
+    is_alike = (profiled.device, profiled.threads) == (origin.device, origin.threads)
+    if is_adjusted or not is_alike:
+        notes.append(f"The prediction is from costs {plan.origin}.")
+    notes += _differences(plan, origin, links)
+    return Measurement(plan, setting, links, ranks, profile.pace * is_alike, tuple(notes))
+
+
+def _differences(plan: Plan, found: Origin, links: Links) -> list[str]:
+    """Say why the prediction cannot be expected to hold."""
+    notes, devices = [], plan.cluster.devices
+    if len({device.host for device in devices}) != len(links.hosts):
+        notes.append("The ranks are not spread over hosts as in the plan.")
+    busy = int(os.environ.get("LOCAL_WORLD_SIZE", len(devices))) * found.threads
+    if busy > cores():
+        notes.append(
+            f"{busy} threads share {cores()} cores here, so the ranks slow each other down."
+        )
+    return notes

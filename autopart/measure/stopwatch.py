@@ -1,0 +1,94 @@
+"""Timing one pass, with the caches in the state that it would find in a step."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopart.common.weight_gradients import WeightGradients
+from autopart.measure.machine import Pace, cache_bytes
+
+_SMALL = 2**16  # bytes that take no noticeable time to fetch
+_INNER_CACHES = 2**21
+_LAUNCH_SECONDS = 1e-3  # for which a GPU is kept busy, while the host queues the pass
+
+
+class Sample(NamedTuple):
+    seconds: float
+    launch: float = 0.0  # the host's time to queue the work for a GPU
+    pace: float = 1.0  # of a CPU at that moment
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._ballast = torch.ones(2 * cache_bytes(device) // 4, device=device)
+        self._leaf = torch.ones(1, device=device, requires_grad=True)
+        self._sweeps, self._pace = 1, Pace()
+        self._paced = self._timed = 0.0
+        if device.type == "cuda":
+            self._ballast.sum()
+            self._sweeps = math.ceil(_LAUNCH_SECONDS / self._on_gpu(self._ballast.sum)[1].seconds)
+
+    @property
+    def mean_pace(self) -> float:
+        return self._paced / self._timed if self._timed else 1.0
+
+    def time(
+        self, run: Callable[[], Any], fresh: Sequence[Tensor], stale_bytes: int, is_backward: bool
+    ) -> tuple[Any, Sample]:
+        """Return what a pass gives, and its time without the start-up that a stage pays once.
+
+        Only `fresh` is in the cache. Weights, their gradients and what was saved for backward have
+        long been pushed out, since a whole stage has run since they were last used.
+        """
+        start_up = self._start_engine if is_backward else _enter_scope
+        if self._device.type == "cuda":
+            launch = self._on_gpu(start_up)[1].launch
+            result, sample = self._on_gpu(run, fresh)
+            return result, sample._replace(launch=max(sample.launch - launch, 0.0))
+        pace = self._pace.read()
+        (self._ballast if stale_bytes > _SMALL else self._ballast[: _INNER_CACHES // 4]).sum()
+        start_up()
+        _touch(fresh)
+        before = time.perf_counter()
+        start_up()
+        start = time.perf_counter()
+        result = run()
+        seconds = max(time.perf_counter() - start - (start - before), 0.0)
+        pace = (pace + self._pace.read()) / 2
+        self._paced, self._timed = self._paced + seconds, self._timed + seconds / pace
+        return result, Sample(seconds, pace=pace)
+
+    def _start_engine(self) -> None:
+        with WeightGradients(False).collecting():
+            torch.autograd.grad([self._leaf], [self._leaf], [self._leaf])
+
+    def _on_gpu(self, run: Callable[[], Any], fresh: Sequence[Tensor] = ()) -> tuple[Any, Sample]:
+        before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # These also hide the time to launch the pass, as the ops before it do in a stage.
+        for _ in range(self._sweeps):
+            self._ballast.sum()
+        _touch(fresh)
+        before.record()
+        start = time.perf_counter()
+        result = run()
+        launch = time.perf_counter() - start
+        after.record()
+        after.synchronize()
+        return result, Sample(max(before.elapsed_time(after) / 1e3, 1e-7), launch)
+
+
+def _enter_scope() -> None:
+    with WeightGradients(False):
+        pass
+
+
+def _touch(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.layout == torch.strided and tensor.numel():
+            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+            whole.set_(tensor.untyped_storage())[::64].max()

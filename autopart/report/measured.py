@@ -1,0 +1,91 @@
+"""Measured beside predicted, as plain data and as a trace."""
+
+from typing import Any
+
+import msgspec
+
+from autopart.schema.measurement import Measurement
+from autopart.schema.schedule import WAIT
+
+
+def figures(measured: Measurement) -> dict[str, Any]:
+    """Return what `autopart bench --json` prints. Times are in seconds and sizes in bytes."""
+    plan, prediction = measured.plan, measured.plan.prediction
+    stages = [
+        {
+            "device": stage.device,
+            "predicted_forward": predicted.forward,
+            "measured_forward": forward,
+            "predicted_backward": predicted.backward + predicted.recomputation,
+            "measured_backward": backward,
+        }
+        for stage, predicted, (forward, backward) in zip(
+            plan.stages, prediction.stages, measured.stage_times(), strict=True
+        )
+    ]
+    devices = [
+        {
+            "predicted_idle_time": prediction.step_time - predicted.busy,
+            "measured_idle_time": measured.idle_time(number),
+            "predicted_peak_memory": predicted.peak_memory,
+            "measured_peak_memory": rank.peak_memory,
+            "reserved_memory": rank.reserved_memory,
+        }
+        for number, rank in enumerate(measured.ranks)
+        for predicted in [prediction.devices[number % plan.depth]]
+    ]
+    links, cluster = measured.links, plan.cluster
+    pairs = {
+        f"host {host}": (cluster.devices[sum(links.hosts[:host])].link, link)
+        for host, link in enumerate(links.within)
+        if link not in links.within[:host]
+    } | {"network": (cluster.network or cluster.devices[0].link, links.network)}
+    return {
+        "model": plan.model,
+        "costs": plan.origin,
+        "setting": measured.setting,
+        "predicted_step_time": prediction.step_time,
+        "measured_step_time": measured.step_time,
+        "step_times": measured.step_times,
+        "slowdown": measured.slowdown,
+        "update_time": measured.update_time,
+        "stages": stages,
+        "devices": devices,
+        "links": [
+            {"name": name, "predicted": _fields(planned), "measured": _fields(found)}
+            for name, (planned, found) in pairs.items()
+            if found
+        ],
+        "notes": list(measured.notes),
+    }
+
+
+def _fields(record: msgspec.Struct) -> dict[str, Any]:
+    return msgspec.structs.asdict(record)
+
+
+def trace(measured: Measurement) -> dict[str, Any]:
+    """Return the timed steps, end to end, in the format of Chrome's tracing and of Perfetto."""
+    events: list[dict[str, Any]] = []
+    for number, rank in enumerate(measured.ranks):
+        place = {"pid": number, "tid": 0}
+        events.append(
+            {"ph": "M", "name": "process_name", "args": {"name": f"rank {number}"}} | place
+        )
+        offset = 0.0
+        for step, seconds in zip(rank.steps, measured.step_times, strict=True):
+            for span in step.spans:
+                idle = "waiting" if span.name.startswith(WAIT) else "transfer"
+                events.append(
+                    {
+                        "ph": "X",
+                        "name": span.name,
+                        "cat": "compute" if span.work else idle,
+                        "ts": round(1e6 * (offset + span.start), 3),
+                        "dur": round(1e6 * (span.stop - span.start), 3),
+                        "args": {"what": span.work.words} if span.work else {},
+                    }
+                    | place
+                )
+            offset += seconds
+    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -1,0 +1,142 @@
+"""A model on two ranks under torch.distributed.pipelining, with tied gradients summed."""
+
+import itertools
+import time
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import pipelining
+
+from benchmarks.by_hand import rewritten
+from benchmarks.workloads import MICROBATCHES
+
+# Each schedule with the rank of each of its stages.
+SCHEDULES = [
+    ("1F1B", (0, 1)),
+    ("GPipe", (0, 1)),
+    ("InterleavedZeroBubble", (0, 1)),
+    ("Interleaved1F1B", (0, 1, 0, 1)),
+    ("InterleavedZeroBubble", (0, 1, 0, 1)),
+    ("ZBVZeroBubble", (0, 1, 1, 0)),
+    ("DualPipeV", (0, 1, 1, 0)),
+]
+
+
+class Choice(NamedTuple):
+    schedule: str
+    ranks: tuple[int, ...]
+    cuts: tuple[int, ...]  # before which layers
+
+    def __str__(self):
+        return f"{self.schedule}, cut at {', '.join(map(str, self.cuts))}"
+
+
+class Stage(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, *received, **inputs):
+        flowing = received
+        for layer in self.layers:
+            flowing = layer(*flowing, **inputs)
+        # It sends only dense tensors, and needs an op between an input and an output.
+        sent = [t.clone() if any(t is r for r in received) else t for t in flowing]
+        sent = [tensor.contiguous() for tensor in sent]
+        return sent[0] if len(sent) == 1 else tuple(sent)
+
+
+class Peer:
+    def __init__(self, model, batch):
+        self.model = model
+        self._layers, self._first, self._inputs, self._targets, self._loss = rewritten(model, batch)
+        self._examples, self._seconds = self._rehearse()
+
+    def _rehearse(self, repeats=3):
+        """Return each layer's example inputs, and its forward and backward time on both ranks."""
+        rows = len(self._first) // MICROBATCHES
+        inputs = {name: tensor[:rows] for name, tensor in self._inputs.items()}
+        examples, seconds = [(self._first[:rows],)], torch.zeros(repeats, len(self._layers))
+        for repeat, (index, layer) in itertools.product(range(repeats), enumerate(self._layers)):
+            start = time.perf_counter()
+            results = ends = layer(*examples[index], **inputs)
+            if layer is self._layers[-1]:
+                ends = [self._loss(results[0], self._targets[:rows])]
+            torch.autograd.backward(ends, [torch.ones_like(end) for end in ends])
+            seconds[repeat, index] = time.perf_counter() - start
+            if not repeat:
+                examples.append(tuple(t.detach().contiguous().requires_grad_() for t in results))
+        self.model.zero_grad()
+        dist.all_reduce(seconds)
+        return examples, seconds[1:].mean(0).tolist()
+
+    def equal_blocks(self):
+        blocks = [index for index, layer in enumerate(self._layers) if layer.is_block]
+        return Choice("1F1B", (0, 1), (blocks[len(blocks) // 2],))
+
+    def choices(self):
+        """Return what an expert would try: for each schedule, the cuts that share time best."""
+        found = []
+        for schedule, ranks in SCHEDULES:
+
+            def unevenness(cuts, ranks=ranks):
+                bounds = itertools.pairwise((0, *cuts, len(self._layers)))
+                stages = [sum(self._seconds[start:stop]) for start, stop in bounds]
+                loads = (
+                    sum(s for s, r in zip(stages, ranks, strict=True) if r == rank)
+                    for rank in (0, 1)
+                )
+                return MICROBATCHES * max(loads) + max(stages)
+
+            every = itertools.combinations(range(1, len(self._layers)), len(ranks) - 1)
+            tried = 2 if schedule in ("1F1B", "ZBVZeroBubble") else 1
+            found += [Choice(schedule, ranks, c) for c in sorted(every, key=unevenness)[:tried]]
+        return found
+
+    def step_of(self, choice):
+        """Return a function that runs a step, and gives the loss on the rank that has it."""
+        rank, count = dist.get_rank(), len(choice.ranks)
+        bounds = list(itertools.pairwise((0, *choice.cuts, len(self._layers))))
+        modules = [Stage(self._layers[start:stop]) for start, stop in bounds]
+        stages = [
+            pipelining.PipelineStage(
+                modules[index],
+                index,
+                count,
+                torch.device("cpu"),
+                input_args=self._examples[start],
+                output_args=self._examples[stop],
+            )
+            for index, (start, stop) in enumerate(bounds)
+            if choice.ranks[index] == rank
+        ]
+        schedule = getattr(pipelining, f"Schedule{choice.schedule}")(
+            stages[0] if choice.schedule in ("1F1B", "GPipe") else stages,
+            MICROBATCHES,
+            loss_fn=lambda *pair: self._loss(*pair) / MICROBATCHES,
+            scale_grads=False,
+        )
+        held = [
+            {
+                p
+                for module, r in zip(modules, choice.ranks, strict=True)
+                if r == each
+                for p in module.parameters()
+            }
+            for each in (0, 1)
+        ]
+        tied = [p for p in self.model.parameters() if p in held[0] and p in held[1]]
+
+        def step():
+            losses, first = [], [self._first] * (rank == 0)
+            target = self._targets if rank == choice.ranks[-1] else None
+            schedule.step(
+                *first, target=target, losses=losses, return_outputs=False, **self._inputs
+            )
+            for parameter in tied:
+                dist.all_reduce(parameter.grad)
+            return sum(losses) if losses else None
+
+        return step
