@@ -50,8 +50,16 @@ def _resnet(model):
 def _t5(model):
     encoder, decoder = model.encoder, model.decoder
 
+    def after(tensor, received):
+        """Its split backward fails on a value that is used twice and follows from weights alone."""
+        return tensor + 0 * received[0, 0, 0]
+
+    def bias_of(block, hidden):
+        return after(block.layer[0].SelfAttention.compute_bias(*[hidden.shape[1]] * 2), hidden)
+
     def encoding(block):
         def run(hidden, bias=None, **_):
+            bias = bias_of(block, hidden) if bias is None else bias
             hidden, bias, _ = block(hidden, None, bias)
             if block is encoder.block[-1]:
                 return (encoder.dropout(encoder.final_layer_norm(hidden)),)
@@ -63,7 +71,8 @@ def _t5(model):
     def decoding(block):
         def run(memory, hidden=None, bias=None, *, decoder_input_ids):
             if hidden is None:
-                hidden = decoder.dropout(decoder.embed_tokens(decoder_input_ids))
+                hidden = after(decoder.dropout(decoder.embed_tokens(decoder_input_ids)), memory)
+                bias = bias_of(block, hidden)
             hidden, bias, _ = block(hidden, None, bias, memory)
             return (hidden,) if block is decoder.block[-1] else (memory, hidden, bias)
 

@@ -3,7 +3,8 @@
     python -m benchmarks.speed [--models distilgpt2 ...] [--rounds 5] [--bundles FOLDER]
 
 All contenders run in the same two processes, by turns, in training mode and without an optimizer.
-So all have the allocator's settings that autopart makes.
+So all have the allocator's settings that autopart makes. "Limit" is what two processes
+that exchange nothing gain over one, which is under 2 where the cores slow each other down.
 """
 
 import functools
@@ -42,14 +43,23 @@ def timed(step, holder):
     return seconds.item()
 
 
-def in_one_process(modules, batch, flip):
-    """Return each module's seconds for a step. They take turns microbatch by microbatch."""
-    seconds = torch.zeros(len(modules))
-    for row in range(MICROBATCHES) if dist.get_rank() == 0 else ():
+def passes(module, batch, rows=range(MICROBATCHES)):
+    for row in rows:
         own = {name: tensor[row : row + 1] for name, tensor in batch.items()}
+        (module(**own).loss / MICROBATCHES).backward()
+
+
+def side_by_side(modules, batch, flip):
+    """Return each module's seconds for a step, in one process beside another that does the same.
+
+    The modules take turns microbatch by microbatch, and each process runs half of them.
+    """
+    seconds = torch.zeros(len(modules))
+    dist.barrier()
+    for row in range(MICROBATCHES // 2):
         for index, module in list(enumerate(modules))[:: -1 if (row + flip) % 2 else 1]:
             start = time.perf_counter()
-            (module(**own).loss / MICROBATCHES).backward()
+            passes(module, batch, [row])
             seconds[index] += time.perf_counter() - start
     for module in modules:
         module.zero_grad()
@@ -59,10 +69,10 @@ def in_one_process(modules, batch, flip):
 
 def expected_gradients(model, batch):
     with FixedDraws():
-        for row in range(MICROBATCHES):
-            own = {name: tensor[row : row + 1] for name, tensor in batch.items()}
-            (model(**own).loss / MICROBATCHES).backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
+        passes(model, batch)
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return found
 
 
 def is_right(step, holder, expected):
@@ -104,15 +114,16 @@ def race(folder, rounds, transport):
     finalists = sorted((c for c in tried if tried[c][2]), key=lambda c: tried[c][1])[:FINALISTS]
     contenders = {"autopart": (ours, pipe), "equal": (tried[peer.equal_blocks()][0], model)}
     contenders |= {str(choice): (tried[choice][0], model) for choice in finalists}
+    contenders["alone"] = (lambda: transport.rank or passes(model, batch)), model
     singles = [model, autopart.load(folder).train()]
-    in_one_process(singles, batch, 0)
     times = {name: [] for name in [*contenders, "original", "generated"]}
-    for number in range(rounds):
+    for number in range(1 + rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             times[name].append(timed(*contenders[name]))
-        original, generated = in_one_process(singles, batch, number)
+        original, generated = side_by_side(singles, batch, number)
         times["original"].append(original)
         times["generated"].append(generated)
+    times = {name: each[1:] for name, each in times.items()}  # the first round warms up
     return times, min(map(str, finalists), key=lambda name: statistics.median(times[name]))
 
 
@@ -121,7 +132,15 @@ def main():
     options.add_argument("--rounds", type=int, default=5)
     options.add_argument("--bundles", type=Path, help="keep them here, and use those that exist")
     options, medians = options.parse_args(), []
-    columns = ("Step", "Equal blocks, 1F1B", "Its best", "Which is", "One process", "Generated")
+    columns = (
+        "Step",
+        "Equal blocks, 1F1B",
+        "Its best",
+        "Which is",
+        "One process",
+        "Limit",
+        "Generated",
+    )
     print_row("Model", *columns)
     print_row(*["---"] * (1 + len(columns)))
     for name in options.models:
@@ -132,15 +151,16 @@ def main():
                 subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             work = functools.partial(race, folder, options.rounds)
             times, best = run_locally(Job(work, 2, "cpu", 600, threads=1))
-        pairs = [(other, "autopart") for other in ("equal", best, "original")]
+        pairs = [(other, "autopart") for other in ("equal", best, "alone")]
+        times["shared"] = [seconds / 2 for seconds in times["original"]]
         ratios = [
             [a / b for a, b in zip(times[over], times[under], strict=True)]
-            for over, under in [*pairs, ("generated", "original")]
+            for over, under in [*pairs, ("alone", "shared"), ("generated", "original")]
         ]
         medians.append([statistics.median(each) for each in ratios])
-        equal, rival, single, generated = (spread(each, ".2f") for each in ratios)
+        equal, rival, *others = (spread(each, ".2f") for each in ratios)
         step = f"{statistics.median(times['autopart']):.2f} s"
-        print_row(name, step, equal, rival, best, single, generated)
+        print_row(name, step, equal, rival, best, *others)
     means = [f"{statistics.geometric_mean(each):.2f}" for each in zip(*medians, strict=True)]
     print_row("Geometric mean", "", *means[:2], "", *means[2:])
 

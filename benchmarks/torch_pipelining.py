@@ -1,5 +1,6 @@
 """A model on two ranks under torch.distributed.pipelining, with tied gradients summed."""
 
+import bisect
 import itertools
 import time
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 
+from autopart.common.quiet import quietly
 from benchmarks.by_hand import rewritten
 from benchmarks.workloads import MICROBATCHES
 
@@ -53,6 +55,7 @@ class Peer:
         self.model = model
         self._layers, self._first, self._inputs, self._targets, self._loss = rewritten(model, batch)
         self._examples, self._seconds = self._rehearse()
+        self._alone, _ = dist.new_subgroups(1)
 
     def _rehearse(self, repeats=3):
         """Return each layer's example inputs, and its forward and backward time on both ranks."""
@@ -92,51 +95,58 @@ class Peer:
 
             every = itertools.combinations(range(1, len(self._layers)), len(ranks) - 1)
             tried = 2 if schedule in ("1F1B", "ZBVZeroBubble") else 1
-            found += [Choice(schedule, ranks, c) for c in sorted(every, key=unevenness)[:tried]]
+            likely = [Choice(schedule, ranks, cuts) for cuts in sorted(every, key=unevenness)[:8]]
+            splits = "ZeroBubble" in schedule or schedule == "DualPipeV"
+            found += itertools.islice(filter(self._can_split if splits else None, likely), tried)
         return found
 
-    def step_of(self, choice):
-        """Return a function that runs a step, and gives the loss on the rank that has it."""
-        rank, count = dist.get_rank(), len(choice.ranks)
-        bounds = list(itertools.pairwise((0, *choice.cuts, len(self._layers))))
-        modules = [Stage(self._layers[start:stop]) for start, stop in bounds]
-        stages = [
+    def _can_split(self, choice):
+        """Its split backward raises on some stages of T5, so each rank first tries that alone."""
+        stages = self._stages(choice, range(len(choice.ranks)), self._alone)
+        rows = len(self._first) // MICROBATCHES
+        inputs = {name: tensor[:rows] for name, tensor in self._inputs.items()}
+        schedule = pipelining.ScheduleInterleavedZeroBubble(stages, 1, loss_fn=self._loss)
+        try:
+            with quietly():
+                schedule.step(self._first[:rows], target=self._targets[:rows], **inputs)
+        except RuntimeError:
+            return False
+        return True
+
+    def _stages(self, choice, indices, group=None):
+        bounds = (0, *choice.cuts, len(self._layers))
+        return [
             pipelining.PipelineStage(
-                modules[index],
+                Stage(self._layers[bounds[index] : bounds[index + 1]]),
                 index,
-                count,
+                len(choice.ranks),
                 torch.device("cpu"),
-                input_args=self._examples[start],
-                output_args=self._examples[stop],
+                input_args=self._examples[bounds[index]],
+                output_args=self._examples[bounds[index + 1]],
+                group=group,
             )
-            for index, (start, stop) in enumerate(bounds)
-            if choice.ranks[index] == rank
+            for index in indices
         ]
+
+    def step_of(self, choice):
+        rank = dist.get_rank()
+        stages = self._stages(choice, [i for i, home in enumerate(choice.ranks) if home == rank])
         schedule = getattr(pipelining, f"Schedule{choice.schedule}")(
             stages[0] if choice.schedule in ("1F1B", "GPipe") else stages,
             MICROBATCHES,
             loss_fn=lambda *pair: self._loss(*pair) / MICROBATCHES,
             scale_grads=False,
         )
-        held = [
-            {
-                p
-                for module, r in zip(modules, choice.ranks, strict=True)
-                if r == each
-                for p in module.parameters()
-            }
-            for each in (0, 1)
-        ]
+        held = set(), set()
+        for index, layer in enumerate(self._layers):
+            held[choice.ranks[bisect.bisect(choice.cuts, index)]].update(layer.parameters())
         tied = [p for p in self.model.parameters() if p in held[0] and p in held[1]]
 
         def step():
-            losses, first = [], [self._first] * (rank == 0)
             target = self._targets if rank == choice.ranks[-1] else None
-            schedule.step(
-                *first, target=target, losses=losses, return_outputs=False, **self._inputs
-            )
+            first = [self._first] * (rank == 0)
+            schedule.step(*first, target=target, return_outputs=False, **self._inputs)
             for parameter in tied:
                 dist.all_reduce(parameter.grad)
-            return sum(losses) if losses else None
 
         return step

@@ -104,7 +104,9 @@ class Subject:
             return loss if is_scalar else None
         batch = tuple(named.values()) if self._given_by_position else dict(named)
         function = self.loss_fn.forward if isinstance(self.loss_fn, nn.Module) else self.loss_fn
-        takes_batch = len(inspect.signature(function).parameters) > 1
+        takes_batch = (
+            not inspect.isbuiltin(function) and len(inspect.signature(function).parameters) > 1
+        )
         loss = self.loss_fn(output, batch) if takes_batch else self.loss_fn(output)
         if not isinstance(loss, Tensor) or loss.dim() != 0:
             raise CaptureError("loss_fn(output, batch) must return a tensor with no dimensions.")

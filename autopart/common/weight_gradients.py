@@ -107,10 +107,7 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Tensor | None:
-    # Its kernels cannot add to a gradient, so nothing is gained unless it is deferred.
-    if not sink.defer or isinstance(padding, str) or input.dim() != axes + 2:
-        return None
-    if not _is_plain(weight, input):
+    if isinstance(padding, str) or input.dim() != axes + 2 or not _is_plain(weight, input):
         return None
     given = (
         [each] if isinstance(each, int) else list(each) for each in (stride, padding, dilation)
@@ -266,6 +263,17 @@ class _Convolution(torch.autograd.Function):
 
 
 def _add_convolved(settings: Any, weight: Tensor, features: Tensor, gradient: Tensor) -> None:
+    stride, padding, dilation, *_, groups = settings
+    is_dense = weight.is_contiguous() and (weight.grad is None or weight.grad.is_contiguous())
+    is_simple = weight.is_cpu and weight.dim() == 4 and groups == 1 and is_dense
+    # With fewer positions than filters, the patches are smaller than a new gradient would be.
+    if is_simple and gradient.numel() <= len(weight) ** 2:
+        patches = F.unfold(features, weight.shape[2:], dilation, padding, stride)
+        filters, patches = (t.transpose(0, 1).flatten(1) for t in (gradient, patches))
+        is_first = weight.grad is None
+        weight.grad = torch.empty_like(weight) if weight.grad is None else weight.grad
+        weight.grad.view(len(weight), -1).addmm_(filters, patches.t(), beta=0 if is_first else 1)
+        return
     wanted = [False, True, False]
     computed = aten.convolution_backward(gradient, features, weight, None, *settings, wanted)[1]
     if weight.grad is not None:

@@ -58,6 +58,9 @@ class Pace:
         self._factor, self._product = torch.ones(2, 128, 128, dtype=torch.float32, device="cpu")
 
     def read(self) -> float:
+        """Return 0 with several threads, where waking them would be most of the time."""
+        if torch.get_num_threads() > 1:
+            return 0.0
         times = []
         for _ in range(4):
             start = time.perf_counter()

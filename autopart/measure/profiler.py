@@ -65,6 +65,7 @@ def profile(
             on_progress(index + 1, count if hardware else 2 * count)
         for share in walk.refine():
             on_progress(count + int(share * count), 2 * count)
+    torch.cuda.empty_cache()  # for the ranks that may be started next
     costs, nodes = walk.costed()
     primary, kept = graph.interface.variants[0], {whole.module for whole in graph.wholes}
     return Profile(
@@ -89,7 +90,7 @@ def profile(
         activations=walk.activations,
         costs=costs,
         nodes=nodes,
-        pace=0.0 if origin.is_gpu else float(f"{walk.pace:.4g}"),
+        pace=float(f"{walk.pace:.4g}") if origin.threads == 1 else 0.0,
         jitter=timing.jitter(walk.timers, walk.counts),
     )
 
@@ -125,7 +126,9 @@ class _Walk:
         self.timers: dict[Hashable, OpTimer] = {}
         self.counts: collections.Counter[Hashable] = collections.Counter()
         self._first: dict[Hashable, Op] = {}
-        self._stopwatch = None if hardware else Stopwatch(machine.local_device())
+        model_bytes = sum(weight.bytes for weight in _weights(graph).values())
+        self._bytes_before = 0  # that the last op moved
+        self._stopwatch = None if hardware else Stopwatch(machine.local_device(), model_bytes)
         self._differentiated: set[int] = set()  # the values that an op has given a gradient to
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
         self._unsendable = _unsendable(graph)
@@ -156,6 +159,7 @@ class _Walk:
         node = Node(op.name, op.call, 0, tuple(inputs), op.outputs, tuple(saves), op.scope)
         self._nodes.append((node, parts))
         self.counts.update(parts)
+        self._bytes_before = outcome.cost.work[0].bytes if parts else self._bytes_before
         for value in op.outputs:
             described, sample = graph.values[value], self._samples[value]
             base = op.writes[0] if op.writes and op.name.endswith("_") else described.view_of
@@ -234,7 +238,9 @@ class _Walk:
         if self._stopwatch:
             new_trial = functools.partial(on, machine.local_device())
             outcome = cost_of(trial := new_trial(), None, self.dtype)
-            self.timers[key] = OpTimer(outcome.cost, new_trial, bool(trial.weights))
+            self.timers[key] = OpTimer(
+                outcome.cost, new_trial, bool(trial.weights), self._bytes_before
+            )
             self.timers[key].sample(trial, self._stopwatch)
         else:
             try:
@@ -277,7 +283,6 @@ def _in_all(cost: Cost, *additions: Cost) -> Cost:
         cost,
         seconds=rounded(cost.seconds, (each.seconds[0] for each in additions)),
         launch_seconds=rounded(cost.launch_seconds, (each.launch_seconds[0] for each in additions)),
-        split_seconds=float(f"{cost.split_seconds:.4g}"),
         work=(forward, sum((each.work[0] for each in additions), input_half), weight_half),
     )
 

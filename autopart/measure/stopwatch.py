@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from autopart.common.weight_gradients import WeightGradients
 from autopart.measure.machine import Pace, cache_bytes
@@ -23,13 +23,14 @@ class Sample(NamedTuple):
 
 
 class Stopwatch:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, model_bytes: int) -> None:
+        self.is_gpu = device.type == "cuda"
         self._ballast = torch.ones(2 * cache_bytes(device) // 4, device=device)
-        self._leaf = torch.ones(1, device=device, requires_grad=True)
+        self._between_uses = self._ballast[: model_bytes // 2]  # its weights and their gradients
+        self._leaf = nn.Parameter(torch.ones(1, 1, device=device))
         self._sweeps, self._pace = 1, Pace()
         self._paced = self._timed = 0.0
-        if device.type == "cuda":
+        if self.is_gpu:
             self._ballast.sum()
             self._sweeps = math.ceil(_LAUNCH_SECONDS / self._on_gpu(self._ballast.sum)[1].seconds)
 
@@ -38,30 +39,47 @@ class Stopwatch:
         return self._paced / self._timed if self._timed else 1.0
 
     def time(
-        self, run: Callable[[], Any], fresh: Sequence[Tensor], stale_bytes: int, is_backward: bool
+        self,
+        run: Callable[[], Any],
+        fresh: Sequence[Tensor],
+        stale_bytes: int,
+        bytes_before: int,
+        is_backward: bool,
     ) -> tuple[Any, Sample]:
         """Return what a pass gives, and its time without the start-up that a stage pays once.
 
         Only `fresh` is in the cache. Weights, their gradients and what was saved for backward have
-        long been pushed out, since a whole stage has run since they were last used.
+        long been pushed out, since a whole stage has run since they were last used. The op before
+        it, which moved `bytes_before`, has pushed its code out of the inner caches.
         """
         start_up = self._start_engine if is_backward else _enter_scope
-        if self._device.type == "cuda":
+        if self.is_gpu:
             launch = self._on_gpu(start_up)[1].launch
             result, sample = self._on_gpu(run, fresh)
             return result, sample._replace(launch=max(sample.launch - launch, 0.0))
-        pace = self._pace.read()
-        (self._ballast if stale_bytes > _SMALL else self._ballast[: _INNER_CACHES // 4]).sum()
+        pace = self._pace.read() or 1.0
+        if stale_bytes > _SMALL:
+            self._between_uses.sum()
+        self._rehearse()
+        self._ballast[: min(bytes_before, _INNER_CACHES) // 4].sum()
         start_up()
         _touch(fresh)
         before = time.perf_counter()
         start_up()
         start = time.perf_counter()
         result = run()
-        seconds = max(time.perf_counter() - start - (start - before), 0.0)
-        pace = (pace + self._pace.read()) / 2
+        gross = time.perf_counter() - start
+        seconds = max(gross - (start - before), gross / 10)
+        pace = (pace + (self._pace.read() or 1.0)) / 2
         self._paced, self._timed = self._paced + seconds, self._timed + seconds / pace
         return result, Sample(seconds, pace=pace)
+
+    def _rehearse(self) -> None:
+        """Bring back the code that all ops share, which a step uses too often to lose."""
+        with WeightGradients(False) as gradients:
+            product = nn.functional.linear(self._leaf * 2, self._leaf)
+        with gradients.collecting():
+            product.backward()
 
     def _start_engine(self) -> None:
         with WeightGradients(False).collecting():

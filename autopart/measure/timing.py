@@ -25,7 +25,10 @@ _FORWARD, _BACKWARD, _INPUT_HALF, _WEIGHT_HALF = range(4)
 class OpTimer:
     """The samples of one op. It holds no tensors between its turns."""
 
-    def __init__(self, cost: Cost, new_trial: Callable[[], Trial], has_weights: bool) -> None:
+    def __init__(
+        self, cost: Cost, new_trial: Callable[[], Trial], has_weights: bool, bytes_before: int
+    ) -> None:
+        self._bytes_before = bytes_before
         self.cost, self._new_trial, self._has_weights = cost, new_trial, has_weights
         self._turn = 0.0  # seconds that the last `sample` took
         self._credit = 0.0  # seconds that it may still take
@@ -42,16 +45,17 @@ class OpTimer:
                 return None
             stale = sum(tensor.nbytes for tensor in stored) if phase == _FORWARD else everything
             result, sample = stopwatch.time(
-                run, trial.fresh, stale, phase in (_BACKWARD, _INPUT_HALF)
+                run, trial.fresh, stale, self._bytes_before, phase in (_BACKWARD, _INPUT_HALF)
             )
             self._samples[phase].append(sample)
             return result
 
-        timed(_BACKWARD, trial.prepare_backward(timed(_FORWARD, trial.prepare_forward()), True))
-        if trial.weights:
-            results = timed(_FORWARD, trial.prepare_forward(defer=True))
-            timed(_INPUT_HALF, trial.prepare_backward(results, self.cost.deferrable))
-        if self.cost.deferrable:
+        is_split = self.cost.deferrable
+        for phase in [_INPUT_HALF] * self._has_weights + [_BACKWARD] * (not is_split):
+            results = timed(_FORWARD, trial.prepare_forward(defer=is_split))
+            timed(phase, trial.prepare_backward(results, is_split or phase == _BACKWARD))
+            del results
+        if is_split:
             timed(_WEIGHT_HALF, trial.prepare_weight_half())
         self._turn = time.perf_counter() - start
 
@@ -64,13 +68,10 @@ class OpTimer:
 
     def result(self, pace: float = 1.0) -> Cost:
         """Return the cost at one pace, so that ops compare fairly whenever each was timed."""
-        forward, inputs, weights, split = self._phases(lambda s: s.seconds / s.pace * pace)
-        launch = self._phases(lambda sample: sample.launch)
         return replace(
             self.cost,
-            seconds=(forward, inputs, weights),
-            split_seconds=split,
-            launch_seconds=(launch[0], launch[1], launch[2] + launch[3]),
+            seconds=self._phases(lambda sample: sample.seconds / sample.pace * pace),
+            launch_seconds=self._phases(lambda sample: sample.launch),
         )
 
     def variance(self) -> float | None:
@@ -82,15 +83,15 @@ class OpTimer:
         weighted = sum(statistics.variance(each) / mean for each, mean in means)
         return weighted / sum(mean for _, mean in means)
 
-    def _phases(self, figure: Callable[[Sample], float]) -> list[float]:
+    def _phases(self, figure: Callable[[Sample], float]) -> tuple[float, float, float]:
         forward, whole, inputs, weights = (
             _mean([figure(sample) for sample in self._samples[phase]]) for phase in range(4)
         )
-        if not self.cost.deferrable:  # such an op's halves share work, and never run apart
-            inputs = min(inputs, whole) if self._has_weights else whole
-            return [forward, inputs, whole - inputs, 0.0]
-        split = min(max(inputs + weights - whole, 0.0), weights)
-        return [forward, inputs, weights - split, split]
+        if self.cost.deferrable:
+            return forward, inputs, weights
+        # Such an op's halves share work, and never run apart.
+        inputs = min(inputs, whole) if self._has_weights else whole
+        return forward, inputs, whole - inputs
 
 
 def _mean(samples: list[float]) -> float:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import importlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,14 +32,15 @@ class Call:
     def rows(self) -> int:
         return self.sizes.get(BATCH, 1)
 
-    def part(self, start: int, stop: int, device: torch.device) -> "Call":
-        """Return the call for some of the rows."""
+    def part(self, start: int, stop: int, device: torch.device, read: Container[object]) -> "Call":
+        """Return the call for some of the rows, with only the inputs that are `read`."""
         inputs = {}
-        for given in self.variant.inputs:
+        for given in (given for given in self.variant.inputs if given.name in read):
             tensor = self.inputs[given.name]
             if given.batch_axis is not None:
                 tensor = tensor.narrow(given.batch_axis, start, stop - start)
-            inputs[given.name] = tensor.to(device).contiguous()
+            # A blocking copy would make the host wait for all that its GPU has queued.
+            inputs[given.name] = tensor.to(device, non_blocking=device.type == "cuda").contiguous()
         return Call(self.variant, self.bit, inputs, self.sizes | {BATCH: stop - start})
 
 

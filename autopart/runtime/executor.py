@@ -119,7 +119,8 @@ class Executor:
         for port, tensor in self._collect(stage, microbatch, forward=True):
             needs_grad = bool(port.needs_grad & self._whole.bit) and torch.is_grad_enabled()
             inputs[port.value] = tensor.detach().requires_grad_(needs_grad)
-        call = self._whole.part(rows.start, rows.stop, self._transport.device)
+        read = self._runners[stage].ports.arguments.values()
+        call = self._whole.part(rows.start, rows.stop, self._transport.device, read)
         results = self._runners[stage].forward(
             microbatch, call, inputs, (stage, microbatch) in self._split
         )

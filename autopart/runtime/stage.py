@@ -53,7 +53,7 @@ def take_totals(
 ) -> dict[int, Any]:
     if totals is None:
         return {}
-    whole = call.part(0, call.rows, device)
+    whole = call.part(0, call.rows, device, manifest.totals.arguments.values())
     return call_module(totals, manifest.totals, manifest.flags, whole, {}, device)
 
 

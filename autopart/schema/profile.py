@@ -39,7 +39,6 @@ class Cost(Record, frozen=True):
     forward_temporary: int = 0
     backward_temporary: int = 0
     deferrable: bool = False  # whether the runtime can leave the weight half for later
-    split_seconds: float = 0.0  # that the weight half then takes in addition
     deferred_bytes: int = 0  # that it holds until then, beside the op's inputs and outputs
     launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
 
@@ -96,7 +95,7 @@ class Profile(Document, frozen=True):
     activations: dict[int, Activation]
     costs: tuple[Cost, ...]
     nodes: tuple[Node, ...]
-    pace: float = 0.0  # a fixed product's mean seconds meanwhile, on a CPU
+    pace: float = 0.0  # a fixed product's mean seconds meanwhile, on a CPU with one thread
     jitter: float = 0.0  # by what share an op's time differs from run to run: a standard deviation
 
     def __post_init__(self) -> None:
@@ -113,7 +112,7 @@ class Profile(Document, frozen=True):
         for cost in self.costs:
             work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
             memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
-            times = (*cost.seconds, *cost.launch_seconds, cost.split_seconds)
+            times = (*cost.seconds, *cost.launch_seconds)
             amounts = [*times, *work, *memory, cost.deferred_bytes]
             require(_are_amounts(amounts), "a cost is out of range")
         for weight in self.weights.values():

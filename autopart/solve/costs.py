@@ -175,7 +175,7 @@ class CostModel:
             launching = self._launch_seconds[indices].sum(axis=0)
             phases[0] = max(phases[0], launching[0])
             phases[1:] = max(phases[1:], launching[1:], key=sum)
-            splitting = sum(profile.costs[node.cost].split_seconds for node in nodes) / device.speed
+            splitting = ACTION_SECONDS  # the ops were timed in halves
         forward, input_half, weight_half = map(float, phases)
         in_blocks = float(seconds[[block is not None for block in recomputed], 0].sum())
         return StageCost(

@@ -16,15 +16,19 @@ def cost_of(profile, op, position=0):
 def test_each_half_of_backward_is_timed_only_where_it_runs():
     model = models.Around(lambda m, x, y: m.c(m.b(m.a(x))).mean(), width=256)
     model.c.requires_grad_(False)
-    profile = autopart.profile(model, (torch.randn(64, 256), None))
+    profile = autopart.profile(model, (torch.randn(64, 256), None), devices=1)
     assert profile.origin.kind == "measured"
-    halves = [[time > 0 for time in cost_of(profile, "linear", at)[1].seconds] for at in range(3)]
+    costs = [cost_of(profile, "linear", at)[1] for at in range(3)]
+    halves = [[work.flops > 0 for work in cost.work] for cost in costs]
     assert halves == [[True, False, True], [True, True, True], [True, True, False]]
+    assert [cost.seconds[2] > 0 for cost in costs] == [True, True, False]
 
 
 def test_bytes_of_outputs_saved_tensors_and_parameters():
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.5), nn.Linear(8, 3, bias=False))
-    profile = autopart.profile(model, (torch.randn(5, 8),), loss_fn=lambda output: output.mean())
+    profile = autopart.profile(
+        model, (torch.randn(5, 8),), loss_fn=lambda output: output.mean(), devices=1
+    )
     (tanh, _), (_, dropout), (last, _) = (
         cost_of(profile, "tanh"),
         cost_of(profile, "dropout"),
@@ -55,6 +59,7 @@ def test_an_estimate_follows_from_flops_and_the_data_sheet():
 
 
 def test_each_distinct_op_is_measured_once_and_then_cached(monkeypatch):
+    monkeypatch.setattr("autopart.preparation._local_link", lambda *_: None)
     measured, original = [], profiler.cost_of
     monkeypatch.setattr(profiler, "cost_of", lambda *args: measured.append(args) or original(*args))
 

@@ -24,6 +24,7 @@ def recomputed(found):
 def test_any_plan_fits_never_deadlocks_and_lies_between_bound_and_baselines(seed):
     draw = random.Random(seed)
     profile = made_up(draw.randint(4, 7), seed, skips=draw.randint(0, 4), tied=draw.random() < 0.5)
+    profile = replace(profile, jitter=0.2 * (seed % 2))
     devices = cluster(draw.randint(1, 4), bandwidth=draw.choice([1e8, 1e10]))
     least = 4 * sum(weight.bytes for weight in profile.weights.values()) // len(devices.devices)
     memory = least + draw.choice([60, 90, 4000]) * MIB

@@ -3,13 +3,15 @@
 import dataclasses
 
 import pytest
+from msgspec.structs import replace
 
 from autopart.schema.cluster import Cluster, Device, Link
 from autopart.schema.profile import Weight
 from autopart.schema.schedule import Action
 from autopart.solve import orders
 from autopart.solve.activations import ActivationMemory, activation_memory
-from autopart.solve.costs import Edge, Pipeline, StageCost
+from autopart.solve.chain import Chain
+from autopart.solve.costs import CostModel, Edge, Piece, Pipeline, StageCost
 from autopart.solve.replicas import Replicas
 from autopart.solve.scheduler import Playout
 from autopart.solve.simulator import simulate
@@ -130,3 +132,43 @@ def test_memory_of_a_weight(weight, optimizer, expected):
 def test_a_ring_all_reduce():
     replicas = Replicas(cluster(8, bandwidth=100, latency=1), 4, 8, lambda _: 0)
     assert replicas.all_reduce_seconds([0], [400]) == 6 * (1 + 1)
+
+
+def test_jitter_costs_nothing_alone_and_a_wait_where_two_devices_meet():
+    lines = "F0.0 recv1>0.0 wait1>0.0", "F1.0 send1>0.0 wait1>0.0"
+    pipeline = dataclasses.replace(line(2, 1), jitter=0.2)
+    assert written(pipeline, "F0.0 B0.0", "").step_time == pytest.approx(3)
+    # The larger of two uniform draws lies 0.58 standard deviations above their mean.
+    assert written(pipeline, *lines).step_time == pytest.approx(1 + 0.58 * 0.2, abs=0.05)
+
+
+def test_a_margin_posts_receives_sooner_and_waits_for_sends_later():
+    def positions(margin):
+        policy = orders.FixedOrder(orders.gpipe(pipeline := line(2, 6)))
+        first, second = ([*map(str, own)] for own in Playout(pipeline, policy, margin).actions())
+        return second.index("recv0>1.5") < second.index("F1.3"), first.index(
+            "wait0>1.0"
+        ) > first.index("F0.3")
+
+    assert (positions(0), positions(2.5)) == ((False, False), (True, True))
+
+
+def two_stages(profile, link):
+    model = CostModel(chain := Chain(profile), [], "sgd")
+    replicas = Replicas(Cluster((Device(2**36, link),) * 2), 1, 1, lambda _: 0)
+    return model.pipeline([Piece(0, 3, 0), Piece(3, len(chain), 1)], replicas)
+
+
+def test_a_processor_that_moves_the_data_itself_is_busy_for_that_time():
+    free, loaded = (
+        played(two_stages(made_up(2), Link(MIB, 0, load=load)), orders.gpipe) for load in (0, 0.5)
+    )
+    assert [b - a for a, b in zip(free.busy, loaded.busy, strict=True)] == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize(("launch", "expected"), [(0.001, (0.03, 0.06)), (0.05, (0.15, 0.3))])
+def test_the_slower_of_a_gpu_and_its_host_sets_the_pace(launch, expected):
+    profile = made_up(2)
+    costs = tuple(replace(cost, launch_seconds=(launch,) * 3) for cost in profile.costs)
+    stage = two_stages(replace(profile, costs=costs), Link(MIB, 0)).stages[0]
+    assert (stage.forward, stage.backward) == pytest.approx(expected)

@@ -1,0 +1,193 @@
+"""What one GPU can show of the CUDA path. It needs no network, and is meant to end in 8 minutes.
+
+    python -m benchmarks.gpu_check [--out profiles] [--hardware NAME] [--cpu]
+
+It checks gradients in float32 and bfloat16, profiles T5-3B's shape and writes the profile, sets the
+data sheet's estimate beside it, and runs each stage of a 16-device plan against its prediction.
+`--cpu` does the same with a tiny model. The exit status is 1 if a gradient is wrong.
+"""
+
+import argparse
+import collections
+import os
+import re
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from msgspec.structs import replace
+
+import autopart
+from autopart.benchmarking.memory import peak_bytes
+from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
+from autopart.report import measured, terminal
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.calls import match
+from autopart.runtime.stage import StageRunner, take_totals
+from autopart.runtime.tensors import Tensors
+from autopart.runtime.timeline import Timeline
+from autopart.schema import files
+from autopart.schema.hardware import DATA_SHEETS
+
+SMALL = {"vocab_size": 512, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_heads": 4, "num_layers": 1}
+T5_3B = {"d_model": 1024, "d_kv": 128, "d_ff": 16384, "num_heads": 32, "num_layers": 24}
+SHORT = {"seq_len": 24, "target_len": 8, "microbatch_size": 2}
+LONG = {"seq_len": 512, "target_len": 4, "microbatch_size": 4}
+PASSES = 5
+
+
+def folder_for(root, name, shape):
+    transformers.T5Config(decoder_start_token_id=0, **shape).save_pretrained(root / name)
+    return root / name
+
+
+def check_gradients(model, dtype, out):
+    """On one rank, with three stages, recomputation, and backward both whole and in halves."""
+    cuts = ["decoder.block.0", "lm_head"]
+    options = {"dtype": dtype, "cut_before": cuts, "recompute": "always", "schedule": "interleaved"}
+    plan = autopart.partition(model, devices=1, out=out, cache_graph=True, **SHORT, **options)
+    actions = re.sub(r"B(\d+\.[02])\b", r"I\1 W\1", plan.schedule.devices[0])
+    assert "W" in actions
+    files.write(
+        replace(plan, schedule=replace(plan.schedule, devices=(actions,))), out / "plan.json"
+    )
+    terminal.print_verdict(terminal.console(), verdict := autopart.verify(out))
+    return verdict.passed
+
+
+def nearest_sheet(origin):
+    """Return the data sheet that has this GPU's name and about its memory, if there is one."""
+    words = re.findall(r"[a-z0-9]+", origin.device.lower())
+    named = [
+        name for name in DATA_SHEETS if set(re.sub(r"-\d+gb", "", name).split("-")) <= set(words)
+    ]
+    return min(
+        named, key=lambda n: abs(DATA_SHEETS[n].memory_gib * 2**30 - origin.memory), default=None
+    )
+
+
+def compare_estimate(profile, estimate):
+    seconds = collections.defaultdict(lambda: [0.0, 0.0])
+    for column, each in enumerate((profile, estimate)):
+        for node in each.nodes:
+            for name in (node.op, "all ops"):
+                seconds[name][column] += sum(each.costs[node.cost].seconds)
+    print(f"\nOne microbatch, {profile.origin}, and {estimate.origin}:")
+    for name, (found, guessed) in sorted(seconds.items(), key=lambda item: -item[1][0])[:8]:
+        print(
+            f"  {name:30} {found * 1e3:9.2f} ms {guessed * 1e3:9.2f} ms {guessed / found - 1:+7.0%}"
+        )
+
+
+def try_stage(bundle, index, call, values, device):
+    """Return a stage's forward and backward seconds and its bytes. Add its results to `values`."""
+    planned, ports = bundle.plan.stages[index], bundle.manifest.stages[index]
+    Tensors(bundle, RandomWeights(bundle.interface), device).fill(module := bundle.stage(index))
+    runner = StageRunner(module.train(), ports, planned, bundle.manifest.flags, (), device)
+    trained = {
+        port.value
+        for stage in bundle.manifest.stages
+        for port in stage.results
+        if port.needs_grad & call.bit
+    }
+
+    def forward():
+        inputs = {v: values[v] for v in ports.arguments.values() if v in values}
+        inputs = {v: t.clone().requires_grad_(v in trained) for v, t in inputs.items()}
+        return runner.forward(0, call, inputs, split=False)
+
+    def backward():
+        if planned.recompute:
+            runner.recompute(0)
+        runner.backward(0, seeds)
+
+    sent = {port.value for port in ports.results if port.readers} | {call.variant.loss}
+    values |= {value: result for value, result in forward().items() if value in sent}
+    seeds = {
+        p.value: torch.randn_like(values[p.value])
+        for p in ports.results
+        if p.value in sent & trained
+    }
+    backward()
+    timeline = Timeline(device)
+    for _ in range(PASSES):
+        for work in (forward, backward):
+            timeline.mark(work.__name__)
+            work()
+    seconds = [span.stop - span.start for span in timeline.finish()]
+
+    def both():
+        forward()
+        backward()
+
+    used = peak_bytes(both, (), device) - peak_bytes(lambda: None, (), device)
+    return statistics.median(seconds[::2]), statistics.median(seconds[1::2]), used
+
+
+def compare_stages(bundle, device):
+    whole = match(bundle.interface, (), whole_batch(bundle), training=True)
+    call = whole.part(0, bundle.plan.sizes["batch"], device, whole.inputs)
+    values, errors = take_totals(bundle.totals(), bundle.manifest, call, device), []
+    print("\nStage  Forward, ms (error)  Backward, ms (error)  Beside its weights, MiB (error)")
+    for index, stage in enumerate(bundle.plan.prediction.stages):
+        found = try_stage(bundle, index, call, values, device)
+        predicted = (
+            stage.forward,
+            stage.backward + stage.recomputation,
+            stage.saved_bytes + stage.working_bytes,
+        )
+        errors.append([p / f - 1 for p, f in zip(predicted, found, strict=True)])
+        shown = zip(found, (1e3, 1e3, 2**-20), errors[-1], strict=True)
+        print(
+            f"{index:5}", *(f"{each * scale:11.2f} ({error:+6.1%})" for each, scale, error in shown)
+        )
+    for name, each in zip(
+        ("forward", "backward", "memory"), zip(*errors, strict=True), strict=True
+    ):
+        low, middle, high = (f"{pick(each):+.1%}" for pick in (min, statistics.median, max))
+        print(f"Error in {name}: median {middle}, from {low} to {high}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("profiles"), help="the profile's folder")
+    parser.add_argument("--hardware", choices=DATA_SHEETS, help="if not this GPU's own data sheet")
+    parser.add_argument("--cpu", action="store_true", help="a tiny model, and no GPU")
+    options, start = parser.parse_args(), time.perf_counter()
+    if options.cpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        torch.set_num_threads(1)
+    elif not torch.cuda.is_available():
+        parser.error("there is no GPU. --cpu tries the script without one.")
+    name, shape, workload, count = (
+        ("t5-tiny", SMALL, SHORT, 3) if options.cpu else ("t5-3b", T5_3B, LONG, 16)
+    )
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        os.environ["AUTOPART_CACHE"] = str(root / "cache")
+        small, model = folder_for(root, "t5-tiny", SMALL), folder_for(root, name, shape)
+        passed = [check_gradients(small, each, root / each) for each in ("float32", "bfloat16")]
+        figures = measured.figures(autopart.bench(root / "float32", steps=2))
+        terminal.print_measurement(terminal.console(), figures)
+
+        given = {"dtype": "float32", "cache_graph": True, "progress": True, **workload}
+        profile = autopart.profile(model, **given)
+        label = "-".join(re.findall(r"[a-z0-9]+", profile.origin.device.lower()))
+        files.write(profile, path := options.out / f"{name}.{label}.json")
+        if sheet := options.hardware or nearest_sheet(profile.origin):
+            compare_estimate(profile, autopart.profile(model, hardware=sheet, **given))
+        else:
+            print(f"\nNo data sheet is named {profile.origin.device}. Choose one with --hardware.")
+        plan = autopart.partition(model, None, count, root / "bundle", profile=profile, **given)
+        terminal.print_summary(terminal.console(), plan)
+        compare_stages(Bundle(root / "bundle"), torch.device("cpu" if options.cpu else "cuda"))
+    print(f"\nWrote {path}. All this took {time.perf_counter() - start:.0f} s.")
+    sys.exit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Adding straight into `.grad` gives what autograd gives."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autopart.common.weight_gradients import WeightGradients
+from tests.support.memory import LiveBytes
+from tests.support.parity import close, gradients
+
+INDICES = torch.tensor([[3, 1, 3], [19, 0, 3]])
+
+
+class Applying(nn.Module):
+    def __init__(self, function, weight):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(weight)
+
+    def forward(self, given):
+        return self.function(given, self.weight)
+
+
+def tied_to_sparse(indices, weight):
+    return F.embedding(indices, weight, sparse=True).sum() + F.linear(weight[:2].detach(), weight)
+
+
+def with_own_backward(features, weight):
+    (slope,) = torch.autograd.grad(
+        F.linear(features, weight).tanh().sum(), weight, create_graph=True
+    )
+    return slope
+
+
+def channels_last(*arguments):
+    return nn.Conv2d(*arguments).to(memory_format=torch.channels_last)
+
+
+# Each with its input, and whether its weight's gradient can be deferred.
+CASES = {
+    "linear": (lambda: nn.Linear(4, 5), (2, 3, 4), True),
+    "one row": (lambda: nn.Linear(4, 5), (4,), True),
+    "no rows": (lambda: nn.Linear(4, 5), (0, 4), False),
+    "transposed": (lambda: Applying(F.linear, torch.randn(4, 5).t()), (3, 4), True),
+    "addmm": (lambda: Applying(lambda x, w: torch.addmm(x, x, w), torch.randn(4, 4)), (3, 4), True),
+    "scaled": (
+        lambda: Applying(lambda x, w: torch.addmm(x, x, w, alpha=2), torch.randn(4, 4)),
+        (3, 4),
+        False,
+    ),
+    "complex": (
+        lambda: Applying(
+            lambda x, w: F.linear(x * (1 + 2j), w).abs(), torch.randn(4, 4) * (1 - 1j)
+        ),
+        (3, 4),
+        False,
+    ),
+    "embedding": (lambda: nn.Embedding(20, 4), INDICES, True),
+    "int32": (lambda: nn.Embedding(20, 4, padding_idx=3), INDICES.int(), True),
+    "last pads": (
+        lambda: Applying(lambda i, w: F.embedding(i, w, -1), torch.randn(20, 4)),
+        INDICES,
+        True,
+    ),
+    "by frequency": (lambda: nn.Embedding(20, 4, scale_grad_by_freq=True), INDICES, False),
+    "max norm": (lambda: nn.Embedding(20, 4, max_norm=1), INDICES, False),
+    "sparse": (lambda: Applying(tied_to_sparse, torch.randn(20, 4)), INDICES, True),
+    "conv1d": (lambda: nn.Conv1d(4, 6, 3, groups=2), (2, 4, 7), True),
+    "conv2d": (lambda: nn.Conv2d(3, 4, 3), (2, 3, 7, 7), True),
+    "patches": (lambda: nn.Conv2d(3, 40, (3, 2), (2, 1), (1, 0), (1, 2)), (2, 3, 5, 6), True),
+    "channels last": (lambda: channels_last(3, 40, 3), (1, 3, 5, 5), True),
+    "conv3d": (lambda: nn.Conv3d(2, 3, 2, bias=False), (1, 2, 3, 3, 3), True),
+    "same": (lambda: nn.Conv2d(3, 4, 3, padding="same"), (2, 3, 5, 5), False),
+    "own backward": (lambda: Applying(with_own_backward, torch.randn(4, 4)), (3, 4), True),
+}
+
+
+def run(module, given, defer):
+    with WeightGradients(defer) as sink:
+        output = module(given).mul_(2)
+    with sink.collecting():
+        output.sin().sum().backward()
+    was_deferred = bool(sink.pending)
+    sink.finish()
+    return output, was_deferred
+
+
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_over_two_microbatches(case, defer):
+    build, shape, is_deferrable = CASES[case]
+    original = copy.deepcopy(module := build())
+    for _ in range(2):
+        given = torch.randn(shape, requires_grad=True) if isinstance(shape, tuple) else shape
+        output, was_deferred = run(module, own := copy.deepcopy(given), defer)
+        (expected := original(given) * 2).sin().sum().backward()
+        assert was_deferred == (defer and is_deferrable)
+        close([output, own.grad], [expected, given.grad], 10)
+    close(gradients(module), gradients(original), 10)
+    assert module.weight.grad.stride() == module.weight.stride()
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_weight_s_hooks_are_called(register):
+    module, seen = nn.Linear(4, 5), []
+    getattr(module.weight, register)(lambda tensor: seen.append(tensor.shape))
+    run(module, torch.randn(3, 4), defer=True)
+    assert seen == [(5, 4)]
+
+
+@pytest.mark.parametrize(
+    ("module", "given"),
+    [
+        (nn.Linear(200, 200), torch.ones(2, 200)),
+        (nn.Embedding(200, 200), INDICES),
+        (nn.Conv2d(50, 200, 2), torch.ones(1, 50, 3, 3)),
+    ],
+)
+def test_a_later_microbatch_makes_no_tensor_of_the_weight_s_size(module, given):
+    run(module, given, defer=False)
+    with LiveBytes() as live:
+        run(module, given, defer=False)
+    assert live.peak < module.weight.nbytes / 4
