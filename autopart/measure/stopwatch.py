@@ -2,6 +2,7 @@
 
 import math
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Stopwatch:
         self._between_uses = self._ballast[: model_bytes // 2]  # its weights and their gradients
         self._leaf = nn.Parameter(torch.ones(1, 1, device=device))
         self._sweeps, self._pace = 1, Pace()
+        self._detour = _detour_seconds(self._leaf)
         self._paced = self._timed = 0.0
         if self.is_gpu:
             self._ballast.sum()
@@ -53,10 +55,11 @@ class Stopwatch:
         it, which moved `bytes_before`, has pushed its code out of the inner caches.
         """
         start_up = self._start_engine if is_backward else _enter_scope
+        detour = 0.0 if is_backward else self._detour
         if self.is_gpu:
             launch = self._on_gpu(start_up)[1].launch
             result, sample = self._on_gpu(run, fresh)
-            return result, sample._replace(launch=max(sample.launch - launch, 0.0))
+            return result, sample._replace(launch=max(sample.launch - launch - detour, 0.0))
         pace = self._pace.read() or 1.0
         if stale_bytes > _SMALL:
             self._between_uses.sum()
@@ -69,7 +72,7 @@ class Stopwatch:
         start = time.perf_counter()
         result = run()
         gross = time.perf_counter() - start
-        seconds = max(gross - (start - before), gross / 10)
+        seconds = max(gross - (start - before) - detour, gross / 10)
         pace = (pace + (self._pace.read() or 1.0)) / 2
         self._paced, self._timed = self._paced + seconds, self._timed + seconds / pace
         return result, Sample(seconds, pace=pace)
@@ -98,6 +101,14 @@ class Stopwatch:
         after.record()
         after.synchronize()
         return result, Sample(max(before.elapsed_time(after) / 1e3, 1e-7), launch)
+
+
+def _detour_seconds(leaf: Tensor) -> float:
+    """Return how much longer a call takes through `torch.ops`, as here, than in a stage file."""
+    calls = lambda: torch.ops.aten.unsqueeze.default(self=leaf, dim=0), lambda: leaf.unsqueeze(0)
+    with WeightGradients(False):
+        by_schema, usual = (min(timeit.repeat(call, number=20, repeat=5)) / 20 for call in calls)
+    return max(by_schema - usual, 0.0)
 
 
 def _enter_scope() -> None:

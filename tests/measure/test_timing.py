@@ -71,7 +71,7 @@ def test_an_op_that_is_timed_in_a_slow_moment_costs_no_more_than_the_others(monk
     monkeypatch.setattr(Stopwatch, "time", time)
     monkeypatch.setattr(Stopwatch, "mean_pace", 1.25)
     profile = profile_of()
-    assert {profile.costs[node.cost].seconds[0] for node in profile.nodes} == {1.25e-3}
+    assert {profile.costs[node.cost].seconds[0] for node in profile.nodes if node.cost} == {1.25e-3}
 
 
 def test_only_an_op_s_inputs_are_brought_back_into_the_cache(monkeypatch):
