@@ -56,7 +56,7 @@ def main():
         times = [error(run, "step_time") for run in runs]
         steady = [(1 + e) * run["slowdown"] - 1 for e, run in zip(times, runs, strict=True)]
         memory = [error(device, "peak_memory") for run in runs for device in run["devices"]]
-        typical.append(abs(statistics.median(times)))
+        typical.append(statistics.median(map(abs, times)))
         errors = (spread(each, "+.1%") for each in (times, steady, memory))
         print_row(name, *errors, f"{cold:.0f} s", f"{warm:.1f} s")
     print(

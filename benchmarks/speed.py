@@ -3,8 +3,9 @@
     python -m benchmarks.speed [--models distilgpt2 ...] [--rounds 5] [--bundles FOLDER]
 
 All contenders run in the same two processes, by turns, in training mode and without an optimizer.
-So all have the allocator's settings that autopart makes. "Limit" is what two processes
-that exchange nothing gain over one, which is under 2 where the cores slow each other down.
+So all have the allocator's settings that autopart makes. "Limit" is what two processes that
+exchange nothing gain over one, which is under 2 where the cores slow each other down. Only autopart
+adds weight gradients in place, so it can pass that.
 """
 
 import functools

@@ -35,8 +35,11 @@ def cache_path(model: Any, workload: object) -> Path:
     """`model` is one of Transformers, built from a config. `workload` has all else that matters."""
     tensors = model.state_dict(keep_vars=True)
     first_name = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    # Not `to_dict`, which leaves out such choices as the kind of attention.
+    configs = [vars(module.config) for module in model.modules() if hasattr(module, "config")]
     key = [
-        repr((workload, model.config.to_dict(), sys.version, torch.__version__)),
+        repr((workload, sys.version, torch.__version__)),
+        list(dict.fromkeys(map(repr, {id(each): each for each in configs}.values()))),
         [type(module).__qualname__ for module in model.modules()],
         [(name, first_name[id(t)], t.shape, t.requires_grad) for name, t in tensors.items()],
         sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS)),

@@ -69,7 +69,8 @@ class Unit:
             name: graph.inputs.get(need, need) if isinstance(need, int) else need
             for name, need in self.arguments.items()
         }
-        return StagePorts(arguments, tuple(results), self._writer.state)
+        kept = {op.whole.module for op in self.share.ops if op.whole and op.whole.module}
+        return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(kept)))
 
     def source(self, docstring: str) -> str:
         body = "\n\n\n".join(self._writer.definitions)

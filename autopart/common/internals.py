@@ -107,6 +107,16 @@ def has_gradient_hooks(weight: Tensor) -> bool:
     return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
+def is_inside_custom_function() -> bool:
+    """`enable_grad` hides that an `autograd.Function` is running, but forward mode stays off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and that handle
+
+
 def allocations(profiler: Any) -> list[int]:
     """Return the CPU allocations that a profiler saw, in order, with frees as negative sizes.
 

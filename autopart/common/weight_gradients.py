@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autopart.common import internals
+from autopart.errors import AutopartError
 
 aten = torch.ops.aten
 
@@ -25,6 +26,9 @@ class _Addition(NamedTuple):
     operand: Tensor
     gradient: Tensor
 
+    def versions(self) -> tuple[int, int]:
+        return internals.version(self.operand), internals.version(self.gradient)
+
 
 class WeightGradients(TorchFunctionMode):
     """Run forward in its scope, and backward in that of `collecting`."""
@@ -33,7 +37,17 @@ class WeightGradients(TorchFunctionMode):
         """With `defer`, the weights get their gradients only from `finish`."""
         super().__init__()
         self.defer, self.is_collecting = defer, False
-        self.pending: list[_Addition] = []
+        self.pending: list[tuple[_Addition, tuple[int, int]]] = []
+        self._is_suspended = False
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Leave code alone that may use autograd in ways of its own."""
+        before, self._is_suspended = self._is_suspended, True
+        try:
+            yield
+        finally:
+            self._is_suspended = before
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
@@ -45,21 +59,33 @@ class WeightGradients(TorchFunctionMode):
             self.is_collecting = False
 
     def take(self, addition: _Addition) -> None:
-        self.pending.append(addition._replace(operand=addition.operand.detach()))
+        self.pending.append(
+            (addition._replace(operand=addition.operand.detach()), addition.versions())
+        )
         if not self.defer:
             self.finish()
 
     @torch.no_grad()
     def finish(self) -> None:
         while self.pending:
-            add, weight, operand, gradient = self.pending.pop()
+            addition, versions = self.pending.pop()
+            add, weight, operand, gradient = addition
+            if addition.versions() != versions:
+                raise AutopartError(
+                    "A layer's input was changed in place before its weight's gradient was "
+                    "computed. Clone it in the model, or partition with --schedule 1f1b."
+                )
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.to_dense()
             add(weight, operand, gradient)
 
+    def _is_active(self) -> bool:
+        is_left_alone = self._is_suspended or internals.is_inside_custom_function()
+        return torch.is_grad_enabled() and not is_left_alone
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _HANDLERS and torch.is_grad_enabled() and "out" not in kwargs:
+        if func in _HANDLERS and self._is_active() and "out" not in kwargs:
             named = {"input" if name == "self" else name: item for name, item in kwargs.items()}
             if (result := _HANDLERS[func](self, *args, **named)) is not None:
                 return result
@@ -224,6 +250,8 @@ def _add_rows(padding: int, weight: Tensor, indices: Tensor, gradient: Tensor) -
     indices, rows = indices.flatten().long(), gradient.reshape(-1, weight.shape[1])
     if padding >= 0:
         rows = rows.masked_fill((indices == padding)[:, None], 0)
+    if weight.element_size() < 4:
+        indices, rows = _summed_by_index(indices, rows)
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     # On each kind of device, the one that adds in a fixed order.
@@ -231,6 +259,17 @@ def _add_rows(padding: int, weight: Tensor, indices: Tensor, gradient: Tensor) -
         weight.grad.index_put_((indices,), rows, accumulate=True)
     else:
         weight.grad.index_add_(0, indices, rows)
+
+
+def _summed_by_index(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Added one by one in half precision, a frequent index's rows would be rounded away.
+
+    The shapes stay, with rows of zeros to spare, so that a GPU's host need not wait for a count.
+    """
+    ordered = indices.sort().values
+    firsts = torch.searchsorted(ordered, indices)
+    sums = aten.embedding_dense_backward(rows.float(), firsts, len(indices), -1, False)
+    return ordered, sums.to(rows.dtype)
 
 
 class _Convolution(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """Measurements kept on disk: profiles by graph and origin, and the link of this host."""
 
 import contextlib
+import datetime
+import os
 import socket
 from pathlib import Path
 from typing import ClassVar
@@ -12,6 +14,7 @@ from autopart.schema.hardware import Link
 from autopart.schema.profile import Origin
 
 _METHOD = 2  # raise it whenever the way of measuring changes
+_LINK_SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_")
 
 
 class KnownLink(files.Document, frozen=True):
@@ -35,7 +38,9 @@ def profile_path(graph: Graph, origin: Origin) -> Path:
 
 
 def link_path(origin: Origin) -> Path:
-    key = [_METHOD, socket.gethostname(), origin.device, origin.torch_version]
+    chosen = sorted(item for item in os.environ.items() if item[0].startswith(_LINK_SETTINGS))
+    day = datetime.date.today()  # so that one measurement on a busy machine does not stay
+    key = [_METHOD, socket.gethostname(), origin.device, origin.torch_version, chosen, day]
     return files.cache_folder() / f"{files.digest(key)}.link.json"
 
 

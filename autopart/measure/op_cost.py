@@ -43,19 +43,10 @@ def _counted(trial: Trial, samples: list[Any], saved_bytes: int) -> Cost:
 
     forward, forward_peak = count(trial.prepare_forward())
     both, backward_peak = backward(weights=True, defer=False)
-    input_half, pending = both, {}
-    if trial.weights:
-        input_half, _ = backward(weights=True, defer=True)
-        pending = {
-            internals.storage_key(tensor): tensor.untyped_storage().nbytes()
-            for addition in trial.gradients.pending
-            for tensor in (addition.operand, addition.gradient)
-        }
-        # A pending gradient may be the result's own, and its operand one of the op's.
-        own = set(map(internals.storage_key, internals.tensors_in([trial.operands, trial.fresh])))
-        held = sum(size for key, size in pending.items() if key not in own)
-        if not pending:
-            input_half, _ = backward(weights=False, defer=True)
+    input_half = backward(weights=True, defer=True)[0] if trial.weights else both
+    is_deferrable = bool(trial.gradients.pending)
+    if trial.weights and not is_deferrable:
+        input_half, _ = backward(weights=False, defer=False)
     weight_half = Work(
         max(both.flops - input_half.flops, 0),
         max(both.bytes - input_half.bytes, 0),
@@ -66,8 +57,7 @@ def _counted(trial: Trial, samples: list[Any], saved_bytes: int) -> Cost:
         work=(forward, input_half, weight_half),
         forward_temporary=max(forward_peak - produced - saved_bytes, 0),
         backward_temporary=max(backward_peak - sum(leaf.nbytes for leaf in trial.inputs), 0),
-        deferrable=bool(pending),
-        deferred_bytes=held if pending else 0,
+        deferrable=is_deferrable,
     )
 
 

@@ -1,5 +1,6 @@
 """One op with operands of its own, ready to be run forward and backward as the runtime does."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -54,7 +55,7 @@ class Trial:
         call = operators.bound(self.op, self.operands.__getitem__, self._sizes, self.device)
 
         def forward() -> list[Any]:
-            with self.gradients:
+            with self.gradients if self.op.whole is None else contextlib.nullcontext():
                 return call()
 
         return forward

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
+from autopart.common import internals
 from autopart.common.names import dtype_name
 from autopart.common.weight_gradients import WeightGradients
 from autopart.errors import FileError
@@ -93,6 +95,7 @@ class StageRunner:
         written: Collection[Tensor],
         device: torch.device,
     ) -> None:
+        self._parameters = list(module.parameters())
         self.module, self.ports = module, ports
         self._recompute, self._flags, self._written, self._device = (
             planned.recompute,
@@ -101,10 +104,16 @@ class StageRunner:
             device,
         )
         self._in_flight: dict[int, _InFlight] = {}
-        self._scope: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self._scope = WeightGradients(defer=False)
         modules = dict(module.named_modules())
+        for path in modules.keys() & ports.kept:
+            modules[path].forward = functools.partial(self._left_alone, modules[path].forward)
         for path in modules.keys() & planned.recomputed_blocks:
             recompute_in_backward(modules[path], self._snapshot, lambda: self._scope)
+
+    def _left_alone(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._scope.suspended():
+            return forward(*args, **kwargs)
 
     def _snapshot(self, module: nn.Module) -> Snapshot:
         return Snapshot(module, self._written, self._device)
@@ -136,8 +145,8 @@ class StageRunner:
             self._run(state)
 
     def _run(self, state: _InFlight) -> dict[int, Any]:
-        self._scope = state.gradients if torch.is_grad_enabled() else contextlib.nullcontext()
-        with self._scope:
+        self._scope = state.gradients
+        with self._scope if torch.is_grad_enabled() else contextlib.nullcontext():
             results = call_module(
                 self.module, self.ports, self._flags, state.call, state.inputs, self._device
             )
@@ -154,10 +163,18 @@ class StageRunner:
         """Take the gradients of the results, and return those of the inputs that need one."""
         state = self._in_flight[microbatch]
         roots = [value for value in state.edges if value in gradients]
+        self._scope = state.gradients  # for the blocks that are recomputed
+        lacking = [parameter for parameter in self._parameters if parameter.grad is None]
         if roots:
             with state.gradients.collecting():
                 edges = [state.edges[value] for value in roots]
                 torch.autograd.backward(edges, [gradients[value] for value in roots])
+        # Autograd may keep a view of a gradient that is still to be sent or used. The next
+        # microbatch would then add to both.
+        for parameter in lacking:
+            own = parameter.grad
+            if own is not None and own.layout == torch.strided and internals.shares_storage(own):
+                parameter.grad = own.clone()
         leaves = {
             v: t for v, t in state.inputs.items() if isinstance(t, Tensor) and t.requires_grad
         }

@@ -45,6 +45,7 @@ class StagePorts(Record, frozen=True):
     arguments: dict[str, int | str]
     results: tuple[Port, ...]
     state: dict[str, int]  # the value behind each of its parameters and buffers
+    kept: tuple[str, ...] = ()  # the paths of its modules that are kept whole
 
 
 class Pretrained(Record, frozen=True):

@@ -39,7 +39,6 @@ class Cost(Record, frozen=True):
     forward_temporary: int = 0
     backward_temporary: int = 0
     deferrable: bool = False  # whether the runtime can leave the weight half for later
-    deferred_bytes: int = 0  # that it holds until then, beside the op's inputs and outputs
     launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
 
 
@@ -112,8 +111,7 @@ class Profile(Document, frozen=True):
         for cost in self.costs:
             work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
             memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
-            times = (*cost.seconds, *cost.launch_seconds)
-            amounts = [*times, *work, *memory, cost.deferred_bytes]
+            amounts = [*cost.seconds, *cost.launch_seconds, *work, *memory]
             require(_are_amounts(amounts), "a cost is out of range")
         for weight in self.weights.values():
             require(_are_amounts([weight.bytes, *weight.shape]), f"{weight.name} has a bad size")

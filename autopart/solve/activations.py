@@ -111,7 +111,6 @@ def activation_memory(
             } - deferred_inputs
             deferred_inputs |= inputs
             deferred += sum(profile.activations[value].bytes for value in (*inputs, *node.outputs))
-            deferred += cost.deferred_bytes
             weight_half_peak = max(weight_half_peak, cost.backward_temporary)
     return ActivationMemory(
         saved, forward_peak, backward_peak, input_half_peak, deferred, weight_half_peak

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -80,6 +81,7 @@ class Pipeline:
     update_temporary: Sequence[int] = ()
     exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action
     jitter: float = 0.0  # the standard deviation of an action's time, over its mean
+    is_gpu: bool = False
 
     @property
     def depth(self) -> int:
@@ -134,7 +136,9 @@ class CostModel:
                     DATA_SHEETS[device.hardware].seconds, dtype=profile.dtype
                 )
                 table = np.array([list(map(estimate, cost.work)) for cost in profile.costs])
-            self._seconds[key] = self._by_node(table) / device.speed
+            by_node = self._by_node(table)
+            by_node = by_node if device.hardware else self._paced_by_host(by_node)
+            self._seconds[key] = by_node / device.speed
         return self._seconds[key]
 
     def _by_node(self, table: np.ndarray) -> np.ndarray:
@@ -145,9 +149,17 @@ class CostModel:
         table[:, 1:] *= self.training
         return table[[node.cost for node in profile.nodes]]
 
-    @functools.cached_property
-    def _launch_seconds(self) -> np.ndarray:
-        return self._by_node(np.array([cost.launch_seconds for cost in self.chain.profile.costs]))
+    def _paced_by_host(self, kernels: np.ndarray) -> np.ndarray:
+        """A GPU works while its host queues more, so in each block the slower sets the pace."""
+        chain = self.chain
+        launches = self._by_node(np.array([cost.launch_seconds for cost in chain.profile.costs]))
+        spans = [chain.spans[block] for block in self.blocks]
+        ends = {end for s in spans for end in (chain.indices[s.start], chain.indices[s[-1]] + 1)}
+        for start, stop in itertools.pairwise(sorted({0, *ends, len(kernels)})):
+            for part in (np.s_[start:stop, :1], np.s_[start:stop, 1:]):
+                if launches[part].sum() > kernels[part].sum():
+                    kernels[part] = launches[part]
+        return kernels
 
     def stage(self, piece: Piece, device: Device) -> StageCost:
         work = piece.start, piece.stop, piece.recompute, piece.recomputed_blocks
@@ -168,15 +180,10 @@ class CostModel:
         )
 
         seconds = self.seconds(device)[indices]
-        phases = seconds.sum(axis=0)
         splitting = DEFERRAL_SECONDS * int(np.count_nonzero(seconds[:, 2]))
         if profile.origin.kind == "measured" and not device.hardware:
-            # A GPU works while its host queues the next kernels, so the slower sets the pace.
-            launching = self._launch_seconds[indices].sum(axis=0)
-            phases[0] = max(phases[0], launching[0])
-            phases[1:] = max(phases[1:], launching[1:], key=sum)
             splitting = ACTION_SECONDS  # the ops were timed in halves
-        forward, input_half, weight_half = map(float, phases)
+        forward, input_half, weight_half = map(float, seconds.sum(axis=0))
         in_blocks = float(seconds[[block is not None for block in recomputed], 0].sum())
         return StageCost(
             forward=forward,
@@ -227,6 +234,7 @@ class CostModel:
                 for own in held
             ],
             exchange_seconds=self._exchange_seconds(held, replicas) if self.training else 0.0,
+            is_gpu=self.chain.profile.origin.is_gpu or any(d.hardware for d in cluster.devices),
             jitter=self.chain.profile.jitter * any(not d.hardware for d in cluster.devices),
         )
         return _with_copying(pipeline)

@@ -14,6 +14,7 @@ from autopart.solve.scheduler import Playout
 from autopart.solve.simulator import Simulation, simulate
 
 _ATTEMPTS = 4
+_MARGINS = (0.0, 1.0, 4.0, 8.0)
 # How long a microbatch waits at a stage for other work to end, as a share of the stage's time.
 QUEUEING = 0.3
 ENOUGH_SLACK = 2.0  # more is used where it is free, but is never worth recomputing for
@@ -77,6 +78,16 @@ def fit(
         tight = _fit(model, replicas, pieces, dataclasses.replace(style, margin=0.0), recompute)
         return min(found, tight, key=rank)
     return found
+
+
+def steadied(candidate: Candidate, recompute: str) -> Candidate:
+    """Try other margins for a late device, where the ops' times vary."""
+    if not candidate.pipeline.jitter or candidate.shortfall:
+        return candidate
+    pieces = [Piece(piece.start, piece.stop, piece.device) for piece in candidate.pieces]
+    styles = (dataclasses.replace(candidate.style, margin=margin) for margin in _MARGINS)
+    others = (_fit(candidate.model, candidate.replicas, pieces, s, recompute) for s in styles)
+    return min(candidate, *others, key=rank)
 
 
 def _fit(

@@ -16,7 +16,7 @@ from autopart.solve.bounds import lower_bound
 from autopart.solve.chain import Chain
 from autopart.solve.costs import CostModel
 from autopart.solve.cuts import CutPoints, find_cut_points
-from autopart.solve.fitting import Candidate, rank
+from autopart.solve.fitting import Candidate, rank, steadied
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
 from autopart.solve.search import WORTH_IT, Search, plainest
@@ -146,6 +146,7 @@ class _Planner:
                 model, replicas, cuts.between_blocks, options.recompute
             ).items():
                 if baseline:
+                    baseline = steadied(baseline, options.recompute)
                     within_limits = (
                         set(cuts.forced) <= {p.start for p in baseline.pieces[1:]} <= allowed
                     )

@@ -29,6 +29,9 @@ class Playout:
     def __init__(self, pipeline: Pipeline, policy: Policy, margin: float = 0.0) -> None:
         """Where there is other work, a device may be `margin` seconds late and hold up no other."""
         self._pipeline, self._policy, self._margin = pipeline, policy, margin
+        # A posted receive occupies a GPU. An op that then waits for the whole device would hang, if
+        # the message depends on that op. So there a receive is not moved forward.
+        self._lead = 0.0 if pipeline.is_gpu else margin
         self._links = Links(pipeline)
         stages, count = range(len(pipeline.stages)), pipeline.microbatches
         self._seconds = [durations(stage) for stage in pipeline.stages]
@@ -91,9 +94,7 @@ class Playout:
             other, time = self._pipeline.placement[target], now
             if other != device:
                 time = self._links.carry(stage, target, now) + self._margin
-                begun = bisect.bisect(
-                    self._started[other], now - self._margin, key=lambda at: at[0]
-                )
+                begun = bisect.bisect(self._started[other], now - self._lead, key=lambda at: at[0])
                 slot = max(begun - 1, 0)
                 self._receives[other][slot].append(Action(RECEIVE, stage, microbatch, target))
                 sent = (time, len(self._started[device]), Action(WAIT, stage, microbatch, target))

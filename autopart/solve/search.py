@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
 from autopart.solve import layouts
-from autopart.solve.costs import CostModel, Piece
+from autopart.solve.costs import CostModel
 from autopart.solve.cuts import CutPoints
-from autopart.solve.fitting import Candidate, Style, fit, rank
+from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layouts import Layout
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
@@ -23,7 +23,6 @@ WORTH_IT = 0.99  # a less plain plan must take at most this share of the time
 _UNLIMITED_SLACK = 1e6
 _LAPS = (4, 3, 2)
 _TRANSFER_SHARES = (0.012, 0.035)
-_MARGINS = (1.0, 4.0, 8.0)
 _MOST_REFINEMENTS = 24
 _NUDGES = (
     ("slack", 1.05),
@@ -87,17 +86,8 @@ class Search:
         found = [*map(self._contiguous, coarser), finest, *looped]
         if all(candidate.shortfall for candidate in filter(None, found)):
             found.append(self._frugal())
-        return [self._steadied(candidate) for candidate in found if candidate]
-
-    def _steadied(self, candidate: Candidate) -> Candidate:
-        """Try other margins for a late device, where the ops' times vary."""
-        if not candidate.pipeline.jitter or candidate.shortfall or not self._has_effort():
-            return candidate
-        pieces = [Piece(piece.start, piece.stop, piece.device) for piece in candidate.pieces]
-        styles = (dataclasses.replace(candidate.style, margin=margin) for margin in _MARGINS)
         recompute = self._options.recompute
-        others = (fit(self._model, self._replicas, pieces, style, recompute) for style in styles)
-        return min(candidate, *others, key=rank)
+        return [steadied(c, recompute) if self._has_effort() else c for c in found if c]
 
     def _segments(self, cuts: Sequence[int]) -> Segments:
         return Segments(self._model, self._replicas.cluster, cuts, self._forced)

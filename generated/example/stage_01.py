@@ -8,7 +8,7 @@ Takes    encoder_last_hidden_state  float32 [batch, seq, 128]      from stage 0
          label_count                int64 []                       from totals.py
 Returns  logits                     float32 [batch, target, 1000]  to the caller
          loss                       float32 []                     to the caller
-915.8K parameters. Predicted: 11.0 ms forward, 16.9 ms backward.
+915.8K parameters. Predicted: 26.6 ms forward, 16.9 ms backward.
 """
 
 import torch

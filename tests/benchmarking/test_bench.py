@@ -23,6 +23,9 @@ def run(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+@pytest.mark.skipif(
+    torch.cuda.device_count() == 1, reason="a GPU profile needs a GPU for each rank"
+)
 def test_a_model_from_memory_is_timed_with_a_batch_and_weights_that_are_made_up(tmp_path):
     model = models.Stack(width=128, vocabulary=2000, dropout=0.1, tied=True)
     plan = autopart.partition(model, models.stack_batch(4, 64), 2, tmp_path / "b")

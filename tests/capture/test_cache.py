@@ -1,5 +1,7 @@
 """The command line captures a Transformers model once."""
 
+import json
+
 import pytest
 
 import autopart
@@ -52,6 +54,8 @@ def test_a_cached_graph_gives_the_same_bundle_and_only_for_the_same_model(
     stored.write_bytes((whole := stored.read_bytes())[:-1])
     is_captured_again()
     stored.write_bytes(whole)
-    config.rms_norm_eps = 1e-3
+    for change in ({"rms_norm_eps": 1e-3}, {"attn_implementation": "eager"}):
+        (tmp_path / "model" / "config.json").write_text(json.dumps(config.to_dict() | change))
+        is_captured_again()
     config.save_pretrained(tmp_path / "model")
-    is_captured_again()
+    assert partition()

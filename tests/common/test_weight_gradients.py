@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autopart.common.weight_gradients import WeightGradients
+from autopart.errors import AutopartError
 from tests.support.memory import LiveBytes
 from tests.support.parity import close, gradients
 
@@ -123,3 +124,40 @@ def test_a_later_microbatch_makes_no_tensor_of_the_weight_s_size(module, given):
     with LiveBytes() as live:
         run(module, given, defer=False)
     assert live.peak < module.weight.nbytes / 4
+
+
+def test_a_frequent_index_keeps_its_gradient_in_half_precision():
+    module, indices = nn.Embedding(2000, 2).bfloat16(), torch.tensor([7, 3, 7, 7] * 400)
+    with WeightGradients(False) as sink:
+        output = module(indices)
+    with sink.collecting():
+        output.sum().backward()
+    assert module.weight.grad[:, 0].tolist() == [{3: 400, 7: 1200}.get(i, 0) for i in range(2000)]
+
+
+def test_an_input_that_changes_before_the_weight_half_is_an_error():
+    with WeightGradients(True) as sink:
+        output = nn.Linear(2, 2)(features := torch.ones(1, 2))
+    with sink.collecting():
+        output.sum().backward()
+    features += 1
+    with pytest.raises(AutopartError, match="changed in place"):
+        sink.finish()
+
+
+def test_a_custom_function_that_differentiates_by_itself_is_left_alone():
+    layer = nn.Linear(4, 4)
+
+    class Implicit(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, features):
+            with torch.enable_grad():
+                ctx.ends = layer(leaf := features.detach().requires_grad_()), leaf
+            return ctx.ends[0].detach().clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return torch.autograd.grad(*ctx.ends, gradient)
+
+    run(Implicit.apply, torch.ones(1, 4, requires_grad=True), defer=False)
+    assert layer.weight.grad is None

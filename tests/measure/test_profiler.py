@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import autopart
-from autopart.measure import profiler
+from autopart.measure import walk
 from autopart.schema.hardware import Work
 from tests.support import models
 
@@ -60,8 +60,8 @@ def test_an_estimate_follows_from_flops_and_the_data_sheet():
 
 def test_each_distinct_op_is_measured_once_and_then_cached(monkeypatch):
     monkeypatch.setattr("autopart.preparation._local_link", lambda *_: None)
-    measured, original = [], profiler.cost_of
-    monkeypatch.setattr(profiler, "cost_of", lambda *args: measured.append(args) or original(*args))
+    measured, original = [], walk.cost_of
+    monkeypatch.setattr(walk, "cost_of", lambda *args: measured.append(args) or original(*args))
 
     def count(model, length=6, **options):
         measured.clear()

@@ -1,6 +1,7 @@
 """Timing, against clocks that the tests control."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import autopart
 from autopart.errors import AutopartError
-from autopart.measure import machine, profiler, stopwatch
+from autopart.measure import machine, profiler, stopwatch, walk
 from autopart.measure.stopwatch import Sample, Stopwatch
 from autopart.runtime.timeline import Timeline
 from tests.support import models
@@ -42,15 +43,18 @@ def profile_of(model=None, **options):
 
 
 def test_a_gpu_s_ops_are_timed_by_events_and_their_launch_by_the_host(events, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(ticks) ** 2))
+
     def on_events(*arguments):
         (watch := Stopwatch(*arguments)).is_gpu = True
         return watch
 
-    monkeypatch.setattr(profiler, "Stopwatch", on_events)
+    monkeypatch.setattr(walk, "Stopwatch", on_events)
     profile = profile_of()
     last = [profile.costs[node.cost] for node in profile.nodes if node.op == "linear"][-1]
     assert last.seconds == (0.002, 0.002, 0.002)
-    assert sum(last.launch_seconds) > 0
+    assert last.launch_seconds[2] > 0
     assert profile.jitter == 0
 
 

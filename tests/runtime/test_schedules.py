@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autopart
 from autopart.errors import InputError
@@ -30,7 +32,8 @@ def forced_plan(model, batch, devices, laps, style, recompute="never", repeat=Fa
     costs.seconds(cluster.devices[0])[:] *= 1000
     cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
     segments = Segments(costs, cluster, cuts)
-    pieces = layouts.in_laps(segments, laps, zigzag=style.order == "greedy").pieces(segments)
+    layout = layouts.in_laps(segments, laps, zigzag=style.order == "greedy")
+    pieces = (layout or layouts.leanest(segments)).pieces(segments)
     candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), pieces, style, recompute)
     return to_plan(candidate, PlanOptions(), 1e-9, {}, [])
 
@@ -81,6 +84,49 @@ def test_every_op_whose_weight_gradient_is_deferred(tmp_path):
     assert "B" not in kinds(plan)
     split(model, example, tmp_path / "b", plan=plan)
     assert_pipeline_matches(tmp_path / "b", model, (torch.randn(7, 2, 8, 8),))
+
+
+class Shifted(nn.Module):
+    """With one row, the gradient of `shift` is a view of that of the layer's output."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        self.shifts = nn.ParameterList(torch.randn(3, 4) for _ in range(4))
+
+    def forward(self, hidden):
+        for layer, shift in zip(self.layers, self.shifts, strict=True):
+            hidden = (layer(hidden) + shift.unsqueeze(0)).tanh()
+        return hidden.mean()
+
+
+class Checkpointing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+    def forward(self, hidden):
+        repeats = int(self.inner[0].weight.isfinite().sum().item()) // 16
+        for _ in range(repeats):
+            hidden = checkpoint(self.inner, hidden, use_reentrant=False)
+        return hidden
+
+
+def with_kept_code():
+    model = Shifted()
+    model.layers[1] = Checkpointing()
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::autopart.AutopartWarning")
+@pytest.mark.parametrize("build", [Shifted, with_kept_code])
+def test_weight_halves_that_wait_for_several_microbatches(build, tmp_path):
+    model, example = build(), (torch.randn(1, 3, 4),)
+    plan = forced_plan(model, example, 1, 1, Style("gpipe"))
+    actions = "F0.0 F0.1 I0.0 I0.1 W0.0 W0.1"
+    plan = replace(plan, schedule=replace(plan.schedule, devices=(actions,)))
+    split(model, example, tmp_path / "b", 1, plan=plan)
+    assert_pipeline_matches(tmp_path / "b", model, (torch.randn(2, 3, 4),))
 
 
 def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
