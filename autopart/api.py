@@ -82,7 +82,12 @@ def partition(
                 f"{given.model}, {sizes}, {given.dtype}. "
                 "Give the same model and options as it was made with, or make it again."
             )
-    ranks = sum(device.host == cluster.devices[0].host for device in cluster.devices)
+    ranks: int | None = sum(device.host == cluster.devices[0].host for device in cluster.devices)
+    if (
+        chosen
+        and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in chosen.origin
+    ):
+        ranks = None  # as `profile` measures by default
     costs = costs or profile_of(original, captured, measuring, ranks, progress)
     if not chosen:
         cluster = hardware.resolve(devices, costs.origin)
@@ -220,6 +225,8 @@ def links(
 ) -> ClusterFile:
     """Measure the links between ranks, and describe their hosts. Save the result to `out`."""
     check_devices(devices)
+    if devices == 1:
+        raise AutopartError("A link needs two ranks. Give -n 2 or more.")
     if out is not None and is_first_rank():
         files.check_replaceable(ClusterFile, out)
     from autopart.benchmarking.links import survey

@@ -185,7 +185,8 @@ training = _together(
 weights = click.option(
     "--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."
 )
-device = click.option("--device", type=_choice("cpu", "cuda"), help="[default: cuda if present]")
+DEVICE = _choice("cpu", "cuda")
+device = click.option("--device", type=DEVICE, help="[default: cuda if present]")
 running = _together(
     weights,
     device,

@@ -158,7 +158,7 @@ def verify(folder: str, **options: Any) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--trace", metavar="FILE", help="Write the timed steps for Perfetto or Chrome.")
 @flags.weights
-@flags.device
+@click.option("--device", type=flags.DEVICE, help="[default: as profiled]")
 @click.option(
     "--threads", type=flags.COUNT, metavar="N", help="Of each rank.  [default: as profiled]"
 )

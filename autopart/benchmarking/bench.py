@@ -4,15 +4,17 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from autopart.benchmarking import rank
 from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
 from autopart.common.batches import Batch
 from autopart.common.threads import cores
+from autopart.errors import AutopartError, FileError
 from autopart.launch.job import Job
 from autopart.launch.start import start
-from autopart.models.checkpoints import Weights
+from autopart.models.checkpoints import SUFFIXES, Checkpoint, Weights
 from autopart.options import Benching
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import match
@@ -31,6 +33,15 @@ def bench(
     step: Callable[[str], contextlib.AbstractContextManager[Any]],
 ) -> Measurement:
     plan, source, notes = bundle.plan, bundle.source, []
+    if not plan.inference and bundle.interface.variants[0].loss is None:
+        raise AutopartError(
+            "This model returns no loss, so it has no step to time. "
+            "Partition it with --inference, or with a loss."
+        )
+    if not (bundle.folder / PROFILE_FILE).exists():
+        raise FileError(f"{bundle.folder} has no {PROFILE_FILE}. Run `autopart partition` again.")
+    if isinstance(options.weights, str | os.PathLike) and Path(options.weights).suffix in SUFFIXES:
+        Checkpoint(options.weights)
     profile = files.read(Profile, bundle.folder / PROFILE_FILE)
     profiled = profile.origin
     bundle.pipeline()  # a damaged stage file is reported before any long work
@@ -54,7 +65,7 @@ def bench(
     setting += f", {origin.threads} thread{'s' * (origin.threads > 1)} each" * (not origin.is_gpu)
     is_adjusted = any(device.hardware or device.speed != 1 for device in plan.cluster.devices)
     is_alike = (profiled.device, profiled.threads) == (origin.device, origin.threads)
-    if is_adjusted or not is_alike:
+    if is_adjusted or not is_alike or str(profiled) not in plan.origin:
         notes.append(f"The prediction is from costs {plan.origin}.")
     notes += _differences(plan, origin, links)
     return Measurement(plan, setting, links, ranks, profile.pace * is_alike, tuple(notes))

@@ -149,7 +149,8 @@ def _open(path: Path) -> Mapping[str, Tensor]:
         KeyError,
         IndexError,
     ) as error:
-        raise FileError(f"{path} is damaged or not a checkpoint: {first_line(error)}") from error
+        detail = "." if isinstance(error, LookupError) else f": {first_line(error)}"
+        raise FileError(f"{path} is damaged or not a checkpoint{detail}") from error
     if not isinstance(stored, Mapping) or not any(
         isinstance(item, Tensor) for item in stored.values()
     ):

@@ -217,7 +217,9 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
     if text:
         out.print(text.strip())
     if (slowdown := figures["slowdown"]) and abs(slowdown - 1) > _NOTICEABLE_DRIFT:
-        out.print(f"Fixed work took {slowdown:.2f}x as long here as when the ops were profiled.")
+        out.print(
+            f"The processor's speed drifted: fixed work takes {slowdown:.2f}x its profiled time."
+        )
     against = ("Predicted", "Error")
     _print_table(
         out,

@@ -27,7 +27,7 @@ class Bundle:
         self.folder = Path(folder)
         if not (self.folder / manifest.MANIFEST_FILE).exists():
             raise FileError(
-                f"{folder} is not a bundle. `autopart partition MODEL -n N -o {folder}` writes one."
+                f"{folder} is not a bundle. `autopart partition MODEL -n N -o DIR` writes one."
             )
         self.manifest = files.read(Manifest, self.folder / manifest.MANIFEST_FILE)
         self.plan = files.read(Plan, self.folder / manifest.PLAN_FILE)

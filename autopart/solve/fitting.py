@@ -74,7 +74,9 @@ def fit(
 ) -> Candidate:
     """Schedule the pieces, recomputing more until the simulator agrees that they fit."""
     found = _fit(model, replicas, pieces, style, recompute)
-    if found.shortfall and found.pipeline.jitter and style.margin:  # a margin holds buffers longer
+    # A margin holds buffers longer, so giving it up can free as much as those take.
+    buffers = max(kinds["transfers"] for kinds in found.simulation.memory)
+    if 0 < found.shortfall <= buffers and found.pipeline.jitter and style.margin:
         tight = _fit(model, replicas, pieces, dataclasses.replace(style, margin=0.0), recompute)
         return min(found, tight, key=rank)
     return found

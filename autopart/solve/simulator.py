@@ -77,7 +77,10 @@ class Links:
 def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulation:
     """Where actions' times vary, devices wait for each other more, and the step time is a mean."""
     end, busy, idle = _run(pipeline, actions, [itertools.repeat(1.0)] * len(actions))
-    if pipeline.jitter and len(actions) > 1:
+    memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
+    limits = (device.usable_memory for device in pipeline.cluster.devices)
+    fits = all(sum(kinds.values()) <= most for kinds, most in zip(memory, limits, strict=True))
+    if pipeline.jitter and len(actions) > 1 and fits:
         pairs = min(max(_JITTERED_ACTIONS // sum(map(len, actions)), 1), _MOST_PAIRS)
         # Each run has its mirror image, so that every action's mean time stays what was measured.
         runs = itertools.product(range(pairs), (pipeline.jitter, -pipeline.jitter))
@@ -86,7 +89,6 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
             for run, spread in runs
         ]
         end = max(end, statistics.fmean(ends))
-    memory = [_peak_memory(pipeline, device, own) for device, own in enumerate(actions)]
     return Simulation(end + pipeline.exchange_seconds, busy, idle, memory)
 
 

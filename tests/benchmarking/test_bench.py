@@ -90,6 +90,26 @@ def test_another_kind_of_file_is_not_overwritten(command, tmp_path):
     assert "exists and is not a" in result.stderr
 
 
+def test_mistakes_are_named_before_any_rank_starts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    split(models.Stack(), models.stack_batch(2), "b")
+    with pytest.warns(match="no loss"):
+        split(torch.nn.Linear(4, 4), torch.ones(2, 4), "lossless", 1)
+    (tmp_path / "junk.pt").write_text("junk\n")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("autopart.launch.start.run_locally", None)
+    for command, message in (
+        ("bench b --device cuda", "no GPU here"),
+        ("links --device cuda", "no GPU here"),
+        ("links -n 1", "needs two ranks"),
+        ("bench lossless", "with --inference"),
+        ("bench b --weights junk.pt", "not a checkpoint"),
+    ):
+        result = run(*command.split())
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert message in result.stderr
+
+
 def test_the_allocator_counts_what_is_live_and_not_what_has_been_freed():
     held = torch.ones(100)
 

@@ -74,7 +74,7 @@ def test_profile_plan_partition(tmp_path, monkeypatch):
         ("partition mine.py:build", "how many devices"),
         ("partition mine.py:build -n 2 --memory lots", "not a memory size"),
         ("partition mine.py:build -n 2 --hardware a100-80", "Did you mean 'a100-80gb'"),
-        (f"plan {EXAMPLE} -n 2 --memory 2MiB -o plan.json", "No plan fits"),
+        (f"plan {EXAMPLE} -n 2 --memory 2MiB --granularity block -o plan.json", "No plan fits"),
         ("inspect mine.py", "not JSON"),
         ("verify .", "not a bundle"),
     ],

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import autopart
 from autopart.errors import InputError
@@ -100,7 +99,7 @@ class Shifted(nn.Module):
         return hidden.mean()
 
 
-class Checkpointing(nn.Module):
+class Mapping(nn.Module):
     def __init__(self):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
@@ -108,13 +107,13 @@ class Checkpointing(nn.Module):
     def forward(self, hidden):
         repeats = int(self.inner[0].weight.isfinite().sum().item()) // 16
         for _ in range(repeats):
-            hidden = checkpoint(self.inner, hidden, use_reentrant=False)
+            hidden = torch.vmap(self.inner)(hidden)
         return hidden
 
 
 def with_kept_code():
     model = Shifted()
-    model.layers[1] = Checkpointing()
+    model.layers[1] = Mapping()
     return model
 
 
