@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+TRAINERS := .venv-trainers
 
-.PHONY: demo test lint example zoo
+.PHONY: demo test test-trainers lint example zoo
 
 demo: $(INSTALLED)
 	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 -o generated/demo
@@ -11,6 +12,10 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-trainers: $(TRAINERS)/installed
+	PATH="$(abspath $(TRAINERS))/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(abspath $(TRAINERS))/extensions" \
+		$(TRAINERS)/bin/pytest tests/trainers
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -28,4 +33,13 @@ example: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Apart from .venv, so that `make test` shows that nothing needs a trainer.
+$(TRAINERS)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(TRAINERS)
+	$(TRAINERS)/bin/pip install --quiet --constraint constraints.txt \
+		--editable ".[dev,accelerate,deepspeed,lightning,megatron]"
+	$(TRAINERS)/bin/pip install --quiet --constraint constraints.txt --no-deps \
+		torchtitan spmd_types torch_checkpointing torch_remat
 	touch $@

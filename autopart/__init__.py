@@ -4,7 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopart.api import bench, links, partition, plan, profile, run, train, verify
+    from autopart.api import (
+        bench,
+        export_to,
+        links,
+        parallelize,
+        partition,
+        plan,
+        profile,
+        run,
+        train,
+        verify,
+    )
     from autopart.errors import AutopartError, AutopartWarning, RankError
     from autopart.models.empty import without_weights
     from autopart.runtime.pipeline import Pipeline
@@ -18,8 +29,10 @@ __all__ = [
     "Pipeline",
     "RankError",
     "bench",
+    "export_to",
     "links",
     "load",
+    "parallelize",
     "partition",
     "plan",
     "profile",
@@ -31,9 +44,7 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
-    **dict.fromkeys(
-        ("bench", "links", "partition", "plan", "profile", "run", "train", "verify"), "api"
-    ),
+    **dict.fromkeys(__all__, "api"),
     **dict.fromkeys(("AutopartError", "AutopartWarning", "RankError"), "errors"),
     "MixedPrecision": "runtime.precision",
     "Pipeline": "runtime.pipeline",

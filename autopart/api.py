@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
+import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ from autopart.options import (
     check_devices,
     grouped,
 )
-from autopart.preparation import captured_from, original_of, profile_of
+from autopart.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.report.progress import step
 from autopart.schema import files
 from autopart.schema.cluster import ClusterFile
@@ -30,12 +31,17 @@ from autopart.schema.manifest import PLAN_FILE, PROFILE_FILE
 from autopart.schema.measurement import Measurement
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
+from autopart.schema.targets import ONE_PROCESS, TARGETS
 from autopart.schema.verdict import Verdict
 
 if TYPE_CHECKING:
-    from torch import nn
+    from collections.abc import Sequence
+
+    from torch import device, nn
 
     from autopart.common.batches import Batch
+    from autopart.export.writing import Export
+    from autopart.models.checkpoints import Weights
     from autopart.training.options import Running
 
 
@@ -72,8 +78,11 @@ def partition(
     origin = costs.origin if costs else measure.origin(measuring.hardware, measuring.threads)
     cluster = chosen.cluster if chosen else hardware.resolve(devices, origin)
     original = original_of(model, batch, workload, capturing, progress)
-    is_cached = cache_graph and measuring.cache and batch is None
-    captured = captured_from(original, capturing, is_cached, progress)
+    solve.check_task(TARGETS[planning.target], original.task)
+    captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
+    is_one_process = planning.target == ONE_PROCESS.name
+    if not is_one_process:
+        warn_about_steps(captured, capturing)
     for given in (costs, chosen):
         if given and given.graph != measure.fingerprint(captured.graph):
             sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
@@ -88,7 +97,10 @@ def partition(
         and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in chosen.origin
     ):
         ranks = None  # as `profile` measures by default
-    costs = costs or profile_of(original, captured, measuring, ranks, progress)
+    if not costs:
+        needs_link = not chosen and hardware.bandwidth is None
+        ranks = 1 if is_one_process else ranks
+        costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
     if not chosen:
         cluster = hardware.resolve(devices, costs.origin)
         with step("Solving", progress):
@@ -107,6 +119,41 @@ def partition(
             force,
         )
     return chosen
+
+
+def parallelize(
+    model: nn.Module,
+    batch: Batch,
+    devices: Sequence[device | str | int] | None = None,
+    *,
+    weights: Weights | None = None,
+    out: StrPath | None = None,
+    **options: Any,
+) -> nn.Module:
+    """Return a copy of the model that runs over the devices, by default all GPUs, in this process.
+
+    `batch` is one microbatch, and `options` are those of `partition`. `weights` replace its own.
+    """
+    from torch import nn
+
+    from autopart.runtime import drop_in
+    from autopart.runtime.bundle import Bundle
+
+    if not isinstance(model, nn.Module):
+        raise AutopartError(f"parallelize takes a torch.nn.Module, not a {type(model).__name__}.")
+    if "target" in options or "loss_fn" in options:
+        raise AutopartError("parallelize takes no target and no loss_fn: your own loop trains it.")
+    if weights is None and any(parameter.is_meta for parameter in model.parameters()):
+        raise AutopartError("The model is on the meta device, so give its `weights`.")
+    chosen = drop_in.usable_devices(devices)
+    if not any(options.get(name) for name in ("memory", "cluster", "hardware")):
+        options["memory"] = drop_in.least_memory(chosen)
+    others = list(options.get("other_batches") or ())
+    options["other_batches"] = others + drop_in.trainer_calls(model, [batch, *others])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "bundle") if out is None else out
+        partition(model, batch, len(chosen), folder, target=ONE_PROCESS.name, **options)
+        return drop_in.spread(model, Bundle(folder), chosen, weights)
 
 
 def profile(
@@ -128,8 +175,8 @@ def profile(
     if out is not None:
         files.check_replaceable(Profile, out)
     original = original_of(model, batch, workload, capturing, progress)
-    is_cached = cache_graph and measuring.cache and batch is None
-    captured = captured_from(original, capturing, is_cached, progress)
+    captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
+    warn_about_steps(captured, capturing)
     costs = profile_of(original, captured, measuring, devices, progress)
     if out is not None:
         files.write(costs, out)
@@ -239,6 +286,15 @@ def links(
     return described
 
 
+def export_to(
+    folder: StrPath, to: str, out: StrPath | None = None, *, force: bool = False
+) -> Export:
+    """Write a bundle's plan for another trainer. Return the file's `path`, and its `usage`."""
+    from autopart.export import export
+
+    return export(Path(folder), to, None if out is None else Path(out), force)
+
+
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
@@ -307,7 +363,10 @@ def _check_nothing_to_solve(
         raise AutopartError(
             f"That plan is for {len(chosen.cluster.devices)} devices, not {devices}."
         )
-    unused = dataclasses.replace(planning, inference=False) != solve.PlanOptions()
+    plain = solve.PlanOptions(
+        inference=planning.inference, target=planning.target and chosen.target
+    )
+    unused = planning != plain
     if unused or dataclasses.replace(hardware, hardware="") != Devices():
         raise AutopartError(
             "A given plan is used as it is. Leave out the options for the solver and the devices."

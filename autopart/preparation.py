@@ -56,6 +56,7 @@ def original_of(
             batch=built.batch if batch is None else batch,
             other_batches=built.other_batches if batch is None else (),
             loss_fn=capturing.loss_fn or built.loss_fn,
+            has_given_batch=batch is not None,
         )
     if batch is None:
         raise AutopartError(
@@ -91,20 +92,12 @@ def captured_from(
     # What a user's own code depends on cannot be known, so that is always captured again.
     source, path = original.source, None
     is_own = not source.task or source.remote_code or original.loss_fn or capturing.other_batches
-    if is_cached and not is_own:
+    if is_cached and not is_own and not original.has_given_batch:
         path = cache.cache_path(original.model, (source, capturing.batch_axes, capturing.inference))
     captured = cache.cached(path) if path else None
     with step("Using the cached graph" if captured else "Capturing", progress):
         captured = captured or (cache.storing(path, run) if path else run())
     primary = captured.graph.interface.variants[0]
-    if primary.coupled and not capturing.inference:
-        more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
-        _warn(
-            "Rows of a batch can affect each other in "
-            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
-            "the result of gradient accumulation over its microbatches, not that of "
-            "one large batch."
-        )
     for given in (given for given in primary.inputs if "float" not in given.dtype):
         for axis, size in enumerate(given.shape if given.batch_axis is not None else ()):
             if isinstance(size, int) and size > 1:
@@ -115,12 +108,24 @@ def captured_from(
             "layers or holds another branch. A batch that takes the other side is an error. "
             "Join tests with & and |, or move the branch into a module of its own."
         )
+    return captured
+
+
+def warn_about_steps(captured: Captured, capturing: Capturing) -> None:
+    primary = captured.graph.interface.variants[0]
+    if primary.coupled and not capturing.inference:
+        more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
+        _warn(
+            "Rows of a batch can affect each other in "
+            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
+            "the result of gradient accumulation over its microbatches, not that of "
+            "one large batch."
+        )
     if primary.loss is None and not capturing.inference:
         _warn(
             "The model returns no loss, so Pipeline.step will not work. "
             "Give a loss_fn, or plan with --inference."
         )
-    return captured
 
 
 def _warn(message: str) -> None:
@@ -128,7 +133,12 @@ def _warn(message: str) -> None:
 
 
 def profile_of(
-    original: Original, captured: Captured, measuring: Measuring, ranks: int | None, progress: bool
+    original: Original,
+    captured: Captured,
+    measuring: Measuring,
+    ranks: int | None,
+    progress: bool,
+    needs_link: bool = True,
 ) -> Profile:
     """`ranks` is how many will share a host, if that is known."""
     from autopart import measure
@@ -145,8 +155,9 @@ def profile_of(
             costs = measure.profile(captured.graph, tensors, origin, label, advance)
             if is_measured:
                 cache.store(path, costs)
-    link = _local_link(origin, measuring.cache, progress) if is_measured and ranks != 1 else None
-    return replace(costs, model=label, origin=replace(origin, link=link))
+    needs_link &= is_measured and ranks != 1
+    link = _local_link(origin, measuring.cache, progress) if needs_link else None
+    return replace(costs, model=label, task=original.task, origin=replace(origin, link=link))
 
 
 def _local_link(origin: Origin, uses_cache: bool, progress: bool) -> Link | None:

@@ -2,8 +2,9 @@
 
     python -m benchmarks.gpu_check [--out profiles] [--hardware NAME] [--cpu]
 
-It checks gradients in float32 and bfloat16, profiles T5-3B's shape and writes the profile, sets the
-data sheet's estimate beside it, and runs each stage of a 16-device plan against its prediction.
+It checks gradients in float32 and bfloat16, and under `parallelize`. It profiles T5-3B's shape,
+sets the data sheet's estimate beside that, and runs each stage of a 16-device plan against its
+prediction.
 `--cpu` does the same with a tiny model. The exit status is 1 if a gradient is wrong.
 """
 
@@ -57,6 +58,21 @@ def check_gradients(model, dtype, out):
     )
     terminal.print_verdict(terminal.console(), verdict := autopart.verify(out))
     return verdict.passed
+
+
+def check_one_process(folder, devices):
+    """The moves between devices, with a tied weight and recomputation on both."""
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config.from_pretrained(folder))
+    ids = torch.randint(2, SMALL["vocab_size"], (8, 12))
+    batch = {"input_ids": ids, "labels": ids[:, :5].clone()}
+    options = {"cut_before": "decoder.block.0", "recompute": "always", "hardware": "t4"}
+    module = autopart.parallelize(model.eval(), batch, devices, **options)
+    for each in (model, module):
+        each(**batch).loss.backward()
+    pairs = zip(module.parameters(), model.parameters(), strict=True)
+    error = max((a.grad.cpu() - b.grad).norm() / b.grad.norm() for a, b in pairs)
+    print(f"parallelize on {' and '.join(devices)}: the largest error of a gradient is {error:.1e}")
+    return error < 1e-3
 
 
 def nearest_sheet(origin):
@@ -171,6 +187,8 @@ def main():
         os.environ["AUTOPART_CACHE"] = str(root / "cache")
         small, model = folder_for(root, "t5-tiny", SMALL), folder_for(root, name, shape)
         passed = [check_gradients(small, each, root / each) for each in ("float32", "bfloat16")]
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (not options.cpu))]
+        passed.append(check_one_process(small, [*gpus, "cpu", "cpu"][:2]))
         figures = measured.figures(autopart.bench(root / "float32", steps=2))
         terminal.print_measurement(terminal.console(), figures)
 

@@ -5,6 +5,9 @@ from typing import Any, TypeVar
 
 import click
 
+from autopart.errors import AutopartError
+from autopart.schema.targets import EXPORTS, target_named
+
 F = TypeVar("F", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
 
@@ -29,10 +32,18 @@ def _batch_axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -
         raise click.BadParameter("write it as NAME=AXIS, such as input_ids=0") from None
 
 
+def _target(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
+    try:
+        return text and target_named(text, EXPORTS).name
+    except AutopartError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 def _replicas(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
+TARGET: dict[str, Any] = {"callback": _target, "metavar": f"[{'|'.join(EXPORTS)}]"}
 workload = _together(
     click.option("--task", help="Such as causal-lm or classification. Read from the config."),
     click.option("--seq-len", type=COUNT, metavar="N", help="Tokens in a row.  [default: 128]"),
@@ -121,6 +132,7 @@ solving = _together(
         type=_choice("auto", "always", "never"),
         help="[default: auto, as memory forces]",
     ),
+    click.option("--for", "target", **TARGET, help="Solve within another trainer's limits."),
     click.option(
         "--time-limit",
         type=click.FloatRange(min=0, min_open=True),

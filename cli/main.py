@@ -2,7 +2,9 @@
 
 import functools
 import json
+import shlex
 import sys
+import textwrap
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -71,10 +73,10 @@ def partition(model: str, out: str | None, **options: Any) -> None:
 
     chosen = api.partition(model, out=out, progress=True, cache_graph=True, **options)
     terminal.print_summary(terminal.console(), chosen)
-    click.echo(
-        f"\nWrote {out or api.default_folder(model)}. "
-        "`autopart inspect` shows it, `autopart verify` checks it."
-    )
+    folder = out or api.default_folder(model)
+    click.echo(f"\nWrote {folder}. `autopart inspect` shows it, `autopart verify` checks it.")
+    if chosen.target:
+        click.echo(f"Next: autopart export {shlex.quote(str(folder))} --to {chosen.target}")
 
 
 @main.command()
@@ -228,3 +230,17 @@ def run(folder: str, **options: Any) -> None:
     from autopart import api
 
     api.run(folder, **options)
+
+
+@main.command()
+@_reporting_errors
+@click.argument("folder", metavar="DIR")
+@click.option("--to", required=True, **flags.TARGET, help="The trainer.")
+@click.option("-o", "--out", metavar="PATH", help="A file or a folder.  [default: beside DIR]")
+@click.option("--force", is_flag=True, help="Overwrite a file that differs.")
+def export(folder: str, **options: Any) -> None:
+    """Hand a bundle's plan to another trainer."""
+    from autopart import api
+
+    path, usage = api.export_to(folder, **options)
+    click.echo(f"Wrote {path}. To use it:\n\n{textwrap.indent(usage, '    ')}")

@@ -22,3 +22,13 @@ def build():
     input_ids[1, 40:], labels[1, 9:] = 0, -100  # the second row is shorter
     batch = {"input_ids": input_ids, "attention_mask": (input_ids != 0).long(), "labels": labels}
     return T5ForConditionalGeneration(config), batch
+
+
+def copying_rows(count, seed=0):
+    """Return a batch to learn from, whose targets repeat the start of their inputs."""
+    input_ids = torch.randint(2, 12, (count, 12), generator=torch.Generator().manual_seed(seed))
+    return {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),
+        "labels": input_ids[:, :4].clone(),
+    }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autopart.common import internals
+from autopart.common.modes import in_mode
 from autopart.common.names import dtype_name
 from autopart.errors import CaptureError
 from autopart.schema.interface import StateTensor
@@ -72,21 +73,6 @@ def on_fake_tensors(model: nn.Module) -> Iterator[None]:
         for tensors, before in originals:
             tensors.clear()
             tensors.update(before)
-
-
-@contextlib.contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    """Switch modes. Submodules that were set apart, such as frozen norms, stay as they were."""
-    before = {module: module.training for module in model.modules()}
-    try:
-        if model.training != training:
-            model.train(training)
-        yield
-    finally:
-        if model.training != before[model]:
-            model.train(before[model])
-        for module, was_training in before.items():
-            module.training = was_training
 
 
 def following_the_mode(model: nn.Module) -> set[nn.Module]:

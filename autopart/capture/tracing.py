@@ -20,10 +20,11 @@ from autopart.capture.keeping import Keeper, Offer, Request, Retrace
 from autopart.capture.observer import Observer, is_model_code
 from autopart.capture.settling import halves_agree
 from autopart.capture.stand_ins import StandIns
-from autopart.capture.state import ignoring_idle_conversions, in_mode, on_fake_tensors
+from autopart.capture.state import ignoring_idle_conversions, on_fake_tensors
 from autopart.collector import without_collection
 from autopart.common import internals
 from autopart.common.batches import flatten, map_leaves
+from autopart.common.modes import in_mode
 from autopart.common.quiet import quietly
 from autopart.common.subject import Subject
 from autopart.errors import AutopartError, CaptureError, first_line

@@ -3,7 +3,6 @@
 import collections
 import os
 import shutil
-import subprocess
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide
 from autopart.codegen.pipeline_file import pipeline_source, result_names
 from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
+from autopart.common.formatting import format_folder
 from autopart.errors import AutopartWarning, FileError
 from autopart.models.sources import is_bare
 from autopart.schema import files, manifest
@@ -114,7 +114,7 @@ def write_bundle(
         draft.mkdir(parents=True)
         for name, text in sources.items():
             (draft / name).write_text(text, encoding="utf-8")
-        _format(draft)
+        format_folder(draft)
         if constants:
             stored = {name: tensor.contiguous().clone() for name, tensor in constants.items()}
             save_file(stored, draft / manifest.CONSTANTS_FILE)
@@ -164,14 +164,6 @@ def _swap(draft: Path, folder: Path) -> None:
         if not folder.exists() and old.exists():
             old.rename(folder)
     shutil.rmtree(old, ignore_errors=True)
-
-
-def _format(folder: Path) -> None:
-    from ruff.__main__ import find_ruff_bin
-
-    settings = ["--isolated", "--no-cache", "--quiet", *map(str, folder.glob("*.py"))]
-    for task in (["check", "--select", "I", "--fix-only"], ["format"]):
-        subprocess.run([find_ruff_bin(), *task, *settings], cwd=folder, check=True, timeout=120)
 
 
 def _fingerprint(path: Path) -> str:

@@ -78,8 +78,3 @@ def parsed(text: str) -> Code:
 
 def attribute(owner: str, name: str) -> str:
     return f"{owner}.{name}" if is_identifier(name) else f"getattr({owner}, {quoted(name)})"
-
-
-def prose(text: str) -> str:
-    """Make a model's own text harmless inside a docstring."""
-    return "".join(c if c.isascii() and c.isprintable() and c not in '"\\' else "_" for c in text)

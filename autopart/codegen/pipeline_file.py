@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from autopart.codegen.code import parsed, prose
+from autopart.codegen.code import parsed
 from autopart.codegen.conditions import TRAINING, Flags
 from autopart.codegen.expressions import DEVICE
 from autopart.codegen.stage_file import Unit
+from autopart.common.formatting import prose
 from autopart.common.names import identifier, quoted, unique
 from autopart.common.source import indented
 from autopart.schema.graph import Graph

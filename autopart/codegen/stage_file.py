@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from autopart.codegen.classes import ClassWriter
-from autopart.codegen.code import prose
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import Share
 from autopart.codegen.frames import nest
 from autopart.common import internals, operators
+from autopart.common.formatting import prose
 from autopart.errors import CaptureError
 from autopart.schema.graph import Graph
 from autopart.schema.kept import Import, Whole

@@ -13,7 +13,7 @@ from autopart.schema.graph import Graph
 from autopart.schema.hardware import Link
 from autopart.schema.profile import Origin
 
-_METHOD = 2  # raise it whenever the way of measuring changes
+_METHOD = 3  # raise it whenever the way of measuring changes
 _LINK_SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_")
 
 

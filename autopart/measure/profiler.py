@@ -85,6 +85,11 @@ def profile(
         nodes=nodes,
         pace=float(f"{walk.pace:.4g}") if origin.threads == 1 else 0.0,
         jitter=timing.jitter(walk.timers, walk.counts),
+        input_bytes=sum(tensors[given.name].nbytes for given in primary.inputs),
+        input_readers=tuple(
+            i for i, op in enumerate(graph.ops) if graph.inputs.keys() & op.inputs()
+        ),
+        outputs=tuple(value for value in primary.output.values() if value in walk.activations),
     )
 
 

@@ -91,11 +91,23 @@ def ensure_padding(config: Any, task: str) -> None:
         warnings.warn(message, AutopartWarning, stacklevel=2)
 
 
-def _task_of(config: Any) -> str:
-    classes = {
-        task: getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(config.model_type)
+def task_of_class(model: Any) -> str:
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    names = {kind.__name__ for kind in type(model).__mro__}
+    classes = _classes_by_task(getattr(model, "config", None))
+    return next((task for task, name in classes.items() if name in names), "other")
+
+
+def _classes_by_task(config: Any) -> dict[str, Any]:
+    model_type = getattr(config, "model_type", "")
+    return {
+        task: getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").get(model_type)
         for task, (_, table) in tasks.TASKS.items()
     }
+
+
+def _task_of(config: Any) -> str:
+    classes = _classes_by_task(config)
     remote = getattr(config, "auto_map", {})
     possible = [
         t for t, (head, _) in tasks.TASKS.items() if classes[t] or f"AutoModelFor{head}" in remote

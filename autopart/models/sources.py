@@ -30,6 +30,15 @@ class Original:
     loss_fn: Any = None
     new_head: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     other_batches: Sequence[Batch] = ()
+    has_given_batch: bool = False  # in place of the one that its source makes
+
+    @property
+    def task(self) -> str:
+        if self.source.task or not hasattr(self.model, "base_model_prefix"):
+            return self.source.task
+        from autopart.models import pretrained
+
+        return pretrained.task_of_class(self.model)
 
     def pretrained(self) -> Pretrained | None:
         if not hasattr(self.model, "base_model_prefix"):

@@ -42,6 +42,7 @@ def figures(plan: Plan) -> dict[str, Any]:
         "balance": prediction.balance,
         "utilization": prediction.utilization,
         "baselines": prediction.baselines,
+        "target": plan.target or None,
         "schedule": plan.schedule.name,
         "microbatches": plan.schedule.microbatches * plan.replicas,
         "replicas": plan.replicas,

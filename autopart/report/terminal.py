@@ -10,6 +10,7 @@ from rich.text import Text
 
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
+from autopart.schema.targets import TARGETS
 from autopart.schema.units import format_bandwidth, format_bytes, format_count, format_seconds
 from autopart.schema.verdict import Verdict
 
@@ -71,7 +72,8 @@ def print_summary(out: Console, plan: Plan) -> None:
     work = "inference" if plan.inference else plan.optimizer
     microbatches = _counted(plan.schedule.microbatches * plan.replicas, "microbatch")
     out.print(_printable(f"A step is {microbatches} of {sizes}; {plan.dtype}, {work}."))
-    out.print(_printable(f"Simulated, with op costs {plan.origin}."))
+    under = f" for {TARGETS[plan.target].title}" * bool(plan.target)
+    out.print(_printable(f"Simulated{under}, with op costs {plan.origin}."))
     if count := len(plan.cluster.devices) - 1:
         links = dict.fromkeys(plan.cluster.link(rank, rank + 1) for rank in range(count))
         texts = (f"{_speed(link.bandwidth, link.latency)}, {link.source}" for link in links)

@@ -17,26 +17,14 @@ from autopart.models import sources
 from autopart.models.checkpoints import Checkpoint
 from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
-from autopart.schema.manifest import Manifest
-from autopart.schema.plan import Plan
 from autopart.schema.source import Source
 
 
 class Bundle:
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
-        if not (self.folder / manifest.MANIFEST_FILE).exists():
-            raise FileError(
-                f"{folder} is not a bundle. `autopart partition MODEL -n N -o DIR` writes one."
-            )
-        self.manifest = files.read(Manifest, self.folder / manifest.MANIFEST_FILE)
-        self.plan = files.read(Plan, self.folder / manifest.PLAN_FILE)
+        self.manifest, self.plan = manifest.read_bundle(self.folder)
         self.interface = self.manifest.interface
-        if self.plan.layout != self.manifest.layout:
-            raise FileError(
-                f"The cuts in {self.folder / manifest.PLAN_FILE} are not those of the stage files. "
-                "Write them again, with `autopart partition MODEL --plan FILE`."
-            )
 
     @property
     def source(self) -> Source:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import importlib
+import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from autopart.common.names import dtype_name
 from autopart.errors import InputError
 from autopart.runtime.transport import as_bytes
 from autopart.schema.interface import Interface, Output, Variant
+from autopart.schema.plan import Plan
 from autopart.schema.sizes import BATCH, evaluate, format_shape
 
 _SAMPLED = 2**16  # elements of each input
@@ -70,6 +72,19 @@ def match(
             take_totals(call)
             return call
     return calls[-1]
+
+
+def split_rows(plan: Plan, rows: int) -> list[range]:
+    """Divide rows into the planned number of microbatches, or more if they would be too large."""
+    planned = plan.schedule.microbatches * plan.replicas
+    count = min(rows, max(planned, math.ceil(rows / plan.sizes.get(BATCH, 1))))
+    return evenly(rows, count)
+
+
+def evenly(total: int, parts: int) -> list[range]:
+    size, extra = divmod(total, parts)
+    bounds = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [range(*pair) for pair in itertools.pairwise(bounds)]
 
 
 def sample_of(call: Call) -> bytes:

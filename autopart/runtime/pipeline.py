@@ -1,7 +1,6 @@
 """A bundle on several processes."""
 
 import itertools
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime import saving
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, match, sample_of
+from autopart.runtime.calls import Call, OutputBuilder, evenly, match, sample_of, split_rows
 from autopart.runtime.executor import Executor, Reduce
 from autopart.runtime.precision import MixedPrecision
 from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_from_first, holders
@@ -29,21 +28,7 @@ from autopart.runtime.transport import DistributedTransport, Transport
 from autopart.schema import schedule
 from autopart.schema.files import StrPath
 from autopart.schema.manifest import Port
-from autopart.schema.plan import Plan
 from autopart.schema.sizes import BATCH
-
-
-def split_rows(plan: Plan, rows: int) -> list[range]:
-    """Divide rows into the planned number of microbatches, or more if they would be too large."""
-    planned = plan.schedule.microbatches * plan.replicas
-    count = min(rows, max(planned, math.ceil(rows / plan.sizes.get(BATCH, 1))))
-    return _evenly(rows, count)
-
-
-def _evenly(total: int, parts: int) -> list[range]:
-    size, extra = divmod(total, parts)
-    bounds = [part * size + min(part, extra) for part in range(parts + 1)]
-    return [range(*pair) for pair in itertools.pairwise(bounds)]
 
 
 class Pipeline:
@@ -263,7 +248,7 @@ class Pipeline:
         if self.device.type == "cpu":
             keep_freed_memory()
         totals = self._take_totals(call)
-        own = [rows[index] for index in _evenly(len(rows), self.plan.replicas)[self._replica]]
+        own = [rows[index] for index in evenly(len(rows), self.plan.replicas)[self._replica]]
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
         resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from autopart.common import internals
+
+# Autograd has a thread for each device, and all of them share the CPU's generator.
+_RANDOM_STATE = threading.RLock()
 
 
 class Snapshot:
@@ -35,7 +39,7 @@ class Snapshot:
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         current = [buffers[key] for buffers, key, _ in self._buffers]
-        with torch.random.fork_rng(self._gpus):
+        with _RANDOM_STATE, torch.random.fork_rng(self._gpus):
             torch.set_rng_state(self._random[0])
             for gpu, state in zip(self._gpus, self._random[1:], strict=True):
                 torch.cuda.set_rng_state(state, gpu)

@@ -15,7 +15,7 @@ from autopart.models.checkpoints import Weights
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match
 from autopart.runtime.stage import take_totals
-from autopart.runtime.tensors import Tensors
+from autopart.runtime.tensors import Tensors, slots_of
 from autopart.schema.files import StrPath
 from autopart.schema.interface import Interface
 
@@ -50,11 +50,7 @@ class Joined(nn.Module):
             tensors.fill(stage)
             for path, module in stage.named_modules():
                 layers.setdefault(path, []).append(module)
-                for own in internals.own_tensors(module):
-                    named = (
-                        (key, f"{path}.{key}".lstrip(".")) for key in own if own[key] is not None
-                    )
-                    slots += [(own, key, tensors.value_named[name]) for key, name in named]
+            slots += [(own, key, tensors.value_named[name]) for own, key, name in slots_of(stage)]
 
         homes: dict[int, tuple[dict[str, Any], str]] = {}
         for name in bundle.interface.paths:

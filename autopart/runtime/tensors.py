@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -25,6 +26,27 @@ from autopart.schema.manifest import Pretrained
 def has_no_weights(bundle: Bundle) -> bool:
     """Say whether the bundle was made from a config.json alone, which still is so."""
     return bundle.manifest.is_bare and sources.is_bare(bundle.source)
+
+
+def slots_of(module: nn.Module) -> list[tuple[dict[str, Any], str, str]]:
+    """Return for each parameter and buffer the dict that holds it, its key there, and its name."""
+    return [
+        (own, key, f"{path}.{key}" if path else key)
+        for path, part in module.named_modules(remove_duplicate=False)
+        for own in internals.own_tensors(part)
+        for key, tensor in own.items()
+        if tensor is not None
+    ]
+
+
+def home_places(bundle: Bundle) -> dict[int, int]:
+    """Return for each tensor the device of the first stage that uses it, or else of stage 0."""
+    homes = dict.fromkeys(bundle.interface.state, bundle.plan.stages[0].device)
+    for ports, stage in reversed(
+        list(zip(bundle.manifest.stages, bundle.plan.stages, strict=True))
+    ):
+        homes |= dict.fromkeys(ports.state.values(), stage.device)
+    return homes
 
 
 class Tensors:
@@ -85,11 +107,13 @@ class Tensors:
     def _constants(self) -> Mapping[str, Tensor]:
         return self._bundle.constants()
 
-    def get(self, value: int) -> Tensor:
+    def get(self, value: int, device: torch.device | None = None) -> Tensor:
         if value not in self.loaded:
             state = self._bundle.interface.state[value]
             tensor = (
-                self._read(state).detach().to(self._device, dtype_named(state.dtype), copy=True)
+                self._read(state)
+                .detach()
+                .to(device or self._device, dtype_named(state.dtype), copy=True)
             )
             self.loaded[value] = (
                 nn.Parameter(tensor, state.trainable) if state.kind == "parameter" else tensor
@@ -119,17 +143,12 @@ class Tensors:
 
     def fill(self, stage: nn.Module) -> None:
         """Replace a stage's empty tensors with the model's own."""
-        for path, module in stage.named_modules():
-            for tensors in internals.own_tensors(module):
-                for key, empty in tensors.items():
-                    name = f"{path}.{key}" if path else key
-                    if empty is None:
-                        continue
-                    if name not in self.value_named:
-                        raise FileError(
-                            f"{type(stage).__name__} has a tensor {name}, which the model does not."
-                        )
-                    tensors[key] = self.get(self.value_named[name])
+        for own, key, name in slots_of(stage):
+            if name not in self.value_named:
+                raise FileError(
+                    f"{type(stage).__name__} has a tensor {name}, which the model does not."
+                )
+            own[key] = self.get(self.value_named[name])
 
     def release_checkpoint(self) -> None:
         self._weights = None

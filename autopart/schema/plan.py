@@ -7,6 +7,7 @@ from autopart.schema.cluster import Cluster
 from autopart.schema.files import Document, Record, digest, require
 from autopart.schema.schedule import Schedule
 from autopart.schema.sizes import BATCH
+from autopart.schema.targets import TARGETS
 
 Optimizer = Literal["sgd", "adamw", "adafactor"]
 MAX_MICROBATCHES = 16384
@@ -85,6 +86,7 @@ class Plan(Document, frozen=True):
     prediction: Prediction
     cluster: Cluster
     schedule: Schedule
+    target: str = ""  # that it was solved for, and that the prediction is for
 
     @property
     def depth(self) -> int:
@@ -113,6 +115,7 @@ class Plan(Document, frozen=True):
 
     def __post_init__(self) -> None:
         count, microbatches = len(self.stages), self.schedule.microbatches
+        require(self.target in TARGETS, f"there is no target {self.target!r}")
         require(set(self.placement) == set(range(self.depth)), "stages and devices do not match")
         require(
             self.depth * self.replicas == len(self.cluster.devices), "the device count is wrong"

@@ -96,6 +96,10 @@ class Profile(Document, frozen=True):
     nodes: tuple[Node, ...]
     pace: float = 0.0  # a fixed product's mean seconds meanwhile, on a CPU with one thread
     jitter: float = 0.0  # by what share an op's time differs from run to run: a standard deviation
+    task: str = ""  # of a Transformers model, or "other"; empty for a plain one
+    input_bytes: int = 0
+    input_readers: tuple[int, ...] = ()  # the nodes that read the batch itself
+    outputs: tuple[int, ...] = ()  # the activations that the caller gets
 
     def __post_init__(self) -> None:
         require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
@@ -116,6 +120,8 @@ class Profile(Document, frozen=True):
         for weight in self.weights.values():
             require(_are_amounts([weight.bytes, *weight.shape]), f"{weight.name} has a bad size")
         require(_are_amounts(a.bytes for a in self.activations.values()), "a size is out of range")
+        require(_are_amounts([self.input_bytes]), "the inputs' size is out of range")
+        require(self.activations.keys() >= set(self.outputs), "an output is unknown")
         require(any(node.scope == "placed" for node in self.nodes), "there is no op to place")
 
         made = set(self.weights)

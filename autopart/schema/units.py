@@ -59,6 +59,12 @@ def format_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def exact_bytes(count: int) -> str:
+    """Return a size that `parse_bytes` reads back as it was."""
+    units = (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20), ("MB", 10**6), ("KiB", 2**10), ("B", 1))
+    return next(f"{count // size}{unit}" for unit, size in units if count % size == 0)
+
+
 def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"

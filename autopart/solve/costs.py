@@ -11,6 +11,7 @@ import numpy as np
 from autopart.schema.cluster import Cluster, Device
 from autopart.schema.hardware import DATA_SHEETS
 from autopart.schema.plan import Optimizer
+from autopart.schema.targets import OWN_RUNTIME, Target
 from autopart.solve.activations import ActivationMemory, activation_memory
 from autopart.solve.chain import Chain
 from autopart.solve.replicas import Replicas
@@ -82,6 +83,8 @@ class Pipeline:
     exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action
     jitter: float = 0.0  # the standard deviation of an action's time, over its mean
     is_gpu: bool = False
+    target: Target = OWN_RUNTIME
+    output_bytes: Sequence[int] = ()  # what each stage returns to the caller for a microbatch
 
     @property
     def depth(self) -> int:
@@ -111,11 +114,32 @@ class Pipeline:
     def input_bytes(self, stage: int) -> int:
         return sum(self.edges[source, stage].bytes for source in self.sources[stage][0])
 
+    def standing_bytes(self, device: int) -> int:
+        """Return what a target holds there for all the microbatches of a step."""
+        placement, each = self.placement, 0
+        if self.target.keeps_buffers:
+            # With several stages on a device, what was sent is kept until the step ends too.
+            keeps_sent = len(placement) > self.depth
+            for (source, target), edge in self.edges.items():
+                is_held = placement[target] == device or (
+                    keeps_sent and placement[source] == device
+                )
+                each += edge.bytes * is_held
+        if self.target.gathers_outputs:  # on the first device, as parts and then joined
+            each += 2 * sum(self.output_bytes) * (device == 0)
+        return each * self.microbatches
+
 
 class CostModel:
-    def __init__(self, chain: Chain, blocks: list[int], optimizer: Optimizer | None) -> None:
+    def __init__(
+        self,
+        chain: Chain,
+        blocks: list[int],
+        optimizer: Optimizer | None,
+        target: Target = OWN_RUNTIME,
+    ) -> None:
         """With no optimizer the work is inference."""
-        self.chain, self.blocks, self.optimizer = chain, blocks, optimizer
+        self.chain, self.blocks, self.optimizer, self.target = chain, blocks, optimizer, target
         self.training = optimizer is not None
         weights = chain.profile.weights
         self.weight_bytes = {v: weight_memory(weight, optimizer) for v, weight in weights.items()}
@@ -140,6 +164,9 @@ class CostModel:
             by_node = by_node if device.hardware else self._paced_by_host(by_node)
             self._seconds[key] = by_node / device.speed
         return self._seconds[key]
+
+    def total_seconds(self, device: Device) -> float:
+        return float(self.seconds(device).sum())
 
     def _by_node(self, table: np.ndarray) -> np.ndarray:
         profile = self.chain.profile
@@ -203,14 +230,33 @@ class CostModel:
         carried = collections.defaultdict(list)
         for value in sorted({value for piece in pieces for value in chain.live[piece.start]}):
             source = stage_at[chain.producer[value]]
-            for target in {stage_at[reader] for reader in chain.readers[value]} - {source}:
-                carried[source, target].append(value)
+            readers = {stage_at[reader] for reader in chain.readers[value]} - {source}
+            hops = [(source, reader) for reader in readers]
+            if self.target.relays:
+                hops = list(itertools.pairwise(range(source, max(readers) + 1)))
+            for ends in hops:
+                carried[ends].append(value)
                 if self.training and activations[value].needs_grad:
-                    carried[target, source].append(value)
+                    carried[ends[::-1]].append(value)
+        # Neighbours that relay keep step with each other even where nothing crosses.
+        for ends in itertools.pairwise(range(len(pieces))) if self.target.relays else ():
+            carried.setdefault(ends, [])
+            carried.setdefault(ends[::-1], [])
+        inputs = chain.profile.input_bytes * self.target.relays_inputs
         return {
-            ends: Edge(sum(activations[value].bytes for value in values), tuple(values))
-            for ends, values in sorted(carried.items())
+            (source, target): Edge(
+                sum(activations[value].bytes for value in values) + inputs * (source < target),
+                tuple(values),
+            )
+            for (source, target), values in sorted(carried.items())
         }
+
+    def _output_bytes(self, piece: Piece) -> int:
+        chain = self.chain
+        made = (
+            v for v in chain.profile.outputs if piece.start <= chain.producer.get(v, 0) < piece.stop
+        )
+        return sum(chain.profile.activations[value].bytes for value in made)
 
     def pipeline(self, pieces: Sequence[Piece], replicas: Replicas) -> Pipeline:
         cluster, weights = replicas.cluster, self.chain.profile.weights
@@ -236,6 +282,8 @@ class CostModel:
             exchange_seconds=self._exchange_seconds(held, replicas) if self.training else 0.0,
             is_gpu=self.chain.profile.origin.is_gpu or any(d.hardware for d in cluster.devices),
             jitter=self.chain.profile.jitter * any(not d.hardware for d in cluster.devices),
+            target=self.target,
+            output_bytes=list(map(self._output_bytes, pieces)),
         )
         return _with_copying(pipeline)
 
@@ -264,7 +312,8 @@ def _with_copying(pipeline: Pipeline) -> Pipeline:
     copying = [[0.0, 0.0] for _ in pipeline.stages]
     for source, target in pipeline.edges:
         ends = pipeline.placement[source], pipeline.placement[target]
-        if ends[0] != ends[1] and (load := pipeline.cluster.link(*ends).load):
+        load = 1.0 if pipeline.target.waits_for_transfers else pipeline.cluster.link(*ends).load
+        if ends[0] != ends[1] and load:
             for stage in (source, target):
                 copying[stage][source > target] += load * pipeline.transfer_seconds(source, target)
     stages = [

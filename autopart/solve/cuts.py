@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 
 from autopart.errors import AutopartError, suggestion
+from autopart.schema.targets import TARGETS
 from autopart.solve.chain import Chain
 from autopart.solve.options import PlanOptions
 
@@ -31,12 +32,17 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
     for pattern in options.keep_whole:
         for call in _matching(chain, pattern, "--keep-whole"):
             permitted.difference_update(spans[call][1:])
+    target, unkept = TARGETS[options.target], set(permitted)
+    if target.cuts == "between layers":
+        permitted &= between_layers(chain, blocks)
     forced = set()
     for pattern in options.cut_before:
         for call in _matching(chain, pattern, "--cut-before"):
             position, path = starts[call], calls[call].path
-            if position not in permitted:
+            if position not in unkept:
                 raise AutopartError(f"Cannot cut before {path}: {_why_not(position, possible)}.")
+            if position not in permitted:
+                raise AutopartError(f"Cannot cut before {path}: {target.title} cuts {target.cuts}.")
             forced.add(position)
 
     # The first and last op of a block are often shared with a list or a stack around it.
@@ -47,6 +53,13 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
     wanted = GRANULARITIES[: GRANULARITIES.index(options.granularity) + 1]
     allowed = {level: sorted(levels[level] & permitted | forced) for level in wanted}
     return CutPoints(allowed, sorted(forced), between_blocks)
+
+
+def between_layers(chain: Chain, blocks: list[int]) -> set[int]:
+    """Return where each block starts, and where the last one ends."""
+    possible = _possible(chain)
+    starts = {_start_with_test(chain, block, possible) for block in blocks}
+    return possible & {*starts, *(chain.spans[block].stop for block in blocks[-1:])}
 
 
 def _start_with_test(chain: Chain, call: int, possible: set[int]) -> int:

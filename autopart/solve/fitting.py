@@ -1,6 +1,8 @@
 """From cuts and a placement to a schedule that stays within memory."""
 
+import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,7 +10,7 @@ from collections.abc import Sequence
 from autopart.schema.schedule import FORWARD, INPUT_HALF, Action
 from autopart.solve import orders
 from autopart.solve.costs import CostModel, Piece, Pipeline
-from autopart.solve.recomputation import choose_recomputation, recompute_all
+from autopart.solve.recomputation import choose_recomputation, first_blocks, recompute_all
 from autopart.solve.replicas import Replicas
 from autopart.solve.scheduler import Playout
 from autopart.solve.simulator import Simulation, simulate
@@ -42,7 +44,7 @@ class Candidate:
     pipeline: Pipeline
     actions: list[list[Action]]
     simulation: Simulation
-    playouts: int  # that it took to find
+    playouts: int = 1  # that it took to find
 
     @property
     def shortfall(self) -> int:
@@ -95,6 +97,31 @@ def steadied(candidate: Candidate, recompute: str) -> Candidate:
 def _fit(
     model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
 ) -> Candidate:
+    if model.target.recomputes == "anything" or not model.training:
+        return _fit_freely(model, replicas, pieces, style, recompute)
+
+    @functools.cache
+    def recomputing(count: int) -> Candidate:
+        alike = [
+            dataclasses.replace(piece, recomputed_blocks=first_blocks(model, piece, count))
+            for piece in pieces
+        ]
+        return _fit_freely(model, replicas, alike, style, "never")
+
+    most = max(len(first_blocks(model, piece, len(model.blocks))) for piece in pieces)
+    choices = {"first layers": range(most + 1), "all layers": (0, most), "nothing": (0,)}
+    counts: Sequence[int] = choices[model.target.recomputes]
+    counts = {"auto": counts, "never": counts[:1], "always": counts[-1:]}[recompute]
+    least, last = recomputing(counts[0]), len(counts) - 1
+    if not least.shortfall:
+        return least
+    enough = bisect.bisect(counts, False, hi=last, key=lambda n: not recomputing(n).shortfall)
+    return min(least, recomputing(counts[enough]), key=rank)
+
+
+def _fit_freely(
+    model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
+) -> Candidate:
     devices = replicas.cluster.devices
     plain = model.pipeline(pieces, replicas)
     if recompute == "always" and model.training:
@@ -104,8 +131,8 @@ def _fit(
     in_flight = _in_flight(plain, style)
     needed = _in_flight(plain, dataclasses.replace(style, slack=min(style.slack, ENOUGH_SLACK)))
     room = [
-        float(device.usable_memory - sum(resident))
-        for device, resident in zip(devices, plain.resident, strict=True)
+        float(device.usable_memory - sum(plain.resident[place]) - plain.standing_bytes(place))
+        for place, device in enumerate(devices)
     ]
     if style.order == "greedy":
         room = [free - _buffer_bytes(plain, own) for free, own in zip(room, homes, strict=True)]

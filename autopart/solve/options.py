@@ -7,6 +7,7 @@ from typing import Literal
 
 from autopart.errors import AutopartError, suggestion
 from autopart.schema.plan import MAX_MICROBATCHES, Optimizer
+from autopart.schema.targets import target_named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,7 @@ class PlanOptions:
     schedule: Literal["auto", "1f1b", "gpipe", "interleaved"] = "auto"
     recompute: Literal["auto", "always", "never"] = "auto"
     time_limit: float | None = None
+    target: str = ""  # the flag --for
 
     def __post_init__(self) -> None:
         for name, hint in typing.get_type_hints(PlanOptions).items():
@@ -40,6 +42,24 @@ class PlanOptions:
             )
         if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
             raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
+        self._suit_target()
+
+    def _suit_target(self) -> None:
+        target = target_named(self.target)
+        conflicts = {
+            "--inference": self.inference and not target.runs_inference,
+            f"--schedule {self.schedule}": self.schedule not in ("auto", *target.schedules),
+            "--microbatches": not target.schedules and self.microbatches not in (None, 1),
+            "--replicas": target.replicas == "none" and self.replicas not in (1, "auto"),
+            "--recompute always": target.recomputes == "nothing" and self.recompute == "always",
+        }
+        for flag in (flag for flag, applies in conflicts.items() if applies):
+            raise AutopartError(f"{flag} is beyond what {target.title} can do. Leave it out.")
+        object.__setattr__(self, "target", target.name)
+        if not target.schedules:
+            object.__setattr__(self, "microbatches", 1)
+        elif len(target.schedules) == 1:
+            object.__setattr__(self, "schedule", target.schedules[0])
 
 
 def _is_count(number: object, most: int) -> bool:

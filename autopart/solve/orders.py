@@ -73,6 +73,23 @@ def one_forward_one_backward(pipeline: Pipeline) -> list[list[Action]]:
     return orders
 
 
+def work_in(actions: Sequence[Sequence[Action]]) -> list[list[Action]]:
+    """Return the forwards and backwards alone, from which `Playout` derives all else."""
+    kinds = (FORWARD, BACKWARD, INPUT_HALF, WEIGHT_HALF)
+    return [[action for action in own if action.kind in kinds] for own in actions]
+
+
+def classic_name(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> str:
+    """Return the well-known schedule that the actions follow, or else "searched"."""
+    work, depth = work_in(actions), pipeline.depth
+    laps, rest = divmod(len(pipeline.stages), depth)
+    is_in_turn = not rest and list(pipeline.placement) == list(range(depth)) * laps
+    has_whole_rounds = laps == 1 or pipeline.microbatches % depth == 0
+    if is_in_turn and has_whole_rounds and work == one_forward_one_backward(pipeline):
+        return "1f1b" if laps == 1 else "interleaved"
+    return "gpipe" if is_in_turn and laps == 1 and work == gpipe(pipeline) else "searched"
+
+
 class Greedy:
     """Backward before forward, and weight halves only when idle or short of memory.
 

@@ -9,14 +9,18 @@ from autopart.errors import AutopartError
 from autopart.schema.cluster import Cluster
 from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
+from autopart.schema.targets import TARGETS
 from autopart.schema.units import format_seconds
+from autopart.solve import dispatch
 from autopart.solve.baselines import baselines
 from autopart.solve.blocks import find_blocks
 from autopart.solve.bounds import lower_bound
 from autopart.solve.chain import Chain
 from autopart.solve.costs import CostModel
 from autopart.solve.cuts import CutPoints, find_cut_points
-from autopart.solve.fitting import Candidate, rank, steadied
+from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
+from autopart.solve.layers import check_stack
+from autopart.solve.limits import broken_limit, replica_limit
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
 from autopart.solve.search import WORTH_IT, Search, plainest
@@ -56,19 +60,21 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
 class _Planner:
     def __init__(self, profile: Profile, cluster: Cluster, options: PlanOptions) -> None:
         self._cluster, self._options = cluster, options
+        self._target = TARGETS[options.target]
         self._microbatches = options.microbatches or 4 * len(cluster.devices)
         self._deadline = time.monotonic() + (options.time_limit or math.inf)
         # The search uses the last of these. The baselines get whichever suits them.
         self._ways = [self._prepare(Chain(profile))]
-        if self._sending_is_costly(self._ways[0][0]):
+        if self._target.cuts == "anywhere" and self._sending_is_costly(self._ways[0][0]):
             self._ways.append(self._prepare(Chain(profile, repeat_small_layers=True)))
         self._model, self._cuts = self._ways[-1]
 
     def _prepare(self, chain: Chain) -> tuple[CostModel, CutPoints]:
         blocks = find_blocks(chain)
-        model = CostModel(
-            chain, blocks, None if self._options.inference else self._options.optimizer
-        )
+        if self._target.cuts == "between layers":
+            check_stack(self._target, chain, blocks)
+        optimizer = None if self._options.inference else self._options.optimizer
+        model = CostModel(chain, blocks, optimizer, self._target)
         return model, find_cut_points(chain, blocks, self._options)
 
     def _sending_is_costly(self, model: CostModel) -> bool:
@@ -83,18 +89,23 @@ class _Planner:
             and sum(chain.nodes[reader].scope == "placed" for reader in readers) > 2
         ]
         bandwidth = self._cluster.link(0, count - 1).bandwidth
-        period = model.seconds(self._cluster.devices[0]).sum() / count
+        period = model.total_seconds(self._cluster.devices[0]) / count
         return count > 2 and sum(widely_read) / bandwidth > _NOTICEABLE * period
 
     def _replicas(self, cluster: Cluster, count: int, microbatches: int = 0) -> Replicas:
         microbatches = microbatches or self._microbatches
-        return Replicas(cluster, count, microbatches, lambda d: self._model.seconds(d).sum())
+        return Replicas(cluster, count, microbatches, self._model.total_seconds)
 
     def bound(self, cluster: Cluster, replicas: Replicas) -> float:
         microbatches = replicas.microbatches * replicas.count
         return lower_bound(self._model, cluster, microbatches, replicas.count)
 
     def _search(self, replicas: Replicas, effort: int) -> Candidate:
+        if self._target.cuts == "between modules":
+            level = self._options.granularity
+            pieces = dispatch.spread(self._model, replicas.cluster, self._cuts, level)
+            return fit(self._model, replicas, pieces, Style("gpipe"), "never")
+
         def best_with(options: PlanOptions) -> Candidate:
             search = Search(self._model, replicas, self._cuts, options, effort, self._deadline)
             return plainest(search.run())
@@ -108,6 +119,10 @@ class _Planner:
 
     def best(self) -> Candidate:
         devices, asked = len(self._cluster.devices), self._options.replicas
+        if asked != 1 and (limit := replica_limit(self._target, self._cluster)):
+            if asked != "auto":
+                raise AutopartError(f"{self._target.title} {limit}. Leave out --replicas.")
+            asked = 1
         if asked != "auto":
             if devices % asked or asked > self._microbatches:
                 raise AutopartError(
@@ -150,9 +165,11 @@ class _Planner:
                     within_limits = (
                         set(cuts.forced) <= {p.start for p in baseline.pieces[1:]} <= allowed
                     )
-                    found.append(
-                        (name, baseline, within_limits and options.schedule in ("auto", "1f1b"))
-                    )
+                    within_limits &= options.schedule in ("auto", "1f1b")
+                    # For a device map all cuts are as fast, and the even ones leave most room.
+                    within_limits &= bool(self._target.schedules)
+                    within_limits &= not broken_limit(self._target, baseline)
+                    found.append((name, baseline, within_limits))
         return found
 
     def _on(self, count: int, replicas: int, microbatches: int) -> Candidate | None:

@@ -97,6 +97,13 @@ def _changes_an_input(model: CostModel, start: int, stop: int) -> bool:
     )
 
 
+def first_blocks(model: CostModel, piece: Piece, count: int) -> tuple[int, ...]:
+    spans = model.chain.spans
+    return tuple(b for b in model.recomputable if piece.start <= spans[b].start < piece.stop)[
+        :count
+    ]
+
+
 def recompute_all(model: CostModel, piece: Piece, device: Device) -> Piece:
     blocks = blocks_in(model, piece, device)
     if len(blocks) > 1:

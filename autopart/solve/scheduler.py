@@ -14,6 +14,7 @@ from autopart.schema.schedule import (
     WEIGHT_HALF,
     Action,
 )
+from autopart.schema.targets import OWN_RUNTIME
 from autopart.solve.costs import Pipeline
 from autopart.solve.orders import Policy
 from autopart.solve.simulator import Links, durations
@@ -130,11 +131,12 @@ class Playout:
             if kind == WEIGHT_HALF:
                 actions.append(action)
                 continue
-            if backward and pipeline.stages[stage].recompute:
-                actions.append(Action(RECOMPUTE, stage, microbatch))
-            for source in pipeline.sources[stage][backward]:
-                if placement[source] != device:
-                    actions.append(Action(WAIT, source, microbatch, stage))
+            is_recomputed = backward and pipeline.stages[stage].recompute
+            again = [Action(RECOMPUTE, stage, microbatch)] * is_recomputed
+            sources = (s for s in pipeline.sources[stage][backward] if placement[s] != device)
+            waits = [Action(WAIT, source, microbatch, stage) for source in sources]
+            # Other runtimes recompute inside backward, and so only once the gradients are there.
+            actions += again + waits if pipeline.target == OWN_RUNTIME else waits + again
             actions.append(action)
             for target in pipeline.targets[stage][backward]:
                 if placement[target] != device:

@@ -74,6 +74,19 @@ class Search:
                 f"{replicas.depth} devices. Use fewer devices, --replicas, a finer --granularity "
                 "or less --keep-whole."
             )
+        target, depth = model.target, replicas.depth
+        self._may_search = options.schedule == "auto" and "searched" in target.schedules
+        if len(cuts.forced) >= depth and not target.loops:
+            raise AutopartError(
+                f"--cut-before makes {len(cuts.forced) + 1} stages for {depth} devices, and "
+                f"{target.title} gives each device one. Cut less, or use more devices."
+            )
+        must_loop = options.schedule == "interleaved" or len(cuts.forced) >= depth
+        if must_loop and "searched" not in target.schedules and replicas.microbatches % depth:
+            raise AutopartError(
+                f"For several stages on a device, {target.title} needs a multiple of {depth} "
+                "microbatches in each replica. Change --microbatches."
+            )
 
     def run(self) -> list[Candidate]:
         """Return the best plan of each kind, plainest first."""
@@ -96,8 +109,10 @@ class Search:
         return self._effort > more_than and time.monotonic() < self._deadline
 
     def _may_loop(self) -> bool:
-        is_allowed = self._replicas.depth > 1 and self._options.schedule in ("auto", "interleaved")
-        return is_allowed or len(self._forced) >= self._replicas.depth
+        is_allowed = self._model.target.loops and self._options.schedule in ("auto", "interleaved")
+        return (is_allowed and self._replicas.depth > 1) or len(
+            self._forced
+        ) >= self._replicas.depth
 
     def _fit(self, segments: Segments, layout: Layout, style: Style) -> Candidate:
         candidate = fit(
@@ -146,18 +161,19 @@ class Search:
         """Return the ways to schedule that the options and the memory make worth trying."""
         if not self._model.training:
             return [Style("greedy", slack=2.0)]
-        if self._options.schedule != "auto":
+        if not self._may_search:
             return [Style("gpipe" if self._options.schedule == "gpipe" else "1f1b")]
+        split = self._model.target.splits_backward
         memory = sum(device.usable_memory for device in self._replicas.cluster.devices)
         spare = (memory - self._finest.resident.sum()) / (self._finest.saved.sum() or 1)
         # At a slack of 1, the average stage holds half as many microbatches as there are devices.
         affordable = float(0.8 * spare / (self._replicas.depth / 2 + 1))
         if spare > self._replicas.microbatches:
-            return [Style("greedy", True, _UNLIMITED_SLACK)]
+            return [Style("greedy", split, _UNLIMITED_SLACK)]
         if affordable > 2:
-            return [Style("greedy", True, affordable, eager) for eager in (False, True)]
+            return [Style("greedy", split, affordable, eager) for eager in (False, True)]
         return [
-            Style("greedy", True, slack, eager, run_ahead=0.6)
+            Style("greedy", split, slack, eager, run_ahead=0.6)
             for slack, eager in ((1.5, True), (1.7, False))
         ]
 
@@ -174,8 +190,9 @@ class Search:
         if start is None:
             return None
         styles = self._styles()[:1]
-        if self._options.schedule == "auto" and self._model.training:
-            styles.insert(0, Style("1f1b"))
+        if self._may_search and self._model.training:
+            # Unless backward is split, no other order gains on one stage for each device.
+            styles = [Style("1f1b"), *styles * self._model.target.splits_backward]
         found = []
         for style in styles:
             options = [self._tuned(segments, start, style), *[start] * (depth * count <= 256)]
@@ -249,6 +266,8 @@ class Search:
         if style.order == "1f1b" and (
             self._replicas.microbatches % depth or len(layout.placement) % depth
         ):
+            if "searched" not in self._model.target.schedules:
+                return None
             style = Style("greedy", slack=1.5)  # the classic interleaved order needs whole rounds
         return self._fit(segments, self._tuned(segments, layout, style), style)
 
@@ -286,7 +305,7 @@ class Search:
         if self._may_loop():
             starts.append((self._finest, layouts.in_laps(self._finest, 3, True, 1.0, 0.8)))
         styles = self._styles()[:1]
-        if self._options.schedule == "auto":
+        if self._may_search:
             styles = [Style("greedy", slack=slack) for slack in (0.8, 0.0)]
         found = []
         for style in styles:

@@ -61,9 +61,12 @@ def does_not_fit(
     ]
     limits = {
         "--recompute auto": options.recompute == "never" and model.training,
-        "--schedule auto": options.schedule != "auto" and model.training,
+        "--schedule auto": options.schedule != "auto"
+        and model.training
+        and len(model.target.schedules) > 1,
         "a finer --granularity, or less --keep-whole": options.granularity != "op"
         or options.keep_whole,
+        "autopart's own runtime": bool(options.target),
         "fewer --replicas": nearest.replicas.count > 1,
     }
     remedies += [

@@ -194,4 +194,6 @@ def _peak_memory(pipeline: Pipeline, device: int, actions: Sequence[Action]) -> 
             transfers += handed_on - consumed
     resident = pipeline.resident[device] if pipeline.resident else (0,) * len(KINDS)
     names = (*KINDS, "activations", "transfers", "temporary")
-    return dict(zip(names, (*resident, *at_peak), strict=True))
+    kinds = dict(zip(names, (*resident, *at_peak), strict=True))
+    kinds["transfers"] += pipeline.standing_bytes(device)
+    return kinds

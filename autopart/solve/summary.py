@@ -6,10 +6,12 @@ from collections.abc import Iterable
 
 from autopart.schema.plan import DeviceFigures, Plan, Prediction, Stage, StageFigures, Transfer
 from autopart.schema.schedule import WEIGHT_HALF, Schedule
+from autopart.schema.targets import OWN_RUNTIME
 from autopart.solve.blocks import describe
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
 from autopart.solve.orders import held_bytes, stages_by_device
+from autopart.solve.replay import under
 
 
 def to_plan(
@@ -19,7 +21,9 @@ def to_plan(
     baselines: dict[str, float | None],
     notes: list[str],
 ) -> Plan:
-    chain, pipeline = chosen.model.chain, chosen.pipeline
+    # The stored actions are always ones that autopart's runtime can run, as `verify` does.
+    runnable = under(OWN_RUNTIME, chosen)
+    chain, pipeline = chosen.model.chain, runnable.pipeline
     profile, cluster = chain.profile, chosen.replicas.whole
     stages = [
         Stage(
@@ -55,7 +59,8 @@ def to_plan(
         transfers=tuple(transfers),
         prediction=_prediction(chosen, lower_bound, baselines),
         cluster=cluster,
-        schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, chosen.actions),
+        schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, runnable.actions),
+        target=chosen.model.target.name,
     )
 
 

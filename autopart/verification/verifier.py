@@ -23,8 +23,7 @@ from autopart.launch.local import run_locally
 from autopart.models import sources
 from autopart.models.sources import Original
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import match
-from autopart.runtime.pipeline import split_rows
+from autopart.runtime.calls import match, split_rows
 from autopart.runtime.tensors import Tensors
 from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict

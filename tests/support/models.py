@@ -39,6 +39,12 @@ def gpt2(layers=2):
     return transformers.GPT2LMHeadModel(config)
 
 
+def bert(layers=2):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
+    return transformers.BertForMaskedLM(config)
+
+
 def llama(layers=4):
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)

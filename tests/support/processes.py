@@ -19,11 +19,12 @@ def torchrun(ranks):
 
 
 @contextlib.contextmanager
-def started(*command, **variables):
+def started(*command, cwd=None, **variables):
     """Yield a process that leads a group of its own, as a shell's job does."""
     process = subprocess.Popen(
         list(map(str, command)),
         env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | variables,
+        cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -44,10 +45,10 @@ def started(*command, **variables):
         process.wait()
 
 
-def finished(*command, **variables):
+def finished(*command, timeout=200, **variables):
     """Return the exit status and both streams. They close only once every rank has gone."""
     with started(*command, **variables) as process:
-        out, err = process.communicate(timeout=200)
+        out, err = process.communicate(timeout=timeout)
     return process.returncode, out, err
 
 

@@ -1,0 +1,35 @@
+"""Megatron's layout string and the flags that go with it."""
+
+import shlex
+
+from autopart.export.job import Job, Written
+from autopart.schema.sizes import BATCH
+from autopart.solve.layers import layers_by_stage, tied_head
+
+
+def write(job: Job) -> Written:
+    plan, model = job.plan, job.candidate.model
+    counts = map(len, layers_by_stage(model.chain, model.blocks, job.candidate.pieces))
+    layout = "E" + "|".join("t" * count if count < 3 else f"t*{count}" for count in counts) + "L"
+    flags: dict[str, object] = {
+        "pipeline-model-parallel-size": plan.depth,
+        "pipeline-model-parallel-layout": layout,
+        "num-layers": len(model.blocks),
+        "micro-batch-size": plan.sizes.get(BATCH, 1),
+        "global-batch-size": plan.rows,
+        "seq-length": plan.sizes.get("seq"),
+        "bf16": plan.dtype == "bfloat16",
+        "fp16": plan.dtype == "float16",
+        "untie-embeddings-and-output-weights": not tied_head(model.chain, model.blocks),
+        # A replica's ranks are then neighbours, as they are in the plan.
+        "use-tp-pp-dp-mapping": plan.replicas > 1,
+    }
+    if recomputed := max(len(stage.recomputed_blocks) for stage in plan.stages):
+        flags["recompute-granularity"], flags["recompute-method"] = "full", "block"
+        flags["recompute-num-layers"] = recomputed
+    lines = [
+        [f"--{name}", *[str(value)] * (value is not True)] for name, value in flags.items() if value
+    ]
+    launcher = f"torchrun --nproc-per-node {len(plan.cluster.devices)} pretrain_gpt.py"
+    usage = [f"{launcher} \\", *(f"    {shlex.join(line)} \\" for line in lines), '    "$@"']
+    return Written("".join(shlex.join(line) + "\n" for line in lines), usage)

@@ -1,0 +1,67 @@
+"""The command that makes a bundle again, for a target."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from autopart.schema.manifest import PROFILE_FILE, Manifest
+from autopart.schema.plan import Plan
+from autopart.schema.targets import Target
+from autopart.schema.units import exact_bytes
+from autopart.solve.limits import replica_limit
+
+
+def partition_command(folder: Path, manifest: Manifest, plan: Plan, target: Target) -> str:
+    """The workload and the devices stay as they are, and nothing is measured again."""
+    source, count = manifest.source, len(plan.cluster.devices)
+    options = _options(plan, target)
+    if plan.inference and target.runs_inference:
+        options["inference"] = True
+    if not plan.inference or target.runs_inference:
+        options["profile"] = str(folder / PROFILE_FILE)
+    if source.kind == "object":
+        keywords = "".join(f", {name}={value!r}" for name, value in options.items())
+        return (
+            f"autopart.partition(model, batch, {count}, {str(folder)!r}, "
+            f"target={target.name!r}{keywords})"
+        )
+
+    def nearby(typed: str, relative: str) -> str:
+        is_there = relative and (folder / relative).exists() and not Path(typed).exists()
+        return os.path.normpath(folder / relative) if is_there else typed
+
+    model = nearby(source.location, manifest.source_from_bundle)
+    words = [f"{model}:{source.function}" if source.function else model]
+    words += ["-n", str(count), "--for", target.name, "-o", str(folder)]
+    names = ("task", "seq_len", "target_len", "microbatch_size", "num_labels", "dtype")
+    workload = {name: getattr(source, name) for name in names} | {
+        "weights": nearby(source.weights, manifest.weights_from_bundle),
+        "trust_remote_code": source.remote_code,
+    }
+    for name, value in (workload | options).items():
+        if value:
+            words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+    return f"autopart partition {shlex.join(words)}"
+
+
+def _options(plan: Plan, target: Target) -> dict[str, Any]:
+    first, options = plan.cluster.devices[0], {}
+    if len(set(plan.cluster.devices)) > 1 or first.speed != 1:
+        options["cluster"] = "YOUR_CLUSTER_FILE"
+    else:
+        options["memory"] = exact_bytes(first.memory)
+        options |= {"hardware": first.hardware} if first.hardware else {}
+        if first.link.source == "given":
+            options["bandwidth"] = f"{first.link.bandwidth / 1e9:g}GB/s"
+    microbatches = plan.schedule.microbatches * plan.replicas
+    if (
+        target.schedules
+        and microbatches != 4 * len(plan.cluster.devices)
+        and plan.target != "device-map"
+    ):
+        options["microbatches"] = str(microbatches)
+    if plan.replicas > 1 and not replica_limit(target, plan.cluster):
+        options["replicas"] = str(plan.replicas)
+    options |= {"optimizer": plan.optimizer} if plan.optimizer != "adamw" else {}
+    return {name: int(text) if text.isdecimal() else text for name, text in options.items()}

@@ -1,0 +1,45 @@
+"""A builder of PipelineStages and their schedule."""
+
+import itertools
+import textwrap
+
+from autopart.export import builder
+from autopart.export.job import Job, Written
+from autopart.solve.orders import classic_name, work_in
+
+_CLASSES = {
+    "1f1b": "Schedule1F1B",
+    "gpipe": "ScheduleGPipe",
+    "interleaved": "ScheduleInterleaved1F1B",
+}
+
+
+def write(job: Job) -> Written:
+    pipeline, actions = job.candidate.pipeline, job.candidate.actions
+    name = classic_name(pipeline, actions)
+    if name == "1f1b" and pipeline.microbatches < pipeline.depth:
+        name = "searched"  # torch's class refuses so few
+    usage = [
+        f"# torchrun --nproc-per-node {len(job.plan.cluster.devices)} train.py",
+        builder.import_line(job),
+        "",
+        "torch.distributed.init_process_group()",
+        "pipe = split.Pipeline(weights, device)",
+        "optimizer = torch.optim.AdamW(pipe.parameters())",
+        "for batch in batches:",
+        "    optimizer.zero_grad()",
+        "    loss = pipe.step(batch)",
+        "    optimizer.step()",
+    ]
+    orders = (" ".join(f"{a.stage}{a.kind}{a.microbatch}" for a in own) for own in work_in(actions))
+    text = builder.source(
+        job,
+        "torch_pipelining.py.jinja",
+        "torch.distributed.pipelining",
+        usage,
+        schedule_class=_CLASSES.get(name),
+        is_single=name in ("1f1b", "gpipe"),
+        has_local_cut=any(a == b for a, b in itertools.pairwise(pipeline.placement)),
+        orders=[textwrap.wrap(order, 80, drop_whitespace=False) for order in orders],
+    )
+    return Written(text, usage)

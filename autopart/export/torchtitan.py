@@ -1,0 +1,38 @@
+"""The fields of torchtitan's ParallelismConfig, with each stage's modules in its naming."""
+
+import json
+import math
+
+from autopart.export.job import Job, Written
+from autopart.solve.layers import layers_by_stage
+from autopart.solve.orders import classic_name
+
+_SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "Interleaved1F1B"}
+
+
+def write(job: Job) -> Written:
+    plan, candidate = job.plan, job.candidate
+    stages = layers_by_stage(candidate.model.chain, candidate.model.blocks, candidate.pieces)
+    names = [[f"layers.{number}" for number in numbers] for numbers in stages]
+    names[0].insert(0, "tok_embeddings")
+    names[-1] += ["norm", "lm_head"]
+    fields = {
+        "pipeline_parallel_degree": plan.depth,
+        "pipeline_parallel_schedule": _SCHEDULES[
+            classic_name(candidate.pipeline, candidate.actions)
+        ],
+        "pipeline_parallel_module_fqns_per_model_part": names,
+        "num_pp_microbatches": plan.schedule.microbatches,
+        "data_parallel_replicate_degree": plan.replicas,
+        "data_parallel_shard_degree": 1,
+    }
+    recomputes = any(stage.recomputed_blocks for stage in plan.stages)
+    usage = [
+        "# In your config function. torchtitan drops names that it does not know, and keeps quiet.",
+        f"assert len(config.model.layers) == {len(candidate.model.blocks)}",
+        f"fields = json.loads(Path({str(job.out)!r}).read_text())",
+        "config.parallelism = dataclasses.replace(config.parallelism, **fields)",
+        f"config.training.num_tokens_per_microbatch_per_dp_rank = {math.prod(plan.sizes.values())}",
+        f"config.activation_remat = {'FullActivationRematConfig()' if recomputes else None}",
+    ]
+    return Written(json.dumps(fields, indent=2) + "\n", usage)

@@ -1,0 +1,79 @@
+"""Checking that a target can express a bundle's plan, and writing the file for it."""
+
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from autopart.errors import AutopartError, AutopartWarning, FileError
+from autopart.export import deepspeed, device_map, megatron, torch_pipelining, torchtitan
+from autopart.export.job import Job, Written
+from autopart.export.remedy import partition_command
+from autopart.schema import files
+from autopart.schema.manifest import PROFILE_FILE, read_bundle
+from autopart.schema.profile import Profile
+from autopart.schema.targets import EXPORTS, target_named
+from autopart.schema.units import format_bytes, format_seconds
+from autopart.solve.layers import check_stack
+from autopart.solve.limits import broken_limit
+from autopart.solve.replay import candidate_of, under
+
+_EXPORTERS: dict[str, tuple[Callable[[Job], Written], str]] = {
+    "torch-pipelining": (torch_pipelining.write, ".py"),
+    "deepspeed": (deepspeed.write, ".py"),
+    "device-map": (device_map.write, ".json"),
+    "megatron": (megatron.write, ".txt"),
+    "torchtitan": (torchtitan.write, ".json"),
+}
+
+
+class Export(NamedTuple):
+    path: Path
+    usage: str
+
+
+def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
+    target = target_named(to, EXPORTS)
+    manifest, plan = read_bundle(folder)
+    candidate = candidate_of(plan, files.read(Profile, folder / PROFILE_FILE))
+    if target.cuts == "between layers":
+        check_stack(target, candidate.model.chain, candidate.model.blocks)
+    limit = broken_limit(target, candidate)
+    if not limit and (candidate := under(target, candidate)).shortfall:
+        limit = f"needs {format_bytes(candidate.shortfall)} more for this plan than a device has"
+    if limit:
+        raise AutopartError(
+            f"Cannot export {folder}: {target.title} {limit}. Solve within its limits, and export "
+            f"again:\n  {partition_command(folder, manifest, plan, target)}"
+        )
+
+    write, suffix = _EXPORTERS[target.name]
+    path = _destination(folder, out, target.name, suffix)
+    text, usage = write(Job(folder, manifest, plan, candidate, path))
+    if path.exists() and not force and path.read_bytes() not in (b"", text.encode()):
+        raise FileError(f"{path} exists and differs. Give another name, or --force to replace it.")
+    with files.replacing(path) as file:
+        file.write(text)
+    if plan.target != target.name and target.schedules:
+        warnings.warn(
+            f"This plan was not solved for {target.title}, under which its step is simulated to "
+            f"take {format_seconds(candidate.step_time)}. `--for {target.name}` may find a faster.",
+            AutopartWarning,
+            stacklevel=3,
+        )
+    return Export(path, "\n".join(usage))
+
+
+def _destination(folder: Path, out: Path | None, target: str, suffix: str) -> Path:
+    """By default it lies beside the bundle, under a name that Python can import."""
+    named = folder if folder.name not in ("", "..") else folder.resolve()
+    name = re.sub(r"\W+", "_", f"{named.name}_{target}", flags=re.ASCII).strip("_")
+    name = "model_" * name[0].isdigit() + name + suffix
+    if out is None:
+        return named.parent / name
+    return (
+        out / name
+        if out.is_dir() or (not out.suffix and not out.exists() and suffix == ".py")
+        else out
+    )

@@ -1,0 +1,148 @@
+"""A copy of a model whose tensors are spread over devices, and whose forward runs the stages."""
+
+import collections
+import copy
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopart.common import internals
+from autopart.common.batches import Batch
+from autopart.common.modes import in_mode
+from autopart.common.names import dtype_name
+from autopart.errors import AutopartError, InputError, first_line
+from autopart.models.checkpoints import Weights
+from autopart.runtime.bundle import Bundle
+from autopart.runtime.overlap import Overlap
+from autopart.runtime.tensors import Tensors, home_places, slots_of
+
+# By this Transformers' Trainer has a model divide its loss, when it accumulates gradients.
+_LABEL_COUNT = "num_items_in_batch"
+
+
+def usable_devices(devices: Sequence[torch.device | str | int] | None) -> list[torch.device]:
+    if devices is None:
+        devices = range(torch.cuda.device_count())
+    if isinstance(devices, str | int | torch.device) or not devices:
+        raise AutopartError('Give the devices as a list, such as devices=["cuda:0", "cuda:1"].')
+    found = []
+    for name in devices:
+        try:
+            found.append(torch.device(f"cuda:{name}" if isinstance(name, int) else name))
+            torch.empty(0, device=found[-1])
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise AutopartError(
+                f"Cannot use the device {name!r}: {first_line(error)}\n"
+                f"This process sees {torch.cuda.device_count()} GPUs."
+            ) from error
+    return found
+
+
+def least_memory(devices: Sequence[torch.device]) -> int | None:
+    """Return what the smallest GPU has for each time that it is named."""
+    gpus = collections.Counter(device for device in devices if device.type == "cuda")
+    shares = (torch.cuda.get_device_properties(gpu).total_memory // n for gpu, n in gpus.items())
+    return min(shares, default=None)
+
+
+def trainer_calls(model: nn.Module, batches: Sequence[Batch]) -> list[Batch]:
+    """Return the batches as Transformers' Trainer would pass them, where that differs."""
+    formals = inspect.signature(model.forward).parameters.values()
+    takes_more = any(formal.kind == formal.VAR_KEYWORD for formal in formals)
+    if not getattr(model, "accepts_loss_kwargs", takes_more and hasattr(model, "config")):
+        return []
+    labelled = (batch for batch in batches if isinstance(batch, Mapping) and "labels" in batch)
+    return [{**batch, _LABEL_COUNT: torch.tensor(7.0)} for batch in labelled]
+
+
+def spread(
+    model: nn.Module, bundle: Bundle, devices: Sequence[torch.device], weights: Weights | None
+) -> nn.Module:
+    tensors = Tensors(bundle, model.state_dict() if weights is None else weights, devices[0])
+    homes, state = home_places(bundle), bundle.interface.state
+    placed = {value: tensors.get(value, devices[homes[value]]) for value in state}
+    tensors.release_checkpoint()
+    replacements: dict[int, Any] = {
+        id(own[key]): placed[tensors.value_named[name]].requires_grad_(own[key].requires_grad)
+        for own, key, name in slots_of(model)
+        if name in tensors.value_named
+    }
+    try:
+        module = copy.deepcopy(model, replacements)
+    except Exception as error:
+        raise AutopartError(
+            f"Cannot copy the model: {first_line(error)}\nUse partition and load, which need not."
+        ) from error
+    internals.drop_forward_hooks(module)  # the stages already do what those did
+    constants = {value: placed[value] for value in state if state[value].kind == "constant"}
+    module.forward = _Forward(module, bundle, Overlap(bundle, devices), constants)
+    # Trainer and accelerate leave a model where it is if they find this.
+    vars(module)["hf_device_map"] = {
+        name: device.index if device.type == "cuda" and device.index is not None else str(device)
+        for name, value in tensors.value_named.items()
+        for device in [devices[homes[value]]]
+        if state[value].kind != "constant"
+    }
+    vars(module)["autopart_plan"] = bundle.plan
+    return module
+
+
+class _Forward:
+    """The stages know nothing of later changes to the model, so a call checks for those."""
+
+    def __init__(
+        self, model: nn.Module, bundle: Bundle, overlap: Overlap, constants: dict[int, Tensor]
+    ) -> None:
+        self.__signature__ = inspect.signature(model.forward)
+        self._model, self._overlap, self._constants = model, overlap, constants
+        self._state = bundle.interface.state
+        self._parts = {
+            path: (module, internals.hook_count(module)) for path, module in model.named_modules()
+        }
+        self._modes = {}
+        for training in (True, False):
+            with in_mode(model, training):
+                self._modes[training] = [module.training for module in model.modules()]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_modules()
+        if (count := kwargs.pop(_LABEL_COUNT, None)) is not None:
+            kwargs[_LABEL_COUNT] = torch.as_tensor(count, dtype=torch.float32)
+        return self._overlap(self._tensors(), self._model.training, args, kwargs)
+
+    def _check_modules(self) -> None:
+        now = dict(self._model.named_modules())
+        for path in (*now, *self._parts):
+            module, hooks = self._parts.get(path, (None, 0))
+            if module is None or now.get(path) is not module:
+                raise _changed(f"{path} has been added, removed or replaced")
+            if path and internals.hook_count(now[path]) != hooks:
+                raise _changed(f"The hooks of {path} have changed")
+        for path, expected in zip(self._parts, self._modes[self._model.training], strict=True):
+            if now[path].training != expected:
+                raise InputError(
+                    f"{path} is in another mode than the model. Switch the model as a whole."
+                )
+
+    def _tensors(self) -> dict[int, Tensor]:
+        current = {name: own[key] for own, key, name in slots_of(self._model)}
+        found = dict(self._constants)
+        for value, state in self._state.items():
+            if value not in found:
+                found[value] = tensor = current.get(state.name)  # type: ignore[assignment]
+                if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (
+                    state.shape,
+                    state.dtype,
+                ):
+                    raise _changed(f"{state.name} is no longer {state.dtype} {list(state.shape)}")
+                is_parted = any(current.get(name) is not tensor for name in state.names)
+                if is_parted and state.kind == "parameter":
+                    raise _changed(f"{state.name} is no longer tied")
+        return found
+
+
+def _changed(what: str) -> InputError:
+    return InputError(f"{what} since `parallelize`. Make such changes to the model before that.")

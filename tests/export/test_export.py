@@ -1,0 +1,182 @@
+"""What `export` writes and refuses. None of it needs a trainer."""
+
+import json
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from autopart_cli.main import main
+from click.testing import CliRunner
+from safetensors.torch import save_file
+
+import autopart
+from autopart.schema.targets import EXPORTS
+from tests.support import models
+from tests.support.parity import assert_pipeline_matches, close, split
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_a_refusal_names_the_limit_and_a_command_that_works(tmp_path):
+    models.llama(4).config.save_pretrained(tmp_path / "my llama")
+    cuts = [f"--cut-before=model.layers.{number}.mlp.up_proj" for number in range(4)]
+    settings = ["--hardware", "t4", "--seq-len", 9, "--memory", "3GB", "--microbatches", 6, *cuts]
+    folder = tmp_path / "my bundle"
+    assert not command(
+        "partition", tmp_path / "my llama", "-n", 2, "-o", folder, *settings
+    ).exit_code
+    limits = {
+        "megatron": "cuts only between whole layers, and stage 1 starts in",
+        "device-map": "moves values only into whole modules",
+        "deepspeed": "gives each device one stage",
+    }
+    refusals = {target: command("export", folder, "--to", target) for target in limits}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cache", "my bundle", "my llama"]
+    for target, refusal in refusals.items():
+        assert refusal.exit_code == 2 and limits[target] in refusal.stderr
+        remedy = command(*shlex.split(refusal.stderr.splitlines()[-1])[1:])
+        assert not remedy.exit_code, remedy.stderr
+        figures = json.loads(command("inspect", folder, "--json").stdout)
+        assert (figures["sizes"]["seq"], figures["devices"][0]["memory_limit"]) == (9, 3e9)
+        done = command("export", folder, "--to", target)
+        assert (done.exit_code, done.stderr) == (0, "") and "To use it" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "options", "message"),
+    [
+        ("t5", "megatron", {}, "decoder-only language models, and this one's task is seq2seq-lm"),
+        ("gpt2", "torchtitan", {}, "cannot tie weights.*transformer.wte.weight"),
+        ("gpt2", "device-map", {"granularity": "block"}, "all users of transformer.wte.weight"),
+        ("llama", "deepspeed", {"schedule": "gpipe"}, "runs the schedule 1f1b"),
+        ("llama", "torch-pipelining", {"inference": True}, "is for training"),
+        ("llama", "device-map", {"replicas": 2}, "has no replicas"),
+        ("llama", "torchtitan", {"recompute": "always", "cut_before": "model.layers.1"}, "or none"),
+    ],
+)
+def test_what_a_target_cannot_express_is_refused(model, target, options, message, tmp_path):
+    options = {"schedule": "1f1b"} | options
+    split(getattr(models, model)(), models.tokens(2, 8), tmp_path / "bundle", **options)
+    with pytest.raises(autopart.AutopartError, match=message):
+        autopart.export_to(tmp_path / "bundle", target)
+
+
+def test_a_plan_that_the_targets_buffers_would_overfill_is_refused(tmp_path):
+    model, batch = models.Stack(), models.stack_batch(64, 64)
+    options = {"schedule": "1f1b", "microbatches": 512, "memory": "20MiB"}
+    split(model, batch, tmp_path / "bundle", **options)
+    with pytest.raises(autopart.AutopartError, match=r"needs .* MiB more for this plan"):
+        autopart.export_to(tmp_path / "bundle", "torch-pipelining")
+
+
+def test_a_plan_for_a_target_still_runs_on_autoparts_runtime(tmp_path):
+    model, cuts = models.t5(), ["encoder.block.1", "decoder.block.0", "decoder.block.1"]
+    split(model, models.t5_batch(2, 8), tmp_path / "t5", 4, target="deepspeed", cut_before=cuts)
+    assert_pipeline_matches(tmp_path / "t5", model, models.t5_batch(5, 7))
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """A plan that every target can express."""
+    folder = tmp_path_factory.mktemp("exported") / "llama-4"
+    options = {"schedule": "1f1b", "cut_before": "model.layers.3"}
+    split(models.llama(4), models.tokens(2, 8), folder, **options)
+    return folder
+
+
+def test_each_target_is_written_without_torch_or_a_trainer(bundle, tmp_path):
+    script = (
+        "import sys, autopart\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'deepspeed', 'accelerate']))\n"
+        f"for target in {list(EXPORTS)}:\n"
+        f"    autopart.export_to({str(bundle)!r}, target, {str(tmp_path)!r})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=99
+    )
+    assert not done.returncode, done.stderr
+    assert "This plan was not solved for DeepSpeed" in done.stderr
+
+    assert (
+        "--pipeline-model-parallel-layout 'Et*3|tL'\n"
+        in (tmp_path / "llama_4_megatron.txt").read_text()
+    )
+    fields = json.loads((tmp_path / "llama_4_torchtitan.json").read_text())
+    assert fields["pipeline_parallel_module_fqns_per_model_part"] == [
+        ["tok_embeddings", "layers.0", "layers.1", "layers.2"],
+        ["layers.3", "norm", "lm_head"],
+    ]
+    assert json.loads((tmp_path / "llama_4_device_map.json").read_text()) == {
+        **dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], 0),
+        **{f"model.layers.{number}": number // 3 for number in range(4)},
+        **dict.fromkeys(["model.norm", "lm_head"], 1),
+    }
+    for task in (["check"], ["format", "--check"]):
+        tidy = [
+            sys.executable,
+            "-m",
+            "ruff",
+            *task,
+            "--isolated",
+            "--no-cache",
+            "--quiet",
+            tmp_path,
+        ]
+        subprocess.run(tidy, check=True, timeout=60)
+    assert not any("import autopart" in path.read_text() for path in tmp_path.glob("*.py"))
+
+
+@pytest.mark.filterwarnings("ignore:This plan was not solved")
+def test_a_file_that_differs_is_not_overwritten_unasked(bundle, tmp_path):
+    arguments = ["export", bundle, "--to", "deepspeed", "-o", path := tmp_path / "mine.py"]
+    assert [command(*arguments).exit_code for _ in range(2)] == [0, 0]
+    path.write_text("my work")
+    assert (command(*arguments).exit_code, path.read_text()) == (2, "my work")
+    assert command(*arguments, "--force").exit_code == 0 and "PipelineModule" in path.read_text()
+    for name, message in (("deepspeed.py", "would hide"), ("my-file.py", "cannot import")):
+        assert message in command(*arguments[:-1], tmp_path / name).stderr
+    assert "Did you mean 'megatron'" in command("export", bundle, "--to", "megatorn").stderr
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_a_builder_reads_checkpoints_and_checks_what_it_is_given(tmp_path):
+    model, batch, folder = models.gpt2().eval(), models.tokens(4, 8), tmp_path / "bundle"
+    split(model, batch, folder, 1, target="torch-pipelining")
+    pipeline = runpy.run_path(str(autopart.export_to(folder, "torch-pipelining").path))["Pipeline"]
+    # As GPT-2 is published: without the prefix, and with the tied weight once.
+    stored = model.transformer.state_dict()
+    save_file(stored, path := tmp_path / "model.safetensors")
+    pipe = pipeline(path).eval()
+    close(pipe.loss(batch), model(**batch).loss.detach())
+
+    mistakes = {
+        "must be torch.int64": batch | {"labels": batch["labels"].int()},
+        r"is \[4, 7\], and must be \[4, 8\]": batch | {"labels": batch["labels"][:, 1:]},
+        "hold only where": {name: tensor[:, :1] for name, tensor in batch.items()},
+        "take one of": batch | {"output_attentions": True},
+    }
+    for message, wrong in mistakes.items():
+        with pytest.raises(ValueError, match=message):
+            pipe.loss(wrong)
+    with pytest.raises(ValueError, match=r"wpe\.weight is \[3\]"):
+        pipeline(stored | {"wpe.weight": torch.ones(3)})
+    with pytest.raises(KeyError, match="hold no"):
+        pipeline({})
+    with pytest.raises(FileNotFoundError, match="no safetensors"):
+        pipeline("openai-community/gpt2")
+    split(model, batch, folder, 2)
+    with pytest.raises(RuntimeError, match="has been cut anew"):
+        pipeline(path)
