@@ -16,11 +16,12 @@ def write(job: Job) -> Written:
     names = [[f"layers.{number}" for number in numbers] for numbers in stages]
     names[0].insert(0, "tok_embeddings")
     names[-1] += ["norm", "lm_head"]
+    schedule = classic_name(candidate.pipeline, candidate.actions)
+    if schedule == "1f1b" and plan.schedule.microbatches == 1:
+        schedule = "gpipe"  # the same order, whose class takes so few
     fields = {
         "pipeline_parallel_degree": plan.depth,
-        "pipeline_parallel_schedule": _SCHEDULES[
-            classic_name(candidate.pipeline, candidate.actions)
-        ],
+        "pipeline_parallel_schedule": _SCHEDULES[schedule],
         "pipeline_parallel_module_fqns_per_model_part": names,
         "num_pp_microbatches": plan.schedule.microbatches,
         "data_parallel_replicate_degree": plan.replicas,

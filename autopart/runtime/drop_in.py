@@ -123,8 +123,10 @@ class _Forward:
                 raise _changed(f"The hooks of {path} have changed")
         for path, expected in zip(self._parts, self._modes[self._model.training], strict=True):
             if now[path].training != expected:
+                call = "train()" if expected else "eval()"
                 raise InputError(
-                    f"{path} is in another mode than the model. Switch the model as a whole."
+                    f"{path} is in another mode than it was captured in. Call {call} on it, or "
+                    "give it the mode that you want before `parallelize`."
                 )
 
     def _tensors(self) -> dict[int, Tensor]:

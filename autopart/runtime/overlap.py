@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autopart.common.modes import in_mode
 from autopart.errors import AutopartWarning, InputError
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match, split_rows
-from autopart.runtime.replay import Snapshot, recompute_in_backward
+from autopart.runtime.replay import Reusable, Snapshot, recompute_in_backward
 from autopart.runtime.stage import call_module, take_totals
 from autopart.runtime.tensors import home_places, slots_of
 
@@ -118,7 +119,8 @@ class Overlap:
         paths = [""] if planned.recompute else planned.recomputed_blocks
         blocks = [module for path, module in self._stages[index].named_modules() if path in paths]
         for block in blocks:
-            recompute_in_backward(block, snapshot, lambda: _holding(copies))
+            as_now = Reusable(functools.partial(_as_called, block, block.training, copies))
+            recompute_in_backward(block, snapshot, lambda scope=as_now: scope)  # type: ignore[misc]
         try:
             yield
         finally:
@@ -173,6 +175,13 @@ class Overlap:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, AutopartWarning, stacklevel=2)
+
+
+@contextlib.contextmanager
+def _as_called(block: nn.Module, training: bool, copies: list[_Copy]) -> Iterator[None]:
+    """Other calls, in another mode too, may come between a forward pass and its backward."""
+    with in_mode(block, training), _holding(copies):
+        yield
 
 
 @contextlib.contextmanager

@@ -44,12 +44,25 @@ class Snapshot:
             for gpu, state in zip(self._gpus, self._random[1:], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             for buffers, key, copy in self._buffers:
-                buffers[key] = copy
+                buffers[key] = copy.clone()  # a second backward pass needs it again
             try:
                 yield
             finally:
                 for (buffers, key, _), buffer in zip(self._buffers, current, strict=True):
                     buffers[key] = buffer
+
+
+class Reusable:
+    """A context that may be entered once for each backward pass."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._make, self._stack = make, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        self._stack.enter_context(self._make())
+
+    def __exit__(self, *details: Any) -> bool | None:
+        return self._stack.__exit__(*details)
 
 
 def recompute_in_backward(
@@ -75,7 +88,7 @@ def recompute_in_backward(
             *args,
             use_reentrant=False,
             preserve_rng_state=False,
-            context_fn=lambda: (contextlib.nullcontext(), again()),
+            context_fn=lambda: (contextlib.nullcontext(), Reusable(again)),
         )
 
     block.forward = keeping_inputs

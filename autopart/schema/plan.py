@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Literal
 
+from autopart.errors import AutopartError
 from autopart.schema import schedule
 from autopart.schema.cluster import Cluster
 from autopart.schema.files import Document, Record, digest, require
@@ -11,6 +12,16 @@ from autopart.schema.targets import TARGETS
 
 Optimizer = Literal["sgd", "adamw", "adafactor"]
 MAX_MICROBATCHES = 16384
+MAX_SCHEDULE = 2**18  # a replica's devices times its microbatches
+
+
+def check_size(depth: int, microbatches: int) -> None:
+    if microbatches > MAX_MICROBATCHES or depth * microbatches > MAX_SCHEDULE:
+        raise AutopartError(
+            f"A pipeline of {depth} devices and {microbatches} microbatches is too large: the limits "
+            f"are {MAX_MICROBATCHES:,} microbatches, and {MAX_SCHEDULE:,} for the product of the two. "
+            "Use --replicas, or fewer --microbatches. A step takes more rows than planned as it is."
+        )
 
 
 class Anchor(Record, frozen=True):

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     replicas: Literal["anywhere", "on one host", "none"] = "anywhere"
     ties_weights: bool = True
     runs_inference: bool = False
+    needs_full_1f1b: bool = False  # at least a microbatch for each device
 
     # What its way of running costs.
     relays: bool = False  # stages talk to their neighbours only
@@ -85,6 +86,7 @@ EXPORTS = {
             recomputes="all layers",
             replicas="on one host",
             ties_weights=False,
+            needs_full_1f1b=True,
             relays=True,
             keeps_buffers=True,
         ),

@@ -19,6 +19,8 @@ from autopart.solve.placement import Problem, best_contiguous
 from autopart.solve.segments import Segments
 
 _CHOICES = (EITHER, SELECT)  # no tensor op stands there
+# Transformers' language models move their labels to the logits. Its classifiers often do not.
+_MOVING_LABELS = ("causal-lm", "seq2seq-lm")
 
 
 class Bond(NamedTuple):
@@ -61,8 +63,7 @@ def bonds(chain: Chain, divided: Collection[int]) -> Iterator[Bond]:
             for source in made[-1:] if node.op in _CHOICES else made:
                 yield Bond(source, at, reason)
             is_local = (v in profile.activations and v not in chain.producer for v in node.inputs)
-            # Transformers' own code moves labels and masks to where they are used.
-            if not profile.task and (index in input_readers or any(is_local)):
+            if profile.task not in _MOVING_LABELS and (index in input_readers or any(is_local)):
                 yield Bond(0, at, f"leaves the inputs on the first device, and {owner} uses one")
 
 

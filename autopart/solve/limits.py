@@ -4,7 +4,7 @@ import collections
 
 from autopart.schema.cluster import Cluster
 from autopart.schema.schedule import INPUT_HALF
-from autopart.schema.targets import Target
+from autopart.schema.targets import OWN_RUNTIME, Target
 from autopart.solve import dispatch
 from autopart.solve.cuts import between_layers
 from autopart.solve.fitting import Candidate
@@ -14,6 +14,8 @@ from autopart.solve.recomputation import first_blocks
 
 def broken_limit(target: Target, candidate: Candidate) -> str:
     """Return what follows the target's title in a sentence that names the limit, or nothing."""
+    if target == OWN_RUNTIME:
+        return ""
     if not candidate.pipeline.training and not target.runs_inference:
         return "is for training, and this plan is for inference"
     if candidate.replicas.count > 1 and (limit := replica_limit(target, candidate.replicas.whole)):
@@ -74,6 +76,10 @@ def _order_limit(target: Target, candidate: Candidate) -> str:
         return "runs each backward pass whole, and this plan splits them in two"
     name = classic_name(pipeline, candidate.actions)
     is_trivial = name == "1f1b" and pipeline.microbatches == 1  # and so GPipe too
+    if target.needs_full_1f1b and name == "1f1b" and 1 < pipeline.microbatches < pipeline.depth:
+        return f"needs at least {pipeline.depth} microbatches for 1F1B on that many devices"
+    if held > 1 and pipeline.depth == 1 and "searched" not in target.schedules:
+        return "cannot interleave stages on a single device"
     if name not in target.schedules and not is_trivial:
         return (
             "deals its stages out in turn and runs the schedule "

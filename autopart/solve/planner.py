@@ -1,5 +1,6 @@
 """The solver's entry: choose the replicas, search, compare with the baselines, write the Plan."""
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -7,7 +8,7 @@ import time
 from autopart.collector import without_collection
 from autopart.errors import AutopartError
 from autopart.schema.cluster import Cluster
-from autopart.schema.plan import Plan
+from autopart.schema.plan import Plan, check_size
 from autopart.schema.profile import Profile
 from autopart.schema.targets import TARGETS
 from autopart.schema.units import format_seconds
@@ -16,7 +17,7 @@ from autopart.solve.baselines import baselines
 from autopart.solve.blocks import find_blocks
 from autopart.solve.bounds import lower_bound
 from autopart.solve.chain import Chain
-from autopart.solve.costs import CostModel
+from autopart.solve.costs import CostModel, Piece
 from autopart.solve.cuts import CutPoints, find_cut_points
 from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layers import check_stack
@@ -142,7 +143,12 @@ class _Planner:
             if replicas.depth > stages and tried:
                 break
             if usable >= resident or count == counts[-1]:
-                tried.append(self._search(replicas, _EFFORT // 8))
+                try:
+                    tried.append(self._search(replicas, _EFFORT // 8))
+                except AutopartError:  # the options rule this depth out
+                    if count == counts[-1] and not tried:
+                        raise
+                    continue
                 # Depths that suit the hosts can win again after ones that do not.
                 fastest = min(candidate.step_time for candidate in tried)
                 last = tried[-1:] if replicas.depth >= _DEEP else tried[-2:]
@@ -172,24 +178,32 @@ class _Planner:
                     found.append((name, baseline, within_limits))
         return found
 
-    def _on(self, count: int, replicas: int, microbatches: int) -> Candidate | None:
-        """Search briefly on another number of devices."""
+    def _resized(self, count: int) -> Cluster:
         devices = self._cluster.devices[:count]
-        cluster = Cluster(devices + devices[-1:] * (count - len(devices)), self._cluster.network)
-        try:
-            return self._search(self._replicas(cluster, replicas, microbatches), 0)
-        except AutopartError:  # too few places to cut
-            return None
+        return Cluster(devices + devices[-1:] * (count - len(devices)), self._cluster.network)
 
     def fitting_count(self, nearest: Candidate) -> int | None:
-        replicas = nearest.replicas.count
+        copies, options = nearest.replicas.count, self._options
         for depth in larger_counts(self._model, nearest):
-            microbatches = self._options.microbatches or 4 * depth * replicas
-            if (
-                found := self._on(depth * replicas, replicas, microbatches)
-            ) and not found.shortfall:
-                return depth * replicas
+            cluster = self._resized(depth * copies)
+            replicas = self._replicas(cluster, copies, options.microbatches or 4 * depth * copies)
+            with contextlib.suppress(AutopartError):  # too few places to cut, or too large a job
+                check_size(replicas.depth, replicas.microbatches)
+                if self._fits(replicas):
+                    return depth * copies
         return None
+
+    def _fits(self, replicas: Replicas) -> bool:
+        """Look for the leanest plan on a few microbatches, and only then try it on all."""
+        options = self._options
+        if self._target.cuts == "between modules":
+            return not self._search(replicas, 0).shortfall
+        few = self._replicas(replicas.whole, replicas.count, 2 * replicas.count)
+        lean = Search(self._model, few, self._cuts, options, 0, self._deadline).frugal()
+        if lean is None or lean.shortfall:
+            return False
+        pieces = [Piece(piece.start, piece.stop, piece.device) for piece in lean.pieces]
+        return not fit(self._model, replicas, pieces, lean.style, options.recompute).shortfall
 
     def notes(self, chosen: Candidate) -> list[str]:
         notes = []
@@ -204,12 +218,13 @@ class _Planner:
         faster = []
         short_of_memory = any(stage.recomputation for stage in chosen.pipeline.stages)
         for count in sorted(counts) if chosen.replicas.count == 1 and not short_of_memory else ():
-            fewer = Cluster(devices[:count], self._cluster.network)
+            fewer = self._resized(count)
             # Only where the plan is far from its bound is there any point in looking.
             if lower_bound(self._model, fewer, self._microbatches, 1) < 0.75 * chosen.step_time:
-                found = self._on(count, 1, self._microbatches)
-                if found and found.step_time < WORTH_IT * chosen.step_time:
-                    faster.append((found.step_time, count))
+                with contextlib.suppress(AutopartError):  # the options rule that count out
+                    found = self._search(self._replicas(fewer, 1), 0)
+                    if found.step_time < WORTH_IT * chosen.step_time:
+                        faster.append((found.step_time, count))
         if faster:
             seconds, count = min(faster)
             notes.append(

@@ -13,6 +13,7 @@ from autopart.solve.costs import CostModel
 from autopart.solve.cuts import CutPoints
 from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layouts import Layout
+from autopart.solve.limits import broken_limit
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
 from autopart.solve.segments import Segments, narrow, thinned
@@ -98,9 +99,16 @@ class Search:
         coarser = [level for level in self._levels if level is not self._finest and is_close]
         found = [*map(self._contiguous, coarser), finest, *looped]
         if all(candidate.shortfall for candidate in filter(None, found)):
-            found.append(self._frugal())
+            found.append(self.frugal())
         recompute = self._options.recompute
-        return [steadied(c, recompute) if self._has_effort() else c for c in found if c]
+        target = self._model.target
+        limits = [(candidate, broken_limit(target, candidate)) for candidate in filter(None, found)]
+        if limits and all(limit for _, limit in limits):
+            raise AutopartError(
+                f"{target.title} {limits[0][1]}. Change the options that ask for that."
+            )
+        kept = (candidate for candidate, limit in limits if not limit)
+        return [steadied(c, recompute) if self._has_effort() else c for c in kept]
 
     def _segments(self, cuts: Sequence[int]) -> Segments:
         return Segments(self._model, self._replicas.cluster, cuts, self._forced)
@@ -299,7 +307,7 @@ class Search:
         layout = layouts.free(segments, start, in_flight=1.0)
         return self._fit(segments, self._tuned(segments, layout, style), style) if layout else None
 
-    def _frugal(self) -> Candidate | None:
+    def frugal(self) -> Candidate | None:
         """Give up speed for memory: the leanest cuts, and ever fewer microbatches in flight."""
         starts = [(level, layouts.leanest(level)) for level in self._levels[::-1]]
         if self._may_loop():

@@ -81,6 +81,20 @@ def test_a_plan_for_a_target_still_runs_on_autoparts_runtime(tmp_path):
     assert_pipeline_matches(tmp_path / "t5", model, models.t5_batch(5, 7))
 
 
+@pytest.mark.parametrize(
+    ("model", "dtype", "replicas", "expected"),
+    [
+        ("llama", torch.bfloat16, 1, ["--bf16", "--untie-embeddings-and-output-weights"]),
+        ("gpt2", torch.float16, 2, ["--fp16", "--use-tp-pp-dp-mapping"]),
+    ],
+)
+def test_megatrons_switches(model, dtype, replicas, expected, tmp_path):
+    model, folder = getattr(models, model)(2).to(dtype), tmp_path / "bundle"
+    split(model, models.tokens(2, 8), folder, 2 * replicas, target="megatron", replicas=replicas)
+    lines = autopart.export_to(folder, "megatron").path.read_text().splitlines()
+    assert [line for line in lines if " " not in line] == expected
+
+
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     """A plan that every target can express."""
@@ -161,6 +175,10 @@ def test_a_builder_reads_checkpoints_and_checks_what_it_is_given(tmp_path):
     save_file(stored, path := tmp_path / "model.safetensors")
     pipe = pipeline(path).eval()
     close(pipe.loss(batch), model(**batch).loss.detach())
+
+    model.save_pretrained(tmp_path / "shards", max_shard_size="5KB")
+    save_file({"transformer.ln_f.weight": torch.zeros(16)}, tmp_path / "shards/stale.safetensors")
+    close(pipeline(tmp_path / "shards").state_dict(), model.state_dict())
 
     mistakes = {
         "must be torch.int64": batch | {"labels": batch["labels"].int()},

@@ -193,3 +193,18 @@ def test_a_model_that_is_moved_whole_still_runs_and_says_so():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(autopart.AutopartError, match=message):
         spread(models.Stack(), models.stack_batch(2), **arguments)
+
+
+def test_recomputation_survives_an_evaluation_and_a_second_backward():
+    model, batch = models.Stack(dropout=0.5, tied=True), models.stack_batch(8)
+    found = []
+    for recompute in ("never", "always"):
+        module = spread(model, models.stack_batch(2), recompute=recompute, cut_before="blocks.2")
+        torch.manual_seed(1)
+        loss = module(**batch)["loss"]
+        with torch.no_grad():
+            module.eval()(**batch)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        found.append(gradients(module))
+    close(*found)

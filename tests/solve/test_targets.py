@@ -83,6 +83,8 @@ def test_recomputation_is_the_least_that_the_target_can_say(name, expected):
         ("megatron", {"inference": True}, "--inference is beyond"),
         ("megatron", {"cut_before": "blocks.1.op1"}, "Megatron cuts between layers"),
         ("megatron", {"schedule": "interleaved", "microbatches": 3}, "multiple of 2"),
+        ("megatron", {"replicas": 2, "cut_before": "blocks.2"}, "on a single device"),
+        ("torchtitan", {"schedule": "gpipe", "cut_before": "blocks.[123]"}, "another order"),
         ("device-map", {"microbatches": 4}, "--microbatches is beyond"),
         ("device-map", {"replicas": 2}, "--replicas is beyond"),
     ],
@@ -90,3 +92,12 @@ def test_recomputation_is_the_least_that_the_target_can_say(name, expected):
 def test_options_that_a_target_rules_out_are_named(name, options, message):
     with pytest.raises(AutopartError, match=message):
         planned(made_up(4), 2, name, **options)
+
+
+def test_torchtitans_1f1b_needs_a_microbatch_for_each_device():
+    with pytest.raises(AutopartError, match="at least 4 microbatches"):
+        planned(made_up(4), 4, "torchtitan", microbatches=2)
+
+
+def test_a_number_of_replicas_that_the_target_rules_out_is_passed_over():
+    assert planned(made_up(4), 2, "deepspeed", replicas="auto", cut_before="blocks.2").replicas == 1

@@ -4,6 +4,7 @@ from unittest import mock
 import accelerate
 import pytest
 import torch
+import transformers
 from accelerate.utils import check_device_map, find_tied_parameters
 
 import autopart
@@ -65,6 +66,13 @@ def test_a_cut_between_t5s_sublayers_runs_and_one_inside_attention_would_not(tmp
         device_map[f"encoder.block.1.layer.0.{owner}"] = int(owner.endswith(".k"))
     with pytest.raises(RuntimeError, match=r"different devices|same device"):
         run_on_fake_devices(models.t5().eval(), batch, device_map)
+
+
+def test_a_classifiers_loss_stays_with_its_labels(tmp_path):
+    model = transformers.BertForSequenceClassification(models.bert(4).config)
+    batch = {"input_ids": models.tokens(2, 8)["input_ids"], "labels": torch.tensor([0, 1])}
+    device_map = device_map_of(model, batch, tmp_path, 2)
+    assert run_on_fake_devices(model.eval(), batch, device_map).loss.shape == ()
 
 
 def test_a_plain_models_loss_stays_with_its_labels(tmp_path):
