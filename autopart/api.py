@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import tempfile
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from autopart import solve
-from autopart.errors import AutopartError
+from autopart import reuse, solve
+from autopart.errors import AutopartError, first_line
 from autopart.options import (
     Benching,
     Capturing,
@@ -27,12 +26,14 @@ from autopart.report.progress import step
 from autopart.schema import files
 from autopart.schema.cluster import ClusterFile
 from autopart.schema.files import StrPath
-from autopart.schema.manifest import PLAN_FILE, PROFILE_FILE
+from autopart.schema.manifest import PROFILE_FILE
 from autopart.schema.measurement import Measurement
-from autopart.schema.plan import Plan
+from autopart.schema.plan import Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.targets import ONE_PROCESS, TARGETS
 from autopart.schema.verdict import Verdict
+from autopart.solve import stored
+from autopart.solve.shortfall import check_fits
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -66,45 +67,48 @@ def partition(
     workload, capturing, measuring, hardware, planning = grouped(
         options, Workload, Capturing, Measuring, Devices, solve.PlanOptions
     )
-    costs = None if profile is None else _read(Profile, profile, PROFILE_FILE)
-    chosen = None if plan is None else _read(Plan, plan, PLAN_FILE)
-    if chosen:
-        _check_nothing_to_solve(chosen, devices, hardware, planning)
+    costs = None if profile is None else read_profile(profile)
+    draft = plan if plan is None or isinstance(plan, Plan) else stored.read_draft(Path(plan))
+    reused: list[Profile | PlanDraft] = [*filter(None, [costs]), *filter(None, [draft])]
+    if draft:
+        reuse.check_nothing_to_solve(draft, devices, hardware, planning)
 
     from autopart import codegen, measure
 
     folder = Path(out) if out is not None else default_folder(model)
     codegen.check_destination(folder, force)
     origin = costs.origin if costs else measure.origin(measuring.hardware, measuring.threads)
-    cluster = chosen.cluster if chosen else hardware.resolve(devices, origin)
+    cluster = draft.cluster if draft else hardware.resolve(devices, origin)
+    if not draft:
+        solve.check_request(cluster, planning)
     original = original_of(model, batch, workload, capturing, progress)
+    modules = original.model.named_modules(remove_duplicate=False)
+    solve.check_names(planning, {path: type(module).__name__ for path, module in modules})
     solve.check_task(TARGETS[planning.target], original.task)
+    for given in reused:
+        reuse.check_outline(given, original)
+
     captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
     is_one_process = planning.target == ONE_PROCESS.name
     if not is_one_process:
         warn_about_steps(captured, capturing)
-    for given in (costs, chosen):
-        if given and given.graph != measure.fingerprint(captured.graph):
-            sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
-            raise AutopartError(
-                f"That {given.FORMAT} is of another model or workload: "
-                f"{given.model}, {sizes}, {given.dtype}. "
-                "Give the same model and options as it was made with, or make it again."
-            )
+    for given in reused:
+        reuse.check_graph(given, measure.fingerprint(captured.graph))
     ranks: int | None = sum(device.host == cluster.devices[0].host for device in cluster.devices)
     if (
-        chosen
-        and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in chosen.origin
+        draft
+        and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in draft.origin
     ):
         ranks = None  # as `profile` measures by default
     if not costs:
-        needs_link = not chosen and hardware.bandwidth is None
+        needs_link = not draft and hardware.bandwidth is None
         ranks = 1 if is_one_process else ranks
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
-    if not chosen:
-        cluster = hardware.resolve(devices, costs.origin)
+    if draft:
+        check_fits(chosen := stored.settled(draft, costs, "The plan"))
+    else:
         with step("Solving", progress):
-            chosen = solve.plan(costs, cluster, planning)
+            chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning)
     with step(f"Writing {folder}", progress):
         prefix = getattr(original.model, "base_model_prefix", "")
         codegen.write_bundle(
@@ -141,6 +145,8 @@ def parallelize(
 
     if not isinstance(model, nn.Module):
         raise AutopartError(f"parallelize takes a torch.nn.Module, not a {type(model).__name__}.")
+    if hasattr(model, "autopart_plan"):
+        raise AutopartError("This model is spread over devices already. Give the original.")
     if "target" in options or "loss_fn" in options:
         raise AutopartError("parallelize takes no target and no loss_fn: your own loop trains it.")
     if weights is None and any(parameter.is_meta for parameter in model.parameters()):
@@ -195,13 +201,34 @@ def plan(
     hardware, planning = grouped(options, Devices, solve.PlanOptions)
     if out is not None:
         files.check_replaceable(Plan, out)
-    costs = _read(Profile, profile, PROFILE_FILE)
+    costs = read_profile(profile)
     cluster = hardware.resolve(devices, costs.origin)
     with step("Solving", progress):
         chosen = solve.plan(costs, cluster, planning)
     if out is not None:
-        files.write(chosen, out)
+        source = (
+            ""
+            if isinstance(profile, Profile)
+            else files.relative(_profile_file(profile), Path(out).parent)
+        )
+        files.write(replace(chosen, profile=source), out)
     return chosen
+
+
+def compare(profile: StrPath, counts: Sequence[int], **options: Any) -> dict[int, Plan | str]:
+    """Return for each number of devices its plan, or the first line of why it has none."""
+    costs, found, last = read_profile(profile), dict[int, Plan | str](), None
+    for count in counts:
+        check_devices(count)
+    for count in counts:
+        try:
+            with step(f"Solving for {count}", True):
+                found[count] = plan(costs, count, **options)
+        except AutopartError as error:
+            found[count], last = first_line(error), error
+    if last and not any(isinstance(each, Plan) for each in found.values()):
+        raise last
+    return found
 
 
 def verify(
@@ -253,13 +280,13 @@ def bench(
     if trace is not None and is_first_rank():
         files.check_holds(trace, "traceEvents", "trace")
     from autopart.benchmarking.bench import bench
-    from autopart.report import measured
+    from autopart.report import traces
     from autopart.runtime.bundle import Bundle
 
     shown = progress and is_first_rank()
     found = bench(Bundle(folder), batch, benching, lambda text: step(text, shown))
     if trace is not None and is_first_rank():
-        files.write_json(measured.trace(found), Path(trace), indent=None)
+        files.write_json(traces.measured(found), Path(trace), indent=None)
     return found
 
 
@@ -339,35 +366,20 @@ def _on_ranks(work: Any, folder: StrPath, data: list[StrPath | None], running: R
     start(Job(work, ranks, running.device, running.timeout, running.threads))
 
 
-def read_plan(path: StrPath) -> Plan:
+def read_plan(path: StrPath, profile: StrPath | None = None) -> Plan:
     """Return the plan in a plan file or in a bundle."""
-    return _read(Plan, path, PLAN_FILE)
+    return stored.read_plan(Path(path), None if profile is None else read_profile(profile))
+
+
+def read_profile(given: Profile | StrPath) -> Profile:
+    return given if isinstance(given, Profile) else files.read(Profile, _profile_file(given))
+
+
+def _profile_file(path: StrPath) -> Path:
+    return Path(path, PROFILE_FILE) if Path(path).is_dir() else Path(path)
 
 
 def default_folder(model: nn.Module | StrPath) -> Path:
     if not isinstance(model, str | os.PathLike):
         return Path("generated", type(model).__name__)
     return Path("generated", Path(os.fspath(model).split(".py:")[0]).resolve().name)
-
-
-def _read(kind: type[files.D], given: files.D | StrPath, name_in_bundle: str) -> files.D:
-    if isinstance(given, str | os.PathLike):
-        return files.read(kind, Path(given, name_in_bundle) if Path(given).is_dir() else given)
-    return given
-
-
-def _check_nothing_to_solve(
-    chosen: Plan, devices: int | None, hardware: Devices, planning: solve.PlanOptions
-) -> None:
-    if devices not in (None, len(chosen.cluster.devices)):
-        raise AutopartError(
-            f"That plan is for {len(chosen.cluster.devices)} devices, not {devices}."
-        )
-    plain = solve.PlanOptions(
-        inference=planning.inference, target=planning.target and chosen.target
-    )
-    unused = planning != plain
-    if unused or dataclasses.replace(hardware, hardware="") != Devices():
-        raise AutopartError(
-            "A given plan is used as it is. Leave out the options for the solver and the devices."
-        )

@@ -25,7 +25,7 @@ from msgspec.structs import replace
 import autopart
 from autopart.benchmarking.memory import peak_bytes
 from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
-from autopart.report import measured, terminal
+from autopart.report import measured, plans, tables, terminal
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import match
 from autopart.runtime.stage import StageRunner, take_totals
@@ -56,7 +56,7 @@ def check_gradients(model, dtype, out):
     files.write(
         replace(plan, schedule=replace(plan.schedule, devices=(actions,))), out / "plan.json"
     )
-    terminal.print_verdict(terminal.console(), verdict := autopart.verify(out))
+    terminal.print_verdict(tables.console(), verdict := autopart.verify(out))
     return verdict.passed
 
 
@@ -190,7 +190,7 @@ def main():
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (not options.cpu))]
         passed.append(check_one_process(small, [*gpus, "cpu", "cpu"][:2]))
         figures = measured.figures(autopart.bench(root / "float32", steps=2))
-        terminal.print_measurement(terminal.console(), figures)
+        terminal.print_measurement(tables.console(), figures)
 
         given = {"dtype": "float32", "cache_graph": True, "progress": True, **workload}
         profile = autopart.profile(model, **given)
@@ -201,7 +201,7 @@ def main():
         else:
             print(f"\nNo data sheet is named {profile.origin.device}. Choose one with --hardware.")
         plan = autopart.partition(model, None, count, root / "bundle", profile=profile, **given)
-        terminal.print_summary(terminal.console(), plan)
+        plans.print_summary(tables.console(), plan)
         compare_stages(Bundle(root / "bundle"), torch.device("cpu" if options.cpu else "cuda"))
     print(f"\nWrote {path}. All this took {time.perf_counter() - start:.0f} s.")
     sys.exit(0 if all(passed) else 1)

@@ -39,6 +39,13 @@ def _target(_: click.Context, __: click.Parameter, text: str | None) -> str | No
         raise click.BadParameter(str(error)) from None
 
 
+def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int]:
+    try:
+        return [] if text is None else sorted({int(count) for count in text.split(",")})
+    except ValueError:
+        raise click.BadParameter("write a number, or several as in 4,8,16") from None
+
+
 def _replicas(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
@@ -91,8 +98,15 @@ common = _together(
         help="Estimate for a GPU such as a100-80gb instead of measuring.",
     ),
 )
+device_counts = click.option(
+    "-n",
+    "--devices",
+    "counts",
+    metavar="N[,N...]",
+    callback=_counts,
+    help="How many devices to use, or several numbers to compare.",
+)
 solving = _together(
-    click.option("-n", "--devices", type=COUNT, metavar="N", help="How many devices to use."),
     click.option("--memory", metavar="SIZE", help="Of each device, such as 11GiB."),
     click.option(
         "--bandwidth", metavar="RATE", help="Between devices, such as 12GB/s or 10Gbit/s."

@@ -7,6 +7,7 @@ import sys
 import textwrap
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,7 +16,7 @@ from autopart.errors import AutopartError, AutopartWarning, RankError
 
 from . import flags
 
-_FAILURE, _MISTAKE, _INTERRUPTED = 1, 2, 130
+_FAILURE, _MISTAKE = 1, 2
 _DEBUG_HELP = "Show tracebacks."
 
 
@@ -28,6 +29,17 @@ def main(debug: bool) -> None:
     MODEL is a hub id, a Transformers folder, or file.py:function, where the function returns
     (model, example_batch).
     """
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted. No file is half written, so the command can be run again."
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return (
+            f"Error: {place}{error.strerror or error}. Check the path, and that the disk has space."
+        )
+    return f"Error: {error}"
 
 
 def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
@@ -44,13 +56,10 @@ def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
             warnings.simplefilter("always", AutopartWarning)
             try:
                 function(**options)
-            except (AutopartError, KeyboardInterrupt) as error:
-                if debug:
+            except (AutopartError, OSError, KeyboardInterrupt) as error:
+                if debug or isinstance(error, BrokenPipeError):  # click ends quietly on that
                     raise
-                if isinstance(error, KeyboardInterrupt):
-                    click.echo("Interrupted.", err=True)
-                    sys.exit(_INTERRUPTED)
-                click.echo(f"Error: {error}", err=True)
+                click.echo(_explained(error), err=True)
                 sys.exit(_FAILURE if isinstance(error, RankError) else _MISTAKE)
 
     return command
@@ -60,6 +69,7 @@ def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
 @_reporting_errors
 @click.argument("model")
 @click.option("-o", "--out", metavar="DIR", help="The bundle's folder.  [default: generated/MODEL]")
+@click.option("-n", "--devices", type=flags.COUNT, metavar="N", help="How many devices to use.")
 @flags.solving
 @flags.common
 @flags.workload
@@ -69,10 +79,10 @@ def _reporting_errors(function: Callable[..., None]) -> Callable[..., None]:
 def partition(model: str, out: str | None, **options: Any) -> None:
     """Capture, profile, solve and write the stage files."""
     from autopart import api
-    from autopart.report import terminal
+    from autopart.report import plans, tables
 
     chosen = api.partition(model, out=out, progress=True, cache_graph=True, **options)
-    terminal.print_summary(terminal.console(), chosen)
+    plans.print_summary(tables.console(), chosen)
     folder = out or api.default_folder(model)
     click.echo(f"\nWrote {folder}. `autopart inspect` shows it, `autopart verify` checks it.")
     if chosen.target:
@@ -91,11 +101,11 @@ def partition(model: str, out: str | None, **options: Any) -> None:
 def profile(model: str, out: str | None, **options: Any) -> None:
     """Measure each op of a model on this machine."""
     from autopart import api
-    from autopart.report import terminal
+    from autopart.report import tables, terminal
 
     out = out or f"profiles/{api.default_folder(model).name}.json"
     terminal.print_profile(
-        terminal.console(), api.profile(model, out=out, progress=True, cache_graph=True, **options)
+        tables.console(), api.profile(model, out=out, progress=True, cache_graph=True, **options)
     )
     click.echo(f"\nWrote {out}.")
 
@@ -104,32 +114,51 @@ def profile(model: str, out: str | None, **options: Any) -> None:
 @_reporting_errors
 @click.argument("profile")
 @click.option("-o", "--out", metavar="FILE", help="Save the plan.")
+@flags.device_counts
 @flags.solving
 @flags.common
-def plan(profile: str, out: str | None, **options: Any) -> None:
+def plan(profile: str, out: str | None, counts: list[int], **options: Any) -> None:
     """Find the fastest plan from a profile, without the model."""
     from autopart import api
-    from autopart.report import terminal
+    from autopart.report import plans, tables
 
-    terminal.print_plan(terminal.console(), api.plan(profile, out=out, progress=True, **options))
+    if len(counts) > 1:
+        if out:
+            raise AutopartError("-o saves one plan. Compare first, and then give one -n.")
+        plans.print_comparison(tables.console(), api.compare(profile, counts, **options))
+        return
+    chosen = api.plan(profile, next(iter(counts), None), out, progress=True, **options)
+    plans.print_plan(tables.console(), chosen)
     if out:
         click.echo(f"\nWrote {out}.")
 
 
 @main.command()
 @_reporting_errors
-@click.argument("path", metavar="DIR|PLAN")
+@click.argument("path", metavar="DIR|PLAN", type=Path)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def inspect(path: str, as_json: bool) -> None:
-    """Show what runs where, at what cost, beside the baselines."""
-    from autopart import api
-    from autopart.report import figures, terminal
+@click.option("--html", metavar="FILE", type=Path, help="Write a page that shows it all.")
+@click.option("--trace", metavar="FILE", type=Path, help="Write the simulated step for Perfetto.")
+@click.option("--profile", metavar="FILE", help="For an edited plan, if its own has moved.")
+def inspect(
+    path: Path, as_json: bool, html: Path | None, trace: Path | None, profile: str | None
+) -> None:
+    """Show what runs where, at what cost, and what holds it back."""
+    from autopart import api, inspection
+    from autopart.report import figures, plans, tables
+    from autopart.solve.shortfall import check_fits
 
-    chosen = api.read_plan(path)
+    inspection.check_destinations(html, trace)
+    chosen = api.read_plan(path, profile)
+    inspection.write(chosen, path, html, trace)
     if as_json:
         click.echo(json.dumps(figures.figures(chosen), indent=2))
+    elif html or trace:
+        plans.print_summary(tables.console(), chosen)
+        click.echo(f"\nWrote {' and '.join(map(str, filter(None, (html, trace))))}.")
     else:
-        terminal.print_plan(terminal.console(), chosen)
+        plans.print_plan(tables.console(), chosen)
+    check_fits(chosen)
 
 
 @main.command()
@@ -143,10 +172,10 @@ def inspect(path: str, as_json: bool) -> None:
 def verify(folder: str, **options: Any) -> None:
     """Compare the pipeline with the original model. Exits 1 on a mismatch."""
     from autopart import api
-    from autopart.report import terminal
+    from autopart.report import tables, terminal
 
     verdict = api.verify(folder, progress=True, **options)
-    terminal.print_verdict(terminal.console(), verdict)
+    terminal.print_verdict(tables.console(), verdict)
     if not verdict.passed:
         sys.exit(_FAILURE)
 
@@ -168,7 +197,7 @@ def verify(folder: str, **options: Any) -> None:
 def bench(folder: str, as_json: bool, **options: Any) -> None:
     """Time a bundle on real ranks, beside what was predicted."""
     from autopart import api
-    from autopart.report import measured, terminal
+    from autopart.report import measured, tables, terminal
 
     figures = measured.figures(api.bench(folder, progress=True, **options))
     if not api.is_first_rank():
@@ -176,7 +205,7 @@ def bench(folder: str, as_json: bool, **options: Any) -> None:
     if as_json:
         click.echo(json.dumps(figures, indent=2))
     else:
-        terminal.print_measurement(terminal.console(), figures)
+        terminal.print_measurement(tables.console(), figures)
 
 
 @main.command()

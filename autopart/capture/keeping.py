@@ -52,6 +52,7 @@ class Request(Retrace):
 
 class Keeper:
     def __init__(self, model: nn.Module) -> None:
+        self.write_only: set[str] = set()  # attributes that `forward` sets and never reads
         self.kept: dict[str, KeptCode] = {}
         self.refused: dict[Callee, str] = {}
         self.for_sizes: dict[str, str] = {}  # the input axis for whose sake a module is kept

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autopart.common import internals
 from autopart.common.names import is_within
+from autopart.schema.profile import MAX_OPS
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _TORCH_LAYERS = str(Path(nn.__file__).parent)
@@ -37,6 +38,10 @@ class Note:
 
 def is_model_code(filename: str) -> bool:
     return not filename.startswith((*(library + "/" for library in _LIBRARIES), "<"))
+
+
+class TooManyOps(BaseException):
+    """Ends a trace. A model's own `except Exception` lets it through."""
 
 
 class Observer:
@@ -153,6 +158,8 @@ class Observer:
         self.stack.pop()
 
     def _on_op(self, node: fx.Node, operands: list[Tensor], viewed: list[int | None]) -> None:
+        if len(self._notes) > MAX_OPS:
+            raise TooManyOps
         note = self.note(node)
         note.viewed = viewed
         note.grad_enabled = torch.is_grad_enabled()

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,15 +32,12 @@ _LONGER = 64  # how far beyond the example's lengths the guards are tried
 
 
 class Tracer:
-    def __init__(
-        self, model: nn.Module, modes: Sequence[bool], on_trace: Callable[[], None]
-    ) -> None:
+    def __init__(self, model: nn.Module, modes: Sequence[bool]) -> None:
         self.modes, self.keeper = modes, Keeper(model)
         state, self.paths = state_of(model)
         self.constants: dict[str, Tensor] = {}
         self.sizes: dict[str, int] = {}
         self._state = dict(state)
-        self._on_trace = on_trace
         self._apart: dict[tuple[type, bool], bool] = {}
         self._made: dict[Hashable, tuple[Any, list[Draft]]] = {}
 
@@ -85,7 +82,6 @@ class Tracer:
             reader = Reader(traced, list(self._state), self.constants)
             reader.read(draft, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
             version_writes(draft)
-            self._on_trace()
             return draft
 
         def is_apart(path: str) -> bool:

@@ -100,7 +100,9 @@ def trace(
     def is_harmless(changed: list[effects.Attribute]) -> bool:
         """The changes are never read, or they set the model up once and alter no result."""
         with contextlib.suppress(CaptureError), effects.unreadable(changed):
-            return bool(export())
+            export()
+            keeper.write_only.update(path for _, name, path in changed if name[0] != "_")
+            return True
         with contextlib.suppress(CaptureError):
             again = export(twice=True)
             return not again.changed and halves_agree(again.program)

@@ -1,8 +1,10 @@
 """Choosing the calls to trace, and putting the Graph together."""
 
+import contextlib
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,14 +15,16 @@ from autopart.capture.batch_axes import find_batch_axes
 from autopart.capture.draft import Draft
 from autopart.capture.layers import describe_module
 from autopart.capture.merging import Merger
+from autopart.capture.observer import TooManyOps
 from autopart.capture.state import following_the_mode, state_of
 from autopart.capture.tracer import Tracer
 from autopart.capture.tracing import Shapes
 from autopart.common.batches import Batch, flatten
 from autopart.common.subject import LossFunction, Subject
-from autopart.errors import AutopartWarning, CaptureError
+from autopart.errors import AutopartError, AutopartWarning, CaptureError
 from autopart.schema.graph import Graph, Module
 from autopart.schema.interface import Interface
+from autopart.schema.profile import MAX_OPS
 from autopart.schema.sizes import BATCH
 
 
@@ -32,6 +36,21 @@ class Captured:
     assumed: tuple[str, ...]  # the branches on data of which only one side is captured
 
 
+_MAX_MODULES = 100_000
+
+
+@contextlib.contextmanager
+def _within_limits() -> Iterator[None]:
+    try:
+        yield
+    except TooManyOps:
+        raise AutopartError(
+            f"The model runs more than the limit of {MAX_OPS:,} ops. If it loops over time steps, "
+            "give a shorter example."
+        ) from None
+
+
+@_within_limits()
 def capture(
     model: nn.Module,
     batch: Batch,
@@ -40,16 +59,17 @@ def capture(
     batch_axes: Mapping[str, int] | None = None,
     other_batches: Sequence[Batch] = (),
     inference: bool = False,
-    on_trace: Callable[[], None] = lambda: None,
 ) -> Captured:
     """Trace the example's call, the same without labels and any others.
 
     Each is traced in both modes, or for `inference` in evaluation mode alone.
     """
     subject = Subject(model, loss_fn, batch)
+    if sum(1 for _ in itertools.islice(model.modules(), _MAX_MODULES + 1)) > _MAX_MODULES:
+        raise AutopartError(f"The model has more than the limit of {_MAX_MODULES:,} modules.")
     named = subject.named(batch)
     tensors, _ = flatten(named, subject.defaults)
-    tracer = Tracer(model, (False,) if inference else (True, False), on_trace)
+    tracer = Tracer(model, (False,) if inference else (True, False))
     shapes, _ = find_batch_axes(tracer, subject, named, dict(batch_axes or {}))
     rows = next((tensors[path].shape[axis] for path, axis in shapes.batch_axes.items()), None)
     # A module that one variant keeps whole must be whole in all.
@@ -74,8 +94,11 @@ def capture(
         state=merger.state,
         paths=tuple(tracer.paths),
         training=model.training and not inference,
+        unset=tuple(sorted(tracer.keeper.write_only)),
     )
     ops = merger.ops()
+    if len(ops) > MAX_OPS:
+        raise TooManyOps
     if all(op.scope != "placed" for op in ops):
         raise CaptureError(
             "The model's results depend on no parameter, so there is nothing to split."

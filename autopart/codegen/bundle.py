@@ -1,13 +1,13 @@
 """Writing a bundle: all of it or nothing, and never over someone's work."""
 
 import collections
-import os
 import shutil
 import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -38,9 +38,9 @@ _DATA_FILES = (
 
 def check_destination(folder: Path, force: bool) -> None:
     """Raise unless writing a bundle there would lose nothing."""
-    for parent in (folder, *folder.parents):
-        if parent.exists() and not parent.is_dir():
-            raise FileError(f"{parent} is a file. Give a folder for the bundle.")
+    if folder.exists() and not folder.is_dir():
+        raise FileError(f"{folder} is a file. Give a folder for the bundle.")
+    files.check_writable(folder.resolve().parent)
     present = (
         {p.name for p in folder.iterdir()} - {"__pycache__", ".ruff_cache"}
         if folder.exists()
@@ -121,10 +121,10 @@ def write_bundle(
             shutil.copymode(draft / manifest.PIPELINE_FILE, draft / manifest.CONSTANTS_FILE)
         described = Manifest(
             source=source,
-            source_from_bundle=_relative(source.location, folder)
+            source_from_bundle=files.relative(source.location, folder)
             if source.kind in ("folder", "function")
             else "",
-            weights_from_bundle=_relative(source.weights, folder),
+            weights_from_bundle=files.relative(source.weights, folder),
             checkpoint_prefix=checkpoint_prefix,
             is_bare=is_bare(source),
             pretrained=pretrained,
@@ -138,7 +138,7 @@ def write_bundle(
             stages=tuple(stage.ports(readers) for stage in stages),
             files={name: _fingerprint(draft / name) for name in sources},
             imports={
-                each.module: (_relative(each.file, folder), each.file)
+                each.module: (files.relative(each.file, folder), each.file)
                 for stage in stages
                 for each in stage.imports
                 if each.file
@@ -148,8 +148,10 @@ def write_bundle(
         files.write(plan, draft / manifest.PLAN_FILE)
         files.write(profile, draft / manifest.PROFILE_FILE)
         _swap(draft, folder)
-    except OSError as error:
-        raise FileError(f"Cannot write {folder}: {error.strerror}.") from error
+    except (OSError, SafetensorError) as error:
+        raise files.unwritable(folder, error) from error
+    except FileError as error:  # it would name the draft
+        raise files.unwritable(folder, error.__cause__ or error) from error  # type: ignore[arg-type]
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -168,11 +170,3 @@ def _swap(draft: Path, folder: Path) -> None:
 
 def _fingerprint(path: Path) -> str:
     return files.digest(path.read_bytes().replace(b"\r\n", b"\n"))
-
-
-def _relative(path: str, folder: Path) -> str:
-    return (
-        Path(os.path.relpath(Path(path).resolve(), folder)).as_posix()
-        if path and Path(path).exists()
-        else ""
-    )

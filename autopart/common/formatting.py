@@ -12,7 +12,9 @@ def format_folder(folder: Path) -> None:
     paths = list(map(str, folder.glob("*.py")))
     for task in (["check", "--select", "I", "--fix-only"], ["format"]):
         command = [find_ruff_bin(), *task, *_SETTINGS, *paths]
-        subprocess.run(command, cwd=folder, check=True, timeout=120)
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=600, check=False)
+        if done.returncode:
+            raise OSError(f"ruff failed: {done.stderr.decode(errors='replace').strip()}")
 
 
 def formatted(source: str) -> str:

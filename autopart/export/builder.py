@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import os
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import jinja2
 
 from autopart.common.formatting import formatted, prose
-from autopart.errors import AutopartError, FileError
+from autopart.errors import FileError
 from autopart.export.job import Job
+from autopart.schema import files
+from autopart.schema.checkpoint import OLD_ENDINGS
 from autopart.schema.interface import Input
-from autopart.schema.manifest import TOTALS_FILE, Manifest, Port, StagePorts, stage_file
+from autopart.schema.manifest import PLAN_FILE, TOTALS_FILE, Manifest, Port, StagePorts, stage_file
 from autopart.schema.sizes import Size, format_shape
 
 
@@ -85,7 +88,7 @@ def source(job: Job, template: str, title: str, usage: list[str], **extra: Any) 
         title=f"{prose(plan.model)} in {len(plan.stages)} stages, for {title}.",
         usage=usage,
         plan=plan,
-        bundle=Path(os.path.relpath(job.folder.resolve(), job.out.resolve().parent)).as_posix(),
+        bundle=files.relative(job.folder, job.out.resolve().parent),
         totals=has_totals and _stage(TOTALS_FILE, "Totals", 0, manifest.totals, names),
         stages=_stages(job, names),
         calls=_calls(manifest, names),
@@ -101,6 +104,12 @@ def source(job: Job, template: str, title: str, usage: list[str], **extra: Any) 
         written=[state[value].name for value in manifest.written],
         prefix=manifest.checkpoint_prefix and manifest.checkpoint_prefix + ".",
         renamed=recorded.renamed if recorded else {},
+        old_endings={
+            new: old
+            for new, old in OLD_ENDINGS.items()
+            if any(name.endswith(new) for name in interface.paths)
+        },
+        checksum=zlib.crc32(b"".join((job.folder / PLAN_FILE).read_bytes().split())),
         is_converted=bool(recorded and (recorded.converted or recorded.adapter_config)),
         **extra,
     )
@@ -186,9 +195,4 @@ def _calls(manifest: Manifest, names: dict[int, str]) -> list[_Call]:
             calls[calls.index(call)].training.append(variant.training)
         else:
             calls.append(call)
-    if not calls:
-        raise AutopartError(
-            "The model returns no loss, so there is nothing to train. Partition it with labels in "
-            "its batch, or with a loss_fn."
-        )
     return calls

@@ -17,8 +17,14 @@ def write(job: Job) -> Written:
         "for batch in batches:",
         "    loss = engine.train_batch(split.microbatches(engine, batch))",
     ]
+    scalars = (t.name for t in job.manifest.interface.state.values() if t.trainable and not t.shape)
     text = builder.source(
-        job, "deepspeed.py.jinja", "DeepSpeed", usage, wire_dtype=_wire_dtype(job)
+        job,
+        "deepspeed.py.jinja",
+        "DeepSpeed",
+        usage,
+        wire_dtype=_wire_dtype(job),
+        scalar=next(scalars, ""),
     )
     return Written(text, usage)
 

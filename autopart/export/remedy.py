@@ -42,6 +42,9 @@ def partition_command(folder: Path, manifest: Manifest, plan: Plan, target: Targ
     for name, value in (workload | options).items():
         if value:
             words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+    # Probing may not have found these.
+    for given in () if source.task else manifest.interface.variants[0].inputs:
+        words += ["--batch-axis", f"{given.path}={given.batch_axis}"] * bool(given.batch_axis)
     return f"autopart partition {shlex.join(words)}"
 
 

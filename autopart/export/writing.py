@@ -11,13 +11,14 @@ from autopart.export import deepspeed, device_map, megatron, torch_pipelining, t
 from autopart.export.job import Job, Written
 from autopart.export.remedy import partition_command
 from autopart.schema import files
-from autopart.schema.manifest import PROFILE_FILE, read_bundle
+from autopart.schema.manifest import PROFILE_FILE
 from autopart.schema.profile import Profile
 from autopart.schema.targets import EXPORTS, target_named
 from autopart.schema.units import format_bytes, format_seconds
 from autopart.solve.layers import check_stack
 from autopart.solve.limits import broken_limit
 from autopart.solve.replay import candidate_of, under
+from autopart.solve.stored import read_bundle
 
 _EXPORTERS: dict[str, tuple[Callable[[Job], Written], str]] = {
     "torch-pipelining": (torch_pipelining.write, ".py"),
@@ -36,6 +37,11 @@ class Export(NamedTuple):
 def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
     target = target_named(to, EXPORTS)
     manifest, plan = read_bundle(folder)
+    if target.schedules and all(variant.loss is None for variant in manifest.interface.variants):
+        raise AutopartError(
+            f"The model returns no loss, so {target.title} has nothing to train. Partition it "
+            "with labels in its batch, or with a loss_fn."
+        )
     candidate = candidate_of(plan, files.read(Profile, folder / PROFILE_FILE))
     if target.cuts == "between layers":
         check_stack(target, candidate.model.chain, candidate.model.blocks)
@@ -44,8 +50,9 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
         limit = f"needs {format_bytes(candidate.shortfall)} more for this plan than a device has"
     if limit:
         raise AutopartError(
-            f"Cannot export {folder}: {target.title} {limit}. Solve within its limits, and export "
-            f"again:\n  {partition_command(folder, manifest, plan, target)}"
+            f"Cannot export {folder}: {target.title} {limit}. Solve within its limits, with any "
+            f"options for the search that you still want, and export again:\n"
+            f"  {partition_command(folder, manifest, plan, target)}"
         )
 
     write, suffix = _EXPORTERS[target.name]
@@ -53,8 +60,7 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
     text, usage = write(Job(folder, manifest, plan, candidate, path))
     if path.exists() and not force and path.read_bytes() not in (b"", text.encode()):
         raise FileError(f"{path} exists and differs. Give another name, or --force to replace it.")
-    with files.replacing(path) as file:
-        file.write(text)
+    files.write_text(text, path)
     if plan.target != target.name and target.schedules:
         warnings.warn(
             f"This plan was not solved for {target.title}, under which its step is simulated to "

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autopart.errors import FileError, first_line, suggestion
 from autopart.schema import files
-from autopart.schema.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
+from autopart.schema.checkpoint import CHECKPOINT_FILE, OLD_ENDINGS, STATE_FOLDER, Saved
 from autopart.schema.files import StrPath
 from autopart.schema.interface import StateTensor
 
@@ -29,13 +29,6 @@ _FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-)
-# Names that older checkpoints use.
-_OLD_NAMES = (
-    (r"LayerNorm\.weight$", "LayerNorm.gamma"),
-    (r"LayerNorm\.bias$", "LayerNorm.beta"),
-    (r"parametrizations\.weight\.original0$", "weight_g"),
-    (r"parametrizations\.weight\.original1$", "weight_v"),
 )
 
 
@@ -177,7 +170,12 @@ def stored_names(stored: Mapping[str, Tensor], own: Sequence[str], prefix: str) 
             n.removeprefix(f"{prefix}.") if n.startswith(f"{prefix}.") else f"{prefix}.{n}"
             for n in names
         ]
-    names += [re.sub(pattern, old, name) for name in names for pattern, old in _OLD_NAMES]
+    names += [
+        name.removesuffix(new) + old
+        for name in names
+        for new, old in OLD_ENDINGS.items()
+        if name.endswith(new)
+    ]
     return [name for name in dict.fromkeys(names) if name in stored]
 
 

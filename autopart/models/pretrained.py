@@ -19,11 +19,14 @@ from autopart.models import tasks
 from autopart.models.checkpoints import Checkpoint, are_same, has_weights, stored_names
 from autopart.schema.source import Source
 
+_MAX_LAYERS, _MAX_ROWS, _MAX_TOKENS = 4096, 2**14, 2**24
+
 
 def read_config(source: Source) -> Any:
     if source.kind == "folder" and not Path(source.location, "config.json").is_file():
         raise AutopartError(
-            f"{source.location} has no config.json, so it is not a Transformers folder."
+            f"{source.location} has no config.json, so it is not a Transformers folder. "
+            "Give one that `save_pretrained` wrote, a hub id, or file.py:function."
         )
     try:
         with quietly():
@@ -57,6 +60,17 @@ def completed(source: Source, config: Any) -> Source:
             f"There is no task {task!r}.{suggestion(task, tasks.TASKS)} Known: "
             f"{', '.join(tasks.TASKS)}."
         )
+    for name, count in config.get_text_config().to_dict().items():
+        if name.endswith(("layer", "layers")) and isinstance(count, int) and count > _MAX_LAYERS:
+            raise AutopartError(
+                f"{name} is {count:,}, and the limit is {_MAX_LAYERS:,}. Check config.json."
+            )
+    tokens = (source.microbatch_size or 1) * max(source.seq_len or 1, source.target_len or 1)
+    if tokens > _MAX_TOKENS or (source.microbatch_size or 1) > _MAX_ROWS:
+        raise AutopartError(
+            f"A microbatch may have {_MAX_ROWS:,} rows and {_MAX_TOKENS:,} tokens. "
+            "Give a smaller --microbatch-size or length."
+        )
     longest = tasks.longest_input(config)
     has_target, has_text = "seq2seq" in task, task not in ("image-classification", "speech-seq2seq")
     for flag, size, applies in (
@@ -67,7 +81,9 @@ def completed(source: Source, config: Any) -> Source:
         if size is not None and not applies:
             raise AutopartError(f"{flag} does not apply to the task {task}. Leave it out.")
         if size and longest and size > longest and flag.endswith("-len"):
-            raise AutopartError(f"{flag} {size} is more than the model's {longest} positions.")
+            raise AutopartError(
+                f"{flag} {size} is more than the model's {longest} positions. Give at most that."
+            )
     return replace(
         source,
         task=task,

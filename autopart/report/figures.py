@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from autopart.report.words import stages_on
 from autopart.schema.plan import Plan
 
 
@@ -19,14 +20,14 @@ def figures(plan: Plan) -> dict[str, Any]:
         }
         for stage, predicted in zip(plan.stages, prediction.stages, strict=True)
     ]
-    devices = []
+    devices, homes = [], stages_on(plan)
     for rank, device in enumerate(plan.cluster.devices):
         replica, place = divmod(rank, plan.depth)
         predicted = prediction.devices[place]
         devices.append(
             {
                 "replica": replica,
-                "stages": [index for index, home in enumerate(plan.placement) if home == place],
+                "stages": homes[place],
                 **msgspec.structs.asdict(predicted),
                 "peak_memory": predicted.peak_memory,
                 "memory_limit": device.memory,
@@ -41,7 +42,11 @@ def figures(plan: Plan) -> dict[str, Any]:
         "gap": prediction.step_time / prediction.lower_bound - 1,
         "balance": prediction.balance,
         "utilization": prediction.utilization,
-        "baselines": prediction.baselines,
+        "fits": plan.fits,
+        "baselines": dict.fromkeys(("equal_blocks", "best_blocks")) | prediction.baselines,
+        "shares": prediction.shares,
+        "bottleneck": prediction.bottleneck,
+        "advice": prediction.advice,
         "target": plan.target or None,
         "schedule": plan.schedule.name,
         "microbatches": plan.schedule.microbatches * plan.replicas,
@@ -51,5 +56,5 @@ def figures(plan: Plan) -> dict[str, Any]:
         "notes": list(plan.notes),
         "stages": stages,
         "devices": devices,
-        "transfers": msgspec.to_builtins(plan.transfers),
+        "transfers": msgspec.to_builtins(plan.simulated_transfers),
     }

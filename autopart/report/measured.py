@@ -1,11 +1,10 @@
-"""Measured beside predicted, as plain data and as a trace."""
+"""Measured beside predicted, as plain data."""
 
 from typing import Any
 
 import msgspec
 
 from autopart.schema.measurement import Measurement
-from autopart.schema.schedule import WAIT
 
 
 def figures(measured: Measurement) -> dict[str, Any]:
@@ -62,30 +61,3 @@ def figures(measured: Measurement) -> dict[str, Any]:
 
 def _fields(record: msgspec.Struct) -> dict[str, Any]:
     return msgspec.structs.asdict(record)
-
-
-def trace(measured: Measurement) -> dict[str, Any]:
-    """Return the timed steps, end to end, in the format of Chrome's tracing and of Perfetto."""
-    events: list[dict[str, Any]] = []
-    for number, rank in enumerate(measured.ranks):
-        place = {"pid": number, "tid": 0}
-        events.append(
-            {"ph": "M", "name": "process_name", "args": {"name": f"rank {number}"}} | place
-        )
-        offset = 0.0
-        for step, seconds in zip(rank.steps, measured.step_times, strict=True):
-            for span in step.spans:
-                idle = "waiting" if span.name.startswith(WAIT) else "transfer"
-                events.append(
-                    {
-                        "ph": "X",
-                        "name": span.name,
-                        "cat": "compute" if span.work else idle,
-                        "ts": round(1e6 * (offset + span.start), 3),
-                        "dur": round(1e6 * (span.stop - span.start), 3),
-                        "args": {"what": span.work.words} if span.work else {},
-                    }
-                    | place
-                )
-            offset += seconds
-    return {"traceEvents": events, "displayTimeUnit": "ms"}

@@ -18,12 +18,13 @@ from autopart.models.checkpoints import Checkpoint
 from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
 from autopart.schema.source import Source
+from autopart.solve.stored import read_bundle
 
 
 class Bundle:
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
-        self.manifest, self.plan = manifest.read_bundle(self.folder)
+        self.manifest, self.plan = read_bundle(self.folder)
         self.interface = self.manifest.interface
 
     @property

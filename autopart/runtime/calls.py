@@ -131,7 +131,8 @@ def _variants_for(
             own = [given.path for given in variant.inputs]
             found += [index] * (set(own) == paths and variant.constants == constants)
             calls[_call_text(own, variant.constants)] = None
-            lacking += [path for path in own if set(own) - {path} == paths]
+            if variant.constants == constants:
+                lacking += [path for path in own if set(own) - {path} == paths]
     if found:
         return found
     for given in interface.variants[0].inputs:

@@ -3,8 +3,9 @@
 import collections
 import copy
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from autopart.common import internals
 from autopart.common.batches import Batch
 from autopart.common.modes import in_mode
 from autopart.common.names import dtype_name
-from autopart.errors import AutopartError, InputError, first_line
+from autopart.errors import AutopartError, AutopartWarning, InputError, first_line
 from autopart.models.checkpoints import Weights
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.overlap import Overlap
@@ -77,6 +78,9 @@ def spread(
             f"Cannot copy the model: {first_line(error)}\nUse partition and load, which need not."
         ) from error
     internals.drop_forward_hooks(module)  # the stages already do what those did
+    _clear(module, bundle.interface.unset)
+    if hasattr(module, "generate"):
+        vars(module)["generate"] = _refuse_generation
     constants = {value: placed[value] for value in state if state[value].kind == "constant"}
     module.forward = _Forward(module, bundle, Overlap(bundle, devices), constants)
     # Trainer and accelerate leave a model where it is if they find this.
@@ -90,6 +94,41 @@ def spread(
     return module
 
 
+def _clear(model: nn.Module, attributes: Sequence[str]) -> None:
+    """A loop that reads one of these, such as an auxiliary loss, must not get an old value."""
+    for path, _, name in (attribute.rpartition(".") for attribute in attributes):
+        vars(model.get_submodule(path))[name] = None
+    if attributes:
+        message = (
+            f"The model's forward sets {attributes[0]}, which here stays None. "
+            "If you need it, return it from forward."
+        )
+        warnings.warn(message, AutopartWarning, stacklevel=4)
+
+
+def _refuse_generation(*args: Any, **kwargs: Any) -> NoReturn:
+    raise AutopartError(
+        "`generate` needs a key-value cache, which the stages lack. "
+        "Save the model, and load it as usual for that."
+    )
+
+
+def _settings(module: nn.Module, is_root: bool) -> dict[str, str]:
+    """Return the plain attributes, which capture took as they were."""
+    return {
+        name: repr(item)
+        for name, item in vars(module).items()
+        # Trainers keep their own books in the private attributes of what they are given.
+        if _is_plain(item) and name != "training" and not (is_root and name.startswith("_"))
+    }
+
+
+def _is_plain(item: Any) -> bool:
+    if type(item) in (list, tuple, dict):
+        return all(map(_is_plain, item.values() if isinstance(item, dict) else item))
+    return isinstance(item, int | float | str | None)
+
+
 class _Forward:
     """The stages know nothing of later changes to the model, so a call checks for those."""
 
@@ -100,7 +139,8 @@ class _Forward:
         self._model, self._overlap, self._constants = model, overlap, constants
         self._state = bundle.interface.state
         self._parts = {
-            path: (module, internals.hook_count(module)) for path, module in model.named_modules()
+            path: (module, internals.hook_count(module), _settings(module, not path))
+            for path, module in model.named_modules()
         }
         self._modes = {}
         for training in (True, False):
@@ -109,17 +149,32 @@ class _Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._check_modules()
-        if (count := kwargs.pop(_LABEL_COUNT, None)) is not None:
+        if (count := kwargs.pop(_LABEL_COUNT, None)) is not None and "labels" in kwargs:
             kwargs[_LABEL_COUNT] = torch.as_tensor(count, dtype=torch.float32)
         return self._overlap(self._tensors(), self._model.training, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
+        memo[id(self)] = twin = object.__new__(_Forward)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise AutopartError(
+            "No other process could load this model. Save its state_dict() instead."
+        )
 
     def _check_modules(self) -> None:
         now = dict(self._model.named_modules())
         for path in (*now, *self._parts):
-            module, hooks = self._parts.get(path, (None, 0))
-            if module is None or now.get(path) is not module:
+            if path not in self._parts or now.get(path) is not self._parts[path][0]:
                 raise _changed(f"{path} has been added, removed or replaced")
-            if path and internals.hook_count(now[path]) != hooks:
+        for path, (module, _, settings) in self._parts.items():
+            for name in (n for n, was in settings.items() if repr(getattr(module, n, None)) != was):
+                if name == "gradient_checkpointing":
+                    raise InputError('Leave gradient checkpointing off. Give recompute="always".')
+                raise _changed(f"{path}.{name} has changed".lstrip("."))
+        for path, (module, hooks, _) in self._parts.items():
+            if path and internals.hook_count(module) != hooks:
                 raise _changed(f"The hooks of {path} have changed")
         for path, expected in zip(self._parts, self._modes[self._model.training], strict=True):
             if now[path].training != expected:

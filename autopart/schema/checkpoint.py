@@ -8,6 +8,13 @@ from autopart.schema.interface import Constant
 
 CHECKPOINT_FILE = "checkpoint.json"
 STATE_FOLDER = re.compile(r"state-[0-9a-f]{12}")
+# How the names of tensors end in other people's older checkpoints.
+OLD_ENDINGS = {
+    "LayerNorm.weight": "LayerNorm.gamma",
+    "LayerNorm.bias": "LayerNorm.beta",
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 
 
 class OptimizerState(Record, frozen=True):

@@ -1,6 +1,7 @@
 """The devices and links that a plan is for, and the file in which people describe them."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from autopart.errors import AutopartError, FileError
 from autopart.schema import files
@@ -15,6 +16,14 @@ MAX_DEVICES = 4096
 ASSUMED_GPU_LINK = Link(12e9, 20e-6, source="assumed")  # PCIe 3.0 x16
 ASSUMED_CPU_LINK = Link(2e9, 100e-6, source="assumed")  # gloo over loopback
 ASSUMED_NETWORK_LATENCY = 100e-6
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "memory": parse_bytes,
+    "reserve": parse_bytes,
+    "bandwidth": parse_bandwidth,
+    "sum_bandwidth": parse_bandwidth,
+    "latency": parse_seconds,
+    "hardware": hardware_named,
+}
 
 
 class Device(Record, frozen=True):
@@ -26,7 +35,9 @@ class Device(Record, frozen=True):
     host: int = 0
 
     def __post_init__(self) -> None:
-        require(0 <= self.reserve < self.memory and self.speed > 0, "a device is out of range")
+        require(0 <= self.reserve < self.memory, "`reserve` must be less than `memory`")
+        require(1e-3 <= self.speed <= 1e3, "`speed` must be 0.001 to 1000")
+        require(0 <= self.host < MAX_DEVICES, "`host` is out of range")
         require(self.hardware in ("", *DATA_SHEETS), f"no data sheet for {self.hardware!r}")
 
     @property
@@ -117,11 +128,21 @@ class ClusterFile(Document, frozen=True):
 
 
 def read_cluster(path: StrPath, origin: Origin, default_hardware: str = "") -> Cluster:
-    described = files.read(ClusterFile, path, handwritten=True)
+    described = files.read(ClusterFile, path, lenient=True, needs_header=False)
     try:
         return described.resolve(origin, default_hardware)
     except AutopartError as error:
         raise FileError(f"{path}: {error}") from error
+
+
+def in_base_units(data: Any, key: str = "") -> Any:
+    """Return a Cluster's fields with numbers in place of quantities such as `11 GB`."""
+    if isinstance(data, dict):
+        return {name: in_base_units(item, name) for name, item in data.items()}
+    if isinstance(data, list):
+        return [in_base_units(item) for item in data]
+    is_typed = isinstance(data, str) and data.strip() not in ("", "0")
+    return _PARSERS[key](data) if key in _PARSERS and (is_typed or key == "memory") else data
 
 
 def _link(entry: LinkEntry | None, assumed_latency: float) -> Link | None:

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import json
 import os
+import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, ClassVar, TextIO, TypeVar
 
 import msgspec
 
-from autopart.errors import FileError
+from autopart.errors import AutopartError, FileError, first_line, suggestion
 
 MAX_FILE_BYTES = 256 * 2**20
 LINE_WIDTH = 100
@@ -30,6 +32,10 @@ class Document(Record, frozen=True):
     VERSION: ClassVar[int] = 1
     REMEDY: ClassVar[str]
 
+    @classmethod
+    def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields
+
 
 D = TypeVar("D", bound=Document)
 
@@ -45,6 +51,13 @@ def digest(data: object) -> str:
     return hashlib.sha256(msgspec.json.encode(data)).hexdigest()[:16]
 
 
+def relative(path: StrPath, folder: Path) -> str:
+    """Return a path as seen from a folder, or nothing if there is no such file."""
+    if not path or not Path(path).exists():
+        return ""
+    return Path(os.path.relpath(Path(path).resolve(), folder.resolve())).as_posix()
+
+
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "autopart"
     return Path(os.environ.get("AUTOPART_CACHE") or default)
@@ -56,15 +69,15 @@ def dumps(document: Document) -> str:
 
 
 def write(document: Document, path: StrPath) -> None:
-    _write_text(dumps(document), Path(path))
+    write_text(dumps(document), Path(path))
 
 
 def write_json(data: Any, path: Path, indent: int | None = 2) -> None:
     """Write a file for another program, by default laid out as those of Transformers are."""
-    _write_text(json.dumps(data, indent=indent) + "\n", path)
+    write_text(json.dumps(data, indent=indent) + "\n", path)
 
 
-def _write_text(text: str, path: Path) -> None:
+def write_text(text: str, path: Path) -> None:
     with replacing(path) as file:
         file.write(text)
 
@@ -85,7 +98,7 @@ def replacing(path: Path) -> Iterator[TextIO]:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+        raise unwritable(path, error) from error
 
 
 def sync(path: Path) -> None:
@@ -107,26 +120,48 @@ def check_replaceable(kind: type[Document], path: StrPath) -> None:
     check_holds(path, f"autopart-{kind.FORMAT}", kind.FORMAT)
 
 
+def check_writable(folder: Path) -> None:
+    """Raise if nothing could be written there, before the work that would then be lost."""
+    existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+    if not existing.is_dir():
+        raise FileError(
+            f"{existing} is a file, so nothing can be written in it. Give another path."
+        )
+    try:
+        with tempfile.TemporaryFile(dir=existing, buffering=0) as file:
+            file.write(b" ")
+    except OSError as error:
+        raise unwritable(folder, error) from error
+
+
+def unwritable(path: Path, error: Exception) -> FileError:
+    cause = getattr(error, "strerror", None) or first_line(error)
+    is_full = any(word in cause.lower() for word in ("space", "quota", "too large"))
+    remedy = "Free some space, or give" if is_full else "Give"
+    return FileError(f"Cannot write {path}: {cause}. {remedy} another path.")
+
+
 def check_holds(path: StrPath, marker: str, noun: str) -> None:
     """Raise if there is a file that does not begin with this JSON string, or a folder."""
     path = Path(path)
     if path.is_dir():
         raise FileError(f"{path} is a folder. Give a file name for the {noun}.")
+    check_writable(path.parent)
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
             if f'"{marker}"'.encode() not in file.read(200):
                 raise FileError(f"{path} exists and is not a {noun}. Give another name.")
 
 
-def read(kind: type[D], path: StrPath, *, handwritten: bool = False) -> D:
+def read(kind: type[D], path: StrPath, *, lenient: bool = False, needs_header: bool = True) -> D:
     """Return the document in a file, or raise a `FileError` that says what is wrong with it.
 
-    A `handwritten` file needs no header, and may give a count as `2.0` or `"2"`.
+    `lenient` is for files that people edit, who may give a count as `2.0` or `"2"`.
     """
     fields = _read_object(Path(path), kind)
     expected = f"autopart-{kind.FORMAT}"
-    found = fields.pop("format", expected if handwritten else None)
-    version = fields.pop("version", kind.VERSION if handwritten else None)
+    found = fields.pop("format", None if needs_header else expected)
+    version = fields.pop("version", None if needs_header else kind.VERSION)
     if found != expected:
         actual = f" but an {found} file" if isinstance(found, str) else ""
         raise FileError(f"{path} is not a {kind.FORMAT}{actual}. {kind.REMEDY}")
@@ -138,9 +173,18 @@ def read(kind: type[D], path: StrPath, *, handwritten: bool = False) -> D:
             "Upgrade autopart."
         )
     try:
-        return msgspec.convert(fields, kind, str_keys=True, strict=not handwritten)
-    except msgspec.ValidationError as error:
-        raise FileError(f"{path} is not a valid {kind.FORMAT}: {error}. {kind.REMEDY}") from error
+        return msgspec.convert(kind.in_base_units(fields), kind, str_keys=True, strict=not lenient)
+    except (msgspec.ValidationError, AutopartError, RecursionError) as error:
+        unknown = re.search(r"unknown field `(.*?)`", problem := str(error).rstrip("."))
+        nearest = suggestion(unknown[1], _keys_of(kind)) if unknown else ""
+        raise FileError(
+            f"{path} is not a valid {kind.FORMAT}: {problem}.{nearest} {kind.REMEDY}"
+        ) from error
+
+
+def _keys_of(kind: type[Document]) -> set[str]:
+    records = msgspec.json.schema(kind)["$defs"].values()
+    return {key for record in records for key in record.get("properties", ())}
 
 
 def _read_object(path: Path, kind: type[Document]) -> dict[str, Any]:

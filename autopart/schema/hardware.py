@@ -20,7 +20,7 @@ class Link(Record, frozen=True):
 
     def __post_init__(self) -> None:
         rates = self.bandwidth, self.bandwidth if self.sum_bandwidth is None else self.sum_bandwidth
-        is_valid = min(rates) > 0 and self.latency >= 0 and 0 <= self.load <= 1
+        is_valid = min(rates) >= 1 and 0 <= self.latency < 1e6 and 0 <= self.load <= 1
         require(is_valid, "a link's speed is out of range")
 
 

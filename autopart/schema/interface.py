@@ -77,3 +77,4 @@ class Interface(Record, frozen=True):
     state: dict[int, StateTensor]  # by value, in the model's own order
     paths: tuple[str, ...]  # every name in `state`, in the order of the model's `state_dict`
     training: bool  # the mode that the model was in
+    unset: tuple[str, ...] = ()  # attributes that the model's `forward` sets, and the stages do not

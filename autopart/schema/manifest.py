@@ -1,14 +1,11 @@
 """How a bundle's stage files fit together."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec import field
 
-from autopart.errors import FileError
-from autopart.schema.files import Document, Record, read, require
+from autopart.schema.files import Document, Record, require
 from autopart.schema.interface import Interface, OtherShapes, VariantSet
-from autopart.schema.plan import Plan
 from autopart.schema.sizes import Size
 from autopart.schema.source import Source
 
@@ -97,17 +94,3 @@ class Manifest(Document, frozen=True):
         for variant in self.interface.variants:
             results = {*variant.output.values(), variant.loss} - {None}
             require(results <= made, "an output is returned by no stage")
-
-
-def read_bundle(folder: Path) -> tuple[Manifest, Plan]:
-    if not (folder / MANIFEST_FILE).exists():
-        raise FileError(
-            f"{folder} is not a bundle. `autopart partition MODEL -n N -o DIR` writes one."
-        )
-    manifest, plan = read(Manifest, folder / MANIFEST_FILE), read(Plan, folder / PLAN_FILE)
-    if plan.layout != manifest.layout:
-        raise FileError(
-            f"The cuts in {folder / PLAN_FILE} are not those of the stage files. "
-            "Write them again, with `autopart partition MODEL --plan FILE`."
-        )
-    return manifest, plan

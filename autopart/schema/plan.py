@@ -1,10 +1,13 @@
 """The cuts, the placement and the schedule, with what the simulator predicts for them."""
 
-from typing import ClassVar, Literal
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal
+
+from msgspec.structs import replace
 
 from autopart.errors import AutopartError
 from autopart.schema import schedule
-from autopart.schema.cluster import Cluster
+from autopart.schema.cluster import Cluster, in_base_units
 from autopart.schema.files import Document, Record, digest, require
 from autopart.schema.schedule import Schedule
 from autopart.schema.sizes import BATCH
@@ -18,9 +21,9 @@ MAX_SCHEDULE = 2**18  # a replica's devices times its microbatches
 def check_size(depth: int, microbatches: int) -> None:
     if microbatches > MAX_MICROBATCHES or depth * microbatches > MAX_SCHEDULE:
         raise AutopartError(
-            f"A pipeline of {depth} devices and {microbatches} microbatches is too large: the limits "
-            f"are {MAX_MICROBATCHES:,} microbatches, and {MAX_SCHEDULE:,} for the product of the two. "
-            "Use --replicas, or fewer --microbatches. A step takes more rows than planned as it is."
+            f"A pipeline of {depth} devices and {microbatches} microbatches is too large. The "
+            f"limits are {MAX_MICROBATCHES:,} microbatches, and {MAX_SCHEDULE:,} for their "
+            "product. Use --replicas, or fewer --microbatches: a step takes any number of rows."
         )
 
 
@@ -55,6 +58,8 @@ class StageFigures(Record, frozen=True):
     recomputation: float
     saved_bytes: int  # for each microbatch in flight
     working_bytes: int  # that one pass needs on top of those, with backward unsplit
+    seconds: dict[str, float]  # of each kind of action, with all that the runtime adds
+    parts: dict[str, float]  # the seconds of a microbatch in each block or other outer module
 
 
 class DeviceFigures(Record, frozen=True):
@@ -74,10 +79,16 @@ class Prediction(Record, frozen=True):
     utilization: float
     stages: tuple[StageFigures, ...]
     devices: tuple[DeviceFigures, ...]
-    baselines: dict[str, float | None]
+    baselines: dict[str, float | None]  # of those that have enough blocks; None does not fit
+    shares: dict[str, float]  # of the mean device's step, by cause
+    bottleneck: str  # one of those causes
+    advice: str
+    relayed: tuple[Transfer, ...] = ()  # the transfers of a target that passes values along
 
 
-class Plan(Document, frozen=True):
+class PlanDraft(Document, frozen=True):
+    """A plan as its file has it, whose parts may no longer agree if it has been edited."""
+
     FORMAT: ClassVar[str] = "plan"
     REMEDY: ClassVar[str] = "`autopart plan PROFILE -n N` writes one."
 
@@ -98,11 +109,29 @@ class Plan(Document, frozen=True):
     cluster: Cluster
     schedule: Schedule
     target: str = ""  # that it was solved for, and that the prediction is for
+    profile: str = ""  # its path as seen from the plan, where it does not lie beside it
+    fingerprints: tuple[str, str] = ("", "")  # of the actions and of the rest, as it was written
+
+    @classmethod
+    def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields | {key: in_base_units(fields[key]) for key in fields.keys() & {"cluster"}}
+
+    def current_fingerprints(self) -> tuple[str, str]:
+        rest = replace(self, profile="", fingerprints=("", ""))
+        return digest([line.split() for line in self.schedule.devices]), digest(rest)
+
+    @property
+    def is_edited(self) -> bool:
+        return self.fingerprints != self.current_fingerprints()
+
+    @property
+    def has_edited_actions(self) -> bool:
+        return self.fingerprints[0] != self.current_fingerprints()[0]
 
     @property
     def depth(self) -> int:
         """The number of devices in one replica."""
-        return len(self.schedule.devices)
+        return len(self.cluster.devices) // self.replicas
 
     @property
     def rows(self) -> int:
@@ -118,32 +147,68 @@ class Plan(Document, frozen=True):
         return [(transfer.source, transfer.target) for transfer in self.transfers]
 
     @property
+    def simulated_transfers(self) -> tuple[Transfer, ...]:
+        return self.prediction.relayed or self.transfers
+
+    def usable_memory(self, place: int) -> int:
+        """Return the least that any replica's device has at this place."""
+        return min(device.usable_memory for device in self.cluster.devices[place :: self.depth])
+
+    @property
+    def fullest(self) -> int:
+        peaks = [device.peak_memory for device in self.prediction.devices]
+        return max(range(self.depth), key=lambda place: peaks[place] / self.usable_memory(place))
+
+    @property
+    def fits(self) -> bool:
+        return self.prediction.devices[self.fullest].peak_memory <= self.usable_memory(self.fullest)
+
+    @property
     def layout(self) -> str:
         """A fingerprint of what the stage files depend on."""
         return digest(
             [self.graph, self.repeat_small_layers, [stage.start for stage in self.stages]]
         )
 
-    def __post_init__(self) -> None:
-        count, microbatches = len(self.stages), self.schedule.microbatches
+    def check_outline(self) -> None:
+        count = len(self.cluster.devices)
         require(self.target in TARGETS, f"there is no target {self.target!r}")
-        require(set(self.placement) == set(range(self.depth)), "stages and devices do not match")
         require(
-            self.depth * self.replicas == len(self.cluster.devices), "the device count is wrong"
+            self.replicas >= 1 and count % self.replicas == 0,
+            f"`replicas` must divide its {count} devices",
         )
-        require(1 <= microbatches <= MAX_MICROBATCHES, "the microbatch count is out of range")
-        require(all(0 <= end < count for edge in self.edges for end in edge), "a transfer is stray")
-        figures = self.prediction
         require(
-            len(figures.stages) == count and len(figures.devices) == self.depth,
+            set(self.placement) == set(range(self.depth)),
+            f"its stages must use each device from 0 to {self.depth - 1}, and no other",
+        )
+        require(
+            1 <= self.schedule.microbatches <= MAX_MICROBATCHES,
+            f"`microbatches` must be 1 to {MAX_MICROBATCHES}",
+        )
+
+    def check_actions(self, edges: Iterable[tuple[int, int]]) -> None:
+        actions, microbatches = self.schedule.actions(), self.schedule.microbatches
+        schedule.check(actions, self.placement, edges, microbatches, not self.inference)
+        recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
+        for stage in recomputes:
+            require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")
+        marked = sum(stage.recompute for stage in self.stages)
+        require(
+            len(recomputes) == marked * microbatches, "a stage marked `recompute` lacks R actions"
+        )
+
+
+class Plan(PlanDraft, frozen=True):
+    """A plan whose parts agree, and whose schedule does all the work and cannot deadlock."""
+
+    def __post_init__(self) -> None:
+        self.check_outline()
+        count, figures = len(self.stages), self.prediction
+        require(all(0 <= end < count for edge in self.edges for end in edge), "a transfer is stray")
+        require(
+            len(figures.stages) == count
+            and len(figures.devices) == len(self.schedule.devices) == self.depth,
             "figures are missing",
         )
         require(figures.step_time > 0 and figures.lower_bound > 0, "a time is out of range")
-        actions = self.schedule.actions()
-        schedule.check(actions, self.placement, self.edges, microbatches, not self.inference)
-        for kind, stage, *_ in (action for own in actions for action in own):
-            if kind == schedule.RECOMPUTE:
-                require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")
-        recomputes = sum(action.kind == schedule.RECOMPUTE for own in actions for action in own)
-        marked = sum(stage.recompute for stage in self.stages)
-        require(recomputes == marked * microbatches, "a stage marked `recompute` lacks R actions")
+        self.check_actions(self.edges)

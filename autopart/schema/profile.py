@@ -8,6 +8,7 @@ from autopart.schema.files import Document, Record, require
 from autopart.schema.hardware import DATA_SHEETS, Link, Work
 
 MOST_JITTER = 0.3
+MAX_OPS = 100_000
 
 
 class Origin(Record, frozen=True):
@@ -102,6 +103,7 @@ class Profile(Document, frozen=True):
     outputs: tuple[int, ...] = ()  # the activations that the caller gets
 
     def __post_init__(self) -> None:
+        require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")
         require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
         require(0 <= self.jitter <= MOST_JITTER, "the jitter is out of range")
         require(_are_amounts([self.pace]), "the pace is out of range")

@@ -58,6 +58,15 @@ class Action(NamedTuple):
         return cls(match[4], int(match[5]), int(match[7]), int(match[6]))
 
 
+class Event(NamedTuple):
+    """An action as the simulator plays it. A send stands for its whole transfer."""
+
+    device: int
+    action: Action
+    start: float
+    stop: float
+
+
 class Schedule(Record, frozen=True):
     name: str
     microbatches: int  # that one replica runs

@@ -12,14 +12,17 @@ _PREFIXES = {"": 1} | {
 }
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ns": 1e-9}
 _LARGEST = 1e18
+_MOST_MEMORY = 2**50
 
 
 def parse_bytes(text: str | float) -> int:
     """Read `11GiB`, `11 gb` or a number of bytes."""
     number, unit = _split(text)
     prefix = unit.lower().removesuffix("b")
-    if prefix not in _PREFIXES or not 1024 <= number * _PREFIXES[prefix] < _LARGEST:
-        raise AutopartError(f"{text!r} is not a memory size. Write it like 11GiB or 512MB.")
+    if prefix not in _PREFIXES or not 1024 <= number * _PREFIXES[prefix] <= _MOST_MEMORY:
+        raise AutopartError(
+            f"{text!r} is not a memory size. Write one of 1KiB to 1024TiB, like 11GiB or 512MB."
+        )
     return int(number * _PREFIXES[prefix])
 
 

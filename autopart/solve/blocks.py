@@ -62,6 +62,21 @@ def _feeds(chain: Chain, first: int, second: int) -> bool:
     return False
 
 
+def outer_modules(chain: Chain, blocks: list[int]) -> list[str]:
+    """Return for each op its block, or else its outermost module that holds no block."""
+    calls, around = chain.profile.calls, {0}
+    for block in blocks:
+        call: int | None = block
+        while call is not None and (call := calls[call].parent) is not None:
+            around.add(call)
+    owners = [calls[node.call].path for node in chain.nodes]
+    for call in (child for parent in around for child in chain.children[parent]):
+        if call not in around:
+            span = chain.spans[call]
+            owners[span.start : span.stop] = [calls[call].path] * len(span)
+    return owners
+
+
 def describe(chain: Chain, blocks: list[int], start: int, stop: int) -> str:
     """Name what lies between two positions, as in `embed, layers.0 to layers.3 (part)`."""
     calls = chain.profile.calls

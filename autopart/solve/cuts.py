@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+from collections.abc import Mapping
 
 from autopart.errors import AutopartError, suggestion
 from autopart.schema.targets import TARGETS
@@ -20,7 +21,7 @@ class CutPoints:
 
 def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> CutPoints:
     calls, spans = chain.profile.calls, chain.spans
-    possible = _possible(chain)
+    possible = possible_cuts(chain)
     inside_blocks = {at for block in blocks for at in spans[block][1:]}
     # The test of a branch around a module stays with it.
     starts = {call: _start_with_test(chain, call, possible) for call in spans}
@@ -57,7 +58,7 @@ def find_cut_points(chain: Chain, blocks: list[int], options: PlanOptions) -> Cu
 
 def between_layers(chain: Chain, blocks: list[int]) -> set[int]:
     """Return where each block starts, and where the last one ends."""
-    possible = _possible(chain)
+    possible = possible_cuts(chain)
     starts = {_start_with_test(chain, block, possible) for block in blocks}
     return possible & {*starts, *(chain.spans[block].stop for block in blocks[-1:])}
 
@@ -78,7 +79,7 @@ def _is_shallow(chain: Chain, position: int) -> bool:
     return any(chain.weights_at[at] for span in starting for at in span)
 
 
-def _possible(chain: Chain) -> set[int]:
+def possible_cuts(chain: Chain) -> set[int]:
     profile = chain.profile
     activations = profile.activations
     possible = {
@@ -121,12 +122,31 @@ def _matching(chain: Chain, pattern: str, option: str) -> list[int]:
             raise AutopartError(
                 f"{option} {pattern}: that module does no work that could be placed."
             )
-        names = {name for call in calls for name in (call.path, call.class_name)}
-        raise AutopartError(
-            f"{option} {pattern}: the model calls no module or class of that name."
-            + suggestion(pattern, names)
-        )
+        raise _unknown(option, pattern, {call.path: call.class_name for call in calls})
     return found
+
+
+def check_names(options: PlanOptions, classes: Mapping[str, str]) -> None:
+    """Find a misspelt name before the model is captured. `classes` has each module's, by path."""
+    given = {"--keep-whole": options.keep_whole, "--cut-before": options.cut_before}
+    for option, pattern in ((flag, each) for flag, names in given.items() for each in names):
+        if not any(
+            pattern in named or fnmatch.fnmatchcase(named[0], pattern) for named in classes.items()
+        ):
+            raise _unknown(option, pattern, classes)
+
+
+def _unknown(option: str, pattern: str, classes: Mapping[str, str]) -> AutopartError:
+    ending = [path for path in classes if path.endswith(f".{pattern}")][:1]
+    nearest = (
+        f" Did you mean {ending[0]!r}?"
+        if ending
+        else suggestion(pattern, {*classes, *classes.values()})
+    )
+    return AutopartError(
+        f"{option} {pattern}: the model calls no module or class of that name."
+        + (nearest or " `print(model)` lists them.")
+    )
 
 
 def _why_not(position: int, possible: set[int]) -> str:

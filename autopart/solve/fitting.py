@@ -98,7 +98,7 @@ def _fit(
     model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
 ) -> Candidate:
     if model.target.recomputes == "anything" or not model.training:
-        return _fit_freely(model, replicas, pieces, style, recompute)
+        return fit_freely(model, replicas, pieces, style, recompute)
 
     @functools.cache
     def recomputing(count: int) -> Candidate:
@@ -106,7 +106,7 @@ def _fit(
             dataclasses.replace(piece, recomputed_blocks=first_blocks(model, piece, count))
             for piece in pieces
         ]
-        return _fit_freely(model, replicas, alike, style, "never")
+        return fit_freely(model, replicas, alike, style, "never")
 
     most = max(len(first_blocks(model, piece, len(model.blocks))) for piece in pieces)
     choices = {"first layers": range(most + 1), "all layers": (0, most), "nothing": (0,)}
@@ -119,7 +119,7 @@ def _fit(
     return min(least, recomputing(counts[enough]), key=rank)
 
 
-def _fit_freely(
+def fit_freely(
     model: CostModel, replicas: Replicas, pieces: Sequence[Piece], style: Style, recompute: str
 ) -> Candidate:
     devices = replicas.cluster.devices

@@ -29,6 +29,12 @@ def check_stack(target: Target, chain: Chain, blocks: list[int]) -> None:
             f"{target.title} needs one numbered stack of layers, each called once, which this "
             f"model does not have. {_OTHER_TARGETS}"
         )
+    start, stop = chain.spans[blocks[0]].start, chain.spans[blocks[-1]].stop
+    if not profile.task and not (any(chain.weights_at[:start]) and any(chain.weights_at[stop:])):
+        raise AutopartError(
+            f"{target.title} needs an embedding before the layers and a head after them, which "
+            f"this model does not have. {_OTHER_TARGETS}"
+        )
     if not target.ties_weights and (tied := tied_head(chain, blocks)):
         raise AutopartError(
             f"{target.title} cannot tie weights in a pipeline, and this head shares {tied}. "

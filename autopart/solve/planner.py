@@ -38,6 +38,7 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     """Return the fastest plan found that fits, or raise `DoesNotFitError`."""
     if profile.inference:
         options = dataclasses.replace(options, inference=True)
+    check_request(cluster, options)
     planner = _Planner(profile, cluster, options)
     chosen = planner.best()
     found = planner.baselines(chosen.replicas)
@@ -46,16 +47,45 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     )
     if chosen.shortfall:
         raise does_not_fit(chosen, options, planner.fitting_count(chosen))
-    times = {
+    return to_plan(
+        chosen, options, planner.bound(chosen.replicas), _times(found), planner.notes(chosen)
+    )
+
+
+@without_collection()
+def described(chosen: Candidate, options: PlanOptions, notes: list[str]) -> Plan:
+    """Return the plan of a candidate that no search found, whether or not it fits."""
+    planner = _Planner(chosen.model.chain.profile, chosen.replicas.whole, options)
+    times = _times(planner.baselines(chosen.replicas))
+    return to_plan(chosen, options, planner.bound(chosen.replicas), times, notes)
+
+
+def check_request(cluster: Cluster, options: PlanOptions) -> None:
+    """Raise for what no model could make right."""
+    devices, asked = len(cluster.devices), options.replicas
+    microbatches = options.microbatches or 4 * devices
+    if asked == "auto":
+        check_size(1, math.ceil(microbatches / devices))
+        return
+    if devices % asked or asked > microbatches:
+        raise AutopartError(
+            f"--replicas {asked} must divide the {devices} devices, "
+            f"and be at most the {microbatches} microbatches."
+        )
+    check_size(devices // asked, math.ceil(microbatches / asked))
+    target = TARGETS[options.target]
+    if asked > 1 and (limit := replica_limit(target, cluster)):
+        raise AutopartError(f"{target.title} {limit}. Leave out --replicas.")
+
+
+def _times(found: list[tuple[str, Candidate, bool]]) -> dict[str, float | None]:
+    return {
         name: min(
             (c.step_time for other, c, _ in found if other == name and not c.shortfall),
             default=None,
         )
-        for name in ("equal_blocks", "best_blocks")
+        for name, _, _ in found
     }
-    return to_plan(
-        chosen, options, planner.bound(cluster, chosen.replicas), times, planner.notes(chosen)
-    )
 
 
 class _Planner:
@@ -97,11 +127,12 @@ class _Planner:
         microbatches = microbatches or self._microbatches
         return Replicas(cluster, count, microbatches, self._model.total_seconds)
 
-    def bound(self, cluster: Cluster, replicas: Replicas) -> float:
+    def bound(self, replicas: Replicas) -> float:
         microbatches = replicas.microbatches * replicas.count
-        return lower_bound(self._model, cluster, microbatches, replicas.count)
+        return lower_bound(self._model, self._cluster, microbatches, replicas.count)
 
     def _search(self, replicas: Replicas, effort: int) -> Candidate:
+        check_size(replicas.depth, replicas.microbatches)
         if self._target.cuts == "between modules":
             level = self._options.granularity
             pieces = dispatch.spread(self._model, replicas.cluster, self._cuts, level)
@@ -120,16 +151,9 @@ class _Planner:
 
     def best(self) -> Candidate:
         devices, asked = len(self._cluster.devices), self._options.replicas
-        if asked != 1 and (limit := replica_limit(self._target, self._cluster)):
-            if asked != "auto":
-                raise AutopartError(f"{self._target.title} {limit}. Leave out --replicas.")
+        if asked == "auto" and replica_limit(self._target, self._cluster):
             asked = 1
         if asked != "auto":
-            if devices % asked or asked > self._microbatches:
-                raise AutopartError(
-                    f"--replicas {asked} must divide the {devices} devices, "
-                    f"and be at most the {self._microbatches} microbatches."
-                )
             return self._search(self._replicas(self._cluster, asked), _EFFORT)
 
         # From shallow pipelines to deep ones, briefly, until going deeper has stopped paying.

@@ -4,14 +4,14 @@ import collections
 from collections.abc import Sequence
 
 from autopart.errors import FileError, suggestion
-from autopart.schema.plan import Anchor, Plan
+from autopart.schema.plan import Anchor, Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.schedule import Action
 from autopart.schema.targets import TARGETS, Target
 from autopart.solve import orders
 from autopart.solve.blocks import find_blocks
 from autopart.solve.chain import Chain
-from autopart.solve.costs import CostModel, Piece
+from autopart.solve.costs import CostModel, Piece, Pipeline
 from autopart.solve.fitting import Candidate, Style
 from autopart.solve.replicas import Replicas
 from autopart.solve.scheduler import Playout
@@ -24,12 +24,16 @@ def candidate_of(plan: Plan, profile: Profile) -> Candidate:
             f"The plan is for {plan.model}, and the profile is of another model or workload: "
             f"{profile.model}. Give the profile that the plan was made from."
         )
+    return replayed(*parts_of(plan, profile), plan.schedule.actions())
+
+
+def parts_of(plan: PlanDraft, profile: Profile) -> tuple[CostModel, Replicas, list[Piece]]:
     chain = Chain(profile, plan.repeat_small_layers)
     optimizer = None if plan.inference else plan.optimizer
     model = CostModel(chain, find_blocks(chain), optimizer, TARGETS[plan.target])
     microbatches = plan.schedule.microbatches * plan.replicas
     replicas = Replicas(plan.cluster, plan.replicas, microbatches, model.total_seconds)
-    return _replayed(model, replicas, _pieces(plan, model), plan.schedule.actions())
+    return model, replicas, _pieces(plan, model)
 
 
 def under(target: Target, candidate: Candidate) -> Candidate:
@@ -38,20 +42,24 @@ def under(target: Target, candidate: Candidate) -> Candidate:
     if target == model.target:
         return candidate
     model = CostModel(model.chain, model.blocks, model.optimizer, target)
-    return _replayed(model, candidate.replicas, candidate.pieces, candidate.actions)
+    return replayed(model, candidate.replicas, candidate.pieces, candidate.actions)
 
 
-def _replayed(
+def replayed(
     model: CostModel, replicas: Replicas, pieces: Sequence[Piece], given: list[list[Action]]
 ) -> Candidate:
     pipeline = model.pipeline(pieces, replicas)
     actions = Playout(pipeline, orders.FixedOrder(orders.work_in(given))).actions()
-    name = orders.classic_name(pipeline, actions)
-    style = Style({"searched": "greedy", "interleaved": "1f1b"}.get(name, name))
+    style = style_of(pipeline, actions)
     return Candidate(model, replicas, style, pieces, pipeline, actions, simulate(pipeline, actions))
 
 
-def _pieces(plan: Plan, model: CostModel) -> list[Piece]:
+def style_of(pipeline: Pipeline, actions: list[list[Action]]) -> Style:
+    name = orders.classic_name(pipeline, actions)
+    return Style({"searched": "greedy", "interleaved": "1f1b"}.get(name, name))
+
+
+def _pieces(plan: PlanDraft, model: CostModel) -> list[Piece]:
     chain, calls = model.chain, model.chain.profile.calls
     positions: dict[Anchor, int] = {}
     placed = {index: at for at, index in enumerate(chain.indices)}
@@ -66,16 +74,16 @@ def _pieces(plan: Plan, model: CostModel) -> list[Piece]:
         if stage.start not in positions:
             module, position = stage.start.module, stage.start.position
             raise FileError(
-                f"Stage {number} starts at op {position} of {module!r}, where there is none to "
+                f"stage {number} starts at op {position} of {module!r}, where there is none to "
                 f"place.{suggestion(module, {anchor.module for anchor in positions} - {module})}"
             )
         for path in (path for path in stage.recomputed_blocks if path not in blocks):
             raise FileError(
-                f"Stage {number} recomputes {path!r}, which is no block.{suggestion(path, blocks)}"
+                f"stage {number} recomputes {path!r}, which is no block.{suggestion(path, blocks)}"
             )
     starts = [positions[stage.start] for stage in plan.stages]
     if starts[0] or starts != sorted(set(starts)):
-        raise FileError("The stages must start at the first op, and follow in the model's order.")
+        raise FileError("its stages must start at the first op, and follow in the model's order.")
     return [
         Piece(
             start, stop, s.device, s.recompute, tuple(map(blocks.__getitem__, s.recomputed_blocks))

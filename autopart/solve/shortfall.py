@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from autopart.errors import DoesNotFitError
 from autopart.schema.cluster import MAX_DEVICES
-from autopart.schema.plan import Optimizer
+from autopart.schema.plan import Optimizer, Plan
 from autopart.schema.profile import Weight
 from autopart.schema.sizes import BATCH
 from autopart.schema.units import format_bytes
@@ -14,6 +14,19 @@ from autopart.solve.costs import CostModel
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
 from autopart.solve.weights import KINDS, update_temporary, weight_memory
+
+
+def check_fits(plan: Plan) -> None:
+    """Only an edit can leave a plan that does not."""
+    if not plan.fits:
+        peak, usable = (
+            plan.prediction.devices[plan.fullest].peak_memory,
+            plan.usable_memory(plan.fullest),
+        )
+        raise DoesNotFitError(
+            f"As edited, the plan does not fit: device {plan.fullest} needs {format_bytes(peak)} "
+            f"and has {format_bytes(usable)}. Undo the edit, or solve again with `autopart plan`."
+        )
 
 
 def does_not_fit(
@@ -87,7 +100,12 @@ def larger_counts(model: CostModel, nearest: Candidate) -> list[int]:
     """Return a few device counts that might be enough, smallest first."""
     devices = nearest.pipeline.cluster.devices
     usable = min(device.usable_memory for device in devices)
-    if max(map(sum, model.weight_bytes.values()), default=0) > usable:
+    weights = model.chain.profile.weights
+    alone = (
+        sum(own) + update_temporary(weights[v], model.optimizer)
+        for v, own in model.weight_bytes.items()
+    )
+    if max(alone, default=0) > usable:
         return []
     needed = sum(map(sum, model.weight_bytes.values())) / usable
     counts = {

@@ -18,6 +18,7 @@ from autopart.schema.schedule import (
     WAIT,
     WEIGHT_HALF,
     Action,
+    Event,
     Message,
 )
 from autopart.solve.costs import Pipeline, StageCost
@@ -92,6 +93,19 @@ def simulate(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> Simulat
     return Simulation(end + pipeline.exchange_seconds, busy, idle, memory)
 
 
+def steady_end(
+    pipeline: Pipeline, actions: Sequence[Sequence[Action]]
+) -> tuple[float, list[float]]:
+    """Return when the last action ends if none varies, and each device's busy time."""
+    return _run(pipeline, actions, [itertools.repeat(1.0)] * len(actions))[:2]
+
+
+def events_of(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> list[Event]:
+    record: list[Event] = []
+    _run(pipeline, actions, [itertools.repeat(1.0)] * len(actions), record)
+    return record
+
+
 def _factors(run: int, device: int, spread: float) -> Iterator[float]:
     draw = random.Random(device * _MOST_PAIRS + run).random
     width = spread * 12**0.5  # of a uniform distribution with that standard deviation
@@ -100,7 +114,10 @@ def _factors(run: int, device: int, spread: float) -> Iterator[float]:
 
 
 def _run(
-    pipeline: Pipeline, actions: Sequence[Sequence[Action]], factors: Sequence[Iterator[float]]
+    pipeline: Pipeline,
+    actions: Sequence[Sequence[Action]],
+    factors: Sequence[Iterator[float]],
+    record: list[Event] | None = None,
 ) -> tuple[float, list[float], list[float]]:
     """Return when the last action ends, and each device's busy and idle time."""
     seconds = [durations(stage) for stage in pipeline.stages]
@@ -127,10 +144,16 @@ def _run(
                 duration = seconds[stage][kind] * next(factors[device])
                 busy[device] += duration
                 resume = last_worked[device] = now + duration
+                if record is not None:
+                    record.append(Event(device, own[positions[device]], now, resume))
             elif message not in half_posted:
                 half_posted.add(message)
             else:
                 arrivals[message] = links.carry(stage, target, now)
+                if record is not None:
+                    start = arrivals[message] - pipeline.transfer_seconds(stage, target)
+                    sent = Action(SEND, stage, microbatch, target)
+                    record.append(Event(pipeline.placement[stage], sent, start, arrivals[message]))
                 if message in blocked:
                     heapq.heappush(events, (now, blocked.pop(message)))
             positions[device] += 1

@@ -4,14 +4,27 @@ import collections
 import math
 from collections.abc import Iterable
 
-from autopart.schema.plan import DeviceFigures, Plan, Prediction, Stage, StageFigures, Transfer
+from msgspec.structs import asdict, replace
+
+from autopart.schema.plan import (
+    DeviceFigures,
+    Plan,
+    PlanDraft,
+    Prediction,
+    Stage,
+    StageFigures,
+    Transfer,
+)
 from autopart.schema.schedule import WEIGHT_HALF, Schedule
 from autopart.schema.targets import OWN_RUNTIME
-from autopart.solve.blocks import describe
+from autopart.solve import diagnosis
+from autopart.solve.blocks import describe, outer_modules
+from autopart.solve.costs import Piece
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
 from autopart.solve.orders import held_bytes, stages_by_device
 from autopart.solve.replay import under
+from autopart.solve.simulator import durations
 
 
 def to_plan(
@@ -34,16 +47,12 @@ def to_plan(
         )
         for piece in chosen.pieces
     ]
-    transfers = [
-        Transfer(*ends, tuple(profile.activations[value].name for value in edge.values), edge.bytes)
-        for ends, edge in pipeline.edges.items()
-    ]
     sheets = sorted({device.hardware for device in cluster.devices} - {""})
     origins = [str(profile.origin)] * any(not device.hardware for device in cluster.devices)
     origins += [f"estimated from the {sheet} data sheet" for sheet in sheets]
     if any(device.speed != 1 for device in cluster.devices):
         origins.append("scaled by the cluster file's speeds")
-    return Plan(
+    draft = PlanDraft(
         model=profile.model,
         graph=profile.graph,
         origin="; ".join(dict.fromkeys(origins)),
@@ -56,22 +65,41 @@ def to_plan(
         coupled=profile.coupled,
         notes=tuple(notes),
         stages=tuple(stages),
-        transfers=tuple(transfers),
-        prediction=_prediction(chosen, lower_bound, baselines),
+        transfers=_transfers(runnable),
+        prediction=_prediction(chosen, options, lower_bound, baselines),
         cluster=cluster,
         schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, runnable.actions),
         target=chosen.model.target.name,
     )
+    return Plan(**asdict(replace(draft, fingerprints=draft.current_fingerprints())))
+
+
+def _transfers(candidate: Candidate) -> tuple[Transfer, ...]:
+    activations = candidate.model.chain.profile.activations
+    return tuple(
+        Transfer(*ends, tuple(activations[value].name for value in edge.values), edge.bytes)
+        for ends, edge in candidate.pipeline.edges.items()
+    )
 
 
 def _prediction(
-    chosen: Candidate, lower_bound: float, baselines: dict[str, float | None]
+    chosen: Candidate, options: PlanOptions, lower_bound: float, baselines: dict[str, float | None]
 ) -> Prediction:
     model, pipeline, simulation = chosen.model, chosen.pipeline, chosen.simulation
 
     def parameters(values: Iterable[int]) -> int:
         weights = (model.chain.profile.weights[value] for value in set(values))
         return sum(math.prod(weight.shape) for weight in weights if weight.is_parameter)
+
+    owners = outer_modules(model.chain, model.blocks)
+
+    def parts(piece: Piece) -> dict[str, float]:
+        span = slice(piece.start, piece.stop)
+        found: dict[str, float] = collections.defaultdict(float)
+        seconds = model.seconds(pipeline.cluster.devices[piece.device])[model.chain.indices[span]]
+        for owner, each in zip(owners[span], seconds.sum(axis=1).tolist(), strict=True):
+            found[owner] += each
+        return {owner: float(f"{total:.4g}") for owner, total in found.items()}
 
     splits = collections.Counter(
         action.stage for own in chosen.actions for action in own if action.kind == WEIGHT_HALF
@@ -86,6 +114,8 @@ def _prediction(
             recomputation=cost.recomputation,
             saved_bytes=held_bytes(pipeline, index) * pipeline.training,
             working_bytes=cost.working_bytes,
+            seconds=durations(cost),
+            parts=parts(piece),
         )
         for index, (piece, cost) in enumerate(zip(chosen.pieces, pipeline.stages, strict=True))
     ]
@@ -105,6 +135,8 @@ def _prediction(
         fresh = {*model.chain.indices[span]}.union(*model.chain.local_needs[span]) - needed
         needed |= fresh
         useful += float(model.seconds(pipeline.cluster.devices[piece.device])[sorted(fresh)].sum())
+    shares = diagnosis.shares(chosen, useful * pipeline.microbatches / pipeline.depth)
+    bottleneck, advice = diagnosis.advice(chosen, options, shares)
     return Prediction(
         step_time=simulation.step_time,
         lower_bound=lower_bound,
@@ -113,4 +145,8 @@ def _prediction(
         stages=tuple(stages),
         devices=tuple(devices),
         baselines=baselines,
+        shares=shares,
+        bottleneck=bottleneck,
+        advice=advice,
+        relayed=_transfers(chosen) if model.target.relays else (),
     )

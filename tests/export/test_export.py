@@ -195,6 +195,29 @@ def test_a_builder_reads_checkpoints_and_checks_what_it_is_given(tmp_path):
         pipeline({})
     with pytest.raises(FileNotFoundError, match="no safetensors"):
         pipeline("openai-community/gpt2")
-    split(model, batch, folder, 2)
-    with pytest.raises(RuntimeError, match="has been cut anew"):
+    split(model, batch, folder, 1, target="torch-pipelining", recompute="always")
+    with pytest.raises(RuntimeError, match="now holds another plan"):
         pipeline(path)
+
+
+@pytest.mark.usefixtures("one_rank")
+def test_a_builder_reads_berts_old_names(tmp_path):
+    model, folder = models.bert(), tmp_path / "bundle"
+    split(model, models.tokens(2, 8), folder, 1, target="torch-pipelining")
+    pipeline = runpy.run_path(str(autopart.export_to(folder, "torch-pipelining").path))["Pipeline"]
+    old = {n.replace("LayerNorm.bias", "LayerNorm.beta"): t for n, t in model.state_dict().items()}
+    close(pipeline(old).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("target", "forward", "message"),
+    [
+        ("deepspeed", lambda m, x, y: m.c(m.b(m.a(x))), "returns no loss"),
+        ("megatron", lambda m, x, y: (m.c(m.b(m.a(x))) - y).mean(), "one numbered stack"),
+    ],
+)
+def test_a_model_that_no_plan_would_suit_gets_no_command(target, forward, message, tmp_path):
+    split(models.Around(forward), models.pair(2), tmp_path / "bundle", inference=True)
+    with pytest.raises(autopart.AutopartError, match=message) as caught:
+        autopart.export_to(tmp_path / "bundle", target)
+    assert "autopart.partition(" not in str(caught.value)

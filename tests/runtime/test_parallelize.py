@@ -1,6 +1,7 @@
 import copy
 import inspect
 
+import peft
 import pytest
 import torch
 import transformers
@@ -161,6 +162,7 @@ def test_a_model_without_weights_reads_them_from_a_checkpoint(tmp_path):
         (lambda m: setattr(m.blocks[1], "up", nn.Linear(8, 16)), "blocks.1.up has been added"),
         (lambda m: m.embed.register_forward_hook(print), "hooks of embed"),
         (lambda m: m.blocks[2].eval(), "blocks.2 is in another mode"),
+        (lambda m: setattr(m.blocks[0].dropout, "p", 0.5), "blocks.0.dropout.p has changed"),
         (lambda m: m.double(), "embed.weight is no longer float32"),
         (lambda m: setattr(m.head, "weight", copy.deepcopy(m.head.weight)), "no longer tied"),
     ],
@@ -208,3 +210,33 @@ def test_recomputation_survives_an_evaluation_and_a_second_backward():
         loss.backward()
         found.append(gradients(module))
     close(*found)
+
+
+def test_switching_an_adapter_is_refused_and_so_are_generating_and_pickling(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model, batch = peft.get_peft_model(models.llama(2), config).eval(), models.tokens(3, 8)
+    module = spread(model, batch)
+    with module.disable_adapter(), pytest.raises(autopart.AutopartError, match="has changed"):
+        module(**batch)
+    close(module(**batch).loss, model(**batch).loss)
+    mistakes = {
+        "key-value cache": lambda: module.generate(batch["input_ids"]),
+        "state_dict": lambda: torch.save(module, tmp_path / "model.pt"),
+        "already": lambda: spread(module, batch),
+        "merged_adapters has changed": lambda: (module.merge_adapter(), module(**batch)),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(autopart.AutopartError, match=message):
+            mistake()
+
+
+def test_an_attribute_that_forward_sets_keeps_no_old_value():
+    def forward(self, x, y):
+        self.auxiliary = (hidden := self.a(x)).square().mean()
+        return self.c(self.b(hidden))
+
+    model = models.Around(forward)
+    model.auxiliary = 0.0
+    with pytest.warns(autopart.AutopartWarning, match="sets auxiliary, which here stays None"):
+        module = spread(model, models.pair(2))
+    assert (module.auxiliary, model.auxiliary) == (None, 0.0)

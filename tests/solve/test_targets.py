@@ -14,6 +14,7 @@ from tests.support.profiles import MIB, cluster, made_up
 
 
 def planned(profile, devices, target, memory=2**36, **options):
+    profile = replace(profile, task="causal-lm")
     return solve.plan(
         profile, cluster(devices, memory), solve.PlanOptions(target=target, **options)
     )
@@ -24,7 +25,9 @@ def planned(profile, devices, target, memory=2**36, **options):
 def test_a_plan_for_a_target_keeps_to_its_limits_and_its_memory(name, seed):
     draw, target = random.Random(seed), TARGETS[name]
     devices, is_tied = draw.randint(2, 4), seed % 2 and target.ties_weights
-    profile = made_up(draw.randint(8, 12), seed, skips=seed % 3, tied=is_tied)
+    profile = replace(
+        made_up(draw.randint(8, 12), seed, skips=seed % 3, tied=is_tied), task="causal-lm"
+    )
     options = {"microbatches": draw.choice([1, 5, 2 * devices])} if target.schedules else {}
     plan = planned(profile, devices, name, **options)
     for share in (1.0, 0.9):

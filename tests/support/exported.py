@@ -184,6 +184,10 @@ def _deepspeed(builder, model, batch_of):
         parameter.data.zero_()
     engine.load_checkpoint(folder)
     _assert_together_they_hold(module.original_state_dict(), model)
+    module.activation_checkpoint_interval = 1
+    with pytest.raises(ValueError, match="--recompute"):
+        microbatches(engine, batch)
+    module.activation_checkpoint_interval = 0
     with pytest.raises(ValueError, match="only 1 rows"):
         microbatches(engine, batch_of(1, 7))
 

@@ -16,7 +16,7 @@ from torchtitan.models.common import Embedding, Linear, RMSNorm
 from torchtitan.models.common.decoder import Decoder
 
 import autopart
-from autopart.schema.manifest import read_bundle
+from autopart.solve.stored import read_bundle
 from tests.support import models
 from tests.support.parity import split
 

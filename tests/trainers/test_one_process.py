@@ -70,6 +70,22 @@ def test_trainer_accumulates_evaluates_saves_and_resumes(case, tmp_path):
     close(resumed.model.state_dict(), expected)
 
 
+def test_trainer_may_take_the_loss_itself(case, tmp_path):
+    model, spread, rows = case
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, label_smoothing_factor=0.1)
+    if model.config.is_encoder_decoder:
+        arguments.gradient_checkpointing = True
+        with pytest.raises(autopart.AutopartError, match='recompute="always"'):
+            transformers.Trainer(spread(), arguments, train_dataset=rows).train()
+        return
+    with FixedDraws():
+        losses = [
+            transformers.Trainer(each, arguments, train_dataset=rows).train().training_loss
+            for each in (spread(), model)
+        ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_lightning(case, example):
     model, spread, rows = case
     module, before = spread(), copy.deepcopy(model.state_dict())

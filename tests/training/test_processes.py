@@ -49,7 +49,7 @@ def test_ctrl_c_leaves_no_process(made, tmp_path):
         wait_until(lambda: logged(tmp_path), process)
         os.killpg(process.pid, signal.SIGINT)
         _, err = process.communicate(timeout=60)
-        assert (process.returncode, "Traceback" in err) == (130, False)
+        assert (process.returncode, "Traceback" in err) == (2, False)
         with pytest.raises(ProcessLookupError):
             os.killpg(process.pid, 0)
 

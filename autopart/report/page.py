@@ -1,0 +1,69 @@
+"""A plan as one self-contained HTML page, with no script."""
+
+from collections.abc import Mapping, Sequence
+
+import jinja2
+import pygments
+from markupsafe import Markup
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+
+from autopart.report import drawing, words
+from autopart.schema import units
+from autopart.schema.plan import Plan
+from autopart.schema.schedule import SEND, Event
+
+GENERATOR = "autopart-page"
+
+_MOST_COLOURED = 2**19  # characters of source; colours make it four times as large
+_ACTIONS = {
+    "F": "forward",
+    "R": "recomputation",
+    "B": "backward",
+    "I": "input gradients",
+    "W": "weight gradients",
+}
+
+
+def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str:
+    """`sources` are the stage files, where the plan has a bundle."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("autopart.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bytes": units.format_bytes,
+        "seconds": units.format_seconds,
+        "short": units.format_count,
+        "percent": lambda share: f"{100 * share:.3f}%",
+        "colour": drawing.device_colour,
+    }
+    devices = plan.prediction.devices
+    peak = max(device.peak_memory for device in devices)
+    limit = max(map(plan.usable_memory, range(plan.depth)))
+    used = {event.action.kind for event in events} - {SEND}
+    is_coloured = sum(map(len, sources.values())) <= _MOST_COLOURED
+    return environment.get_template("page.html.jinja").render(
+        generator=GENERATOR,
+        plan=plan,
+        prediction=plan.prediction,
+        words=words,
+        kinds=[kind for kind in devices[0].memory if any(d.memory.get(kind) for d in devices)],
+        # A limit far above the peak would leave nothing to see of the kinds.
+        memory_scale=max(peak, limit) if limit < 4 * peak else 1.25 * peak or 1,
+        block_map=drawing.block_map(plan),
+        tracks=drawing.tracks(plan, events),
+        columns=drawing.COLUMNS,
+        ticks=drawing.ticks(plan.prediction.step_time),
+        actions={kind: name for kind, name in _ACTIONS.items() if kind in used},
+        sources={
+            index: _coloured(text) if is_coloured else text for index, text in sources.items()
+        },
+    )
+
+
+def _coloured(source: str) -> Markup:
+    return Markup(pygments.highlight(source, PythonLexer(), HtmlFormatter(nowrap=True)))

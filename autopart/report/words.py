@@ -1,0 +1,150 @@
+"""Sentences about a plan, for the terminal and the page alike."""
+
+import collections
+from typing import NamedTuple
+
+from autopart.schema.plan import Plan, Stage
+from autopart.schema.targets import TARGETS
+from autopart.schema.units import format_bandwidth, format_bytes, format_seconds
+
+CAUSES = {
+    "compute": "the model's own work",
+    "recomputation": "recomputation",
+    "overhead": "the runtime's overhead",
+    "imbalance": "uneven loads",
+    "waiting": "waiting for other stages, as while the pipeline fills",
+    "transfers": "transfers",
+    "jitter": "waiting for a device that is late",
+    "gradient sums": "summing the loss and shared gradients",
+}
+
+
+class Crossing(NamedTuple):
+    source: int
+    targets: str
+    values: str
+    forward: str
+    back: str
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def link_speed(bandwidth: float, latency: float) -> str:
+    return f"{format_bandwidth(bandwidth)} and {latency * 1e6:.0f}us"
+
+
+def headline(plan: Plan) -> str:
+    copies = f" ({plan.replicas} replicas of {plan.depth})" * (plan.replicas > 1)
+    title = f"{plan.model} on {counted(len(plan.cluster.devices), 'device')}{copies}"
+    return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}"
+
+
+def workload(plan: Plan) -> str:
+    sizes = ", ".join(f"{name} {size}" for name, size in plan.sizes.items()) or "the example"
+    return f"{sizes}; {plan.dtype}, {'inference' if plan.inference else plan.optimizer}"
+
+
+def provenance(plan: Plan) -> list[str]:
+    under = f" for {TARGETS[plan.target].title}" * bool(plan.target)
+    lines = [f"Simulated{under}, with op costs {plan.origin}."]
+    if count := len(plan.cluster.devices) - 1:
+        links = dict.fromkeys(plan.cluster.link(rank, rank + 1) for rank in range(count))
+        texts = (f"{link_speed(link.bandwidth, link.latency)}, {link.source}" for link in links)
+        lines.append(f"Links: {'; '.join(texts)}.")
+    return lines
+
+
+def setting(plan: Plan) -> list[str]:
+    microbatches = counted(plan.schedule.microbatches * plan.replicas, "microbatch")
+    return [f"A step is {microbatches} of {workload(plan)}.", *provenance(plan)]
+
+
+def fit(plan: Plan) -> str:
+    peak, usable = (
+        plan.prediction.devices[plan.fullest].peak_memory,
+        plan.usable_memory(plan.fullest),
+    )
+    return (
+        f"It {'fits' if plan.fits else 'does not fit'}: device {plan.fullest} is the fullest, "
+        f"with {format_bytes(peak)} of {format_bytes(usable)}."
+    )
+
+
+def step_times(plan: Plan) -> list[tuple[str, float | None, str, str]]:
+    """Return the plan, the baselines and the bound: name, seconds, and those in two forms."""
+    prediction = plan.prediction
+    times = {
+        "this plan": prediction.step_time,
+        **prediction.baselines,
+        "lower bound": prediction.lower_bound,
+    }
+    return [
+        (name, time, format_seconds(time), f"{time / prediction.step_time:.2f}x")
+        if time
+        else (name, None, "does not fit", "")
+        for name, time in times.items()
+    ]
+
+
+def efficiency(plan: Plan) -> str:
+    prediction = plan.prediction
+    return (
+        f"Balance {prediction.balance:.2f}, utilization {prediction.utilization:.2f}, "
+        f"{prediction.step_time / prediction.lower_bound - 1:.1%} above the lower bound."
+    )
+
+
+def bottleneck(plan: Plan) -> str:
+    cause = plan.prediction.bottleneck
+    share = plan.prediction.shares.get(cause, 0.0) / plan.prediction.step_time
+    return f"Bottleneck: {CAUSES.get(cause, cause)}, {share:.0%} of the step."
+
+
+def notes(plan: Plan) -> list[str]:
+    coupled = [
+        f"Rows affect each other in {module or 'the model'}, so a step is gradient accumulation."
+        for module in plan.coupled[:1]
+    ]
+    return [*coupled, *plan.notes]
+
+
+def recomputed(stage: Stage) -> str:
+    blocks = counted(len(stage.recomputed_blocks), "block") + " "
+    return f"{blocks * bool(stage.recomputed_blocks)}recomputed" * bool(
+        stage.recompute or stage.recomputed_blocks
+    )
+
+
+def crossings(plan: Plan) -> list[Crossing]:
+    """Return what stages hand on. One row serves all the stages that get the same."""
+    transfers = plan.simulated_transfers
+    returning = {(t.target, t.source): t.bytes for t in transfers if t.source > t.target}
+    readers = collections.defaultdict(list)
+    for transfer in (t for t in transfers if t.source < t.target):
+        back = returning.get((transfer.source, transfer.target), 0)
+        readers[transfer.source, transfer.values, transfer.bytes, back].append(transfer.target)
+    return [
+        Crossing(
+            source,
+            listed(targets),
+            ", ".join(values),
+            format_bytes(size),
+            format_bytes(back) if back else "none",
+        )
+        for (source, values, size, back), targets in readers.items()
+    ]
+
+
+def listed(numbers: list[int]) -> str:
+    if len(numbers) > 3 and numbers == list(range(numbers[0], numbers[-1] + 1)):
+        return f"{numbers[0]} to {numbers[-1]}"
+    return ", ".join(map(str, numbers))
+
+
+def stages_on(plan: Plan) -> list[list[int]]:
+    found: list[list[int]] = [[] for _ in range(plan.depth)]
+    for index, place in enumerate(plan.placement):
+        found[place].append(index)
+    return found

@@ -1,0 +1,62 @@
+"""Whether a stored profile or plan suits the model and the options that it is given with."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from autopart.errors import AutopartError
+from autopart.options import Devices
+from autopart.schema.plan import PlanDraft
+from autopart.schema.profile import Profile
+from autopart.schema.sizes import BATCH
+from autopart.solve import PlanOptions
+
+if TYPE_CHECKING:
+    from autopart.models.sources import Original
+
+
+def check_nothing_to_solve(
+    plan: PlanDraft, devices: int | None, hardware: Devices, planning: PlanOptions
+) -> None:
+    if devices not in (None, len(plan.cluster.devices)):
+        raise AutopartError(
+            f"That plan is for {len(plan.cluster.devices)} devices, not {devices}. Leave out -n."
+        )
+    plain = PlanOptions(inference=planning.inference, target=planning.target and plan.target)
+    if planning != plain or dataclasses.replace(hardware, hardware="") != Devices():
+        raise AutopartError(
+            "A given plan is used as it is. Leave out the options for the solver and the devices."
+        )
+
+
+def check_outline(given: Profile | PlanDraft, original: Original) -> None:
+    """Compare what can be known without capturing the model."""
+    source, model = original.source, original.model
+    if isinstance(given, Profile):
+        shapes = {
+            name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)
+        }
+        stored = {w.name: w.shape for w in given.weights.values() if w.is_parameter}
+        is_alike = stored.items() <= shapes.items() and len(stored) == len(list(model.parameters()))
+    else:
+        paths = dict(model.named_modules(remove_duplicate=False))
+        is_alike = given.is_edited or all(stage.start.module in paths for stage in given.stages)
+    if source.task and not original.has_given_batch:
+        asked = {BATCH: source.microbatch_size, "seq": source.seq_len, "target": source.target_len}
+        is_alike &= all(given.sizes.get(name, size) == size for name, size in asked.items() if size)
+    if not is_alike:
+        raise _of_another(given)
+
+
+def check_graph(given: Profile | PlanDraft, fingerprint: str) -> None:
+    if given.graph != fingerprint:
+        raise _of_another(given)
+
+
+def _of_another(given: Profile | PlanDraft) -> AutopartError:
+    sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
+    return AutopartError(
+        f"That {given.FORMAT} is of another model or workload: {given.model}, {sizes}, "
+        f"{given.dtype}. Give the same model and options as it was made with, or make it again."
+    )

@@ -1,0 +1,103 @@
+"""A plan that someone has edited -> a whole and consistent one with the same decisions."""
+
+import collections
+import contextlib
+
+from autopart.errors import suggestion
+from autopart.schema.files import require
+from autopart.schema.plan import Plan, PlanDraft, check_size
+from autopart.schema.profile import Profile
+from autopart.schema.targets import OWN_RUNTIME, TARGETS
+from autopart.solve import orders
+from autopart.solve.costs import CostModel, Piece
+from autopart.solve.cuts import possible_cuts
+from autopart.solve.fitting import Candidate, Style, fit_freely, rank
+from autopart.solve.layers import check_stack
+from autopart.solve.limits import broken_limit
+from autopart.solve.options import PlanOptions
+from autopart.solve.planner import described
+from autopart.solve.recomputation import blocks_in
+from autopart.solve.replay import parts_of, replayed, style_of
+from autopart.solve.replicas import Replicas
+from autopart.solve.simulator import simulate
+
+_CLASSIC = ("1f1b", "gpipe", "interleaved")
+_NAMES = (*_CLASSIC, "searched", "searched, backward split", "forward only")
+_SLACKS = (1e6, 2.0, 1.0, 0.0)
+
+
+def revised(draft: PlanDraft, profile: Profile) -> Plan:
+    """Raise `ValueError` for decisions that cannot be carried out."""
+    for name in ("graph", "dtype", "sizes"):
+        require(
+            getattr(draft, name) == getattr(profile, name),
+            f"its `{name}` is not the profile's. For another workload, make another profile",
+        )
+    require(draft.inference or not profile.inference, "its profile is for inference only")
+    draft.check_outline()
+    check_size(draft.depth, draft.schedule.microbatches)
+    name, target = draft.schedule.name, TARGETS[draft.target]
+    require(name in _NAMES, f"there is no schedule {name!r}.{suggestion(name, _NAMES)}")
+    model, replicas, pieces = parts_of(draft, profile)
+    if target.cuts == "between layers":
+        check_stack(target, model.chain, model.blocks)
+    _check_pieces(model, replicas, pieces)
+
+    candidate, notes = None, []
+    # Actions that were typed are never replaced, so a mistake in them is an error.
+    with contextlib.nullcontext() if draft.has_edited_actions else contextlib.suppress(ValueError):
+        candidate = _as_written(draft, model, replicas, pieces)
+    was_classic = candidate and orders.classic_name(candidate.pipeline, candidate.actions)
+    is_renamed = name in _CLASSIC and name != was_classic and draft.schedule.microbatches > 1
+    if candidate is None or (is_renamed and not draft.has_edited_actions):
+        candidate = _rescheduled(name, model, replicas, pieces)
+        notes.append("The schedule's actions no longer suited the plan, and were made anew.")
+    limit = broken_limit(target, candidate)
+    require(not limit, f"{target.title} {limit}")
+    options = PlanOptions(
+        replicas=draft.replicas,
+        optimizer=draft.optimizer,
+        inference=draft.inference,
+        target=draft.target,
+    )
+    return described(candidate, options, notes)
+
+
+def _check_pieces(model: CostModel, replicas: Replicas, pieces: list[Piece]) -> None:
+    possible, calls = possible_cuts(model.chain), model.chain.profile.calls
+    for number, piece in enumerate(pieces):
+        require(
+            not number or piece.start in possible,
+            f"stage {number} starts inside a layer or a branch, or where a value cannot be sent",
+        )
+        recomputes = bool(piece.recomputed_blocks) + piece.recompute
+        require(recomputes < 2, f"stage {number} has both `recompute` and `recomputed_blocks`")
+        require(model.training or not recomputes, "inference has nothing to recompute")
+        own = blocks_in(model, piece, replicas.cluster.devices[piece.device])
+        for block in (block for block in piece.recomputed_blocks if block not in own):
+            raise ValueError(f"stage {number} cannot recompute {calls[block].path}")
+
+
+def _as_written(
+    draft: PlanDraft, model: CostModel, replicas: Replicas, pieces: list[Piece]
+) -> Candidate:
+    own = CostModel(model.chain, model.blocks, model.optimizer, OWN_RUNTIME)
+    pipeline, actions = own.pipeline(pieces, replicas), draft.schedule.actions()
+    require(len(actions) == draft.depth, f"the schedule must have {draft.depth} lines of actions")
+    draft.check_actions(pipeline.edges)
+    if model.target != OWN_RUNTIME:
+        return replayed(model, replicas, pieces, actions)
+    style = style_of(pipeline, actions)
+    return Candidate(model, replicas, style, pieces, pipeline, actions, simulate(pipeline, actions))
+
+
+def _rescheduled(name: str, model: CostModel, replicas: Replicas, pieces: list[Piece]) -> Candidate:
+    placement, depth = [piece.device for piece in pieces], replicas.depth
+    laps = max(collections.Counter(placement).values())
+    is_in_turn = placement == list(range(depth)) * laps
+    styles = [Style("greedy", model.target.splits_backward, slack) for slack in _SLACKS]
+    if name == "gpipe" and (is_in_turn or replicas.microbatches == 1):
+        styles = [Style("gpipe")]
+    elif name in _CLASSIC and is_in_turn and (laps == 1 or replicas.microbatches % depth == 0):
+        styles = [Style("1f1b")]
+    return min((fit_freely(model, replicas, pieces, style, "never") for style in styles), key=rank)

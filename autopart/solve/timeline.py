@@ -1,0 +1,52 @@
+"""When each action and transfer of a stored plan happens. It needs no profile."""
+
+from autopart.schema.cluster import Cluster
+from autopart.schema.plan import Plan, StageFigures
+from autopart.schema.schedule import BACKWARD, FORWARD, INPUT_HALF, RECOMPUTE, WEIGHT_HALF, Event
+from autopart.schema.targets import TARGETS
+from autopart.solve import orders
+from autopart.solve.costs import Edge, Pipeline, StageCost
+from autopart.solve.replicas import Replicas
+from autopart.solve.scheduler import Playout
+from autopart.solve.simulator import events_of
+
+
+def timeline(plan: Plan) -> list[Event]:
+    """Return one replica's step, with every action taking its mean time."""
+    pipeline = Pipeline(
+        stages=[
+            _cost(figures, stage.recompute)
+            for figures, stage in zip(plan.prediction.stages, plan.stages, strict=True)
+        ],
+        placement=plan.placement,
+        edges={
+            (each.source, each.target): Edge(each.bytes, tuple(range(len(each.values))))
+            for each in plan.simulated_transfers
+        },
+        cluster=_one_replica(plan),
+        microbatches=plan.schedule.microbatches,
+        training=not plan.inference,
+        target=TARGETS[plan.target],
+    )
+    actions = plan.schedule.actions()
+    if plan.target:
+        actions = Playout(pipeline, orders.FixedOrder(orders.work_in(actions))).actions()
+    return events_of(pipeline, actions)
+
+
+def _one_replica(plan: Plan) -> Cluster:
+    return Replicas(plan.cluster, plan.replicas, 1, lambda device: 0.0).cluster
+
+
+def _cost(figures: StageFigures, recompute: bool) -> StageCost:
+    """Return a cost under which the actions take the stored times."""
+    seconds = figures.seconds
+    weight_half = seconds[BACKWARD] - seconds[INPUT_HALF]
+    return StageCost(
+        forward=seconds[RECOMPUTE],
+        backward=seconds[BACKWARD],
+        weight_half=weight_half,
+        split_overhead=seconds[WEIGHT_HALF] - weight_half,
+        recompute=recompute,
+        copying=(seconds[FORWARD] - seconds[RECOMPUTE], 0.0),
+    )
