@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import os
 import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -46,8 +45,7 @@ def original_of(
             "Give a state dict to load or Pipeline."
         )
     settings["weights"] = os.fspath(workload.weights)
-    if settings["weights"] and Path(settings["weights"]).suffix in checkpoints.SUFFIXES:
-        checkpoints.Checkpoint(settings["weights"])
+    checkpoints.check_if_file(workload.weights)
     if isinstance(model, str | os.PathLike):
         with step(f"Building {model}", progress):
             built = sources.build(sources.source_named(os.fspath(model), **settings), weights=False)

@@ -165,8 +165,6 @@ data = _together(
     click.option("--data", metavar="FILE", required=True, help="Text, JSON Lines, CSV or TSV."),
     click.option(
         "--input-column",
-        "--text-column",
-        "--source-column",
         "input_columns",
         multiple=True,
         metavar="NAME",
@@ -181,9 +179,7 @@ data = _together(
     ),
 )
 training = _together(
-    click.option(
-        "--target-column", "--label-column", metavar="NAME", help="What the model should give."
-    ),
+    click.option("--target-column", metavar="NAME", help="What the model should give."),
     click.option("--steps", type=COUNT, metavar="N", help="Updates in all."),
     click.option(
         "--epochs", type=COUNT, metavar="N", help="Or passes over the data.  [default: 1]"

@@ -171,10 +171,10 @@ def inspect(
 @flags.timeout
 def verify(folder: str, **options: Any) -> None:
     """Compare the pipeline with the original model. Exits 1 on a mismatch."""
-    from autopart import api
+    from autopart import running
     from autopart.report import tables, terminal
 
-    verdict = api.verify(folder, progress=True, **options)
+    verdict = running.verify(folder, progress=True, **options)
     terminal.print_verdict(tables.console(), verdict)
     if not verdict.passed:
         sys.exit(_FAILURE)
@@ -196,11 +196,11 @@ def verify(folder: str, **options: Any) -> None:
 @flags.timeout
 def bench(folder: str, as_json: bool, **options: Any) -> None:
     """Time a bundle on real ranks, beside what was predicted."""
-    from autopart import api
+    from autopart import running
     from autopart.report import measured, tables, terminal
 
-    figures = measured.figures(api.bench(folder, progress=True, **options))
-    if not api.is_first_rank():
+    figures = measured.figures(running.bench(folder, progress=True, **options))
+    if not running.is_first_rank():
         return
     if as_json:
         click.echo(json.dumps(figures, indent=2))
@@ -223,11 +223,11 @@ def bench(folder: str, as_json: bool, **options: Any) -> None:
 @flags.timeout
 def links(out: str | None, **options: Any) -> None:
     """Measure the links between ranks, and write a cluster file."""
-    from autopart import api
+    from autopart import running
     from autopart.schema import files
 
-    described = api.links(out=out, **options)
-    if api.is_first_rank():
+    described = running.links(out=out, **options)
+    if running.is_first_rank():
         click.echo(f"Wrote {out}." if out else files.dumps(described).rstrip())
 
 
@@ -240,9 +240,9 @@ def links(out: str | None, **options: Any) -> None:
 @flags.running
 def train(folder: str, **options: Any) -> None:
     """Fine-tune on a data file, and write a Transformers checkpoint."""
-    from autopart import api
+    from autopart import running
 
-    api.train(folder, **options)
+    running.train(folder, **options)
 
 
 @main.command()
@@ -256,9 +256,9 @@ def train(folder: str, **options: Any) -> None:
 @flags.running
 def run(folder: str, **options: Any) -> None:
     """Write a prediction for each row of a data file, as JSON Lines."""
-    from autopart import api
+    from autopart import running
 
-    api.run(folder, **options)
+    running.run(folder, **options)
 
 
 @main.command()

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from autopart.benchmarking import rank
@@ -14,7 +13,7 @@ from autopart.common.threads import cores
 from autopart.errors import AutopartError, FileError
 from autopart.launch.job import Job
 from autopart.launch.start import start
-from autopart.models.checkpoints import SUFFIXES, Checkpoint, Weights
+from autopart.models.checkpoints import Weights, check_if_file
 from autopart.options import Benching
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import match
@@ -40,8 +39,7 @@ def bench(
         )
     if not (bundle.folder / PROFILE_FILE).exists():
         raise FileError(f"{bundle.folder} has no {PROFILE_FILE}. Run `autopart partition` again.")
-    if isinstance(options.weights, str | os.PathLike) and Path(options.weights).suffix in SUFFIXES:
-        Checkpoint(options.weights)
+    check_if_file(options.weights)
     profile = files.read(Profile, bundle.folder / PROFILE_FILE)
     profiled = profile.origin
     bundle.pipeline()  # a damaged stage file is reported before any long work

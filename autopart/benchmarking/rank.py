@@ -70,7 +70,7 @@ def _optimizer(pipe: Pipeline) -> torch.optim.Optimizer:
     """Return the one that was planned for. With no learning rate, every step does the same work."""
     group = {"params": [parameter for parameter in pipe.parameters() if parameter.requires_grad]}
     optimizer = _OPTIMIZERS[pipe.plan.optimizer]([group], lr=0.0, foreach=False)
-    if pipe.plan.dtype not in ("float16", "bfloat16"):
+    if not pipe.plan.is_half:
         return optimizer
     optimizer = MixedPrecision(pipe, optimizer)
     pipe.loss_scale = 1.0  # an overflow would skip the update that is to be measured

@@ -5,15 +5,13 @@ from typing import Any
 
 import torch
 
-from autopart.errors import AutopartError
 from autopart.launch.job import Job
 from autopart.launch.local import run_locally
-from autopart.runtime.transport import DistributedTransport
+from autopart.runtime.transport import DistributedTransport, check_available
 
 
 def start(job: Job) -> Any:
-    if job.device == "cuda" and not torch.cuda.is_available():
-        raise AutopartError("There is no GPU here that torch can use. Give --device cpu.")
+    check_available(job.device)
     if "RANK" not in os.environ:
         return run_locally(job)
     if job.threads:

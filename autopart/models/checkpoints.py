@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +22,7 @@ from autopart.schema.interface import StateTensor
 
 Weights = Mapping[str, Tensor] | StrPath
 
-SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
+_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 ADAPTER_FILE = "adapter_model.safetensors"
 _MAPPED_BYTES = 2**25
 _FILES = (
@@ -36,6 +37,12 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).exists() for name in _FILES)
 
 
+def check_if_file(weights: object) -> None:
+    """Open a checkpoint that is one file, so that a fault in it shows before any long work."""
+    if isinstance(weights, str | os.PathLike) and Path(weights).suffix in _SUFFIXES:
+        Checkpoint(weights)
+
+
 class Checkpoint(Mapping[str, Tensor]):
     """A file, a folder or a hub id. A shard is fetched and mapped only when it is needed."""
 
@@ -47,7 +54,9 @@ class Checkpoint(Mapping[str, Tensor]):
         if path.exists():
             folder = path if path.is_dir() else path.parent
             self._fetch = lambda name: folder / name if (folder / name).exists() else None
-        elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(location)) and path.suffix not in SUFFIXES:
+        elif (
+            re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", str(location)) and path.suffix not in _SUFFIXES
+        ):
             self._fetch = functools.partial(_download, str(location), revision)
         else:
             raise FileError(f"There is no checkpoint at {location}.")

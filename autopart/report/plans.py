@@ -61,7 +61,7 @@ def _print_devices(out: Console, plan: Plan) -> None:
     if reserve := max(device.reserve for device in plan.cluster.devices):
         print_lines(
             out,
-            f"Usable memory leaves up to {format_bytes(reserve)} for a GPU's context and allocator.",
+            f"Usable memory leaves up to {format_bytes(reserve)} for CUDA's context and allocator.",
         )
 
 

@@ -178,11 +178,17 @@ class _Transfer:
             self._work.wait()
 
 
+def check_available(kind: str | None) -> None:
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise AutopartError("There is no GPU here that torch can use. Give --device cpu.")
+
+
 def _choose_device(asked: torch.device | str | None) -> torch.device:
     on_gpu = (
         "nccl" in dist.get_backend_config() if dist.is_initialized() else torch.cuda.is_available()
     )
     device = torch.device(asked or ("cuda" if on_gpu else "cpu"))
+    check_available(device.type)
     if device.type != "cuda" or device.index is not None:
         return device
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))

@@ -193,6 +193,7 @@ def _read_object(path: Path, kind: type[Document]) -> dict[str, Any]:
             raise FileError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: not a {kind.FORMAT}.")
         # Given bytes, json finds the encoding and skips a byte order mark.
         fields = json.loads(path.read_bytes(), object_pairs_hook=_distinct, parse_constant=_refuse)
+        msgspec.json.encode(fields)  # json lets half a surrogate pair through
     except OSError as error:
         raise FileError(f"Cannot read {path}: {error.strerror}. {kind.REMEDY}") from error
     except (ValueError, RecursionError) as error:

@@ -139,6 +139,10 @@ class PlanDraft(Document, frozen=True):
         return self.schedule.microbatches * self.replicas * self.sizes.get(BATCH, 1)
 
     @property
+    def is_half(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
+    @property
     def placement(self) -> list[int]:
         return [stage.device for stage in self.stages]
 

@@ -15,6 +15,7 @@ from autopart.solve.simulator import steady_end
 _INSTANT = Link(1e30, 0.0)
 _NEGLIGIBLE = 0.1  # of a step, for all the losses together
 _NEARLY_FULL = 0.9
+_MOSTLY_IDLE, _DEEP = 0.3, 32  # a utilization, and a number of devices
 
 
 def shares(candidate: Candidate, useful: float) -> dict[str, float]:
@@ -67,6 +68,9 @@ def advice(candidate: Candidate, options: PlanOptions, found: dict[str, float]) 
     lifted = " and ".join(flag for flag, applies in limits.items() if applies)
     if cause == "recomputation" and options.recompute == "always":
         return cause, "Leave out --recompute."
+    is_mostly_idle = found.get("compute", 0) < _MOSTLY_IDLE * candidate.simulation.step_time
+    if is_mostly_idle and can_replicate and _DEEP <= pipeline.depth <= pipeline.microbatches:
+        return cause, more_replicas
     if cause in ("recomputation", "imbalance", "waiting") and _is_short_of_memory(candidate):
         return cause, f"Memory forces it, so {_freeing_memory(candidate)}."
     if cause == "imbalance" and (module := _heaviest(candidate)):
@@ -86,6 +90,8 @@ def advice(candidate: Candidate, options: PlanOptions, found: dict[str, float]) 
 
 def _is_short_of_memory(candidate: Candidate) -> bool:
     pairs = zip(candidate.simulation.peaks, candidate.pipeline.cluster.devices, strict=True)
+    if candidate.style.slack < 1:
+        return True
     return any(peak > _NEARLY_FULL * device.usable_memory for peak, device in pairs) or (
         any(stage.recomputation for stage in candidate.pipeline.stages)
     )

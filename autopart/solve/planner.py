@@ -17,7 +17,7 @@ from autopart.solve.baselines import baselines
 from autopart.solve.blocks import find_blocks
 from autopart.solve.bounds import lower_bound
 from autopart.solve.chain import Chain
-from autopart.solve.costs import CostModel, Piece
+from autopart.solve.costs import CostModel
 from autopart.solve.cuts import CutPoints, find_cut_points
 from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layers import check_stack
@@ -218,16 +218,10 @@ class _Planner:
         return None
 
     def _fits(self, replicas: Replicas) -> bool:
-        """Look for the leanest plan on a few microbatches, and only then try it on all."""
-        options = self._options
         if self._target.cuts == "between modules":
             return not self._search(replicas, 0).shortfall
-        few = self._replicas(replicas.whole, replicas.count, 2 * replicas.count)
-        lean = Search(self._model, few, self._cuts, options, 0, self._deadline).frugal()
-        if lean is None or lean.shortfall:
-            return False
-        pieces = [Piece(piece.start, piece.stop, piece.device) for piece in lean.pieces]
-        return not fit(self._model, replicas, pieces, lean.style, options.recompute).shortfall
+        search = Search(self._model, replicas, self._cuts, self._options, 0, self._deadline)
+        return bool((lean := search.frugal(screened=True)) and not lean.shortfall)
 
     def notes(self, chosen: Candidate) -> list[str]:
         notes = []
@@ -241,7 +235,10 @@ class _Planner:
         counts = {1, len(devices) // 2, len(devices) - 1} - {0, len(devices)}
         faster = []
         short_of_memory = any(stage.recomputation for stage in chosen.pipeline.stages)
-        for count in sorted(counts) if chosen.replicas.count == 1 and not short_of_memory else ():
+        is_worth_it = chosen.replicas.count == 1 and not (
+            short_of_memory or chosen.replicas.is_large
+        )
+        for count in sorted(counts) if is_worth_it else ():
             fewer = self._resized(count)
             # Only where the plan is far from its bound is there any point in looking.
             if lower_bound(self._model, fewer, self._microbatches, 1) < 0.75 * chosen.step_time:

@@ -10,6 +10,8 @@ from msgspec.structs import replace
 from autopart.schema.cluster import Cluster, Device
 from autopart.schema.hardware import Link
 
+_LARGE = 2**14  # from here each simulation takes seconds, so only those that matter most are made
+
 
 class Replicas:
     def __init__(
@@ -18,6 +20,7 @@ class Replicas:
         self.whole, self.count = whole, count
         self.depth = len(whole.devices) // count
         self.microbatches = math.ceil(microbatches / count)
+        self.is_large = self.depth * self.microbatches > _LARGE
         self._slowness = slowness
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
 from autopart.solve import layouts
-from autopart.solve.costs import CostModel
+from autopart.solve.costs import CostModel, Piece
 from autopart.solve.cuts import CutPoints
 from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layouts import Layout
@@ -95,11 +95,13 @@ class Search:
         looped = self._looped() if self._may_loop() else []
         # Coarser cuts are a matter of taste, so they are only tried if they stand a chance.
         fastest = min((candidate.step_time for candidate in looped if candidate), default=math.inf)
-        is_close = finest is None or 0.9 * finest.step_time <= fastest
+        is_close = finest is None or (
+            0.9 * finest.step_time <= fastest and not self._replicas.is_large
+        )
         coarser = [level for level in self._levels if level is not self._finest and is_close]
         found = [*map(self._contiguous, coarser), finest, *looped]
         if all(candidate.shortfall for candidate in filter(None, found)):
-            found.append(self.frugal())
+            found.append(self.frugal(screened=self._replicas.is_large))
         recompute = self._options.recompute
         target = self._model.target
         limits = [(candidate, broken_limit(target, candidate)) for candidate in filter(None, found)]
@@ -307,25 +309,40 @@ class Search:
         layout = layouts.free(segments, start, in_flight=1.0)
         return self._fit(segments, self._tuned(segments, layout, style), style) if layout else None
 
-    def frugal(self) -> Candidate | None:
-        """Give up speed for memory: the leanest cuts, and ever fewer microbatches in flight."""
+    def frugal(self, screened: bool) -> Candidate | None:
+        """Give up speed for memory: the leanest cuts, and ever fewer microbatches in flight.
+
+        With `screened` they are compared on two microbatches, and only the best is run on all.
+        """
         starts = [(level, layouts.leanest(level)) for level in self._levels[::-1]]
         if self._may_loop():
             starts.append((self._finest, layouts.in_laps(self._finest, 3, True, 1.0, 0.8)))
         styles = self._styles()[:1]
         if self._may_search:
-            styles = [Style("greedy", slack=slack) for slack in (0.8, 0.0)]
+            styles = [Style("greedy", slack=slack) for slack in (0.8, 0.3, 0.0)]
+        replicas, recompute = self._replicas, self._options.recompute
+        if screened:
+            replicas = Replicas(
+                replicas.whole, replicas.count, 2 * replicas.count, self._model.total_seconds
+            )
         found = []
-        for style in styles:
+        for style in styles[-1:] if screened else styles:
             for segments, layout in starts:
-                if layout and (
-                    len(layout.placement) == self._replicas.depth or style.order != "1f1b"
-                ):
+                if layout and (len(layout.placement) == replicas.depth or style.order != "1f1b"):
                     for each in dict.fromkeys([layout, self._tuned(segments, layout, style)]):
-                        found.append(self._fit(segments, each, style))
+                        found.append(
+                            fit(self._model, replicas, each.pieces(segments), style, recompute)
+                        )
             if any(not candidate.shortfall for candidate in found):
                 break
-        return min(found, key=rank, default=None)
+        best = min(found, key=rank, default=None)
+        if best is None or not screened:
+            return best
+        pieces = [Piece(piece.start, piece.stop, piece.device) for piece in best.pieces]
+        for style in styles if self._replicas.is_large else styles[-1:]:
+            if not (best := fit(self._model, self._replicas, pieces, style, recompute)).shortfall:
+                break
+        return best
 
 
 def plainest(candidates: list[Candidate]) -> Candidate:

@@ -92,8 +92,7 @@ class Settings:
             "sgd": functools.partial(torch.optim.SGD, foreach=False),
         }
         optimizer = kinds[pipe.plan.optimizer](groups, lr=self.lr)
-        is_narrow = pipe.plan.dtype in ("float16", "bfloat16")
-        return MixedPrecision(pipe, optimizer) if is_narrow else optimizer
+        return MixedPrecision(pipe, optimizer) if pipe.plan.is_half else optimizer
 
     def apply(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         for group, decay in zip(optimizer.param_groups, (self.weight_decay, 0.0), strict=True):

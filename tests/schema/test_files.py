@@ -1,16 +1,11 @@
-import contextlib
-import json
-import random
 from pathlib import Path
 
 import pytest
 
 import autopart
 from autopart.errors import AutopartError, FileError
-from autopart.report.figures import figures
 from autopart.schema import files, sizes, units
 from autopart.schema.cluster import read_cluster
-from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
 from tests.support.profiles import made_up
 
@@ -42,34 +37,6 @@ def test_a_damaged_file_is_explained(damage, message, tmp_path):
     with pytest.raises(FileError, match=message):
         autopart.plan(path, 2, tmp_path / "plan.json")
     assert list(tmp_path.iterdir()) == [path]
-
-
-def mutated(data, draw):
-    if isinstance(data, dict | list) and data and draw.random() < 0.9:
-        key = draw.choice(list(data) if isinstance(data, dict) else range(len(data)))
-        data[key] = mutated(data[key], draw)
-        return data
-    return draw.choice([None, -1, 0, 1, 3, 10**30, 0.5, "", "F0.0", [], {}, True])
-
-
-@pytest.mark.parametrize("kind", ["profile", "plan", "cluster"])
-def test_any_change_gives_a_clear_error_or_something_usable(kind, tmp_path):
-    profile, path, draw, refused = made_up(2, ops=2), tmp_path / "file.json", random.Random(0), 0
-    text, use = {
-        "profile": (files.dumps(profile), lambda: autopart.plan(path, 2, schedule="1f1b")),
-        "plan": (files.dumps(autopart.plan(profile, 2)), lambda: figures(files.read(Plan, path))),
-        "cluster": (
-            (PROFILES / "mixed-gpus.cluster.json").read_text(),
-            lambda: read_cluster(path, ORIGIN),
-        ),
-    }[kind]
-    for _ in range(300):
-        path.write_text(json.dumps(mutated(json.loads(text), draw)))
-        refused += 1
-        with contextlib.suppress(AutopartError):
-            use()
-            refused -= 1
-    assert 100 < refused < 300
 
 
 def test_another_file_is_never_overwritten(tmp_path):

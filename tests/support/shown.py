@@ -8,7 +8,7 @@ import sys
 from tests.support.processes import AUTOPART, ROOT, finished, torchrun
 
 
-def run_shown(line, folder):
+def run_shown(line, folder, timeout=800):
     """Run a command as it is shown, in a folder that stands for a clone. Return its output."""
     for name in ("examples", "profiles"):
         if not (folder / name).exists():
@@ -21,7 +21,7 @@ def run_shown(line, folder):
         ]
     else:
         command = [*{"autopart": AUTOPART, "python": [sys.executable]}[program], *arguments]
-    status, out, err = finished(*command, timeout=800, cwd=folder)
+    status, out, err = finished(*command, timeout=timeout, cwd=folder)
     assert not status, f"{line}\n{err}"
     return out
 

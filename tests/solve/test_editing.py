@@ -1,0 +1,150 @@
+"""Plans that people have edited."""
+
+import json
+
+import pytest
+
+import autopart
+from autopart.api import read_plan
+from autopart.errors import AutopartWarning, FileError
+from autopart.schema import files
+from tests.support import models
+from tests.support.parity import assert_pipeline_matches, split
+from tests.support.profiles import made_up
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been edited")
+
+
+@pytest.fixture
+def path(tmp_path):
+    files.write(made_up(4), tmp_path / "costs.json")
+    settings = {"memory": "1GiB", "bandwidth": "10GB/s", "schedule": "1f1b"}
+    autopart.plan(tmp_path / "costs.json", 2, path := tmp_path / "plans" / "mine.json", **settings)
+    return path
+
+
+def edit(path, changes):
+    plan = json.loads(path.read_text("utf-8-sig"))
+    for keys, value in changes.items():
+        *outer, last = (int(key) if key.isdecimal() else key for key in keys.split("."))
+        holder = plan
+        for key in outer:
+            holder = holder[key]
+        holder[last] = value(holder[last]) if callable(value) else value
+    path.write_text(json.dumps(plan, indent=4), "utf-8-sig", newline="\r\n")
+    return path
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_it_in_another_editor_is_no_edit(path, tmp_path):
+    before = read_plan(path)
+    (tmp_path / "costs.json").unlink()
+    same = {"cluster.devices.0.memory": "1 gib", "cluster.devices.1.link.bandwidth": "80Gbit/s"}
+    assert read_plan(edit(path, same | {"schedule.microbatches": "8"})) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("11GB", 11e9), ("11 GiB", 11 << 30), ("11gib", 11 << 30)]
+)
+def test_sizes_as_people_type_them(path, text, size):
+    assert (
+        read_plan(edit(path, {"cluster.devices.1.memory": text})).cluster.devices[1].memory == size
+    )
+
+
+def test_edited_figures_are_not_believed(path):
+    before = read_plan(path).prediction
+    with pytest.warns(AutopartWarning, match="simulated again"):
+        found = read_plan(edit(path, {"prediction.step_time": 1e-3})).prediction
+    assert (found.step_time, found.devices, found.baselines) == (
+        before.step_time,
+        before.devices,
+        before.baselines,
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({"stages.1.start.module": "blocks.1.op0"}, {"cut_before": "blocks.1"}),
+        ({"schedule.microbatches": 3}, {"microbatches": 3}),
+        ({"schedule.name": "gpipe"}, {"schedule": "gpipe"}),
+        ({"optimizer": "sgd"}, {"optimizer": "sgd"}),
+        ({"inference": True}, {"inference": True}),
+        ({"target": "deepspeed"}, {"target": "deepspeed"}),
+        (
+            {
+                f"stages.{s}.recomputed_blocks": [f"blocks.{2 * s}", f"blocks.{2 * s + 1}"]
+                for s in (0, 1)
+            },
+            {"recompute": "always"},
+        ),
+    ],
+)
+def test_an_edit_predicts_what_solving_for_it_does(path, tmp_path, changes, options):
+    settings = {
+        "memory": "1GiB",
+        "bandwidth": "10GB/s",
+        "schedule": "1f1b",
+        "cut_before": "blocks.2",
+    }
+    expected = autopart.plan(tmp_path / "costs.json", 2, **settings | options).prediction
+    before, found = read_plan(path).prediction, read_plan(edit(path, changes)).prediction
+    assert found.step_time == pytest.approx(expected.step_time, rel=1e-3)
+    assert found.stages == expected.stages
+    assert found.devices != before.devices
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"stages.0.devise": 1},
+            r"unknown field `devise` - at `\$.stages\[0\]`. Did you mean 'device'",
+        ),
+        ({"stages.1.device": 2}, "each device from 0 to 1"),
+        ({"stages.1.start.module": "blocks.2.opp0"}, "Did you mean 'blocks.2.op0'"),
+        ({"stages.1.start.module": "blocks.0.op0"}, "follow in the model's order"),
+        ({"stages.0.recomputed_blocks": ["blocks.3"]}, "stage 0 cannot recompute blocks.3"),
+        ({"cluster.devices.0.memory": "11 GiG"}, "not a memory size"),
+        ({"cluster.devices.0.memory": 11}, "not a memory size"),
+        ({"cluster.devices.0.hardware": "v10"}, "Did you mean 'v100'"),
+        ({"sizes.batch": 8}, "`sizes` is not the profile's"),
+        ({"replicas": 0}, "must divide"),
+        ({"schedule.name": "1f1"}, "Did you mean '1f1b'"),
+        ({"schedule.microbatches": 10**6}, "must be 1 to 16384"),
+        ({"schedule.devices.1": lambda line: line.replace("B1.3 ", "")}, "cannot do send1>0.3"),
+        ({"target": "torchtitan"}, "needs an embedding before the layers"),
+    ],
+)
+def test_a_mistake_is_named(path, changes, message):
+    with pytest.raises(FileError, match=message):
+        read_plan(edit(path, changes))
+
+
+def test_an_edited_plan_needs_its_own_profile(path, tmp_path):
+    edit(path, {"optimizer": "sgd"})
+    moved = (tmp_path / "costs.json").rename(tmp_path / "moved.json")
+    with pytest.raises(FileError, match="Give that with --profile"):
+        read_plan(path)
+    assert read_plan(path, moved).optimizer == "sgd"
+    other = autopart.profile(models.Stack(), models.stack_batch(2), hardware="t4")
+    with pytest.raises(FileError, match="is not the profile's"):
+        read_plan(path, other)
+
+
+def test_a_bundle_runs_as_its_plan_is_edited_unless_that_no_longer_fits(tmp_path):
+    model, batch = models.Stack(tied=True), models.stack_batch(7)
+    plan = split(model, models.stack_batch(2), tmp_path / "b", cut_before="blocks.[123]")
+    swapped = {f"stages.{index}.device": 1 - home for index, home in enumerate(plan.placement)}
+    edit(path := tmp_path / "b" / "plan.json", swapped | {"stages.1.recompute": True})
+    assert "made anew" in read_plan(path).notes[0]
+    assert_pipeline_matches(tmp_path / "b", model, batch)
+
+    edit(path, {"cluster.devices.0.memory": "8KB", "cluster.devices.0.reserve": 0})
+    with pytest.raises(autopart.AutopartError, match="As edited, the plan does not fit"):
+        autopart.load(tmp_path / "b", model.state_dict())
+    with pytest.raises(autopart.AutopartError, match="As edited, the plan does not fit"):
+        autopart.partition(
+            model, models.stack_batch(2), out=tmp_path / "c", plan=path, hardware="t4"
+        )
