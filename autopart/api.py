@@ -23,7 +23,7 @@ from autopart.preparation import captured_from, original_of, profile_of, warn_ab
 from autopart.report.progress import step
 from autopart.schema import files
 from autopart.schema.files import StrPath
-from autopart.schema.manifest import PROFILE_FILE
+from autopart.schema.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE
 from autopart.schema.plan import Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.targets import ONE_PROCESS, TARGETS
@@ -62,18 +62,25 @@ def partition(
         options, Workload, Capturing, Measuring, Devices, solve.PlanOptions
     )
     costs = None if profile is None else read_profile(profile)
-    draft = plan if plan is None or isinstance(plan, Plan) else stored.read_draft(Path(plan))
-    reused: list[Profile | PlanDraft] = [*filter(None, [costs]), *filter(None, [draft])]
+    draft: PlanDraft | None = plan if isinstance(plan, Plan) else None
+    if isinstance(plan, str | os.PathLike):
+        draft = stored.read_draft(Path(plan))
+        costs = costs or stored.own_profile(draft, Path(plan))
+    folder = Path(out) if out is not None else default_folder(model)
+    if not force:
+        stored.check_unedited(folder / PLAN_FILE, "Give another folder, or --force.", draft)
+    chosen = None
     if draft:
         reuse.check_nothing_to_solve(draft, devices, hardware, planning)
+        check_fits(chosen := stored.settled(draft, costs, "The plan"))
+    reused: list[Profile | Plan] = [*filter(None, [costs]), *filter(None, [chosen])]
 
     from autopart import codegen, measure
 
-    folder = Path(out) if out is not None else default_folder(model)
     codegen.check_destination(folder, force)
     origin = costs.origin if costs else measure.origin(measuring.hardware, measuring.threads)
-    cluster = draft.cluster if draft else hardware.resolve(devices, origin)
-    if not draft:
+    cluster = chosen.cluster if chosen else hardware.resolve(devices, origin)
+    if not chosen:
         solve.check_request(cluster, planning)
     original = original_of(model, batch, workload, capturing, progress)
     modules = original.model.named_modules(remove_duplicate=False)
@@ -90,17 +97,15 @@ def partition(
         reuse.check_graph(given, measure.fingerprint(captured.graph))
     ranks: int | None = sum(device.host == cluster.devices[0].host for device in cluster.devices)
     if (
-        draft
-        and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in draft.origin
+        chosen
+        and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in chosen.origin
     ):
         ranks = None  # as `profile` measures by default
     if not costs:
-        needs_link = not draft and hardware.bandwidth is None
+        needs_link = not chosen and hardware.bandwidth is None
         ranks = 1 if is_one_process else ranks
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
-    if draft:
-        check_fits(chosen := stored.settled(draft, costs, "The plan"))
-    else:
+    if not chosen:
         with step("Solving", progress):
             chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning)
     with step(f"Writing {folder}", progress):
@@ -195,6 +200,12 @@ def plan(
     hardware, planning = grouped(options, Devices, solve.PlanOptions)
     if out is not None:
         files.check_replaceable(Plan, out)
+        stored.check_unedited(Path(out), "Give another name.")
+        if Path(out).name == PLAN_FILE and Path(out).with_name(MANIFEST_FILE).exists():
+            raise AutopartError(
+                f"{out} belongs to a bundle's stage files. Save the plan elsewhere, and give it to "
+                "`autopart partition MODEL --plan FILE`."
+            )
     costs = read_profile(profile)
     cluster = hardware.resolve(devices, costs.origin)
     with step("Solving", progress):

@@ -35,7 +35,11 @@ class AutopartWarning(UserWarning):
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, or nothing if none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    longer = sorted(
+        (each for each in by_lowercase if each.startswith(word.lower())),
+        key=lambda each: (len(each), each),
+    )
+    nearest = longer[: len(word) > 2] or difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from autopart.errors import AutopartError
 from autopart.options import Devices
-from autopart.schema.plan import PlanDraft
+from autopart.schema.plan import Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.sizes import BATCH
 from autopart.solve import PlanOptions
@@ -30,7 +30,7 @@ def check_nothing_to_solve(
         )
 
 
-def check_outline(given: Profile | PlanDraft, original: Original) -> None:
+def check_outline(given: Profile | Plan, original: Original) -> None:
     """Compare what can be known without capturing the model."""
     source, model = original.source, original.model
     if isinstance(given, Profile):
@@ -41,7 +41,7 @@ def check_outline(given: Profile | PlanDraft, original: Original) -> None:
         is_alike = stored.items() <= shapes.items() and len(stored) == len(list(model.parameters()))
     else:
         paths = dict(model.named_modules(remove_duplicate=False))
-        is_alike = given.is_edited or all(stage.start.module in paths for stage in given.stages)
+        is_alike = all(stage.start.module in paths for stage in given.stages)
     if source.task and not original.has_given_batch:
         asked = {BATCH: source.microbatch_size, "seq": source.seq_len, "target": source.target_len}
         is_alike &= all(given.sizes.get(name, size) == size for name, size in asked.items() if size)
@@ -49,12 +49,12 @@ def check_outline(given: Profile | PlanDraft, original: Original) -> None:
         raise _of_another(given)
 
 
-def check_graph(given: Profile | PlanDraft, fingerprint: str) -> None:
+def check_graph(given: Profile | Plan, fingerprint: str) -> None:
     if given.graph != fingerprint:
         raise _of_another(given)
 
 
-def _of_another(given: Profile | PlanDraft) -> AutopartError:
+def _of_another(given: Profile | Plan) -> AutopartError:
     sizes = ", ".join(f"{name} {size}" for name, size in given.sizes.items())
     return AutopartError(
         f"That {given.FORMAT} is of another model or workload: {given.model}, {sizes}, "

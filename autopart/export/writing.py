@@ -58,7 +58,7 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
     write, suffix = _EXPORTERS[target.name]
     path = _destination(folder, out, target.name, suffix)
     text, usage = write(Job(folder, manifest, plan, candidate, path))
-    if path.exists() and not force and path.read_bytes() not in (b"", text.encode()):
+    if path.is_file() and not force and path.read_bytes() not in (b"", text.encode()):
         raise FileError(f"{path} exists and differs. Give another name, or --force to replace it.")
     files.write_text(text, path)
     if plan.target != target.name and target.schedules:

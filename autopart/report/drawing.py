@@ -25,6 +25,11 @@ class Cell(NamedTuple):
     label: str
     slices: list[Slice]
 
+    @property
+    def devices(self) -> str:
+        numbers = list(dict.fromkeys(each.device for each in self.slices))
+        return " ".join(map(str, numbers)) if len(numbers) <= 3 else f"{numbers[0]}…{numbers[-1]}"
+
 
 class Box(NamedTuple):
     kind: str

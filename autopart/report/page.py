@@ -11,18 +11,11 @@ from pygments.lexers import PythonLexer
 from autopart.report import drawing, words
 from autopart.schema import units
 from autopart.schema.plan import Plan
-from autopart.schema.schedule import SEND, Event
+from autopart.schema.schedule import WORDS, Event
 
 GENERATOR = "autopart-page"
 
 _MOST_COLOURED = 2**19  # characters of source; colours make it four times as large
-_ACTIONS = {
-    "F": "forward",
-    "R": "recomputation",
-    "B": "backward",
-    "I": "input gradients",
-    "W": "weight gradients",
-}
 
 
 def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str:
@@ -44,7 +37,7 @@ def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str
     devices = plan.prediction.devices
     peak = max(device.peak_memory for device in devices)
     limit = max(map(plan.usable_memory, range(plan.depth)))
-    used = {event.action.kind for event in events} - {SEND}
+    used = {event.action.kind for event in events}
     is_coloured = sum(map(len, sources.values())) <= _MOST_COLOURED
     return environment.get_template("page.html.jinja").render(
         generator=GENERATOR,
@@ -58,7 +51,7 @@ def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str
         tracks=drawing.tracks(plan, events),
         columns=drawing.COLUMNS,
         ticks=drawing.ticks(plan.prediction.step_time),
-        actions={kind: name for kind, name in _ACTIONS.items() if kind in used},
+        actions={kind: name for kind, name in WORDS.items() if kind in used},
         sources={
             index: _coloured(text) if is_coloured else text for index, text in sources.items()
         },

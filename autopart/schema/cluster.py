@@ -1,5 +1,6 @@
 """The devices and links that a plan is for, and the file in which people describe them."""
 
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -113,6 +114,8 @@ class ClusterFile(Document, frozen=True):
                 is_gpu = bool(hardware) or origin.is_gpu
                 if entry.memory is not None:
                     memory = parse_bytes(entry.memory)
+                    if memory < 2**20 and str(entry.memory).replace(".", "").isdecimal():
+                        raise AutopartError(f"Give the memory {entry.memory} a unit, as in 11GiB.")
                 elif hardware:
                     memory = DATA_SHEETS[hardware].memory_gib * 2**30
                 else:
@@ -138,10 +141,14 @@ def read_cluster(path: StrPath, origin: Origin, default_hardware: str = "") -> C
 def in_base_units(data: Any, key: str = "") -> Any:
     """Return a Cluster's fields with numbers in place of quantities such as `11 GB`."""
     if isinstance(data, dict):
-        return {name: in_base_units(item, name) for name, item in data.items()}
+        is_given = any(isinstance(data.get(name), str) for name in ("bandwidth", "latency"))
+        found = {name: in_base_units(item, name) for name, item in data.items()}
+        return found | ({"source": "given"} if is_given else {})
     if isinstance(data, list):
         return [in_base_units(item) for item in data]
-    is_typed = isinstance(data, str) and data.strip() not in ("", "0")
+    if key == "reserve" and re.fullmatch(r"\s*0\s*[A-Za-z]*\s*", str(data)):
+        return 0
+    is_typed = isinstance(data, str) and data != ""
     return _PARSERS[key](data) if key in _PARSERS and (is_typed or key == "memory") else data
 
 

@@ -84,10 +84,14 @@ def write_text(text: str, path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """Write the whole file or leave it as it was."""
+    """Write the whole file or leave it as it was. A pipe or a device is written to as it is."""
     target = path.resolve()  # a link is written through, and not replaced
     partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
+        if _is_stream(path):
+            with path.open("w", encoding="utf-8") as file:
+                yield file
+            return
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("w", encoding="utf-8") as file:
@@ -99,6 +103,10 @@ def replacing(path: Path) -> Iterator[TextIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise unwritable(path, error) from error
+
+
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not (path.is_file() or path.is_dir())
 
 
 def sync(path: Path) -> None:
@@ -146,6 +154,8 @@ def check_holds(path: StrPath, marker: str, noun: str) -> None:
     path = Path(path)
     if path.is_dir():
         raise FileError(f"{path} is a folder. Give a file name for the {noun}.")
+    if _is_stream(path):
+        return
     check_writable(path.parent)
     if path.exists() and path.stat().st_size:
         with path.open("rb") as file:
@@ -175,16 +185,20 @@ def read(kind: type[D], path: StrPath, *, lenient: bool = False, needs_header: b
     try:
         return msgspec.convert(kind.in_base_units(fields), kind, str_keys=True, strict=not lenient)
     except (msgspec.ValidationError, AutopartError, RecursionError) as error:
-        unknown = re.search(r"unknown field `(.*?)`", problem := str(error).rstrip("."))
-        nearest = suggestion(unknown[1], _keys_of(kind)) if unknown else ""
+        unknown = re.search(
+            r"(?:unknown field|enum value) [`'](.*?)[`']", problem := str(error).rstrip(".")
+        )
+        nearest = suggestion(unknown[1], _words_of(kind)) if unknown else ""
         raise FileError(
             f"{path} is not a valid {kind.FORMAT}: {problem}.{nearest} {kind.REMEDY}"
         ) from error
 
 
-def _keys_of(kind: type[Document]) -> set[str]:
+def _words_of(kind: type[Document]) -> set[str]:
+    """Return every key, and every value that is one of a few choices."""
     records = msgspec.json.schema(kind)["$defs"].values()
-    return {key for record in records for key in record.get("properties", ())}
+    fields = (field for record in records for field in record.get("properties", {}).items())
+    return {word for key, field in fields for word in (key, *field.get("enum", ()))}
 
 
 def _read_object(path: Path, kind: type[Document]) -> dict[str, Any]:

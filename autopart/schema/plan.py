@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
-from autopart.errors import AutopartError
+from autopart.errors import AutopartError, suggestion
 from autopart.schema import schedule
 from autopart.schema.cluster import Cluster, in_base_units
 from autopart.schema.files import Document, Record, digest, require
@@ -31,7 +32,7 @@ class Anchor(Record, frozen=True):
     """Names an op: the one at this position among those directly in this module."""
 
     module: str
-    position: int
+    position: int = 0
 
 
 class Stage(Record, frozen=True):
@@ -110,15 +111,28 @@ class PlanDraft(Document, frozen=True):
     schedule: Schedule
     target: str = ""  # that it was solved for, and that the prediction is for
     profile: str = ""  # its path as seen from the plan, where it does not lie beside it
-    fingerprints: tuple[str, str] = ("", "")  # of the actions and of the rest, as it was written
+    # Of the actions, the schedule's name and the whole, as it was written.
+    fingerprints: tuple[str, str, str] = ("", "", "")
 
     @classmethod
     def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        return fields | {key: in_base_units(fields[key]) for key in fields.keys() & {"cluster"}}
+        derived = {
+            "transfers": [],
+            "prediction": to_builtins(Prediction(0, 0, 0, 0, (), (), {}, {}, "", "")),
+        }
+        return (
+            derived
+            | fields
+            | {key: in_base_units(fields[key]) for key in fields.keys() & {"cluster"}}
+        )
 
-    def current_fingerprints(self) -> tuple[str, str]:
-        rest = replace(self, profile="", fingerprints=("", ""))
-        return digest([line.split() for line in self.schedule.devices]), digest(rest)
+    def current_fingerprints(self) -> tuple[str, str, str]:
+        rest = replace(self, profile="", fingerprints=("", "", ""))
+        return (
+            digest([line.split() for line in self.schedule.devices]),
+            digest(self.schedule.name),
+            digest(rest),
+        )
 
     @property
     def is_edited(self) -> bool:
@@ -126,7 +140,13 @@ class PlanDraft(Document, frozen=True):
 
     @property
     def has_edited_actions(self) -> bool:
-        return self.fingerprints[0] != self.current_fingerprints()[0]
+        return (
+            bool(self.schedule.devices) and self.fingerprints[0] != self.current_fingerprints()[0]
+        )
+
+    @property
+    def has_edited_name(self) -> bool:
+        return self.fingerprints[1] != self.current_fingerprints()[1]
 
     @property
     def depth(self) -> int:
@@ -171,19 +191,27 @@ class PlanDraft(Document, frozen=True):
     def layout(self) -> str:
         """A fingerprint of what the stage files depend on."""
         return digest(
-            [self.graph, self.repeat_small_layers, [stage.start for stage in self.stages]]
+            [
+                self.graph,
+                self.repeat_small_layers,
+                [(stage.start, stage.recomputed_blocks) for stage in self.stages],
+            ]
         )
 
     def check_outline(self) -> None:
         count = len(self.cluster.devices)
-        require(self.target in TARGETS, f"there is no target {self.target!r}")
+        require(
+            self.target in TARGETS,
+            f"there is no target {self.target!r}.{suggestion(self.target, TARGETS)}",
+        )
         require(
             self.replicas >= 1 and count % self.replicas == 0,
             f"`replicas` must divide its {count} devices",
         )
         require(
             set(self.placement) == set(range(self.depth)),
-            f"its stages must use each device from 0 to {self.depth - 1}, and no other",
+            f"its stages must use each device from 0 to {self.depth - 1} and no other, since the "
+            f"cluster has {count} and `replicas` is {self.replicas}",
         )
         require(
             1 <= self.schedule.microbatches <= MAX_MICROBATCHES,

@@ -12,7 +12,7 @@ SEND, RECEIVE, WAIT = "send", "recv", "wait"
 TRANSFERS = (SEND, RECEIVE, WAIT)
 
 _TOKEN = re.compile(r"([FRBIW])(\d+)\.(\d+)|(send|recv|wait)(\d+)>(\d+)\.(\d+)")
-_WORDS = {
+WORDS = {
     FORWARD: "forward",
     RECOMPUTE: "recomputation",
     BACKWARD: "backward",
@@ -38,7 +38,7 @@ class Action(NamedTuple):
 
     @property
     def words(self) -> str:
-        return f"{_WORDS.get(self.kind, 'a transfer')} of microbatch {self.microbatch}"
+        return f"{WORDS.get(self.kind, 'a transfer')} of microbatch {self.microbatch}"
 
     @property
     def message(self) -> Message:
@@ -70,7 +70,7 @@ class Event(NamedTuple):
 class Schedule(Record, frozen=True):
     name: str
     microbatches: int  # that one replica runs
-    devices: tuple[str, ...]  # each one's actions, separated by spaces
+    devices: tuple[str, ...] = ()  # each one's actions, separated by spaces
 
     @classmethod
     def of(cls, name: str, microbatches: int, actions: Iterable[Iterable[Action]]) -> "Schedule":
@@ -148,6 +148,8 @@ def _check_device(
         elif valid:
             valid = placement[stage] == device
             history[stage, microbatch] += kind
+            if kind == FORWARD and microbatch:  # outputs are joined in the order that they are made
+                require(history[stage, microbatch - 1], f"{action} is out of order")
             if kind not in (RECOMPUTE, WEIGHT_HALF):
                 forward = kind == FORWARD
                 needed = {(s, stage, microbatch) for s in incoming[stage] if (s < stage) == forward}
@@ -158,7 +160,6 @@ def _check_device(
                         pool = arrived if placement[other] == device else unsent
                         pool.add((stage, other, microbatch))
         require(valid, f"device {device} cannot do {action} at that point")
-    require(not (unsent or posted or arrived), f"device {device} leaves a transfer unfinished")
     for stage in (stage for stage, home in enumerate(placement) if home == device):
         for microbatch in range(microbatches):
             done = history[stage, microbatch]
@@ -166,6 +167,10 @@ def _check_device(
                 done in _LIFE_CYCLES if backward else done == FORWARD,
                 f"stage {stage} does {done or 'nothing'} on microbatch {microbatch}",
             )
+    for source, target, microbatch in sorted(unsent | posted | arrived):
+        raise ValueError(
+            f"device {device} leaves the transfer {source}>{target}.{microbatch} unfinished"
+        )
 
 
 def _check_progress(actions: Sequence[Sequence[Action]], placement: Sequence[int]) -> None:

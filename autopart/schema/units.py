@@ -50,7 +50,8 @@ def parse_seconds(text: str | float) -> float:
     """Read `50us`, `2 ms` or a number of seconds."""
     number, unit = _split(text)
     scale = _SECONDS.get(unit.lower() or "s")
-    if scale is None or not 0 <= number < _LARGEST:
+    # A bare 50 is more likely microseconds than seconds.
+    if scale is None or not 0 <= number < (_LARGEST if unit else 1):
         raise AutopartError(f"{text!r} is not a time. Write it like 50us, 2ms or 30s.")
     return number * scale
 

@@ -10,7 +10,9 @@ from autopart.schema.hardware import Link
 from autopart.solve.costs import Pipeline
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
+from autopart.solve.replicas import Replicas
 from autopart.solve.simulator import steady_end
+from autopart.solve.weights import KINDS
 
 _INSTANT = Link(1e30, 0.0)
 _NEGLIGIBLE = 0.1  # of a step, for all the losses together
@@ -48,64 +50,92 @@ def advice(candidate: Candidate, options: PlanOptions, found: dict[str, float]) 
     """Return the cause that costs most beside compute, and a sentence on what to change."""
     pipeline = candidate.pipeline
     losses = {cause: seconds for cause, seconds in found.items() if cause != "compute"}
-    if sum(losses.values()) <= _NEGLIGIBLE * candidate.simulation.step_time:
+    if (
+        not candidate.shortfall
+        and sum(losses.values()) <= _NEGLIGIBLE * candidate.simulation.step_time
+    ):
         is_wide = candidate.model.chain.profile.dtype == "float32" and pipeline.is_gpu
         return "compute", f"Use more devices{' or --dtype bfloat16' * is_wide}."
-    cause = max(losses, key=losses.__getitem__)
-    if not pipeline.target.schedules:
-        return cause, "Use autopart.parallelize, under which the devices work at once."
+    causes = sorted(losses, key=losses.__getitem__, reverse=True)
+    remedies = (_remedy(cause, candidate, options, found) for cause in causes)
+    return next(iter(causes), "compute"), next(filter(None, remedies), "Use fewer devices.")
 
-    more_microbatches = f"Use --microbatches {2 * pipeline.microbatches * candidate.replicas.count}"
-    more_replicas = "Use --replicas auto, for a shorter pipeline."
-    can_replicate = options.replicas != "auto" and pipeline.target.replicas != "none"
-    is_ordered = options.schedule != "auto" and len(pipeline.target.schedules) > 1
+
+def _remedy(cause: str, candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> str:
+    """Return nothing where no option would lessen this cause."""
+    pipeline = candidate.pipeline
+    if candidate.shortfall:
+        return "Make it fit first: undo the edit, or solve again."
+    if not pipeline.target.schedules:
+        return "Use autopart.parallelize, under which the devices work at once."
+    if cause == "recomputation" and options.recompute == "always":
+        return "Leave out --recompute."
+    shorter = "Use --replicas auto, for a shorter pipeline." * _replicas_pay(
+        candidate, options, found
+    )
+    is_mostly_idle = found.get("compute", 0) < _MOSTLY_IDLE * candidate.simulation.step_time
+    if shorter and is_mostly_idle and _DEEP <= pipeline.depth <= pipeline.microbatches:
+        return shorter
+    if cause in ("recomputation", "imbalance", "waiting") and _is_short_of_memory(
+        candidate, options
+    ):
+        return f"Memory is short, so {_freeing_memory(candidate)}."
+
+    is_ordered = (
+        options.schedule != "auto" and len(pipeline.target.schedules) > 1 and pipeline.training
+    )
     limits = {
-        "--schedule": is_ordered and pipeline.training,
+        "--schedule": is_ordered,
         "--cut-before": options.cut_before,
         "--keep-whole": options.keep_whole,
         "--granularity": options.granularity != "op",
     }
     lifted = " and ".join(flag for flag, applies in limits.items() if applies)
-    if cause == "recomputation" and options.recompute == "always":
-        return cause, "Leave out --recompute."
-    is_mostly_idle = found.get("compute", 0) < _MOSTLY_IDLE * candidate.simulation.step_time
-    if is_mostly_idle and can_replicate and _DEEP <= pipeline.depth <= pipeline.microbatches:
-        return cause, more_replicas
-    if cause in ("recomputation", "imbalance", "waiting") and _is_short_of_memory(candidate):
-        return cause, f"Memory forces it, so {_freeing_memory(candidate)}."
     if cause == "imbalance" and (module := _heaviest(candidate)):
-        remedy = more_replicas if can_replicate else "Use fewer devices."
-        return cause, f"One op of {module} outweighs a device's share. {remedy}"
-    if cause == "imbalance" and lifted:
-        return cause, f"Leave out {lifted}."
-    if cause == "waiting" and limits["--schedule"]:
-        return cause, "Leave out --schedule."
-    if cause in ("imbalance", "transfers"):
-        remedy = more_replicas if can_replicate else "Use fewer devices."
-        return cause, remedy + " Or use a faster link." * (cause == "transfers")
+        return f"One op of {module} outweighs a device's share. {shorter or 'Use fewer devices.'}"
+    if cause == "imbalance":
+        return f"Leave out {lifted}." if lifted else shorter
+    if cause == "waiting" and is_ordered:
+        return "Leave out --schedule."
+    if cause == "transfers":
+        return shorter or "Use a faster link."
     if cause == "overhead":
-        return cause, "Use a larger --microbatch-size."
-    return cause, f"{more_microbatches}, which spreads it over twice the rows."
+        return "Partition with a larger --microbatch-size."
+    microbatches = 2 * pipeline.microbatches * candidate.replicas.count
+    return f"Use --microbatches {microbatches}, so that a step's pauses are shared by more rows."
 
 
-def _is_short_of_memory(candidate: Candidate) -> bool:
-    pairs = zip(candidate.simulation.peaks, candidate.pipeline.cluster.devices, strict=True)
-    if candidate.style.slack < 1:
-        return True
-    return any(peak > _NEARLY_FULL * device.usable_memory for peak, device in pairs) or (
-        any(stage.recomputation for stage in candidate.pipeline.stages)
-    )
+def _replicas_pay(candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> bool:
+    """Guess whether half the depth fits, and saves more than summing its gradients costs."""
+    pipeline, replicas = candidate.pipeline, candidate.replicas
+    if options.replicas == "auto" or pipeline.target.replicas == "none" or pipeline.depth % 2:
+        return False
+    pairs = zip(pipeline.resident, pipeline.cluster.devices, strict=True)
+    if any(2 * sum(own) > device.usable_memory for own, device in pairs):
+        return False
+    gradients = 2 * max(own[KINDS.index("gradients")] for own in pipeline.resident)
+    doubled = Replicas(replicas.whole, 2 * replicas.count, 1, candidate.model.total_seconds)
+    saved = sum(found.get(cause, 0) for cause in ("imbalance", "waiting", "transfers")) / 2
+    return doubled.all_reduce_seconds([0], [gradients]) < saved
+
+
+def _is_short_of_memory(candidate: Candidate, options: PlanOptions) -> bool:
+    pipeline = candidate.pipeline
+    pairs = zip(candidate.simulation.peaks, pipeline.cluster.devices, strict=True)
+    is_full = any(peak > _NEARLY_FULL * device.usable_memory for peak, device in pairs)
+    must_recompute = options.recompute == "auto" and any(s.recomputation for s in pipeline.stages)
+    return is_full or must_recompute or candidate.style.slack < 1
 
 
 def _freeing_memory(candidate: Candidate) -> str:
     kinds, profile = candidate.simulation.memory, candidate.model.chain.profile
     state, activations = (sum(own[kind] for own in kinds) for kind in ("optimizer", "activations"))
     if candidate.model.optimizer == "adamw" and state > activations / 2:
-        return "free some with --optimizer adafactor"
+        return "use --optimizer adafactor"
     if profile.sizes.get("batch", 1) > 1:
-        return "free some with a smaller --microbatch-size"
+        return "partition with a smaller --microbatch-size"
     if profile.dtype == "float32" and candidate.pipeline.is_gpu:
-        return "free some with --dtype bfloat16"
+        return "partition with --dtype bfloat16"
     return "use more devices, or ones with more memory"
 
 

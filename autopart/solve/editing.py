@@ -2,13 +2,13 @@
 
 import collections
 import contextlib
+import dataclasses
 
 from autopart.errors import suggestion
 from autopart.schema.files import require
 from autopart.schema.plan import Plan, PlanDraft, check_size
 from autopart.schema.profile import Profile
 from autopart.schema.targets import OWN_RUNTIME, TARGETS
-from autopart.solve import orders
 from autopart.solve.costs import CostModel, Piece
 from autopart.solve.cuts import possible_cuts
 from autopart.solve.fitting import Candidate, Style, fit_freely, rank
@@ -22,7 +22,9 @@ from autopart.solve.replicas import Replicas
 from autopart.solve.simulator import simulate
 
 _CLASSIC = ("1f1b", "gpipe", "interleaved")
-_NAMES = (*_CLASSIC, "searched", "searched, backward split", "forward only")
+_ORDERS = {"1f1b": "1f1b", "gpipe": "gpipe", "interleaved": "1f1b"} | dict.fromkeys(
+    ("searched", "searched, backward split", "forward only"), "greedy"
+)
 _SLACKS = (1e6, 2.0, 1.0, 0.0)
 
 
@@ -37,24 +39,32 @@ def revised(draft: PlanDraft, profile: Profile) -> Plan:
     draft.check_outline()
     check_size(draft.depth, draft.schedule.microbatches)
     name, target = draft.schedule.name, TARGETS[draft.target]
-    require(name in _NAMES, f"there is no schedule {name!r}.{suggestion(name, _NAMES)}")
+    require(name in _ORDERS, f"there is no schedule {name!r}.{suggestion(name, _ORDERS)}")
     model, replicas, pieces = parts_of(draft, profile)
     if target.cuts == "between layers":
         check_stack(target, model.chain, model.blocks)
     _check_pieces(model, replicas, pieces)
 
-    candidate, notes = None, []
-    # Actions that were typed are never replaced, so a mistake in them is an error.
-    with contextlib.nullcontext() if draft.has_edited_actions else contextlib.suppress(ValueError):
+    candidate, notes = None, ["This plan has been edited, and simulated again."]
+    if draft.has_edited_actions:  # those are never replaced, so a mistake in them is an error
         candidate = _as_written(draft, model, replicas, pieces)
-    was_classic = candidate and orders.classic_name(candidate.pipeline, candidate.actions)
-    is_renamed = name in _CLASSIC and name != was_classic and draft.schedule.microbatches > 1
-    if candidate is None or (is_renamed and not draft.has_edited_actions):
+    elif not draft.has_edited_name:
+        with contextlib.suppress(ValueError):
+            written = _as_written(draft, model, replicas, pieces)
+            candidate = dataclasses.replace(written, style=Style(_ORDERS[name]))
+    if candidate is None:
         candidate = _rescheduled(name, model, replicas, pieces)
-        notes.append("The schedule's actions no longer suited the plan, and were made anew.")
+        notes.append("The schedule's actions no longer suited it, and were made anew.")
+        is_as_named = candidate.schedule_name.split(",")[0] == name.split(",")[0]
+        require(is_as_named or not draft.has_edited_name, f"its stages cannot run as {name!r}")
     limit = broken_limit(target, candidate)
     require(not limit, f"{target.title} {limit}")
+    plain = [Piece(piece.start, piece.stop, piece.device) for piece in pieces]
+    is_needless = (
+        plain != pieces and not replayed(model, replicas, plain, candidate.actions).shortfall
+    )
     options = PlanOptions(
+        recompute="always" if is_needless else "auto",
         replicas=draft.replicas,
         optimizer=draft.optimizer,
         inference=draft.inference,
@@ -95,7 +105,8 @@ def _rescheduled(name: str, model: CostModel, replicas: Replicas, pieces: list[P
     placement, depth = [piece.device for piece in pieces], replicas.depth
     laps = max(collections.Counter(placement).values())
     is_in_turn = placement == list(range(depth)) * laps
-    styles = [Style("greedy", model.target.splits_backward, slack) for slack in _SLACKS]
+    split = model.target.splits_backward and name != "searched"
+    styles = [Style("greedy", split, slack) for slack in _SLACKS]
     if name == "gpipe" and (is_in_turn or replicas.microbatches == 1):
         styles = [Style("gpipe")]
     elif name in _CLASSIC and is_in_turn and (laps == 1 or replicas.microbatches % depth == 0):

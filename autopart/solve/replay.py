@@ -69,13 +69,18 @@ def _pieces(plan: PlanDraft, model: CostModel) -> list[Piece]:
         if index in placed:
             positions[Anchor(path, seen[path])] = placed[index]
         seen[path] += 1
+    # A module's path alone stands for its first op.
+    for call, span in chain.spans.items():
+        positions.setdefault(Anchor(calls[call].path), span.start)
     blocks = {calls[block].path: block for block in model.recomputable}
     for number, stage in enumerate(plan.stages):
         if stage.start not in positions:
             module, position = stage.start.module, stage.start.position
+            known = sorted(anchor.position for anchor in positions if anchor.module == module)
+            modules = {anchor.module for anchor in positions}
             raise FileError(
-                f"stage {number} starts at op {position} of {module!r}, where there is none to "
-                f"place.{suggestion(module, {anchor.module for anchor in positions} - {module})}"
+                f"stage {number} starts at op {position} of {module!r}, where there is none."
+                + (f" Its positions are {known}" if known else suggestion(module, modules))
             )
         for path in (path for path in stage.recomputed_blocks if path not in blocks):
             raise FileError(

@@ -92,7 +92,7 @@ def does_not_fit(
         f"device {fullest} needs "
         f"{format_bytes(peak)} ({kinds}) and has {format_bytes(device.usable_memory)}{reserve}.\n"
         "What would help:\n"
-        + "\n".join(f"  {remedy}" for remedy in remedies or ["devices with more --memory"])
+        + "\n".join(f"  {remedy}" for remedy in [*remedies, "devices with more --memory"])
     )
 
 

@@ -1,5 +1,6 @@
 """Reading a plan. One that has been edited is checked against its profile and simulated again."""
 
+import contextlib
 import warnings
 from pathlib import Path
 
@@ -19,21 +20,37 @@ def read_draft(path: Path) -> PlanDraft:
     return files.read(PlanDraft, path / PLAN_FILE if path.is_dir() else path, lenient=True)
 
 
+def own_profile(draft: PlanDraft, path: Path) -> Profile | None:
+    """Return the profile that a plan names, or the one beside it, if that is still its own."""
+    folder = path if path.is_dir() else path.parent
+    places = (folder / name for name in (draft.profile, PROFILE_FILE) if name)
+    profiles = (files.read(Profile, place) for place in places if place.is_file())
+    return next((profile for profile in profiles if profile.graph == draft.graph), None)
+
+
 def read_plan(path: Path, profile: Profile | None = None) -> Plan:
-    """The profile is by default the one that the plan names, or the one beside it."""
-    draft, file = read_draft(path), path / PLAN_FILE if path.is_dir() else path
-    if draft.is_edited and profile is None:
-        places = [file.parent / name for name in (draft.profile, PROFILE_FILE) if name]
-        if not (found := next((place for place in places if place.is_file()), None)):
-            raise FileError(
-                f"{file} has been edited, and simulating it again needs its profile. "
-                "Give that with --profile."
-            )
-        profile = files.read(Profile, found)
-    return settled(draft, profile, str(file))
+    draft = read_draft(path)
+    if draft.is_edited:
+        profile = profile or own_profile(draft, path)
+    return settled(draft, profile, str(path / PLAN_FILE if path.is_dir() else path))
+
+
+def check_unedited(path: Path, remedy: str, but_for: PlanDraft | None = None) -> None:
+    """Raise if writing a plan there would lose someone's edits."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with contextlib.suppress(FileError):
+        if not (draft := read_draft(path)).is_edited or draft == but_for:
+            return
+    raise FileError(f"{path} has been edited. {remedy}")
 
 
 def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
+    if draft.is_edited and profile is None:
+        raise FileError(
+            f"{name} has been edited, and simulating it again needs its profile. "
+            "Give that with --profile."
+        )
     try:
         if not draft.is_edited:
             return Plan(**asdict(replace(draft, profile="")))
@@ -41,7 +58,10 @@ def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
         plan = revised(draft, profile)
     except (ValueError, AutopartError) as error:
         problem = str(error).rstrip(".")
-        raise FileError(f"{name} is not a valid plan: {problem}. {Plan.REMEDY}") from error
+        problem += "." * (not problem.endswith("?"))
+        raise FileError(
+            f"{name} is not a valid plan: {problem} Mend that, or undo the edit."
+        ) from error
     warnings.warn(
         f"{name} has been edited, so it was simulated again.", AutopartWarning, stacklevel=3
     )
@@ -56,7 +76,7 @@ def read_bundle(folder: Path) -> tuple[Manifest, Plan]:
     manifest, plan = files.read(Manifest, folder / MANIFEST_FILE), read_plan(folder)
     if plan.layout != manifest.layout:
         raise FileError(
-            f"The cuts in {folder / PLAN_FILE} are not those of the stage files. "
+            f"The cuts or recomputed blocks in {folder / PLAN_FILE} are not the stage files'. "
             "Write them again, with `autopart partition MODEL --plan FILE`."
         )
     check_fits(plan)

@@ -96,7 +96,7 @@ def _output(out: Path | None, is_first: bool) -> Iterator[TextIO | None]:
     if not is_first or out is None:
         yield sys.stdout if is_first else None
     else:
-        with out.open("w") if out.exists() and not out.is_file() else files.replacing(out) as file:
+        with files.replacing(out) as file:
             yield file
 
 

@@ -61,5 +61,5 @@ def test_profile_plan_partition(tmp_path, monkeypatch):
     assert "Backward: weights" in run("profile", "mine.py:build").stdout
     assert run("plan", "profiles/mine.json", "-n", "3", "-o", "plan.json").exit_code == 0
     result = run("partition", "mine.py:build", "--plan", "plan.json")
-    assert "Using the cached profile" in result.stderr
+    assert "Measuring" not in result.stderr and "cached" not in result.stderr  # the plan names it
     assert read_plan("generated/mine") == read_plan("plan.json")

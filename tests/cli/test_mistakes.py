@@ -1,6 +1,7 @@
 """Each mistake exits 2 with its cause, before the model is captured, and changes no file."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -59,6 +60,9 @@ MISTAKES = [
     ("plan bundle -n 2,4 -o plan.json", "-o saves one plan"),
     ("plan bundle -n 2 --cluster cluster.json", "`memroy` - at `$.hosts[0].devices[0]`. Did you"),
     ("plan bundle -n 2 --memory 2MiB --granularity block -o plan.json", "No plan fits"),
+    ("plan bundle -n 2 -o bundle/plan.json", "belongs to a bundle"),
+    ("plan bundle -n 2 --hardware a100", "Did you mean 'a100-40gb'"),
+    ("plan bundle -n 2 --memory 11000", "a unit"),
     ("inspect mine.py", "not JSON"),
     ("inspect notes", "Cannot read notes/plan.json"),
     ("inspect bundle --html notes", "is a folder"),
@@ -133,7 +137,7 @@ def test_no_network(folder):
     "arguments",
     [
         "partition mine.py:build -n 3 --hardware t4 -o bundle",
-        "plan bundle -n 1 --microbatches 400 -o bundle/plan.json",
+        "plan bundle -n 1 --microbatches 400 -o mine.json",
         "inspect bundle --html page.html",
         "export bundle --to torch-pipelining",
     ],
@@ -147,6 +151,17 @@ def test_a_disk_that_fills_up(arguments, folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert result.exit_code == 2 and "Free some space" in result.stderr
     assert contents(folder) == before
+
+
+def test_a_pipe_is_written_to_and_not_replaced(folder):
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        assert run("plan bundle -n 1 -o pipe").exit_code == 0
+        assert json.loads(os.read(reader, 2**16))["format"] == "autopart-plan"
+    finally:
+        os.close(reader)
+    assert Path("pipe").is_fifo()
 
 
 def test_ctrl_c(folder):

@@ -124,7 +124,8 @@ def test_weight_halves_that_wait_for_several_microbatches(build, tmp_path):
     plan = forced_plan(model, example, 1, 1, Style("gpipe"))
     actions = "F0.0 F0.1 I0.0 I0.1 W0.0 W0.1"
     plan = replace(plan, schedule=replace(plan.schedule, devices=(actions,)))
-    split(model, example, tmp_path / "b", 1, plan=plan)
+    profile = autopart.profile(model, example, hardware="t4")
+    split(model, example, tmp_path / "b", 1, plan=plan, profile=profile)
     assert_pipeline_matches(tmp_path / "b", model, (torch.randn(2, 3, 4),))
 
 

@@ -61,7 +61,7 @@ def rate(plan):
             made_up(8),
             cluster(2, 62 * MIB),
             {"microbatches": 32},
-            None,
+            "waiting",
             "--optimizer adafactor",
             {"optimizer": "adafactor"},
         ),
@@ -69,7 +69,7 @@ def rate(plan):
 )
 def test_following_the_advice_helps(profile, devices, options, cause, advice, followed):
     plan = planned(profile, devices, **options)
-    assert plan.prediction.bottleneck == (cause or plan.prediction.bottleneck)
+    assert plan.prediction.bottleneck == cause
     assert advice in plan.prediction.advice
     assert rate(planned(profile, devices, **options | followed)) > 1.03 * rate(plan)
 

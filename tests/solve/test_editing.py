@@ -1,6 +1,7 @@
 """Plans that people have edited."""
 
 import json
+import re
 
 import pytest
 
@@ -35,6 +36,10 @@ def edit(path, changes):
     return path
 
 
+def swapped(actions):
+    return re.sub(r"\.([01])\b", lambda match: f".{1 - int(match[1])}", actions)
+
+
 @pytest.mark.filterwarnings("error")
 def test_saving_it_in_another_editor_is_no_edit(path, tmp_path):
     before = read_plan(path)
@@ -66,7 +71,7 @@ def test_edited_figures_are_not_believed(path):
 @pytest.mark.parametrize(
     ("changes", "options"),
     [
-        ({"stages.1.start.module": "blocks.1.op0"}, {"cut_before": "blocks.1"}),
+        ({"stages.1.start.module": "blocks.1"}, {"cut_before": "blocks.1"}),
         ({"schedule.microbatches": 3}, {"microbatches": 3}),
         ({"schedule.name": "gpipe"}, {"schedule": "gpipe"}),
         ({"optimizer": "sgd"}, {"optimizer": "sgd"}),
@@ -110,6 +115,13 @@ def test_an_edit_predicts_what_solving_for_it_does(path, tmp_path, changes, opti
         ({"cluster.devices.0.memory": 11}, "not a memory size"),
         ({"cluster.devices.0.hardware": "v10"}, "Did you mean 'v100'"),
         ({"sizes.batch": 8}, "`sizes` is not the profile's"),
+        ({"optimizer": "adam"}, "Did you mean 'adamw'"),
+        ({"stages.1.start.position": 7}, r"Its positions are \[0\]"),
+        ({"schedule.name": "interleaved"}, "cannot run as 'interleaved'"),
+        (
+            {f"schedule.devices.{d}": swapped for d in (0, 1)},
+            "F0.1 is out of order",
+        ),
         ({"replicas": 0}, "must divide"),
         ({"schedule.name": "1f1"}, "Did you mean '1f1b'"),
         ({"schedule.microbatches": 10**6}, "must be 1 to 16384"),
@@ -138,7 +150,7 @@ def test_a_bundle_runs_as_its_plan_is_edited_unless_that_no_longer_fits(tmp_path
     plan = split(model, models.stack_batch(2), tmp_path / "b", cut_before="blocks.[123]")
     swapped = {f"stages.{index}.device": 1 - home for index, home in enumerate(plan.placement)}
     edit(path := tmp_path / "b" / "plan.json", swapped | {"stages.1.recompute": True})
-    assert "made anew" in read_plan(path).notes[0]
+    assert "made anew" in read_plan(path).notes[1]
     assert_pipeline_matches(tmp_path / "b", model, batch)
 
     edit(path, {"cluster.devices.0.memory": "8KB", "cluster.devices.0.reserve": 0})
@@ -148,3 +160,36 @@ def test_a_bundle_runs_as_its_plan_is_edited_unless_that_no_longer_fits(tmp_path
         autopart.partition(
             model, models.stack_batch(2), out=tmp_path / "c", plan=path, hardware="t4"
         )
+
+
+def test_what_follows_from_the_rest_may_be_left_out(path):
+    before, fields = read_plan(path), json.loads(path.read_text())
+    del fields["transfers"], fields["prediction"], fields["schedule"]["devices"]
+    path.write_text(json.dumps(fields))
+    found = read_plan(path)
+    assert (found.schedule, found.transfers) == (before.schedule, before.transfers)
+
+
+def test_another_name_gives_another_schedule_and_needless_recomputation_is_called_so(path):
+    assert (
+        "W0.0"
+        in read_plan(edit(path, {"schedule.name": "searched, backward split"})).schedule.devices[0]
+    )
+    found = read_plan(edit(path, {"stages.0.recompute": True, "stages.1.recompute": True}))
+    assert found.prediction.advice == "Leave out --recompute."
+
+
+def test_edits_are_neither_lost_nor_run_on_other_stage_files_or_costs(tmp_path):
+    model, batch, folder = models.Stack(), models.stack_batch(2), tmp_path / "b"
+    split(model, batch, folder, schedule="1f1b", cut_before="blocks.2")
+    edit(path := folder / "plan.json", {"stages.0.recomputed_blocks": ["blocks.0"]})
+    with pytest.raises(FileError, match="recomputed blocks"):
+        autopart.load(folder, model.state_dict())
+    with pytest.raises(FileError, match=r"has been edited\. Give another folder"):
+        split(model, batch, folder)
+    plan = autopart.partition(model, batch, out=folder, plan=path)
+    assert (plan.stages[0].recomputed_blocks, plan.origin) == (
+        ("blocks.0",),
+        "estimated from the t4 data sheet",
+    )
+    assert_pipeline_matches(folder, model, models.stack_batch(5))

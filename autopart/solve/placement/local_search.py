@@ -65,7 +65,8 @@ def improve(
         return best
 
     def energy() -> float:
-        return math.log(sum((load / scale) ** _SHARPNESS for load in state.loads)) / _SHARPNESS
+        total = sum((load / scale) ** _SHARPNESS for load in state.loads)
+        return math.log(total or 1e-300) / _SHARPNESS
 
     current, spent = energy(), 0
     while spent < effort:
