@@ -5,10 +5,9 @@
 The model is a Llama of width 2,048 from a config alone, and its costs are estimated for an A100.
 """
 
+import json
 import tempfile
 from pathlib import Path
-
-import transformers
 
 from benchmarks.plans import run
 
@@ -30,9 +29,10 @@ def main():
         root, sizes = Path(scratch), (12, 120)
         for layers in sizes:
             shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16}
-            transformers.LlamaConfig(num_hidden_layers=layers, **shape).save_pretrained(
-                root / str(layers)
-            )
+            # Not through Transformers: each command's peak would start from this process's size.
+            config = {"model_type": "llama", "num_hidden_layers": layers, **shape}
+            (root / str(layers)).mkdir()
+            (root / str(layers) / "config.json").write_text(json.dumps(config))
         compare(
             "Layers, 12 to 120: `partition -n 4`",
             [f"partition {root}/{n} {WORKLOAD} -n 4 -o {root}/bundle{n}" for n in sizes],

@@ -20,7 +20,7 @@ class Pipeline(nn.Module):
         self.totals = Totals()
         self.stage_0 = Stage0()
         self.stage_1 = Stage1()
-        self.stage_1.decoder.embed_tokens.weight = (
+        self.stage_0.decoder.embed_tokens.weight = (
             self.stage_0.encoder.embed_tokens.weight
         )
         self.stage_1.lm_head.weight = self.stage_0.encoder.embed_tokens.weight
@@ -34,14 +34,15 @@ class Pipeline(nn.Module):
     ) -> dict[str, Tensor | None]:
         target = labels.shape[1] if labels is not None else decoder_input_ids.shape[1]
         label_count = self.totals(labels)
-        encoder_last_hidden_state = self.stage_0(input_ids, attention_mask)
+        encoder_last_hidden_state, hidden_states = self.stage_0(
+            input_ids, attention_mask, labels, decoder_input_ids, target
+        )
         logits, loss = self.stage_1(
             encoder_last_hidden_state,
+            hidden_states,
             attention_mask,
             labels,
-            decoder_input_ids,
             label_count,
-            target,
         )
         return {
             "loss": loss,

@@ -1,10 +1,13 @@
 """Stage 0 of 2 of tiny_t5.py:build, on device 0: encoder.embed_tokens, encoder.block.0
-to encoder.block.2, encoder.final_layer_norm.
+to encoder.block.2, encoder.final_layer_norm, decoder.embed_tokens.
 
-Takes    input_ids                  int64 [batch, seq]         from the batch
-         attention_mask             int64 [batch, seq]         from the batch
-Returns  encoder_last_hidden_state  float32 [batch, seq, 128]  to stage 1 and the caller
-718.8K parameters. Predicted: 14.9 ms forward, 9.94 ms backward.
+Takes    input_ids                  int64 [batch, seq]            from the batch
+         attention_mask             int64 [batch, seq]            from the batch
+         labels                     int64 [batch, target]         from the batch
+         decoder_input_ids          int64 [batch, target]         from the batch
+Returns  encoder_last_hidden_state  float32 [batch, seq, 128]     to stage 1 and the caller
+         hidden_states              float32 [batch, target, 128]  to stage 1
+718.8K parameters. Predicted: 14.0 ms forward, 9.13 ms backward.
 """
 
 import torch
@@ -146,11 +149,40 @@ class T5Stack(nn.Module):
         return F.dropout(hidden_states, 0.1, training=self.training)
 
 
+class T5StackPart(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(1000, 128)
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        return F.dropout(self.embed_tokens(input_ids), 0.1, training=self.training)
+
+
 class Stage0(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.encoder = T5Stack()
+        self.decoder = T5StackPart()
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        labels: Tensor | None,
+        decoder_input_ids: Tensor | None,
+        target: int,
+    ) -> tuple[Tensor, Tensor]:
+        batch = input_ids.shape[0]
+        device = input_ids.device
         encoder_last_hidden_state = self.encoder(input_ids, attention_mask)
-        return encoder_last_hidden_state
+        if labels is not None:
+            shifted_input_ids = torch.zeros(
+                (batch, target), dtype=torch.int64, device=device
+            )
+            shifted_input_ids[:, 1:] = labels[:, :-1].clone()
+            shifted_input_ids[:, 0] = 0
+            shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
+        decoder_input_ids_2 = (
+            shifted_input_ids if labels is not None else decoder_input_ids
+        )
+        return encoder_last_hidden_state, self.decoder(decoder_input_ids_2)

@@ -1,14 +1,14 @@
-"""Stage 1 of 2 of tiny_t5.py:build, on device 1: decoder.embed_tokens, decoder.block.0
-to decoder.block.2, decoder.final_layer_norm, lm_head.
+"""Stage 1 of 2 of tiny_t5.py:build, on device 1: decoder.block.0 to decoder.block.2,
+decoder.final_layer_norm, lm_head.
 
 Takes    encoder_last_hidden_state  float32 [batch, seq, 128]      from stage 0
+         hidden_states              float32 [batch, target, 128]   from stage 0
          attention_mask             int64 [batch, seq]             from the batch
          labels                     int64 [batch, target]          from the batch
-         decoder_input_ids          int64 [batch, target]          from the batch
          label_count                int64 []                       from totals.py
 Returns  logits                     float32 [batch, target, 1000]  to the caller
          loss                       float32 []                     to the caller
-915.8K parameters. Predicted: 17.4 ms forward, 11.1 ms backward.
+915.8K parameters. Predicted: 15.8 ms forward, 10.4 ms backward.
 """
 
 import torch
@@ -173,39 +173,42 @@ class T5Block(nn.Module):
         return hidden_states
 
 
-class T5Stack(nn.Module):
+class Stage1(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(1000, 128)
-        self.block = nn.ModuleDict({str(index): T5Block() for index in range(3)})
-        self.final_layer_norm = T5LayerNorm()
-        self.block["0"].layer["0"].SelfAttention.relative_attention_bias = nn.Embedding(
-            32, 4
+        self.decoder = nn.Module()
+        self.decoder.block = nn.ModuleDict(
+            {str(index): T5Block() for index in range(3)}
         )
+        self.decoder.final_layer_norm = T5LayerNorm()
+        self.lm_head = nn.Linear(128, 1000, bias=False)
+        self.decoder.block["0"].layer[
+            "0"
+        ].SelfAttention.relative_attention_bias = nn.Embedding(32, 4)
 
     def forward(
         self,
-        input_ids: Tensor,
-        encoder_attention_mask: Tensor,
-        encoder_hidden_states: Tensor,
-    ) -> Tensor:
-        batch, target = input_ids.shape
-        seq = encoder_attention_mask.shape[1]
-        device = input_ids.device
-        inputs_embeds = self.embed_tokens(input_ids)
+        encoder_last_hidden_state: Tensor,
+        hidden_states: Tensor,
+        attention_mask: Tensor,
+        labels: Tensor | None,
+        label_count: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        batch, seq = encoder_last_hidden_state.shape[:2]
+        target = hidden_states.shape[1]
+        device = encoder_last_hidden_state.device
         batch_indices = torch.arange(batch, device=device)
         q_indices = torch.arange(target, device=device)
         q_idx = q_indices[None, None, :, None]
         kv_idx = q_indices[None, None, None]
-        attention_mask = (kv_idx <= q_idx).expand(batch, -1, target, target)
-        padding_mask = encoder_attention_mask.bool()
+        attention_mask_2 = (kv_idx <= q_idx).expand(batch, -1, target, target)
+        padding_mask = attention_mask.bool()
         kv_indices = torch.arange(seq, device=device)
         batch_idx = batch_indices[:, None, None, None]
         q_idx = q_indices[None, None, :, None]
         kv_idx = kv_indices[None, None, None]
         result = q_idx >= 0
-        attention_mask_2 = result & padding_mask[batch_idx, kv_idx]
-        hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
+        attention_mask = result & padding_mask[batch_idx, kv_idx]
         arange = torch.arange(target, device=device)
         context_position = arange[:, None]
         memory_position = arange[None]
@@ -224,7 +227,7 @@ class T5Stack(nn.Module):
             is_small, relative_position, relative_position_if_large
         )
         values = (
-            self.block["0"]
+            self.decoder.block["0"]
             .layer["0"]
             .SelfAttention.relative_attention_bias(relative_position_bucket)
         )
@@ -232,49 +235,17 @@ class T5Stack(nn.Module):
         position_bias_2 = torch.zeros(
             (1, 4, target, seq), dtype=torch.float32, device=device
         )
-        for block in self.block.values():
+        for block in self.decoder.block.values():
             hidden_states = block(
                 hidden_states,
-                attention_mask,
-                position_bias,
-                encoder_hidden_states,
                 attention_mask_2,
+                position_bias,
+                encoder_last_hidden_state,
+                attention_mask,
                 position_bias_2,
             )
-        hidden_states = self.final_layer_norm(hidden_states)
-        return F.dropout(hidden_states, 0.1, training=self.training)
-
-
-class Stage1(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.decoder = T5Stack()
-        self.lm_head = nn.Linear(128, 1000, bias=False)
-
-    def forward(
-        self,
-        encoder_last_hidden_state: Tensor,
-        attention_mask: Tensor,
-        labels: Tensor | None,
-        decoder_input_ids: Tensor | None,
-        label_count: Tensor | None,
-        target: int,
-    ) -> tuple[Tensor, Tensor | None]:
-        batch = encoder_last_hidden_state.shape[0]
-        device = encoder_last_hidden_state.device
-        if labels is not None:
-            shifted_input_ids = torch.zeros(
-                (batch, target), dtype=torch.int64, device=device
-            )
-            shifted_input_ids[:, 1:] = labels[:, :-1].clone()
-            shifted_input_ids[:, 0] = 0
-            shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
-        decoder_input_ids_2 = (
-            shifted_input_ids if labels is not None else decoder_input_ids
-        )
-        sequence_output = self.decoder(
-            decoder_input_ids_2, attention_mask, encoder_last_hidden_state
-        )
+        hidden_states = self.decoder.final_layer_norm(hidden_states)
+        sequence_output = F.dropout(hidden_states, 0.1, training=self.training)
         sequence_output = sequence_output * 0.08838834764831845
         logits = self.lm_head(sequence_output)
         if labels is not None:
