@@ -67,7 +67,7 @@ def partition(
         draft = stored.read_draft(Path(plan))
         costs = costs or stored.own_profile(draft, Path(plan))
     folder = Path(out) if out is not None else default_folder(model)
-    if not force:
+    if not force and (folder / MANIFEST_FILE).exists():
         stored.check_unedited(folder / PLAN_FILE, "Give another folder, or --force.", draft)
     chosen = None
     if draft:

@@ -175,6 +175,8 @@ def read(kind: type[D], path: StrPath, *, lenient: bool = False, needs_header: b
     if found != expected:
         actual = f" but an {found} file" if isinstance(found, str) else ""
         raise FileError(f"{path} is not a {kind.FORMAT}{actual}. {kind.REMEDY}")
+    if lenient and re.fullmatch(r"\d{1,9}(\.0)?", str(version)):
+        version = int(float(version))
     if type(version) is not int or version < 1:
         raise FileError(f"{path} is damaged: it has no valid version. {kind.REMEDY}")
     if version > kind.VERSION:

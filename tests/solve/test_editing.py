@@ -45,7 +45,7 @@ def test_saving_it_in_another_editor_is_no_edit(path, tmp_path):
     before = read_plan(path)
     (tmp_path / "costs.json").unlink()
     same = {"cluster.devices.0.memory": "1 gib", "cluster.devices.1.link.bandwidth": "80Gbit/s"}
-    assert read_plan(edit(path, same | {"schedule.microbatches": "8"})) == before
+    assert read_plan(edit(path, same | {"schedule.microbatches": "8", "version": 1.0})) == before
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,9 @@ def torchrun(ranks):
 @contextlib.contextmanager
 def started(*command, cwd=None, **variables):
     """Yield a process that leads a group of its own, as a shell's job does."""
+    # A background job ignores Ctrl-C, and its children would too. `preexec_fn` could mend that,
+    # but needs a full fork, which a process with a large heap is refused.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         list(map(str, command)),
         env=os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | variables,
@@ -29,9 +32,6 @@ def started(*command, cwd=None, **variables):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # a background job ignores it
     )
     try:
         yield process
