@@ -74,16 +74,20 @@ def test_trainer_may_take_the_loss_itself(case, tmp_path):
     model, spread, rows = case
     arguments = transformers.TrainingArguments(tmp_path, max_steps=1, label_smoothing_factor=0.1)
     if model.config.is_encoder_decoder:
-        arguments.gradient_checkpointing = True
-        with pytest.raises(autopart.AutopartError, match='recompute="always"'):
-            transformers.Trainer(spread(), arguments, train_dataset=rows).train()
-        return
+        rows = [row | {"decoder_input_ids": row["labels"].clamp(min=0)} for row in rows]
     with FixedDraws():
         losses = [
             transformers.Trainer(each, arguments, train_dataset=rows).train().training_loss
             for each in (spread(), model)
         ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_trainers_gradient_checkpointing_is_refused(case, tmp_path):
+    _, spread, rows = case
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, gradient_checkpointing=True)
+    with pytest.raises(autopart.AutopartError, match='recompute="always"'):
+        transformers.Trainer(spread(), arguments, train_dataset=rows).train()
 
 
 def test_lightning(case, example):
