@@ -56,6 +56,7 @@ class Measuring:
     hardware: str = ""
     threads: int | None = None
     cache: bool = True
+    compile: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "hardware", self.hardware and hardware_named(self.hardware))

@@ -144,13 +144,15 @@ def profile_of(
 
     origin = measure.origin(measuring.hardware, measuring.threads, ranks)
     is_measured, label = origin.kind == "measured", original.source.label
-    path = cache.profile_path(captured.graph, origin)
+    path = cache.profile_path(captured.graph, origin, measuring.compile)
     costs = cache.cached(Profile, path) if measuring.cache and is_measured else None
     doing = f"{'Measuring on' if is_measured else 'Estimating for'} {origin.device}"
     with step("Using the cached profile" if costs else doing, progress) as advance:
         if not costs:
             tensors = captured.example | captured.constants
-            costs = measure.profile(captured.graph, tensors, origin, label, advance)
+            costs = measure.profile(
+                captured.graph, tensors, origin, label, advance, measuring.compile
+            )
             if is_measured:
                 cache.store(path, costs)
     needs_link &= is_measured and ranks != 1

@@ -23,7 +23,12 @@ def check_nothing_to_solve(
         raise AutopartError(
             f"That plan is for {len(plan.cluster.devices)} devices, not {devices}. Leave out -n."
         )
-    plain = PlanOptions(inference=planning.inference, target=planning.target and plan.target)
+    plain = PlanOptions(
+        inference=planning.inference,
+        target=planning.target and plan.target,
+        autocast=planning.autocast and plan.autocast,
+        compile=planning.compile and plan.compiled,
+    )
     if planning != plain or dataclasses.replace(hardware, hardware="") != Devices():
         raise AutopartError(
             "A given plan is used as it is. Leave out the options for the solver and the devices."

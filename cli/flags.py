@@ -92,6 +92,7 @@ workload = _together(
 )
 common = _together(
     click.option("--inference", is_flag=True, help="Forward passes only."),
+    click.option("--compile", is_flag=True, help="Run the stages under torch.compile."),
     click.option(
         "--hardware",
         metavar="NAME",

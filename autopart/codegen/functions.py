@@ -14,7 +14,7 @@ from autopart.codegen.statements import Statement
 from autopart.common.names import identifier, quoted, unique
 from autopart.common.source import indented
 from autopart.schema import graph as ir
-from autopart.schema.graph import EITHER, GUARD, SELECT, Graph, Op
+from autopart.schema.graph import EITHER, GUARD, OPTIONAL_TENSOR, SELECT, Graph, Op
 from autopart.schema.kept import ATTRIBUTE, Whole, is_number
 
 _RESIDUAL = "residual"
@@ -326,5 +326,7 @@ class FunctionWriter:
                 "torch.device" if need == DEVICE else "bool" if need in self._flags.sets else "int"
             )
         described = self._graph.values[need]
+        if described.dtype == OPTIONAL_TENSOR:
+            return "Tensor | None"
         plain = "Tensor" if described.shape is not None else re.sub(r"\W", "", described.dtype)
         return plain + " | None" * self._is_optional(need)

@@ -24,7 +24,7 @@ class KnownLink(files.Document, frozen=True):
     link: Link
 
 
-def profile_path(graph: Graph, origin: Origin) -> Path:
+def profile_path(graph: Graph, origin: Origin, compiled: bool = False) -> Path:
     interface = graph.interface
     described = (
         graph.ops,
@@ -34,7 +34,7 @@ def profile_path(graph: Graph, origin: Origin) -> Path:
         interface.state,
         interface.sizes,
     )
-    return files.cache_folder() / f"{files.digest([_METHOD, *described, origin])}.json"
+    return files.cache_folder() / f"{files.digest([_METHOD, *described, origin, compiled])}.json"
 
 
 def link_path(origin: Origin) -> Path:

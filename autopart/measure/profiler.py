@@ -44,6 +44,7 @@ def profile(
     origin: Origin,
     model: str,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    compiled: bool = False,
 ) -> Profile:
     """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
     hardware = origin.device if origin.kind == "estimated" else None
@@ -90,6 +91,8 @@ def profile(
             i for i, op in enumerate(graph.ops) if graph.inputs.keys() & op.inputs()
         ),
         outputs=tuple(value for value in primary.output.values() if value in walk.activations),
+        autocast=graph.interface.autocast,
+        compiled=compiled,
     )
 
 

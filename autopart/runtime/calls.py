@@ -29,6 +29,7 @@ class Call:
     bit: int  # the variant, as a member of a `VariantSet`
     inputs: dict[str, Tensor]
     sizes: dict[str, int]
+    loss_only: bool = False  # whether the caller has no use for the other outputs
 
     @property
     def rows(self) -> int:
@@ -43,7 +44,7 @@ class Call:
                 tensor = tensor.narrow(given.batch_axis, start, stop - start)
             # A blocking copy would make the host wait for all that its GPU has queued.
             inputs[given.name] = tensor.to(device, non_blocking=device.type == "cuda").contiguous()
-        return Call(self.variant, self.bit, inputs, self.sizes | {BATCH: stop - start})
+        return dataclasses.replace(self, inputs=inputs, sizes=self.sizes | {BATCH: stop - start})
 
 
 def match(

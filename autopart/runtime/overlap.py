@@ -13,8 +13,8 @@ from autopart.common.modes import in_mode
 from autopart.errors import AutopartWarning, InputError
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match, split_rows
+from autopart.runtime.ports import call_module, take_totals
 from autopart.runtime.replay import Reusable, Snapshot, recompute_in_backward
-from autopart.runtime.stage import call_module, take_totals
 from autopart.runtime.tensors import home_places, slots_of
 
 

@@ -1,5 +1,6 @@
 """A bundle on several processes."""
 
+import dataclasses
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +19,10 @@ from autopart.runtime import saving
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, evenly, match, sample_of, split_rows
 from autopart.runtime.executor import Executor, Reduce
+from autopart.runtime.ports import take_totals
 from autopart.runtime.precision import MixedPrecision
 from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_from_first, holders
-from autopart.runtime.stage import StageRunner, take_totals
+from autopart.runtime.stage import StageRunner
 from autopart.runtime.tensors import Tensors, has_no_weights
 from autopart.runtime.timeline import Timeline
 from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws
@@ -95,7 +97,7 @@ class Pipeline:
                 tensors.fill(module := self.bundle.stage(index))
                 ports, flags = self._manifest.stages[index], self._manifest.flags
                 self._runners[index] = StageRunner(
-                    module, ports, planned, flags, written, self.device
+                    module, ports, planned, flags, written, self.device, self.plan.compiled
                 )
                 if strays := tensors.loaded.keys() - self.tensors.keys():
                     raise AutopartError(
@@ -123,7 +125,7 @@ class Pipeline:
 
     def step(self, batch: Batch) -> Tensor:
         """Run forward and backward on a whole batch, add to the gradients, and return its loss."""
-        call = self._match(batch, "step")
+        call = dataclasses.replace(self._match(batch, "step"), loss_only=True)
         loss = call.variant.loss
         assert loss is not None
         self._shared.before_step()

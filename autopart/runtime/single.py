@@ -14,7 +14,7 @@ from autopart.errors import InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, match
-from autopart.runtime.stage import take_totals
+from autopart.runtime.ports import take_totals
 from autopart.runtime.tensors import Tensors, slots_of
 from autopart.schema.files import StrPath
 from autopart.schema.interface import Interface

@@ -11,68 +11,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from autopart.common import internals
-from autopart.common.names import dtype_name
 from autopart.common.weight_gradients import WeightGradients
-from autopart.errors import FileError
 from autopart.runtime.calls import Call
+from autopart.runtime.ports import call_module
 from autopart.runtime.replay import Snapshot, recompute_in_backward
-from autopart.schema.manifest import Manifest, Port, StagePorts
+from autopart.schema.manifest import StagePorts
 from autopart.schema.plan import Stage
-from autopart.schema.sizes import UNKNOWN, evaluate_shape
-
-
-def call_module(
-    module: nn.Module,
-    ports: StagePorts,
-    flags: Mapping[str, int],
-    call: Call,
-    values: Mapping[int, Any],
-    device: torch.device,
-) -> dict[int, Any]:
-    """Call a generated module, and return those of its results that this variant has."""
-    named = {"device": device, **call.sizes, **call.inputs}
-    named |= {flag: bool(members & call.bit) for flag, members in flags.items()}
-    returned = module(
-        *(named.get(s) if isinstance(s, str) else values.get(s) for s in ports.arguments.values())
-    )
-    results = [returned] if len(ports.results) == 1 else list(returned or ())
-    if len(results) != len(ports.results):
-        raise FileError(
-            f"{type(module).__name__} returns {len(results)} values, and must return "
-            f"{len(ports.results)}."
-        )
-    present = [
-        pair for pair in zip(ports.results, results, strict=True) if pair[0].variants & call.bit
-    ]
-    for port, result in present:
-        if port.readers:
-            _check(type(module).__name__, port, result, call)
-    return {port.value: result for port, result in present}
-
-
-def take_totals(
-    totals: nn.Module | None, manifest: Manifest, call: Call, device: torch.device
-) -> dict[int, Any]:
-    if totals is None:
-        return {}
-    whole = call.part(0, call.rows, device, manifest.totals.arguments.values())
-    return call_module(totals, manifest.totals, manifest.flags, whole, {}, device)
-
-
-def _check(stage: str, port: Port, result: Any, call: Call) -> None:
-    """The receiver sizes its buffer from the manifest, so anything else would arrive garbled."""
-    assert port.shape is not None and UNKNOWN not in port.shape
-    expected = port.dtype, list(evaluate_shape(port.shape_in(call.bit), call.sizes))
-    found = (
-        (dtype_name(result.dtype), list(result.shape))
-        if isinstance(result, Tensor)
-        else (type(result).__name__, "")
-    )
-    if found != expected:
-        raise FileError(
-            f"{stage} returns {port.name} as {found[0]} {found[1]}, and its readers expect "
-            f"{expected[0]} {expected[1]}."
-        )
 
 
 @dataclasses.dataclass
@@ -94,6 +38,7 @@ class StageRunner:
         flags: Mapping[str, int],
         written: Collection[Tensor],
         device: torch.device,
+        compiled: bool = False,
     ) -> None:
         self._parameters = list(module.parameters())
         self.module, self.ports = module, ports

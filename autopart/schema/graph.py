@@ -19,6 +19,7 @@ TOTAL = "total"  # its argument, taken over the whole batch instead of one micro
 EITHER = "either"  # `taken` where its `when` holds, or else `otherwise`
 GUARD = "guard"  # raises unless its condition is as it was in the trace
 WHOLE = "whole"  # calls code that is kept whole
+OPTIONAL_TENSOR = "optional tensor"  # the dtype of a value that may be None, and has no shape
 
 
 class Ref(Record, frozen=True, tag=True):

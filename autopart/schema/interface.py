@@ -78,3 +78,4 @@ class Interface(Record, frozen=True):
     paths: tuple[str, ...]  # every name in `state`, in the order of the model's `state_dict`
     training: bool  # the mode that the model was in
     unset: tuple[str, ...] = ()  # attributes that the model's `forward` sets, and the stages do not
+    autocast: str = ""  # the dtype of `torch.autocast` around the whole model

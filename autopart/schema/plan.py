@@ -111,6 +111,8 @@ class PlanDraft(Document, frozen=True):
     schedule: Schedule
     target: str = ""  # that it was solved for, and that the prediction is for
     profile: str = ""  # its path as seen from the plan, where it does not lie beside it
+    autocast: str = ""  # as in its profile
+    compiled: bool = False  # whether the stages run under `torch.compile`
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 

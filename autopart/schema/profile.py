@@ -53,6 +53,13 @@ class Node(Record, frozen=True, array_like=True):
     scope: Literal["placed", "local", "repeatable"] = "placed"
 
 
+class ChunkedLoss(Record, frozen=True):
+    """A head and its cross-entropy as one op, which is how a step of `Pipeline` runs them."""
+
+    nodes: tuple[int, ...]  # from the head's product to the cross-entropy
+    cost: int
+
+
 class Activation(Record, frozen=True, array_like=True):
     name: str
     bytes: int
@@ -101,6 +108,9 @@ class Profile(Document, frozen=True):
     input_bytes: int = 0
     input_readers: tuple[int, ...] = ()  # the nodes that read the batch itself
     outputs: tuple[int, ...] = ()  # the activations that the caller gets
+    autocast: str = ""  # the dtype of `torch.autocast` around the whole model
+    compiled: bool = False  # whether the costs are those under `torch.compile`
+    chunked_losses: tuple[ChunkedLoss, ...] = ()
 
     def __post_init__(self) -> None:
         require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")

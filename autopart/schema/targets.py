@@ -24,6 +24,7 @@ class Target(NamedTuple):
     keeps_buffers: bool = False  # a receive buffer for every microbatch of a step
     waits_for_transfers: bool = False
     gathers_outputs: bool = False
+    chunks_loss: bool = False  # a training step never makes a large vocabulary's whole logits
 
     @property
     def loops(self) -> bool:
@@ -33,7 +34,9 @@ class Target(NamedTuple):
 
 _CLASSIC = ("1f1b", "gpipe", "interleaved")
 
-OWN_RUNTIME = Target("", "autopart", (*_CLASSIC, "searched"), True, runs_inference=True)
+OWN_RUNTIME = Target(
+    "", "autopart", (*_CLASSIC, "searched"), True, runs_inference=True, chunks_loss=True
+)
 ONE_PROCESS = Target(
     "parallelize",
     "autopart.parallelize",

@@ -47,6 +47,9 @@ class Chain:
             for at in users:
                 self.weights_at[at].append(value)
 
+    def with_chunked_loss(self, is_chunked: bool) -> "Chain":
+        return self
+
     def __len__(self) -> int:
         return len(self.nodes)
 

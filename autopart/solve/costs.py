@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from autopart.schema.cluster import Cluster, Device
-from autopart.schema.hardware import DATA_SHEETS
 from autopart.schema.plan import Optimizer
 from autopart.schema.targets import OWN_RUNTIME, Target
 from autopart.solve.activations import ActivationMemory, activation_memory
 from autopart.solve.chain import Chain
+from autopart.solve.op_times import node_seconds
 from autopart.solve.replicas import Replicas
 from autopart.solve.weights import update_temporary, weight_memory
 
@@ -139,8 +139,9 @@ class CostModel:
         target: Target = OWN_RUNTIME,
     ) -> None:
         """With no optimizer the work is inference."""
-        self.chain, self.blocks, self.optimizer, self.target = chain, blocks, optimizer, target
+        self.blocks, self.optimizer, self.target = blocks, optimizer, target
         self.training = optimizer is not None
+        self.chain = chain.with_chunked_loss(self.training and target.chunks_loss)
         weights = chain.profile.weights
         self.weight_bytes = {v: weight_memory(weight, optimizer) for v, weight in weights.items()}
         self._seconds: dict[tuple[str, float], np.ndarray] = {}
@@ -153,40 +154,11 @@ class CostModel:
         """Return, for each node of the profile, its forward, input half and deferrable time."""
         key = (device.hardware, device.speed)
         if key not in self._seconds:
-            profile = self.chain.profile
-            table = np.array([cost.seconds for cost in profile.costs], dtype=float)
-            if device.hardware:
-                estimate = functools.partial(
-                    DATA_SHEETS[device.hardware].seconds, dtype=profile.dtype
-                )
-                table = np.array([list(map(estimate, cost.work)) for cost in profile.costs])
-            by_node = self._by_node(table)
-            by_node = by_node if device.hardware else self._paced_by_host(by_node)
-            self._seconds[key] = by_node / device.speed
+            self._seconds[key] = node_seconds(self.chain, self.blocks, device, self.training)
         return self._seconds[key]
 
     def total_seconds(self, device: Device) -> float:
         return float(self.seconds(device).sum())
-
-    def _by_node(self, table: np.ndarray) -> np.ndarray:
-        profile = self.chain.profile
-        undeferrable = np.array([not cost.deferrable for cost in profile.costs])
-        table[undeferrable, 1] += table[undeferrable, 2]
-        table[undeferrable, 2] = 0
-        table[:, 1:] *= self.training
-        return table[[node.cost for node in profile.nodes]]
-
-    def _paced_by_host(self, kernels: np.ndarray) -> np.ndarray:
-        """A GPU works while its host queues more, so in each block the slower sets the pace."""
-        chain = self.chain
-        launches = self._by_node(np.array([cost.launch_seconds for cost in chain.profile.costs]))
-        spans = [chain.spans[block] for block in self.blocks]
-        ends = {end for s in spans for end in (chain.indices[s.start], chain.indices[s[-1]] + 1)}
-        for start, stop in itertools.pairwise(sorted({0, *ends, len(kernels)})):
-            for part in (np.s_[start:stop, :1], np.s_[start:stop, 1:]):
-                if launches[part].sum() > kernels[part].sum():
-                    kernels[part] = launches[part]
-        return kernels
 
     def stage(self, piece: Piece, device: Device) -> StageCost:
         work = piece.start, piece.stop, piece.recompute, piece.recomputed_blocks

@@ -23,6 +23,8 @@ class PlanOptions:
     recompute: Literal["auto", "always", "never"] = "auto"
     time_limit: float | None = None
     target: str = ""  # the flag --for
+    autocast: str = ""
+    compile: bool = False
 
     def __post_init__(self) -> None:
         for name, hint in typing.get_type_hints(PlanOptions).items():

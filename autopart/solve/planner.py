@@ -22,6 +22,7 @@ from autopart.solve.cuts import CutPoints, find_cut_points
 from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
 from autopart.solve.layers import check_stack
 from autopart.solve.limits import broken_limit, replica_limit
+from autopart.solve.op_times import as_run
 from autopart.solve.options import PlanOptions
 from autopart.solve.replicas import Replicas
 from autopart.solve.search import WORTH_IT, Search, plainest
@@ -39,7 +40,7 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     if profile.inference:
         options = dataclasses.replace(options, inference=True)
     check_request(cluster, options)
-    planner = _Planner(profile, cluster, options)
+    planner = _Planner(as_run(profile, options.compile, options.autocast), cluster, options)
     chosen = planner.best()
     found = planner.baselines(chosen.replicas)
     chosen = min(

@@ -70,6 +70,8 @@ def to_plan(
         cluster=cluster,
         schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, runnable.actions),
         target=chosen.model.target.name,
+        autocast=profile.autocast,
+        compiled=profile.compiled,
     )
     return Plan(**asdict(replace(draft, fingerprints=draft.current_fingerprints())))
 
