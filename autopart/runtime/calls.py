@@ -15,12 +15,9 @@ from torch import Tensor
 from autopart.common.batches import by_name, flatten
 from autopart.common.names import dtype_name
 from autopart.errors import InputError
-from autopart.runtime.transport import as_bytes
 from autopart.schema.interface import Interface, Output, Variant
 from autopart.schema.plan import Plan
 from autopart.schema.sizes import BATCH, evaluate, format_shape
-
-_SAMPLED = 2**16  # elements of each input
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +83,6 @@ def evenly(total: int, parts: int) -> list[range]:
     size, extra = divmod(total, parts)
     bounds = [part * size + min(part, extra) for part in range(parts + 1)]
     return [range(*pair) for pair in itertools.pairwise(bounds)]
-
-
-def sample_of(call: Call) -> bytes:
-    """Return enough of a call to tell whether the ranks were given the same one."""
-    inputs = (tensor.detach().flatten() for tensor in call.inputs.values())
-    samples = (as_bytes(flat[:: math.ceil(len(flat) / _SAMPLED)]).cpu().numpy() for flat in inputs)
-    return b"".join([repr((call.bit, call.sizes)).encode(), *(s.tobytes() for s in samples)])
 
 
 def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Call:

@@ -17,7 +17,7 @@ from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime import saving
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, evenly, match, sample_of, split_rows
+from autopart.runtime.calls import Call, OutputBuilder, evenly, match, split_rows
 from autopart.runtime.executor import Executor, Reduce
 from autopart.runtime.ports import take_totals
 from autopart.runtime.precision import MixedPrecision
@@ -25,7 +25,7 @@ from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_f
 from autopart.runtime.stage import StageRunner
 from autopart.runtime.tensors import Tensors, has_no_weights
 from autopart.runtime.timeline import Timeline
-from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws
+from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws, sample_of
 from autopart.runtime.transport import DistributedTransport, Transport
 from autopart.schema import schedule
 from autopart.schema.files import StrPath

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,10 @@ from torch import Tensor
 from autopart import errors
 from autopart.common.names import dtype_name, dtype_named
 from autopart.errors import AutopartError, FileError, InputError
+from autopart.runtime.calls import Call
 from autopart.runtime.transport import Transport, as_bytes
+
+_SAMPLED = 2**16  # elements of each input
 
 
 def gather(transport: Transport, item: Any) -> list[Any]:
@@ -68,6 +72,13 @@ def alike_on_all(transport: Transport, problem: str) -> Iterator[Callable[[bytes
         raise mistake or InputError(next(filter(None, messages), problem))
     if mistake:
         raise mistake
+
+
+def sample_of(call: Call) -> bytes:
+    """Return enough of a call to tell whether the ranks were given the same one."""
+    inputs = (tensor.detach().flatten() for tensor in call.inputs.values())
+    samples = (as_bytes(flat[:: math.ceil(len(flat) / _SAMPLED)]).cpu().numpy() for flat in inputs)
+    return b"".join([repr((call.bit, call.sizes)).encode(), *(s.tobytes() for s in samples)])
 
 
 def anywhere(transport: Transport, holds: bool | Tensor) -> bool:
