@@ -38,11 +38,11 @@ class StandIns:
     def standing_in(
         self, current_path: Callable[[], str], is_inside_op: Callable[[], bool]
     ) -> Iterator[None]:
-        real_apply = vars(torch.autograd.Function)["apply"].__func__
+        real_apply = vars(torch.autograd.Function)["apply"]
 
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             if is_inside_op():  # a custom op's own backward, which stays with the op
-                return real_apply(cls, *args, **kwargs)
+                return real_apply.__get__(None, cls)(*args, **kwargs)
             try:
                 if cls in self._keeper.refused:
                     raise NotKeepableError(self._keeper.refused[cls])
