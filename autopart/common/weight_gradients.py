@@ -5,29 +5,16 @@ they go straight into `.grad`, either at once or after the gradients that other 
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from autopart.common import internals
+from autopart.common.layers import RECOGNIZERS, Layer, Use, recognized
 from autopart.errors import AutopartError
-
-aten = torch.ops.aten
-
-
-class _Addition(NamedTuple):
-    add: Callable[[Tensor, Tensor, Tensor], object]  # takes the other three
-    weight: Tensor
-    operand: Tensor
-    gradient: Tensor
-
-    def versions(self) -> tuple[int, int]:
-        return internals.version(self.operand), internals.version(self.gradient)
 
 
 class WeightGradients(TorchFunctionMode):
@@ -37,7 +24,7 @@ class WeightGradients(TorchFunctionMode):
         """With `defer`, the weights get their gradients only from `finish`."""
         super().__init__()
         self.defer, self.is_collecting = defer, False
-        self.pending: list[tuple[_Addition, tuple[int, int]]] = []
+        self.pending: list[tuple[Layer, Tensor, Tensor, Tensor, tuple[int, int]]] = []
         self._is_suspended = False
 
     @contextlib.contextmanager
@@ -58,26 +45,27 @@ class WeightGradients(TorchFunctionMode):
         finally:
             self.is_collecting = False
 
-    def take(self, addition: _Addition) -> None:
-        self.pending.append(
-            (addition._replace(operand=addition.operand.detach()), addition.versions())
-        )
-        if not self.defer:
-            self.finish()
+    def take(self, layer: Layer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
+        """Take over the gradient of a weight, from the layer's input and its result's gradient."""
+        if self.defer:
+            versions = _versions(operand, gradient)
+            self.pending.append((layer, weight, operand.detach(), gradient, versions))
+        elif torch.is_grad_enabled():
+            with torch.no_grad():
+                _add(layer, weight, operand, gradient)
+        else:
+            _add(layer, weight, operand, gradient)
 
     @torch.no_grad()
     def finish(self) -> None:
         while self.pending:
-            addition, versions = self.pending.pop()
-            add, weight, operand, gradient = addition
-            if addition.versions() != versions:
+            layer, weight, operand, gradient, versions = self.pending.pop()
+            if _versions(operand, gradient) != versions:
                 raise AutopartError(
                     "A layer's input was changed in place before its weight's gradient was "
                     "computed. Clone it in the model, or partition with --schedule 1f1b."
                 )
-            if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.to_dense()
-            add(weight, operand, gradient)
+            _add(layer, weight, operand, gradient)
 
     def _is_active(self) -> bool:
         is_left_alone = self._is_suspended or internals.is_inside_custom_function()
@@ -85,239 +73,71 @@ class WeightGradients(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _HANDLERS and self._is_active() and "out" not in kwargs:
-            named = {"input" if name == "self" else name: item for name, item in kwargs.items()}
-            if (result := _HANDLERS[func](self, *args, **named)) is not None:
-                return result
+        if func in RECOGNIZERS and self._is_active():
+            use = recognized(func, args, kwargs)
+            if use is not None and _is_plain(use.weight) and (use := _as_autocast_runs(use)):
+                return _Split.apply(use.operand, use.weight, use.bias, use.layer, self)
         return func(*args, **kwargs)
 
 
-def _is_plain(weight: Any, operand: Tensor) -> bool:
-    """Hooks, subclasses, casts and the rarer kinds of tensor are left to autograd."""
-    return (
-        type(weight) is nn.Parameter
-        and weight.requires_grad
-        and weight.is_floating_point()
-        and weight.layout == operand.layout == torch.strided
-        and bool(operand.numel())
-        and not internals.has_gradient_hooks(weight)
-        and not torch.is_autocast_enabled("cuda" if weight.is_cuda else "cpu")
-    )
+def _versions(operand: Tensor, gradient: Tensor) -> tuple[int, int]:
+    return internals.version(operand), internals.version(gradient)
 
 
-def _linear(
-    sink: WeightGradients, input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> Tensor | None:
-    if not _is_plain(weight, input) or weight.dim() != 2 or (bias is not None and bias.dim() != 1):
-        return None
-    product = _Product.apply(input.reshape(-1, input.shape[-1]), weight, bias, True, sink)
-    return product.view(*input.shape[:-1], len(weight))
+def _add(layer: Layer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
+    if (total := weight.grad) is not None and total.is_sparse:
+        weight.grad = total.to_dense()
+    layer.add_weight_gradient(weight, operand, gradient)
 
 
-def _addmm(
-    sink: WeightGradients, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any
-) -> Tensor | None:
-    if not _is_plain(mat2, mat1) or any(scale != 1 for scale in scales.values()):
-        return None
-    return _Product.apply(mat1, mat2, input, False, sink)
+def _is_plain(weight: Tensor) -> bool:
+    """Hooks and subclasses are left to autograd."""
+    return type(weight) is nn.Parameter and not internals.has_gradient_hooks(weight)
 
 
-def _convolution(
-    axes: int,
-    sink: WeightGradients,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor | None:
-    if isinstance(padding, str) or input.dim() != axes + 2 or not _is_plain(weight, input):
-        return None
-    given = (
-        [each] if isinstance(each, int) else list(each) for each in (stride, padding, dilation)
-    )
-    spread = [each * (axes // len(each)) for each in given]
-    return _Convolution.apply(input, weight, bias, (*spread, False, [0] * axes, groups), sink)
+def _as_autocast_runs(use: Use) -> Use | None:
+    """Cast all but the weight. Return None if the dtypes differ, for torch to refuse them.
 
-
-def _embedding(
-    sink: WeightGradients,
-    weight: Tensor,
-    indices: Tensor,
-    padding_idx: int = -1,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor | None:
-    # A table with fewer rows than are looked up is no slower to make anew.
-    if scale_grad_by_freq or sparse or indices.numel() >= len(weight):
-        return None
-    return _Lookup.apply(indices, weight, padding_idx, sink) if _is_plain(weight, indices) else None
-
-
-def _functional_embedding(
-    sink: WeightGradients,
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Tensor | None:
-    if max_norm is not None:
-        return None
-    padding = -1 if padding_idx is None else padding_idx % len(weight)
-    return _embedding(sink, weight, input, padding, scale_grad_by_freq, sparse)
-
-
-# Stage files call the first of each, and the profiler the last.
-_HANDLERS: dict[Any, Callable[..., Tensor | None]] = {
-    F.embedding: _functional_embedding,
-    **dict.fromkeys([torch.embedding, aten.embedding.default], _embedding),
-    **dict.fromkeys([F.linear, aten.linear.default], _linear),
-    **dict.fromkeys([torch.addmm, aten.addmm.default], _addmm),
-    **{
-        function: functools.partial(_convolution, axes)
-        for axes in (1, 2, 3)
-        for function in (getattr(F, f"conv{axes}d"), getattr(aten, f"conv{axes}d").default)
-    },
-}
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        features: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        transposed: bool,
-        sink: WeightGradients,
-    ) -> Tensor:
-        ctx.save_for_backward(features)
-        ctx.settings = weight, None if bias is None else bias.shape, transposed, sink
-        matrix = weight.t() if transposed else weight
-        return features @ matrix if bias is None else torch.addmm(bias, features, matrix)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (features,), (weight, bias_shape, transposed, sink) = ctx.saved_tensors, ctx.settings
-        of_features = of_weight = of_bias = None
-        if ctx.needs_input_grad[0]:
-            of_features = gradient @ (weight if transposed else weight.t())
-        if ctx.needs_input_grad[2]:
-            of_bias = gradient.sum_to_size(bias_shape)
-        if sink.is_collecting:
-            add = functools.partial(_add_product, transposed)
-            sink.take(_Addition(add, weight, features, gradient))
-        else:
-            of_weight = gradient.t() @ features if transposed else features.t() @ gradient
-        return of_features, of_weight, of_bias, None, None
-
-
-def _add_product(transposed: bool, weight: Tensor, features: Tensor, gradient: Tensor) -> None:
-    left, right = (gradient, features) if transposed else (features, gradient)
-    if weight.grad is None:
-        weight.grad = torch.empty_like(weight).addmm_(left.t(), right, beta=0)
-    else:
-        weight.grad.addmm_(left.t(), right)
-
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, indices: Tensor, weight: Tensor, padding: int, sink: WeightGradients
-    ) -> Tensor:
-        ctx.save_for_backward(indices)
-        ctx.settings = weight, padding, sink
-        found = weight.new_empty(*indices.shape, weight.shape[1])
-        torch.index_select(weight, 0, indices.flatten(), out=found.view(-1, weight.shape[1]))
-        return found
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (indices,), (weight, padding, sink) = ctx.saved_tensors, ctx.settings
-        if not sink.is_collecting:
-            dense = aten.embedding_dense_backward(gradient, indices, len(weight), padding, False)
-            return None, dense, None, None
-        sink.take(_Addition(functools.partial(_add_rows, padding), weight, indices, gradient))
-        return None, None, None, None
-
-
-def _add_rows(padding: int, weight: Tensor, indices: Tensor, gradient: Tensor) -> None:
-    indices, rows = indices.flatten().long(), gradient.reshape(-1, weight.shape[1])
-    if padding >= 0:
-        rows = rows.masked_fill((indices == padding)[:, None], 0)
-    if weight.element_size() < 4:
-        indices, rows = _summed_by_index(indices, rows)
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    # On each kind of device, the one that adds in a fixed order.
-    if weight.is_cuda:
-        weight.grad.index_put_((indices,), rows, accumulate=True)
-    else:
-        weight.grad.index_add_(0, indices, rows)
-
-
-def _summed_by_index(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Added one by one in half precision, a frequent index's rows would be rounded away.
-
-    The shapes stay, with rows of zeros to spare, so that a GPU's host need not wait for a count.
+    A layer casts its weight in each pass. Autocast would keep a copy for each microbatch in flight.
     """
-    ordered = indices.sort().values
-    firsts = torch.searchsorted(ordered, indices)
-    sums = aten.embedding_dense_backward(rows.float(), firsts, len(indices), -1, False)
-    return ordered, sums.to(rows.dtype)
+    layer, operand, weight, _ = use
+    if not layer.follows_autocast:
+        return use
+    device = "cuda" if weight.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(device) or weight.dtype == torch.float64:
+        return use if operand.dtype == weight.dtype else None
+    if operand.dtype == torch.float64 or not operand.is_floating_point():
+        return None
+    return use.cast(torch.get_autocast_dtype(device))
 
 
-class _Convolution(torch.autograd.Function):
+class _Split(torch.autograd.Function):
+    """A layer whose backward pass hands the weight's gradient to `WeightGradients`."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        features: Tensor,
+        operand: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        settings: Any,
+        layer: Layer,
         sink: WeightGradients,
     ) -> Tensor:
-        ctx.save_for_backward(features)
-        ctx.settings = weight, settings, sink
-        return torch.convolution(features, weight, bias, *settings)
+        ctx.save_for_backward(operand)
+        ctx.settings = weight, None if bias is None else bias.shape, layer, sink
+        return layer.forward(operand, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (features,), (weight, settings, sink) = ctx.saved_tensors, ctx.settings
-        wanted = [ctx.needs_input_grad[0], not sink.is_collecting, False]
-        found = [None, None]
-        if any(wanted):
-            found = aten.convolution_backward(gradient, features, weight, None, *settings, wanted)
+        (operand,), (weight, bias_shape, layer, sink) = ctx.saved_tensors, ctx.settings
+        needs_operand, _, needs_bias, *_ = ctx.needs_input_grad
+        of_operand = of_weight = of_bias = None
+        if needs_operand:
+            of_operand = layer.input_gradient(operand, weight, gradient)
+        if needs_bias:
+            of_bias = layer.bias_gradient(bias_shape, gradient)
         if sink.is_collecting:
-            add = functools.partial(_add_convolved, settings)
-            sink.take(_Addition(add, weight, features, gradient))
-        # Asking the kernel for the bias's gradient would make it compute the weight's too.
-        of_bias = gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[2] else None
-        return found[0] if wanted[0] else None, found[1] if wanted[1] else None, of_bias, None, None
-
-
-def _add_convolved(settings: Any, weight: Tensor, features: Tensor, gradient: Tensor) -> None:
-    stride, padding, dilation, *_, groups = settings
-    is_dense = weight.is_contiguous() and (weight.grad is None or weight.grad.is_contiguous())
-    is_simple = weight.is_cpu and weight.dim() == 4 and groups == 1 and is_dense
-    # With fewer positions than filters, the patches are smaller than a new gradient would be.
-    if is_simple and gradient.numel() <= len(weight) ** 2:
-        patches = F.unfold(features, weight.shape[2:], dilation, padding, stride)
-        filters, patches = (t.transpose(0, 1).flatten(1) for t in (gradient, patches))
-        is_first = weight.grad is None
-        weight.grad = torch.empty_like(weight) if weight.grad is None else weight.grad
-        weight.grad.view(len(weight), -1).addmm_(filters, patches.t(), beta=0 if is_first else 1)
-        return
-    wanted = [False, True, False]
-    computed = aten.convolution_backward(gradient, features, weight, None, *settings, wanted)[1]
-    if weight.grad is not None:
-        weight.grad += computed
-    elif computed.stride() == weight.stride():
-        weight.grad = computed
-    else:
-        weight.grad = torch.empty_like(weight).copy_(computed)
+            sink.take(layer, weight, operand, gradient)
+        else:
+            of_weight = layer.weight_gradient(weight, operand, gradient)
+        return of_operand, of_weight, of_bias, None, None

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from autopart.common import layers
 from autopart.common.weight_gradients import WeightGradients
 from autopart.errors import AutopartError
 from tests.support.memory import LiveBytes
@@ -161,3 +162,46 @@ def test_a_custom_function_that_differentiates_by_itself_is_left_alone():
 
     run(Implicit.apply, torch.ones(1, 4, requires_grad=True), defer=False)
     assert layer.weight.grad is None
+
+
+WIDENED = ["linear", "addmm", "transposed", "embedding", "conv2d", "patches", "channels last"]
+
+
+@pytest.mark.parametrize("case", WIDENED)
+@pytest.mark.parametrize("how", ["autocast", "grad_dtype"])
+def test_16_bit_gradients_are_deferred_and_add_up_in_float32(case, how, monkeypatch):
+    monkeypatch.setattr(layers, "_PIECE", 8)
+    build, shape, _ = CASES[case]
+    dtype = torch.float32 if how == "autocast" else torch.bfloat16
+    original = copy.deepcopy(module := build().to(dtype))
+    module.weight.grad_dtype = torch.float32
+    given = torch.randn(shape, dtype=dtype) if isinstance(shape, tuple) else shape
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=how == "autocast")
+    with autocast:
+        expected = original(given)
+    expected.sum().backward()
+    count = 300  # a sum in bfloat16 stops growing at 256 times its terms
+    for _ in range(count):
+        with WeightGradients(True) as sink, autocast:
+            output = module(given)
+        with sink.collecting():
+            output.sum().backward()
+        assert sink.pending
+        sink.finish()
+    assert torch.equal(output, expected)
+    assert module.weight.grad.dtype == torch.float32
+    right = original.weight.grad.float() * count
+    assert (module.weight.grad - right).norm() < 0.01 * right.norm()
+
+
+def test_autocast_keeps_no_copy_of_a_weight_for_backward():
+    module = nn.Linear(200, 200)
+    with LiveBytes() as live, WeightGradients(False), torch.autocast("cpu", torch.bfloat16):
+        outputs = [module(torch.ones(1, 200)) for _ in range(8)]
+    assert outputs[0].dtype == torch.bfloat16
+    assert live.peak < module.weight.nbytes
+
+
+def test_dtypes_that_differ_without_autocast_are_refused_as_ever():
+    with WeightGradients(False), pytest.raises(RuntimeError, match="dtype"):
+        nn.Linear(2, 2)(torch.ones(1, 2, dtype=torch.bfloat16))
