@@ -12,11 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from autopart.codegen.conditions import Flags
-from autopart.codegen.division import divide
+from autopart.codegen.division import divide, stage_starts
 from autopart.codegen.pipeline_file import pipeline_source, result_names
 from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
 from autopart.common.formatting import format_folder
 from autopart.errors import AutopartWarning, FileError
+from autopart.kernels import with_fast_kernels
 from autopart.models.sources import is_bare
 from autopart.schema import files, manifest
 from autopart.schema.graph import Graph
@@ -25,9 +26,9 @@ from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
 from autopart.schema.source import Source
 
-_TOTALS_DOCSTRING = """What is counted over the whole batch, before it is split into microbatches.
+_TOTALS_DOCSTRING = """What is counted or decided for the whole batch, before it is split.
 
-Each mean in the loss divides by one of these, so the microbatches' losses add up to the batch's."""
+Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's."""
 _DATA_FILES = (
     manifest.MANIFEST_FILE,
     manifest.PLAN_FILE,
@@ -84,8 +85,10 @@ def write_bundle(
     pretrained: Pretrained | None,
     force: bool,
 ) -> None:
+    interface = graph.interface
+    graph, starts = with_fast_kernels(graph, stage_starts(graph, plan))
     flags = Flags(graph)
-    counting, shares = divide(graph, plan)
+    counting, shares = divide(graph, plan, starts)
     totals = Unit(graph, flags, counting, "Totals")
     stages = [Unit(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)]
     readers = collections.defaultdict(list)
@@ -130,7 +133,7 @@ def write_bundle(
             pretrained=pretrained,
             graph=plan.graph,
             layout=plan.layout,
-            interface=graph.interface,
+            interface=interface,
             flags=flags.sets,
             result_names=result_names(graph),
             written=tuple(value for value, weight in profile.weights.items() if weight.written),

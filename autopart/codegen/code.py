@@ -25,7 +25,7 @@ class Binding(enum.IntEnum):
 
 
 OPERATORS = {
-    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), Binding.COMPARISON),
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "is"), Binding.COMPARISON),
     "|": Binding.OR,
     "^": Binding.XOR,
     "&": Binding.AND,

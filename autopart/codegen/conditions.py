@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Callable
 
 from autopart.common.names import unique
+from autopart.kernels.calls import CHUNKED_CROSS_ENTROPY, definitions
 from autopart.schema.graph import Graph
 from autopart.schema.interface import VariantSet
+from autopart.schema.manifest import LOSS_ONLY
 
 TRAINING = "training"
 
@@ -39,9 +41,12 @@ class Flags:
             if any(self._facts(earlier) == self._facts(index) for earlier in range(index)):
                 alike = sum((v.constants == variant.constants) << i for i, v in enumerate(variants))
                 self.sets[unique("other_call", {*taken, *self.sets})] = alike
+        if any(op.target == CHUNKED_CROSS_ENTROPY for op in graph.ops):
+            self.sets[LOSS_ONLY] = 0
 
         self.presence = self.given | {v: op.variants for op in graph.ops for v in op.outputs}
         self.reserved = {*graph.interface.sizes, *self.sets, "device", "block", "index"}
+        self.reserved.update(definitions(graph.ops))
         for code in (whole.code for whole in graph.wholes):
             self.reserved |= {"outputs", *dict(code.definitions), *(i.alias for i in code.imports)}
 
@@ -52,7 +57,8 @@ class Flags:
         self, wanted: VariantSet, among: VariantSet, spell: Callable[[str, bool], str]
     ) -> str:
         """Return the shortest test that picks `wanted` out of `among`."""
-        literals = [(flag, sense) for flag in self.sets for sense in (True, False)]
+        facts = [flag for flag in self.sets if flag != LOSS_ONLY]
+        literals = [(flag, sense) for flag in facts for sense in (True, False)]
         terms, left = [], wanted & among
         while left:
             best: tuple[int, tuple[tuple[str, bool], ...]] = (0, ())

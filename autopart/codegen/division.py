@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from autopart.errors import AutopartError
 from autopart.schema.graph import GUARD, TOTAL, Graph, Op
@@ -19,11 +19,10 @@ class Share:
     recomputed: tuple[str, ...] = ()
 
 
-def divide(graph: Graph, plan: Plan) -> tuple[Share, list[Share]]:
+def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[Share, list[Share]]:
     """Return the share that takes totals over the whole batch, and each stage's."""
     unplaced = ("local", "repeatable") if plan.repeat_small_layers else ("local",)
     producer = graph.producers()
-    starts = _starts(graph, plan)
     placed = [
         [index for index in range(start, stop) if graph.ops[index].scope not in unplaced]
         for start, stop in itertools.pairwise([0, *starts[1:], len(graph.ops)])
@@ -67,7 +66,8 @@ def divide(graph: Graph, plan: Plan) -> tuple[Share, list[Share]]:
     return counting, stages
 
 
-def _starts(graph: Graph, plan: Plan) -> list[int]:
+def stage_starts(graph: Graph, plan: Plan) -> list[int]:
+    """Return the index of each stage's first op."""
     by_module = collections.defaultdict(list)
     for index, op in enumerate(graph.ops):
         by_module[graph.calls[op.call].path].append(index)

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autopart.codegen.code import Binding, Code, binary
+from autopart.codegen.code import Binding, Code, binary, negated
 from autopart.common import internals, operators
+from autopart.kernels.calls import is_standalone
 from autopart.schema.graph import (
     SELECT,
     TOTAL,
@@ -37,6 +38,7 @@ _SYMBOLS = {
     "floordiv": "//",
     "remainder": "%",
     "mod": "%",
+    "is_": "is",
     "eq": "==",
     "ne": "!=",
     "lt": "<",
@@ -105,7 +107,12 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
     arguments = list(op.arguments.values())
     if op.target in (SELECT, TOTAL):
         return render(arguments[0])
+    if is_standalone(op):
+        named = ((name, render(argument)) for name, argument in op.arguments.items())
+        return _call(op.name, [c if n.isdigit() else Code(f"{n}={c}") for n, c in named])
     if operators.is_python(op.target):
+        if op.name == "not_":
+            return negated(render(arguments[0]))
         if op.name in _SYMBOLS:
             return binary(render(arguments[0]), _SYMBOLS[op.name], render(arguments[1]))
         return _call(op.target, [render(argument) for argument in arguments])

@@ -12,6 +12,7 @@ from autopart.codegen.frames import nest
 from autopart.common import internals, operators
 from autopart.common.formatting import prose
 from autopart.errors import CaptureError
+from autopart.kernels.calls import definitions, is_standalone
 from autopart.schema.graph import Graph
 from autopart.schema.kept import Import, Whole
 from autopart.schema.manifest import Port, StagePorts
@@ -25,6 +26,10 @@ _IMPORTS = (
     (r"\boperator\.", "import operator"),
     (r"\btorch\.", "import torch"),
     (r"\bF\.", "import torch.nn.functional as F"),
+)
+_TYPING = (
+    (": Any", "from typing import Any"),
+    (": Callable", "from collections.abc import Callable"),
 )
 
 
@@ -73,8 +78,10 @@ class Unit:
         return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(kept)))
 
     def source(self, docstring: str) -> str:
-        body = "\n\n\n".join(self._writer.definitions)
-        imports = _imports_for(body, self.libraries, self.imports)
+        helpers = list(definitions(self.share.ops).values())
+        body = "\n\n\n".join([*helpers, *self._writer.definitions])
+        typing = [line for name, line in _TYPING if any(name in text for text in helpers)]
+        imports = "\n".join([*typing, _imports_for(body, self.libraries, self.imports)])
         return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'
 
 
@@ -101,6 +108,7 @@ def _libraries(graph: Graph, share: Share) -> list[str]:
             "." in op.target
             and not op.target.startswith(("aten.", "prims."))
             and not operators.is_python(op.target)
+            and not is_standalone(op)
         ):
             library = internals.defining_module(op.target)
             if library in (None, "__main__") or not re.fullmatch(r"[\w.]+", library or ""):

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopart.common import internals
 from autopart.common.names import dtype_name
 from autopart.errors import FileError
 from autopart.runtime.calls import Call
-from autopart.schema.manifest import Manifest, Port, StagePorts
+from autopart.schema.manifest import LOSS_ONLY, Manifest, Port, StagePorts
 from autopart.schema.sizes import UNKNOWN, evaluate_shape
 
 
@@ -24,6 +25,10 @@ def call_module(
     """Call a generated module, and return those of its results that this variant has."""
     named = {"device": device, **call.sizes, **call.inputs}
     named |= {flag: bool(members & call.bit) for flag, members in flags.items()}
+    if LOSS_ONLY in ports.arguments.values():
+        # A chunked head adds to its weight's gradient itself, which a hook would not see.
+        has_hooks = any(map(internals.has_gradient_hooks, module.parameters()))
+        named[LOSS_ONLY] = call.loss_only and not has_hooks
     returned = module(
         *(named.get(s) if isinstance(s, str) else values.get(s) for s in ports.arguments.values())
     )
@@ -45,10 +50,23 @@ def call_module(
 def take_totals(
     totals: nn.Module | None, manifest: Manifest, call: Call, device: torch.device
 ) -> dict[int, Any]:
+    """Return what is counted or decided for the whole batch, with its tensors on `device`.
+
+    It runs where its buffers are, or else the batch. On the host, a decision waits for no GPU.
+    """
     if totals is None:
         return {}
-    whole = call.part(0, call.rows, device, manifest.totals.arguments.values())
-    return call_module(totals, manifest.totals, manifest.flags, whole, {}, device)
+    read = manifest.totals.arguments.values()
+    inputs = (tensor for name, tensor in call.inputs.items() if name in read)
+    place = next((t.device for t in (*totals.buffers(), *inputs)), torch.device("cpu"))
+    whole = call.part(0, call.rows, place, read)
+    found = call_module(totals, manifest.totals, manifest.flags, whole, {}, place)
+    return {
+        value: total.to(device, non_blocking=place.type == "cpu")
+        if isinstance(total, Tensor)
+        else total
+        for value, total in found.items()
+    }
 
 
 def _check(stage: str, port: Port, result: Any, call: Call) -> None:

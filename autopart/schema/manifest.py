@@ -15,6 +15,7 @@ PROFILE_FILE = "profile.json"
 TOTALS_FILE = "totals.py"
 PIPELINE_FILE = "pipeline.py"
 CONSTANTS_FILE = "constants.safetensors"
+LOSS_ONLY = "loss_only"  # a flag that belongs to no variant: the caller needs no other output
 
 
 def stage_file(index: int) -> str:

@@ -1,0 +1,163 @@
+"""Attention that leaves out a mask which the batch does not need, and copies no shared heads."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from autopart.kernels import calls
+from autopart.kernels.masks import Decision, Masks
+from autopart.kernels.rewrite import Rewrite
+from autopart.schema.graph import (
+    EITHER,
+    GUARD,
+    OPTIONAL_TENSOR,
+    TOTAL,
+    Argument,
+    Condition,
+    Op,
+    Ref,
+    Value,
+)
+
+
+class Attention(NamedTuple):
+    """A call of `scaled_dot_product_attention` with a mask."""
+
+    index: int
+    mask: int
+    decision: Decision | None  # if a batch can do without the mask
+    key: Argument  # before any copying of shared heads
+    value: Argument
+    copies: tuple[int, ...]  # the ops that copy them
+    is_grouped: bool
+
+
+def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
+    masks, values = Masks(rewrite), rewrite.graph.values
+    decisions: dict[int, Decision | None] = {}
+    for index, op in enumerate(rewrite.graph.ops):
+        mask = op.arguments.get("attn_mask")
+        if op.target != "aten.scaled_dot_product_attention.default" or not isinstance(mask, Ref):
+            continue
+        if mask.value not in decisions:
+            decisions[mask.value] = masks.decision(mask.value)
+        query, key, value = (op.arguments[name] for name in ("query", "key", "value"))
+        lengths = tuple((values[t.value].shape or ())[-2] for t in (query, key))  # type: ignore[union-attr]
+        # A triangle that is broadcast along a length is no longer one.
+        is_as_long = (values[mask.value].shape or ())[-2:] == lengths
+        decision = decisions[mask.value]
+        if op.arguments["is_causal"] or (decision and decision.is_causal and not is_as_long):
+            decision = None
+        keys, own_values = _uncopied(rewrite, key, index), _uncopied(rewrite, value, index)
+        if decision and keys and own_values and keys.heads == own_values.heads:
+            copies = keys.copies + own_values.copies
+            yield Attention(index, mask.value, decision, keys.base, own_values.base, copies, True)
+        elif decision or op.arguments["enable_gqa"] is True:
+            is_grouped = op.arguments["enable_gqa"] is True
+            yield Attention(index, mask.value, decision, key, value, (), is_grouped)
+
+
+class _SharedHeads(NamedTuple):
+    base: Ref
+    heads: int | str
+    copies: tuple[int, ...]
+
+
+def _uncopied(rewrite: Rewrite, argument: Argument, reader: int) -> _SharedHeads | None:
+    """Undo `x[:, :, None].expand(batch, heads, n, seq, size).reshape(batch, -1, seq, size)`."""
+    copies, shapes = [], []
+    for name in ("reshape", "expand", "unsqueeze"):
+        op = rewrite.producer(argument)
+        if op is None or op.name != name or op.outputs[0] in rewrite.results:
+            return None
+        if rewrite.readers[op.outputs[0]] != [(reader, *copies)[-1]]:
+            return None
+        copies.append(rewrite.producers[op.outputs[0]])
+        shapes.append(rewrite.graph.values[op.outputs[0]].shape or ())
+        argument = op.arguments["self"]
+    if not isinstance(argument, Ref) or rewrite.is_written(argument.value):
+        return None
+    match rewrite.graph.values[argument.value].shape, *shapes:
+        case (batch, int(heads), seq, size), merged, (_, _, int(times), _, _) as spread, lifted:
+            is_copy = (merged, spread, lifted) == (
+                (batch, heads * times, seq, size),
+                (batch, heads, times, seq, size),
+                (batch, heads, 1, seq, size),
+            )
+            if is_copy and rewrite.share_a_stage([reader, *copies]):
+                return _SharedHeads(argument, heads, tuple(copies))
+    return None
+
+
+def drop_needless_masks(rewrite: Rewrite) -> None:
+    found = list(find_attention(rewrite))
+    decided = {each.mask: each.decision for each in found if each.decision}
+    optional = {mask: _optional(rewrite, mask, decision) for mask, decision in decided.items()}
+    for attention in found:
+        mask = optional[attention.mask] if attention.decision else attention.mask
+        rewrite.in_place_of[attention.index] = _calls(rewrite, attention, Ref(mask))
+        for index in attention.copies:
+            rewrite.in_place_of[index] = []
+    for mask, decision in decided.items():
+        readers = {each.index for each in found if each.mask == mask and each.decision}
+        _make_only_if_needed(rewrite, mask, decision, readers)
+
+
+def _optional(rewrite: Rewrite, mask: int, decision: Decision) -> int:
+    """Return a new value: the mask where it is needed, and otherwise None."""
+    index = rewrite.producers[mask]
+    maker, name = rewrite.graph.ops[index], rewrite.values[mask].name or "mask"
+    value = rewrite.add(Value(name, OPTIONAL_TENSOR, None))
+    rewrite.in_place_of[index].append(
+        replace(
+            maker,
+            target=EITHER,
+            arguments={"taken": Ref(mask), "otherwise": None},
+            outputs=(value,),
+            when=(Condition(decision.needs_mask, True, maker.variants),),
+        )
+    )
+    for names in (call.argument_names for call in rewrite.calls if mask in call.argument_names):
+        names[value] = names[mask]
+    return value
+
+
+def _calls(rewrite: Rewrite, attention: Attention, mask: Ref) -> list[Op]:
+    op, before = rewrite.graph.ops[attention.index], []
+    arguments = op.arguments | {"attn_mask": mask}
+    if attention.decision and attention.decision.is_causal:
+        is_causal = rewrite.add(Value("is_causal", "bool", None))
+        operands: dict[str, Argument] = {"0": mask, "1": None}
+        before = [
+            replace(
+                op, target="operator.is_", arguments=operands, outputs=(is_causal,), random=False
+            )
+        ]
+        arguments["is_causal"] = Ref(is_causal)
+    if not attention.is_grouped:
+        return [*before, replace(op, arguments=arguments)]
+    given = {"0": arguments["query"], "1": attention.key, "2": attention.value, "3": mask}
+    for name, default in {"dropout_p": 0.0, "is_causal": False, "scale": None}.items():
+        if arguments[name] != default:
+            given[name] = arguments[name]
+    return [*before, replace(op, target=calls.GROUPED_ATTENTION, arguments=given)]
+
+
+def _make_only_if_needed(
+    rewrite: Rewrite, mask: int, decision: Decision, readers: set[int]
+) -> None:
+    """Put under the decision each op whose results serve nothing but these readers of the mask."""
+    for index in reversed(range(rewrite.producers[mask] + 1)):
+        op = rewrite.graph.ops[index]
+        if op.scope != "local" or op.when or op.writes or op.target in (TOTAL, GUARD):
+            continue
+        own = {reader for value in op.outputs for reader in rewrite.readers[value]}
+        if own and own <= readers and rewrite.results.isdisjoint(op.outputs):
+            if index == rewrite.producers[mask]:
+                readers = set()  # an op that they read besides the mask is always needed
+            readers.add(index)
+            condition = Condition(decision.needs_mask, True, op.variants)
+            rewrite.in_place_of[index][0] = replace(op, when=(condition,))
+        elif index == rewrite.producers[mask]:
+            return

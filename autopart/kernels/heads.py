@@ -1,0 +1,239 @@
+"""A large vocabulary's head and its cross-entropy, run in chunks where only the loss is wanted."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from autopart.kernels import calls
+from autopart.kernels.rewrite import Rewrite
+from autopart.schema.graph import (
+    EITHER,
+    SELECT,
+    Argument,
+    Condition,
+    Expression,
+    Op,
+    Ref,
+    TorchName,
+    Value,
+)
+from autopart.schema.manifest import LOSS_ONLY
+from autopart.schema.sizes import Size
+
+LARGE_VOCABULARY = 4096
+# Chunks cost a second product, which logits that are few and smaller than the head are not worth.
+_FEW_LOGITS = 2**23
+_NONE, _SUM = 0, 2  # ATen's codes for `reduction`
+_CROSS_ENTROPY, _NLL = "cross_entropy_loss", ("nll_loss_nd", "nll_loss")
+_SCALINGS = ("mul", "div", "add", "sub")
+_TRANSPOSES = ("t", "numpy_T")
+
+
+@dataclasses.dataclass
+class Head:
+    """The ops from a product with a parameter to the loss that is its only use."""
+
+    indices: list[int]
+    hidden: Ref
+    weight: Ref
+    bias: Argument
+    tokens: tuple[Size, ...]  # the leading sizes of the product
+    slices: list[int] = dataclasses.field(default_factory=list)  # of tokens, such as a shift
+    transform: str = ""  # what each logit goes through, as a chain of method calls
+
+
+def find_heads(rewrite: Rewrite) -> Iterator[Head]:
+    if LOSS_ONLY in rewrite.graph.inputs.values():  # the model has taken the flag's name
+        return
+    for index, op in enumerate(rewrite.graph.ops):
+        head = _product(rewrite, index, op)
+        if head and _follow_to_loss(rewrite, head) and rewrite.share_a_stage(head.indices):
+            yield head
+
+
+def _product(rewrite: Rewrite, index: int, op: Op) -> Head | None:
+    arguments, graph = op.arguments, rewrite.graph
+    if op.target == "aten.linear.default":
+        hidden, weight, bias = arguments["input"], arguments["weight"], arguments["bias"]
+    elif op.name in ("matmul", "mm") and (turn := rewrite.producer(list(arguments.values())[1])):
+        hidden, bias = arguments["self"], None
+        weight = turn.arguments["self"] if turn.name in _TRANSPOSES else None
+    else:
+        return None
+    if not isinstance(hidden, Ref) or not isinstance(weight, Ref):
+        return None
+    state, logits = graph.interface.state.get(weight.value), graph.values[op.outputs[0]]
+    if state is None or state.kind != "parameter" or len(state.shape) != 2:
+        return None
+    if state.shape[0] < LARGE_VOCABULARY or not logits.has_known_shape or logits.other_shapes:
+        return None
+    if isinstance(bias, Ref) and graph.values[bias.value].shape != state.shape[:1]:
+        return None
+    if any(map(rewrite.is_written, op.inputs())) or len(logits.shape or ()) < 2:
+        return None
+    return Head([index], hidden, weight, bias, (logits.shape or ())[:-1])
+
+
+def _follow_to_loss(rewrite: Rewrite, head: Head) -> bool:
+    graph = rewrite.graph
+    words = graph.interface.state[head.weight.value].shape[0]
+    is_reshaped = is_normalised = is_transposed = False
+    while True:
+        last = graph.ops[head.indices[-1]]
+        logits = graph.values[last.outputs[0]]
+        readers = rewrite.readers[last.outputs[0]]
+        if last.when or len(readers) != 1 or rewrite.is_written(last.outputs[0]):
+            return False
+        head.indices.append(readers[0])
+        op, rank = graph.ops[readers[0]], len(logits.shape or ())
+        if op.arguments.get("self") != Ref(last.outputs[0]) or len(op.outputs) != 1:
+            return False
+        shape, other = graph.values[op.outputs[0]].shape or (), op.arguments.get("other")
+        is_plain = op.arguments.get("alpha", 1) == 1 and not op.arguments.get("rounding_mode")
+        if op.name == _CROSS_ENTROPY or (op.name in _NLL and is_normalised):
+            return (rank == 2) != is_transposed and _is_plain_loss(rewrite, op)
+        if op.name == "contiguous":
+            continue
+        if is_transposed:
+            return False
+        if op.name == "reshape" and shape[-1:] == (words,):
+            is_reshaped = True
+        elif op.name == "slice" and not is_reshaped and _axes(op, rank) != [rank - 1]:
+            head.slices.append(readers[0])
+        elif rank == 3 and (op.name, _axes(op, rank)) in _CLASSES_SECOND:
+            is_transposed = True
+        elif is_normalised:
+            return False
+        elif op.name == "log_softmax" and _axes(op, rank) == [rank - 1]:
+            is_normalised = True
+        elif op.name == "tanh":
+            head.transform += ".tanh()"
+        elif op.name == "to" and "float" in (dtype := graph.values[op.outputs[0]].dtype):
+            head.transform += f".to(torch.{dtype})"
+        elif op.name in _SCALINGS and is_plain and type(other) in (int, float):
+            head.transform += f".{op.name}({other!r})"
+        elif op.name == "add" and is_plain and _can_be_bias(rewrite, head, other, words):
+            head.bias = other
+        else:
+            return False
+
+
+_CLASSES_SECOND = (("transpose", [1, 2]), ("transpose", [2, 1]), ("permute", [0, 2, 1]))
+
+
+def _axes(op: Op, rank: int) -> list[int]:
+    given = (op.arguments.get(name) for name in ("dim", "dim0", "dim1", "dims"))
+    axes = (axis for each in given for axis in (each if isinstance(each, tuple) else [each]))
+    return [axis % rank for axis in axes if isinstance(axis, int)]
+
+
+def _can_be_bias(rewrite: Rewrite, head: Head, other: Argument, words: int) -> bool:
+    if head.bias is not None or head.transform or not isinstance(other, Ref):
+        return False
+    state = rewrite.graph.interface.state.get(other.value)
+    is_fixed = state is not None and not rewrite.is_written(other.value)
+    return is_fixed and rewrite.values[other.value].shape in ((words,), (1, words))
+
+
+def _is_plain_loss(rewrite: Rewrite, op: Op) -> bool:
+    arguments, labels = op.arguments, op.arguments["target"]
+    return (
+        isinstance(labels, Ref)
+        and rewrite.values[labels.value].dtype == "int64"
+        and arguments["weight"] is None
+        and arguments["reduction"] in (_NONE, _SUM)
+        and not op.when
+    )
+
+
+def is_large(rewrite: Rewrite, head: Head) -> str:
+    """Return the condition on the sizes under which the logits are worth chunking."""
+    words, width = rewrite.state[head.weight.value].shape
+    sizes = (f"({size})" for size in head.tokens)
+    return f"{' * '.join(sizes)} > {min(width, math.ceil(_FEW_LOGITS / words))}"
+
+
+def options_of(rewrite: Rewrite, head: Head) -> dict[str, Argument]:
+    """Return the keywords for `chunked_cross_entropy`, apart from the bias."""
+    product, loss = (rewrite.graph.ops[head.indices[at]] for at in (0, -1))
+    options: dict[str, Argument] = {}
+    if transform := head.transform.removesuffix(".to(torch.float32)"):
+        options["transform"] = Expression(f"lambda logits: logits{transform}")
+    for name, default in {"ignore_index": -100, "label_smoothing": 0.0}.items():
+        if loss.arguments.get(name, default) != default:
+            options[name] = loss.arguments[name]
+    dtype = rewrite.values[product.outputs[0]].dtype
+    if {rewrite.values[ref.value].dtype for ref in (head.hidden, head.weight)} != {dtype}:
+        options["dtype"] = TorchName(dtype)
+    return options
+
+
+def chunk_losses(rewrite: Rewrite) -> None:
+    for head in list(find_heads(rewrite)):
+        product, loss = (rewrite.graph.ops[head.indices[at]] for at in (0, -1))
+        in_chunks = rewrite.add(Value("in_chunks", "bool", None))
+        for index in head.indices:
+            when = (Condition(in_chunks, False, loss.variants),)
+            rewrite.in_place_of[index] = [replace(rewrite.graph.ops[index], when=when)]
+        test = Expression(f"{LOSS_ONLY} and {is_large(rewrite, head)}")
+        decide = replace(product, target=SELECT, arguments={"option": test}, outputs=(in_chunks,))
+        rewrite.in_place_of[head.indices[0]].insert(
+            0, replace(decide, call=_caller(rewrite, product))
+        )
+
+        when = (Condition(in_chunks, True, loss.variants),)
+        whole = rewrite.add(rewrite.values[loss.outputs[0]])
+        chunked = _chunked(rewrite, head, replace(loss, when=when))
+        options: dict[str, Argument] = {
+            "taken": Ref(chunked[-1].outputs[0]),
+            "otherwise": Ref(whole),
+        }
+        rewrite.in_place_of[head.indices[-1]] = [
+            replace(rewrite.in_place_of[head.indices[-1]][0], outputs=(whole,)),
+            *chunked,
+            replace(loss, target=EITHER, arguments=options, when=when),
+        ]
+        _prefer_own_name(rewrite, head.weight.value, rewrite.calls[product.call].path)
+
+
+def _caller(rewrite: Rewrite, op: Op) -> int:
+    """Return the call around an op, or around the `torch.nn` layer that it stands for."""
+    call = rewrite.calls[op.call]
+    return (call.parent or 0) if rewrite.graph.modules[call.path].layer else op.call
+
+
+def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
+    ops: list[Op] = []
+    like = replace(loss, call=_caller(rewrite, loss))
+
+    def emit(target: str, made: Value, arguments: dict[str, Argument]) -> Ref:
+        ops.append(replace(like, target=target, arguments=arguments, outputs=(rewrite.add(made),)))
+        return Ref(ops[-1].outputs[0])
+
+    hidden, features = head.hidden, rewrite.values[head.hidden.value]
+    for op in (rewrite.graph.ops[index] for index in head.slices):
+        shape = (*(rewrite.values[op.outputs[0]].shape or ())[:-1], (features.shape or ())[-1])
+        hidden = emit(op.target, Value("", features.dtype, shape), op.arguments | {"self": hidden})
+    labels, result = loss.arguments["target"], rewrite.values[loss.outputs[0]]
+    given: dict[str, Argument] = {"0": hidden, "1": head.weight, "2": labels}
+    given |= {} if head.bias is None else {"bias": head.bias}
+    wide = "float64" if features.dtype == "float64" else "float32"
+    shape = rewrite.values[labels.value].shape or ()  # type: ignore[union-attr]
+    found = emit(
+        calls.CHUNKED_CROSS_ENTROPY, Value("", wide, shape), given | options_of(rewrite, head)
+    )
+    if loss.arguments["reduction"] == _SUM:
+        found = emit("aten.sum.default", Value("", wide, ()), {"self": found})
+    if result.dtype != wide:
+        emit("aten.to.dtype", result, {"self": found, "dtype": TorchName(result.dtype)})
+    rewrite.values[ops[-1].outputs[0]] = replace(result, name="chunked_loss")
+    return ops
+
+
+def _prefer_own_name(rewrite: Rewrite, weight: int, path: str) -> None:
+    """A tied weight is then read from the head, which the stage has anyway."""
+    state = rewrite.state[weight]
+    names = sorted(state.names, key=lambda name: name.rpartition(".")[0] != path)
+    rewrite.state[weight] = replace(state, names=tuple(names))
