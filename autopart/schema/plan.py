@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
 from msgspec import to_builtins
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from autopart.errors import AutopartError, suggestion
 from autopart.schema import schedule
@@ -15,6 +15,7 @@ from autopart.schema.sizes import BATCH
 from autopart.schema.targets import TARGETS
 
 Optimizer = Literal["sgd", "adamw", "adafactor"]
+COMMUNICATORS = "communicators"  # a kind of memory, which only plans for GPUs list
 MAX_MICROBATCHES = 16384
 MAX_SCHEDULE = 2**18  # a replica's devices times its microbatches
 
@@ -136,6 +137,10 @@ class PlanDraft(Document, frozen=True):
             digest(rest),
         )
 
+    def sealed(self) -> "Plan":
+        """Return it as a checked plan that does not count as edited."""
+        return Plan(**asdict(replace(self, profile="", fingerprints=self.current_fingerprints())))
+
     @property
     def is_edited(self) -> bool:
         return self.fingerprints != self.current_fingerprints()
@@ -163,6 +168,11 @@ class PlanDraft(Document, frozen=True):
     @property
     def is_half(self) -> bool:
         return self.dtype in ("float16", "bfloat16")
+
+    @property
+    def needs_loss_scale(self) -> bool:
+        """Whether backward runs in float16, where small gradients vanish."""
+        return "float16" in (self.dtype, self.autocast)
 
     @property
     def placement(self) -> list[int]:
@@ -222,7 +232,15 @@ class PlanDraft(Document, frozen=True):
 
     def check_actions(self, edges: Iterable[tuple[int, int]]) -> None:
         actions, microbatches = self.schedule.actions(), self.schedule.microbatches
-        schedule.check(actions, self.placement, edges, microbatches, not self.inference)
+        try:
+            schedule.check(actions, self.placement, edges, microbatches, not self.inference)
+        except schedule.PostOrderError:
+            self._check_recomputation(actions)  # that error promises that all else is sound
+            raise
+        self._check_recomputation(actions)
+
+    def _check_recomputation(self, actions: list[list[schedule.Action]]) -> None:
+        microbatches = self.schedule.microbatches
         recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
         for stage in recomputes:
             require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")

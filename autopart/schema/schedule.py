@@ -24,6 +24,10 @@ _LIFE_CYCLES = {"FB", "FIW", "FRB", "FRIW"}
 Message = tuple[int, int, int]  # from which stage, to which stage, for which microbatch
 
 
+class PostOrderError(ValueError):
+    """The actions are sound, except that their sends and receives follow no one global order."""
+
+
 class Action(NamedTuple):
     """Written `F2.0`, or for a transfer `send2>3.0`. One to an earlier stage carries gradients."""
 
@@ -83,8 +87,8 @@ class Schedule(Record, frozen=True):
 def resized(actions: Sequence[Action], planned: int, wanted: int) -> list[Action]:
     """Return one device's actions for another number of microbatches.
 
-    Leaving microbatches out, and running the schedule several times over, both keep it free of
-    deadlock and within its memory.
+    Leaving microbatches out, and running the schedule several times over, both keep its global
+    order of posts and its memory.
     """
     return [
         action._replace(microbatch=action.microbatch + first)
@@ -103,7 +107,8 @@ def check(
 ) -> None:
     """Raise `ValueError` unless the actions do all the work once, in order, and always finish.
 
-    `edges` are the pairs of stages between which values or gradients flow.
+    `edges` are the pairs of stages between which values or gradients flow. A `PostOrderError` says
+    that all else is sound, so that moving the receives mends it.
     """
     incoming: list[list[int]] = [[] for _ in placement]
     outgoing: list[list[int]] = [[] for _ in placement]
@@ -113,7 +118,30 @@ def check(
             outgoing[source].append(target)
     for device, own in enumerate(actions):
         _check_device(device, own, placement, incoming, outgoing, microbatches, backward)
-    _check_progress(actions, placement)
+    if stuck := _stuck_if_posts_block(actions):
+        _check_progress(actions, placement)
+        raise PostOrderError(
+            f"the sends and receives follow no one global order, with {' and '.join(stuck[:4])}"
+        )
+
+
+def _stuck_if_posts_block(actions: Sequence[Sequence[Action]]) -> list[str]:
+    """Return where devices stop for good if each send and receive blocks until its peer's.
+
+    If none does, the order in which the pairs met is one global order of posts. The schedule then
+    ends on any transport, since one that blocks less only lets a device go on sooner.
+    """
+    posts = [(a for a in own if a.kind in (SEND, RECEIVE)) for own in actions]
+    blocked: dict[Message, tuple[int, Action]] = {}
+    runnable = list(range(len(actions)))
+    while runnable:
+        device = runnable.pop()
+        for post in posts[device]:
+            if post.message not in blocked:
+                blocked[post.message] = device, post
+                break
+            runnable.append(blocked.pop(post.message)[0])
+    return [f"device {device} at {post}" for device, post in sorted(blocked.values())]
 
 
 def _check_device(
@@ -174,7 +202,7 @@ def _check_device(
 
 
 def _check_progress(actions: Sequence[Sequence[Action]], placement: Sequence[int]) -> None:
-    """Run the transfers under the strictest transport.
+    """Raise if the transfers fail even where a post never blocks.
 
     Each direction between two devices is one channel. Its messages have no tags and are matched in
     order, and a send is not done until its receive has been posted.

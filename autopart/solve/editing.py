@@ -8,6 +8,7 @@ from autopart.errors import suggestion
 from autopart.schema.files import require
 from autopart.schema.plan import Plan, PlanDraft, check_size
 from autopart.schema.profile import Profile
+from autopart.schema.schedule import PostOrderError
 from autopart.schema.targets import OWN_RUNTIME, TARGETS
 from autopart.solve.costs import CostModel, Piece
 from autopart.solve.cuts import possible_cuts
@@ -16,6 +17,7 @@ from autopart.solve.layers import check_stack
 from autopart.solve.limits import broken_limit
 from autopart.solve.options import PlanOptions
 from autopart.solve.planner import described
+from autopart.solve.post_order import in_global_order
 from autopart.solve.recomputation import blocks_in
 from autopart.solve.replay import parts_of, replayed, style_of
 from autopart.solve.replicas import Replicas
@@ -46,7 +48,7 @@ def revised(draft: PlanDraft, profile: Profile) -> Plan:
     _check_pieces(model, replicas, pieces)
 
     candidate, notes = None, ["This plan has been edited, and simulated again."]
-    if draft.has_edited_actions:  # those are never replaced, so a mistake in them is an error
+    if draft.has_edited_actions:  # only their receives may be moved, so a mistake is an error
         candidate = _as_written(draft, model, replicas, pieces)
     elif not draft.has_edited_name:
         with contextlib.suppress(ValueError):
@@ -69,6 +71,8 @@ def revised(draft: PlanDraft, profile: Profile) -> Plan:
         optimizer=draft.optimizer,
         inference=draft.inference,
         target=draft.target,
+        autocast=draft.autocast,
+        compile=draft.compiled,
     )
     return described(candidate, options, notes)
 
@@ -94,7 +98,10 @@ def _as_written(
     own = CostModel(model.chain, model.blocks, model.optimizer, OWN_RUNTIME)
     pipeline, actions = own.pipeline(pieces, replicas), draft.schedule.actions()
     require(len(actions) == draft.depth, f"the schedule must have {draft.depth} lines of actions")
-    draft.check_actions(pipeline.edges)
+    try:
+        draft.check_actions(pipeline.edges)
+    except PostOrderError:
+        actions = in_global_order(pipeline, actions)
     if model.target != OWN_RUNTIME:
         return replayed(model, replicas, pieces, actions)
     style = style_of(pipeline, actions)

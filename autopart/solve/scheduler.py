@@ -23,15 +23,15 @@ from autopart.solve.simulator import Links, durations
 class Playout:
     """Every transfer is posted and waited for at a point that this run shows to be safe.
 
-    A receive is posted before the action during which its message is sent, in the order of the
-    sends. A send is waited for only after it has arrived. So the schedule cannot deadlock.
+    Each device posts its sends and receives in the order in which this run makes the messages,
+    which is the one global order. A receive comes before the action during which its message is
+    sent, and a send is waited for only after it has arrived.
     """
 
     def __init__(self, pipeline: Pipeline, policy: Policy, margin: float = 0.0) -> None:
         """Where there is other work, a device may be `margin` seconds late and hold up no other."""
         self._pipeline, self._policy, self._margin = pipeline, policy, margin
-        # A posted receive occupies a GPU. An op that then waits for the whole device would hang, if
-        # the message depends on that op. So there a receive is not moved forward.
+        # On a GPU a posted receive is a kernel that takes processors from the work beside it.
         self._lead = 0.0 if pipeline.is_gpu else margin
         self._links = Links(pipeline)
         stages, count = range(len(pipeline.stages)), pipeline.microbatches
@@ -42,6 +42,8 @@ class Playout:
         ]
         self._arrival = [[[0.0] * count for _ in stages] for _ in (0, 1)]
         self._started: list[list[tuple[float, Action]]] = [[] for _ in range(pipeline.depth)]
+        self._ended: list[list[float]] = [[] for _ in range(pipeline.depth)]
+        self._after_last_send = [0] * pipeline.depth  # as a count of actions
         self._receives: list[dict[int, list[Action]]] = [
             collections.defaultdict(list) for _ in range(pipeline.depth)
         ]
@@ -68,6 +70,7 @@ class Playout:
             now, _, device, finished = heapq.heappop(events)
             if finished:
                 running[device], end = False, now
+                self._ended[device].append(now)
                 for time, other in self._hand_on(device, finished, now):
                     heapq.heappush(events, (time, next(order), other, None))
             if running[device] or not (action := self._policy.choose(device, is_ready)):
@@ -95,8 +98,9 @@ class Playout:
             other, time = self._pipeline.placement[target], now
             if other != device:
                 time = self._links.carry(stage, target, now) + self._margin
-                begun = bisect.bisect(self._started[other], now - self._lead, key=lambda at: at[0])
-                slot = max(begun - 1, 0)
+                ended = bisect.bisect(self._ended[other], now - self._lead)
+                slot = max(ended, self._after_last_send[other])
+                self._after_last_send[device] = len(self._started[device])
                 self._receives[other][slot].append(Action(RECEIVE, stage, microbatch, target))
                 sent = (time, len(self._started[device]), Action(WAIT, stage, microbatch, target))
                 self._sends[device].append(sent)

@@ -21,6 +21,7 @@ from autopart.schema.schedule import (
     Event,
     Message,
 )
+from autopart.schema.targets import OWN_RUNTIME
 from autopart.solve.costs import Pipeline, StageCost
 from autopart.solve.weights import KINDS
 
@@ -50,28 +51,35 @@ def durations(stage: StageCost) -> dict[str, float]:
 
 
 class Links:
-    """Each device, and between hosts each host, sends one transfer and receives one at a time."""
+    """Each device, and between hosts each host, sends one transfer and receives one at a time.
+
+    Two GPUs under autopart's runtime share one communicator, whose stream runs the transfers of
+    both directions one after another.
+    """
 
     def __init__(self, pipeline: Pipeline) -> None:
         devices = pipeline.cluster.devices
-        self._routes: dict[tuple[int, int], tuple[int, int, float]] = {}
+        shares_stream = pipeline.is_gpu and pipeline.target == OWN_RUNTIME
+        numbers: dict[object, int] = collections.defaultdict(itertools.count().__next__)
+        self._routes: dict[tuple[int, int], tuple[int, int, int, float]] = {}
         for source, target in pipeline.edges:
-            ends = [pipeline.placement[source], pipeline.placement[target]]
-            if devices[ends[0]].host != devices[ends[1]].host:
-                ends = [len(devices) + devices[end].host for end in ends]
+            pair = pipeline.placement[source], pipeline.placement[target]
+            hosts = devices[pair[0]].host, devices[pair[1]].host
+            level, ends = ("device", pair) if hosts[0] == hosts[1] else ("host", hosts)
             self._routes[source, target] = (
-                ends[0],
-                ends[1],
+                numbers["out of", level, ends[0]],
+                numbers["into", level, ends[1]],
+                numbers[frozenset(pair) if shares_stream else pair],
                 pipeline.transfer_seconds(source, target),
             )
-        self._sending: dict[int, float] = collections.defaultdict(float)
-        self._receiving: dict[int, float] = collections.defaultdict(float)
+        self._free_at = [0.0] * len(numbers)
 
     def carry(self, source: int, target: int, ready: float) -> float:
         """Book a transfer between two stages, and return when it arrives. Call in time order."""
-        out, into, seconds = self._routes[source, target]
-        end = max(ready, self._sending[out], self._receiving[into]) + seconds
-        self._sending[out] = self._receiving[into] = end
+        out, into, stream, seconds = self._routes[source, target]
+        free_at = self._free_at
+        end = max(ready, free_at[out], free_at[into], free_at[stream]) + seconds
+        free_at[out] = free_at[into] = free_at[stream] = end
         return end
 
 
@@ -106,6 +114,13 @@ def events_of(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> list[E
     return record
 
 
+def messages_as_sent(pipeline: Pipeline, actions: Sequence[Sequence[Action]]) -> list[Message]:
+    """Return the messages by the time at which their sends are posted."""
+    sent: list[Message] = []
+    _run(pipeline, actions, [itertools.repeat(1.0)] * len(actions), sent=sent)
+    return sent
+
+
 def _factors(run: int, device: int, spread: float) -> Iterator[float]:
     draw = random.Random(device * _MOST_PAIRS + run).random
     width = spread * 12**0.5  # of a uniform distribution with that standard deviation
@@ -118,6 +133,7 @@ def _run(
     actions: Sequence[Sequence[Action]],
     factors: Sequence[Iterator[float]],
     record: list[Event] | None = None,
+    sent: list[Message] | None = None,
 ) -> tuple[float, list[float], list[float]]:
     """Return when the last action ends, and each device's busy and idle time."""
     seconds = [durations(stage) for stage in pipeline.stages]
@@ -135,6 +151,8 @@ def _run(
             kind, stage, microbatch, target = own[positions[device]]
             message = (stage, target, microbatch)
             resume = now
+            if sent is not None and kind == SEND:
+                sent.append(message)
             if kind == WAIT:
                 if message not in arrivals:
                     blocked[message] = device
@@ -152,8 +170,8 @@ def _run(
                 arrivals[message] = links.carry(stage, target, now)
                 if record is not None:
                     start = arrivals[message] - pipeline.transfer_seconds(stage, target)
-                    sent = Action(SEND, stage, microbatch, target)
-                    record.append(Event(pipeline.placement[stage], sent, start, arrivals[message]))
+                    send = Action(SEND, stage, microbatch, target)
+                    record.append(Event(pipeline.placement[stage], send, start, arrivals[message]))
                 if message in blocked:
                     heapq.heappush(events, (now, blocked.pop(message)))
             positions[device] += 1

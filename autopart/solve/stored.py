@@ -4,15 +4,19 @@ import contextlib
 import warnings
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from autopart.errors import AutopartError, AutopartWarning, FileError
 from autopart.schema import files
 from autopart.schema.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE, Manifest
 from autopart.schema.plan import Plan, PlanDraft
 from autopart.schema.profile import Profile
+from autopart.schema.schedule import PostOrderError, Schedule
+from autopart.schema.targets import OWN_RUNTIME
 from autopart.solve.editing import revised
+from autopart.solve.post_order import in_global_order
 from autopart.solve.shortfall import check_fits
+from autopart.solve.timeline import stored_pipeline
 
 
 def read_draft(path: Path) -> PlanDraft:
@@ -53,7 +57,7 @@ def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
         )
     try:
         if not draft.is_edited:
-            return Plan(**asdict(replace(draft, profile="")))
+            return _as_stored(draft)
         assert profile is not None
         plan = revised(draft, profile)
     except (ValueError, AutopartError) as error:
@@ -66,6 +70,17 @@ def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
         f"{name} has been edited, so it was simulated again.", AutopartWarning, stacklevel=3
     )
     return plan
+
+
+def _as_stored(draft: PlanDraft) -> Plan:
+    """A plan without one global order of posts gets it. Its work and its prediction stay."""
+    with contextlib.suppress(PostOrderError):
+        return draft.sealed()
+    schedule = draft.schedule
+    pipeline = stored_pipeline(draft, draft.transfers, OWN_RUNTIME)
+    actions = in_global_order(pipeline, schedule.actions())
+    ordered = Schedule.of(schedule.name, schedule.microbatches, actions)
+    return replace(draft, schedule=ordered).sealed()
 
 
 def read_bundle(folder: Path) -> tuple[Manifest, Plan]:

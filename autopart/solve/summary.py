@@ -4,8 +4,6 @@ import collections
 import math
 from collections.abc import Iterable
 
-from msgspec.structs import asdict, replace
-
 from autopart.schema.plan import (
     DeviceFigures,
     Plan,
@@ -73,7 +71,7 @@ def to_plan(
         autocast=profile.autocast,
         compiled=profile.compiled,
     )
-    return Plan(**asdict(replace(draft, fingerprints=draft.current_fingerprints())))
+    return draft.sealed()
 
 
 def _transfers(candidate: Candidate) -> tuple[Transfer, ...]:

@@ -1,9 +1,11 @@
 """When each action and transfer of a stored plan happens. It needs no profile."""
 
+from collections.abc import Iterable
+
 from autopart.schema.cluster import Cluster
-from autopart.schema.plan import Plan, StageFigures
+from autopart.schema.plan import COMMUNICATORS, Plan, PlanDraft, StageFigures, Transfer
 from autopart.schema.schedule import BACKWARD, FORWARD, INPUT_HALF, RECOMPUTE, WEIGHT_HALF, Event
-from autopart.schema.targets import TARGETS
+from autopart.schema.targets import TARGETS, Target
 from autopart.solve import orders
 from autopart.solve.costs import Edge, Pipeline, StageCost
 from autopart.solve.replicas import Replicas
@@ -13,7 +15,16 @@ from autopart.solve.simulator import events_of
 
 def timeline(plan: Plan) -> list[Event]:
     """Return one replica's step, with every action taking its mean time."""
-    pipeline = Pipeline(
+    pipeline = stored_pipeline(plan, plan.simulated_transfers, TARGETS[plan.target])
+    actions = plan.schedule.actions()
+    if plan.target:
+        actions = Playout(pipeline, orders.FixedOrder(orders.work_in(actions))).actions()
+    return events_of(pipeline, actions)
+
+
+def stored_pipeline(plan: PlanDraft, transfers: Iterable[Transfer], target: Target) -> Pipeline:
+    """Return a pipeline with the times that a plan records, and without its memory."""
+    return Pipeline(
         stages=[
             _cost(figures, stage.recompute)
             for figures, stage in zip(plan.prediction.stages, plan.stages, strict=True)
@@ -21,20 +32,17 @@ def timeline(plan: Plan) -> list[Event]:
         placement=plan.placement,
         edges={
             (each.source, each.target): Edge(each.bytes, tuple(range(len(each.values))))
-            for each in plan.simulated_transfers
+            for each in transfers
         },
         cluster=_one_replica(plan),
         microbatches=plan.schedule.microbatches,
         training=not plan.inference,
-        target=TARGETS[plan.target],
+        is_gpu=COMMUNICATORS in plan.prediction.devices[0].memory,
+        target=target,
     )
-    actions = plan.schedule.actions()
-    if plan.target:
-        actions = Playout(pipeline, orders.FixedOrder(orders.work_in(actions))).actions()
-    return events_of(pipeline, actions)
 
 
-def _one_replica(plan: Plan) -> Cluster:
+def _one_replica(plan: PlanDraft) -> Cluster:
     return Replicas(plan.cluster, plan.replicas, 1, lambda device: 0.0).cluster
 
 
