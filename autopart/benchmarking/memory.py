@@ -1,8 +1,8 @@
 """The most bytes of live tensors on a device, as its allocator counts them."""
 
+import ctypes
 import itertools
 import os
-import resource
 import sys
 from collections.abc import Callable, Iterable
 
@@ -29,6 +29,23 @@ def reserved_bytes(device: torch.device) -> int:
     """Return the most that a GPU's allocator has held, or on the CPU this whole process."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
+    if sys.platform == "win32":
+        counters, read = _MemoryCounters(), ctypes.windll.kernel32.K32GetProcessMemoryInfo
+        this_process = ctypes.c_void_p(-1)
+        read(this_process, ctypes.byref(counters), ctypes.sizeof(counters))
+        return counters.peak_working_set
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+class _MemoryCounters(ctypes.Structure):
+    """Windows's PROCESS_MEMORY_COUNTERS."""
+
+    _fields_ = (
+        ("size", ctypes.c_uint32),
+        ("page_faults", ctypes.c_uint32),
+        ("peak_working_set", ctypes.c_size_t),
+        ("others", ctypes.c_size_t * 7),
     )

@@ -17,7 +17,7 @@ from autopart.common import internals
 from autopart.measure import machine
 from autopart.models.checkpoints import Weights
 from autopart.runtime.pipeline import Pipeline
-from autopart.runtime.precision import MixedPrecision
+from autopart.runtime.precision import optimizer_for
 from autopart.runtime.timeline import Timeline
 from autopart.runtime.together import anywhere, gather
 from autopart.runtime.transport import Transport
@@ -25,11 +25,6 @@ from autopart.schema.measurement import Links, RankMeasurement, TimedStep
 from autopart.schema.profile import Origin
 
 _WARM_UP = 2  # steps: the first makes the optimizer's state, and the second allocates around it
-_OPTIMIZERS = {
-    "adamw": torch.optim.AdamW,
-    "adafactor": torch.optim.Adafactor,
-    "sgd": torch.optim.SGD,
-}
 
 
 class _PacedTimeline(Timeline):
@@ -69,11 +64,9 @@ def measure(
 def _optimizer(pipe: Pipeline) -> torch.optim.Optimizer:
     """Return the one that was planned for. With no learning rate, every step does the same work."""
     group = {"params": [parameter for parameter in pipe.parameters() if parameter.requires_grad]}
-    optimizer = _OPTIMIZERS[pipe.plan.optimizer]([group], lr=0.0, foreach=False)
-    if not pipe.plan.is_half:
-        return optimizer
-    optimizer = MixedPrecision(pipe, optimizer)
-    pipe.loss_scale = 1.0  # an overflow would skip the update that is to be measured
+    optimizer = optimizer_for(pipe, [group], lr=0.0)
+    if pipe.plan.needs_loss_scale:
+        pipe.loss_scale = 2.0  # so low that no overflow skips the update that is to be measured
     return optimizer
 
 

@@ -18,8 +18,9 @@ def write(job: Job) -> Written:
         "micro-batch-size": plan.sizes.get(BATCH, 1),
         "global-batch-size": plan.rows,
         "seq-length": plan.sizes.get("seq"),
-        "bf16": plan.dtype == "bfloat16",
-        "fp16": plan.dtype == "float16",
+        # Megatron has no autocast. These compute in 16 bits too, and update float32 copies.
+        "bf16": (plan.autocast or plan.dtype) == "bfloat16",
+        "fp16": (plan.autocast or plan.dtype) == "float16",
         "untie-embeddings-and-output-weights": not tied_head(model.chain, model.blocks),
         # A replica's ranks are then neighbours, as they are in the plan.
         "use-tp-pp-dp-mapping": plan.replicas > 1,
@@ -32,4 +33,6 @@ def write(job: Job) -> Written:
     ]
     launcher = f"torchrun --nproc-per-node {len(plan.cluster.devices)} pretrain_gpt.py"
     usage = [f"{launcher} \\", *(f"    {shlex.join(line)} \\" for line in lines), '    "$@"']
+    if plan.compiled:
+        usage.insert(0, "# Megatron has no flag for torch.compile. It runs its own fused kernels.")
     return Written("".join(shlex.join(line) + "\n" for line in lines), usage)

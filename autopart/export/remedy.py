@@ -67,4 +67,11 @@ def _options(plan: Plan, target: Target) -> dict[str, Any]:
     if plan.replicas > 1 and not replica_limit(target, plan.cluster):
         options["replicas"] = str(plan.replicas)
     options |= {"optimizer": plan.optimizer} if plan.optimizer != "adamw" else {}
-    return {name: int(text) if text.isdecimal() else text for name, text in options.items()}
+    if plan.autocast:
+        options["autocast"] = plan.autocast
+    typed: dict[str, Any] = {
+        k: int(text) if text.isdecimal() else text for k, text in options.items()
+    }
+    if plan.compiled:
+        typed["compile"] = True
+    return typed

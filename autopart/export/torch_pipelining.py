@@ -25,7 +25,7 @@ def write(job: Job) -> Written:
         "",
         "torch.distributed.init_process_group()",
         "pipe = split.Pipeline(weights, device)",
-        "optimizer = torch.optim.AdamW(pipe.parameters())",
+        "optimizer = torch.optim.AdamW(pipe.parameters(), fused=True)",
         "for batch in batches:",
         "    optimizer.zero_grad()",
         "    loss = pipe.step(batch)",

@@ -36,4 +36,10 @@ def write(job: Job) -> Written:
         f"config.training.num_tokens_per_microbatch_per_dp_rank = {math.prod(plan.sizes.values())}",
         f"config.activation_remat = {'FullActivationRematConfig()' if recomputes else None}",
     ]
+    if (computed_in := plan.autocast or plan.dtype) in ("bfloat16", "float32"):
+        usage.append(f"config.training.mixed_precision_param = {computed_in!r}")
+    else:
+        usage.append(f"# torchtitan has no {computed_in}, and computes in bfloat16 by default.")
+    if plan.compiled:
+        usage.append("# torchtitan compiles only the parts in config.model.local_compile_regions.")
     return Written(json.dumps(fields, indent=2) + "\n", usage)

@@ -12,8 +12,9 @@ from autopart.export.job import Job, Written
 from autopart.export.remedy import partition_command
 from autopart.schema import files
 from autopart.schema.manifest import PROFILE_FILE
+from autopart.schema.plan import Plan
 from autopart.schema.profile import Profile
-from autopart.schema.targets import EXPORTS, target_named
+from autopart.schema.targets import EXPORTS, Target, target_named
 from autopart.schema.units import format_bytes, format_seconds
 from autopart.solve.layers import check_stack
 from autopart.solve.limits import broken_limit
@@ -68,7 +69,20 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
             AutopartWarning,
             stacklevel=3,
         )
+    if _runs_unscaled(plan, target):
+        warnings.warn(
+            f"Under {target.title} this plan's float16 steps have no loss scale, so small "
+            "gradients vanish. Partition with bfloat16, or train with autopart's own runtime.",
+            AutopartWarning,
+            stacklevel=3,
+        )
     return Export(path, "\n".join(usage))
+
+
+def _runs_unscaled(plan: Plan, target: Target) -> bool:
+    if target.name == "deepspeed":  # which scales only where it casts the weights too
+        return plan.needs_loss_scale and plan.dtype != "float16"
+    return plan.needs_loss_scale and target.name == "torch-pipelining"
 
 
 def _destination(folder: Path, out: Path | None, target: str, suffix: str) -> Path:

@@ -43,7 +43,11 @@ def headline(plan: Plan) -> str:
 
 def workload(plan: Plan) -> str:
     sizes = ", ".join(f"{name} {size}" for name, size in plan.sizes.items()) or "the example"
-    return f"{sizes}; {plan.dtype}, {'inference' if plan.inference else plan.optimizer}"
+    settings = [f"{plan.dtype} under {plan.autocast} autocast" if plan.autocast else plan.dtype]
+    if plan.compiled:
+        settings.append("compiled")
+    settings.append("inference" if plan.inference else plan.optimizer)
+    return f"{sizes}; {', '.join(settings)}"
 
 
 def provenance(plan: Plan) -> list[str]:

@@ -16,16 +16,24 @@ from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime import saving
+from autopart.runtime.agreement import alike_on_all
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, evenly, match, split_rows
 from autopart.runtime.executor import Executor, Reduce
+from autopart.runtime.gradient_sums import GradientSums
 from autopart.runtime.ports import take_totals
 from autopart.runtime.precision import MixedPrecision
-from autopart.runtime.sharing import SharedGradients, check_copies_equal, copy_from_first, holders
+from autopart.runtime.sharing import (
+    SharedGradients,
+    SharedStatistics,
+    check_copies_equal,
+    communicators_of,
+    holders,
+)
 from autopart.runtime.stage import StageRunner
 from autopart.runtime.tensors import Tensors, has_no_weights
 from autopart.runtime.timeline import Timeline
-from autopart.runtime.together import alike_on_all, from_rank, on_all, own_draws, sample_of
+from autopart.runtime.together import from_rank, on_all, own_draws
 from autopart.runtime.transport import DistributedTransport, Transport
 from autopart.schema import schedule
 from autopart.schema.files import StrPath
@@ -83,7 +91,8 @@ class Pipeline:
         self.precision: MixedPrecision | None = None
         self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
         self._outputs = OutputBuilder()
-        self._has_warned = False
+        self._sums = GradientSums(self.parameters())
+        self._has_warned = self._has_warned_of_scale = False
         self.train(not self.plan.inference)
 
     def _load(self, tensors: Tensors, place: int) -> None:
@@ -110,16 +119,12 @@ class Pipeline:
         tensors.release_checkpoint()
 
     def _connect(self) -> None:
-        plan, state, ranks = self.plan, self.bundle.interface.state, holders(self.bundle)
-        parameters = {v: group for v, group in ranks.items() if state[v].kind == "parameter"}
-        own = {value: tensor for value, tensor in self.tensors.items() if value in parameters}
-        self._shared = SharedGradients(parameters, own, self.transport)
-        self._statistics = {v: ranks[v] for v in self._manifest.written if len(ranks[v]) > 1}
-        pairs = {(plan.placement[source], plan.placement[target]) for source, target in plan.edges}
-        firsts = range(0, self.transport.size, plan.depth)
-        channels = [(first + a, first + b) for first in firsts for a, b in sorted(pairs) if a != b]
-        groups = dict.fromkeys([*self._shared.groups, *self._statistics.values()])
-        self.transport.connect(channels, groups)
+        state, ranks = self.bundle.interface.state, holders(self.bundle)
+        trained = {value: group for value, group in ranks.items() if state[value].trainable}
+        own = {value: tensor for value, tensor in self.tensors.items() if value in trained}
+        self._shared = SharedGradients(trained, own, self.transport)
+        self._statistics = SharedStatistics(self.bundle, self.tensors, self.transport)
+        self.transport.connect(*communicators_of(self.bundle))
         copies = {state[v].name: t for v, t in self.tensors.items() if len(ranks[v]) > 1}
         check_copies_equal(copies, self.transport)
 
@@ -128,15 +133,15 @@ class Pipeline:
         call = dataclasses.replace(self._match(batch, "step"), loss_only=True)
         loss = call.variant.loss
         assert loss is not None
+        self._warn_if_unscaled()
         self._shared.before_step()
-        with torch.enable_grad():
-            kept = self._execute(
-                call, split_rows(self.plan, call.rows), self._actions, {loss: None}
-            )
-        total = self._shared.sum_with(self._sum(kept[loss]))
-        for value, group in self._statistics.items():
-            if value in self.tensors:
-                copy_from_first(self.tensors[value], group, self.transport)
+        with self._sums.adding(self.precision.masters if self.precision else ()):
+            with torch.enable_grad():
+                rows = split_rows(self.plan, call.rows)
+                kept = self._execute(call, rows, self._actions, {loss: None})
+            total = self._shared.sum_with(self._sum(kept[loss]))
+        self._statistics.copy_from_first()
+        self._comparison.finish()
         return total.to(dtype_named(self._port_of(loss)[1].dtype))
 
     def predict(self, batch: Batch) -> Any:
@@ -188,6 +193,7 @@ class Pipeline:
                 own = _joined(kept.pop(value), axis) if source == self.rank else None
                 parts.append(from_rank(self.transport, source, own))
             results[value] = _joined(parts, axis)
+        self._comparison.finish()
         return results
 
     def _match(self, batch: Batch, method: str) -> Call:
@@ -205,7 +211,9 @@ class Pipeline:
                 raise InputError(
                     "This call has no loss. Pass labels, or partition with a `loss_fn`."
                 )
-            compare(method.encode() + sample_of(call))
+            compare(repr((method, call.bit, call.sizes)).encode())
+            compare.sample(call.inputs.values())
+        self._comparison = compare
         for name, size in call.sizes.items():
             if name != BATCH and size > self.plan.sizes.get(name, size) and not self._has_warned:
                 self._has_warned = True
@@ -233,6 +241,15 @@ class Pipeline:
                 f"{name} requires a gradient, which `step` gives only to parameters. Detach it."
             )
 
+    def _warn_if_unscaled(self) -> None:
+        is_unscaled = self.precision is None and self.loss_scale == 1
+        if self.plan.needs_loss_scale and is_unscaled and not self._has_warned_of_scale:
+            self._has_warned_of_scale = True
+            self._warn(
+                "This step runs in float16 without a loss scale, so small gradients vanish. Wrap "
+                "the optimizer in autopart.MixedPrecision first, or set `loss_scale` yourself."
+            )
+
     def _warn(self, message: str) -> None:
         if self.rank == 0:
             warnings.warn(message, AutopartWarning, stacklevel=4)
@@ -250,6 +267,8 @@ class Pipeline:
         if self.device.type == "cpu":
             keep_freed_memory()
         totals = self._take_totals(call)
+        if self.device.type == "cuda" and torch.cuda.is_available():
+            call = self._pinned(call)
         own = [rows[index] for index in evenly(len(rows), self.plan.replicas)[self._replica]]
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
@@ -257,6 +276,12 @@ class Pipeline:
         with own_draws(self.transport):
             executor.run(resized, keep, self.loss_scale, self.timeline)
         return executor.kept
+
+    def _pinned(self, call: Call) -> Call:
+        """A copy from pageable memory may hold the host up until the GPU's queue has run dry."""
+        read = {each for own in self._runners.values() for each in own.ports.arguments.values()}
+        pinned = {n: t.pin_memory() for n, t in call.inputs.items() if n in read and t.is_cpu}
+        return dataclasses.replace(call, inputs=call.inputs | pinned)
 
     def _sum(self, losses: list[Tensor]) -> Tensor:
         return sum(

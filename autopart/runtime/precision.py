@@ -1,12 +1,15 @@
-"""Updating half-precision weights."""
+"""Updating half-precision weights, and scaling the loss for float16."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from autopart.common import batched
 from autopart.errors import InputError
 from autopart.runtime.together import anywhere
+from autopart.runtime.updates import planned_optimizer, step_in_batches
 
 if TYPE_CHECKING:
     from autopart.runtime.pipeline import Pipeline
@@ -15,7 +18,7 @@ _FIRST_SCALE = 2.0**15  # the largest power of two in float16
 
 
 class MixedPrecision(torch.optim.Optimizer):
-    """Makes an optimizer work on float32 master copies, and scales a float16 pipeline's loss.
+    """Makes an optimizer work on float32 master copies, and scales the loss for float16.
 
     Every rank needs one, even with nothing to train: all agree on whether to take each step.
     """
@@ -36,7 +39,7 @@ class MixedPrecision(torch.optim.Optimizer):
                 is_narrow = weight.requires_grad and weight.element_size() < 4
                 master = weight.detach().float() if is_narrow else weight
                 group["params"][index] = self.masters[weight] = master
-        self.is_scaled = pipeline.plan.dtype == "float16"
+        self.is_scaled = pipeline.plan.needs_loss_scale
         self.clean_steps = 0
         pipeline.loss_scale = _FIRST_SCALE if self.is_scaled else 1.0
         pipeline.precision = self
@@ -65,9 +68,8 @@ class MixedPrecision(torch.optim.Optimizer):
             raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
         pipeline = self._pipeline
         gradients = [weight.grad for weight in self.masters if weight.grad is not None]
-        extremes = [each.float() for g in gradients if g.numel() for each in g.aminmax()]
-        is_bad = ~torch.stack(extremes).isfinite().all() if extremes else False
-        overflowed = anywhere(pipeline.transport, is_bad)
+        largest = nn.utils.get_total_norm([g for g in gradients if g.numel()], math.inf)
+        overflowed = anywhere(pipeline.transport, ~largest.isfinite())
         del gradients
         if not overflowed:
             self._update(pipeline.loss_scale)
@@ -80,18 +82,30 @@ class MixedPrecision(torch.optim.Optimizer):
         return not overflowed
 
     def _update(self, scale: float) -> None:
-        """One tensor at a time, as the plan has no room for all gradients in float32."""
-        weight_of = {master: weight for weight, master in self.masters.items()}
-        groups = self.inner.param_groups
+        """The float32 sums that `step` has left become the master copies' gradients."""
+        updated = [weight for weight in self.masters if weight.grad is not None]
+        gradients = []
+        for weight in updated:
+            master, gradient, weight.grad = self.masters[weight], weight.grad, None
+            assert gradient is not None
+            master.grad = gradient.to(master.dtype)
+            gradients.append(master.grad)
         try:
-            for group in groups:
-                for master in group["params"]:
-                    weight = weight_of[master]
-                    if weight.grad is not None:
-                        master.grad = weight.grad.to(master.dtype).div_(scale)
-                        self.inner.param_groups = [group | {"params": [master]}]
-                        self.inner.step()
-                        master.grad = None
-                        weight.copy_(master)
+            if scale != 1:
+                batched.divide_(gradients, scale)
+            step_in_batches(self.inner, self.inner.step)
         finally:
-            self.inner.param_groups = groups
+            for master in self.masters.values():
+                master.grad = None
+        narrow = [weight for weight in updated if self.masters[weight] is not weight]
+        batched.copy_(narrow, [self.masters[weight] for weight in narrow])
+
+
+def optimizer_for(
+    pipeline: "Pipeline", groups: list[dict[str, Any]], lr: float
+) -> torch.optim.Optimizer:
+    """Build the optimizer that was planned for, with what the plan's precision needs."""
+    plan = pipeline.plan
+    optimizer = planned_optimizer(plan.optimizer, groups, lr)
+    is_mixed = plan.is_half or plan.needs_loss_scale
+    return MixedPrecision(pipeline, optimizer) if is_mixed else optimizer

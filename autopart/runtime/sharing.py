@@ -7,10 +7,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from autopart.common.names import dtype_named
 from autopart.errors import InputError
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.together import gather
+from autopart.runtime.together import each_anywhere, gather
 from autopart.runtime.transport import Transport, as_bytes
+from autopart.schema.communicators import Communicators, communicators
 
 
 def holders(bundle: Bundle) -> dict[int, tuple[int, ...]]:
@@ -30,14 +32,24 @@ def holders(bundle: Bundle) -> dict[int, tuple[int, ...]]:
     }
 
 
+def communicators_of(bundle: Bundle) -> Communicators:
+    plan, state = bundle.plan, bundle.interface.state
+    trained = (
+        tuple(rank for rank in ranks if rank < plan.depth)
+        for value, ranks in holders(bundle).items()
+        if state[value].trainable and not plan.inference
+    )
+    needed = communicators(plan.placement, plan.edges, trained, plan.replicas)
+    return needed.of_ranks(plan.depth, plan.replicas)
+
+
 class SharedGradients:
     def __init__(
         self, ranks: Mapping[int, tuple[int, ...]], own: Mapping[int, Tensor], transport: Transport
     ) -> None:
-        """`ranks` has the holders of every parameter, and `own` this rank's parameters."""
+        """`ranks` has the holders of every trained parameter, and `own` this rank's."""
         self._own, self._transport = own, transport
         self._shared = sorted((group, value) for value, group in ranks.items() if len(group) > 1)
-        self.groups = list(dict.fromkeys(group for group, _ in self._shared))
         self.led = [
             parameter for value, parameter in own.items() if ranks[value][0] == transport.rank
         ]
@@ -52,21 +64,17 @@ class SharedGradients:
 
     def sum_with(self, loss: Tensor) -> Tensor:
         """Sum shared gradients over their holders, and return the loss summed over all ranks."""
-        has_gradient = [
-            value in self._own and self._own[value].grad is not None for _, value in self._shared
-        ]
-        summary = torch.tensor(
-            [0, *has_gradient], dtype=torch.float64, device=self._transport.device
-        )
-        summary[0] = loss
-        self._transport.all_reduce(summary)
-        for (group, value), anywhere in zip(self._shared, summary[1:].tolist(), strict=True):
-            if anywhere and value in self._own:
+        own = [v in self._own and self._own[v].grad is not None for _, v in self._shared]
+        have_gradients = each_anywhere(self._transport, own) if own else []
+        self._transport.all_reduce(loss)
+        for (group, value), has_gradient in zip(self._shared, have_gradients, strict=True):
+            if has_gradient and value in self._own:
                 parameter = self._own[value]
-                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                if (gradient := parameter.grad) is None:
+                    gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
                 parameter.grad = gradient.contiguous()
                 self._transport.all_reduce(parameter.grad, group)
-        return summary[0]
+        return loss
 
 
 def check_copies_equal(copies: Mapping[str, Tensor], transport: Transport) -> None:
@@ -82,8 +90,26 @@ def check_copies_equal(copies: Mapping[str, Tensor], transport: Transport) -> No
                 )
 
 
-def copy_from_first(buffer: Tensor, ranks: tuple[int, ...], transport: Transport) -> None:
-    """Give each holder of a buffer the first one's values, so that all predict what is saved."""
-    own = buffer.clone(memory_format=torch.contiguous_format)
-    transport.all_reduce(as_bytes(own if transport.rank == ranks[0] else own.zero_()), ranks)
-    buffer.copy_(own)
+class SharedStatistics:
+    """Buffers that the forward pass updates on several ranks, such as those of BatchNorm."""
+
+    def __init__(self, bundle: Bundle, own: Mapping[int, Tensor], transport: Transport) -> None:
+        self._own, self._transport, self._state = own, transport, bundle.interface.state
+        ranks, self._groups = holders(bundle), communicators_of(bundle).groups
+        self._shared = {v: ranks[v] for v in bundle.manifest.written if len(ranks[v]) > 1}
+
+    def copy_from_first(self) -> None:
+        """Give each holder the first one's values, so that all predict what is saved."""
+        transport = self._transport
+        for value, ranks in self._shared.items():
+            # A communicator is not worth its memory for these alone, so all ranks may take part.
+            group = ranks if ranks in self._groups else None
+            if group and value not in self._own:
+                continue
+            state = self._state[value]
+            copy = torch.zeros(state.shape, dtype=dtype_named(state.dtype), device=transport.device)
+            if transport.rank == ranks[0]:
+                copy.copy_(self._own[value])
+            transport.all_reduce(as_bytes(copy), group)
+            if value in self._own:
+                self._own[value].copy_(copy)

@@ -3,9 +3,7 @@
 import contextlib
 import hashlib
 import json
-import math
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,23 +12,20 @@ from torch import Tensor
 
 from autopart import errors
 from autopart.common.names import dtype_name, dtype_named
-from autopart.errors import AutopartError, FileError, InputError
-from autopart.runtime.calls import Call
-from autopart.runtime.transport import Transport, as_bytes
-
-_SAMPLED = 2**16  # elements of each input
+from autopart.errors import AutopartError, FileError
+from autopart.runtime.transport import Transport, all_reduce_on_host, as_bytes
 
 
 def gather(transport: Transport, item: Any) -> list[Any]:
     """Return each rank's JSON data."""
     data = torch.frombuffer(bytearray(json.dumps(item).encode()), dtype=torch.uint8)
-    sizes = torch.zeros(transport.size, dtype=torch.int64, device=transport.device)
+    sizes = torch.zeros(transport.size, dtype=torch.int64, device="cpu")
     sizes[transport.rank] = len(data)
-    transport.all_reduce(sizes)
-    joined = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device=transport.device)
+    all_reduce_on_host(transport, sizes)
+    joined = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device="cpu")
     joined.split(sizes.tolist())[transport.rank].copy_(data)
-    transport.all_reduce(joined)
-    return [json.loads(part.numpy().tobytes()) for part in joined.cpu().split(sizes.tolist())]
+    all_reduce_on_host(transport, joined)
+    return [json.loads(part.numpy().tobytes()) for part in joined.split(sizes.tolist())]
 
 
 def on_all(transport: Transport, doing: str, work: Callable[[], Any]) -> list[Any]:
@@ -56,34 +51,14 @@ def on_first(transport: Transport, doing: str, work: Callable[[], Any]) -> Any:
     return on_all(transport, doing, work if transport.rank == 0 else lambda: None)[0]
 
 
-@contextlib.contextmanager
-def alike_on_all(transport: Transport, problem: str) -> Iterator[Callable[[bytes], None]]:
-    """Raise on all ranks unless they give the same data to what this yields, with no mistake."""
-    data, mistake = bytearray(), None
-    try:
-        yield data.extend
-    except InputError as error:
-        mistake = error
-    checksum = -1 if mistake else zlib.crc32(data)
-    extremes = torch.tensor([checksum, -checksum], device=transport.device)
-    transport.all_reduce(extremes, largest=True)
-    if extremes.sum():
-        messages = gather(transport, mistake and f"On rank {transport.rank}: {mistake}")
-        raise mistake or InputError(next(filter(None, messages), problem))
-    if mistake:
-        raise mistake
-
-
-def sample_of(call: Call) -> bytes:
-    """Return enough of a call to tell whether the ranks were given the same one."""
-    inputs = (tensor.detach().flatten() for tensor in call.inputs.values())
-    samples = (as_bytes(flat[:: math.ceil(len(flat) / _SAMPLED)]).cpu().numpy() for flat in inputs)
-    return b"".join([repr((call.bit, call.sizes)).encode(), *(s.tobytes() for s in samples)])
-
-
 def anywhere(transport: Transport, holds: bool | Tensor) -> bool:
-    transport.all_reduce(count := torch.as_tensor(holds, device=transport.device).long())
-    return bool(count)
+    return each_anywhere(transport, [bool(holds)])[0]
+
+
+def each_anywhere(transport: Transport, flags: Sequence[bool]) -> list[bool]:
+    """Say for each flag whether some rank has it set."""
+    all_reduce_on_host(transport, counts := torch.tensor(flags, dtype=torch.int64, device="cpu"))
+    return counts.bool().tolist()
 
 
 def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:

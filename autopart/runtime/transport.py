@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import os
 import time
 import uuid
@@ -18,6 +19,7 @@ from autopart.runtime.network import choose_interface
 from autopart.runtime.watch import Watch
 
 _NCCL_MARGIN = 30.0  # seconds, so that the cause is shown before NCCL aborts the process
+_LARGE_SUM = 2**23  # elements
 
 
 class Pending(Protocol):
@@ -51,28 +53,44 @@ class Transport(Protocol):
         """Tell the other ranks that this one will not go on."""
 
 
-class DistributedTransport:
-    """torch.distributed, with a process group for each direction of each link.
+def all_reduce_on_host(transport: Transport, tensor: Tensor, largest: bool = False) -> None:
+    """As `all_reduce` over all ranks, for a tensor on the CPU.
 
-    NCCL runs a group's transfers one after another. Two neighbours that send to each other at once
-    would deadlock in a group that they share.
+    A transport with a method of this name does it without waiting for its device.
+    """
+    if on_host := getattr(transport, "all_reduce_on_host", None):
+        on_host(tensor, largest)
+    else:
+        transport.all_reduce(moved := tensor.to(transport.device), largest=largest)
+        tensor.copy_(moved)
+
+
+class DistributedTransport:
+    """torch.distributed, with a process group for each pair of neighbours.
+
+    On NCCL such a group is one communicator and one stream, whether the default group was bound to
+    a device or not. It runs the pair's transfers in turn, so both must post them in one order.
+    NCCL only queues its work, so what the hosts must agree on goes through a gloo group.
     """
 
     def __init__(self, expected: int, device: torch.device | str | None, timeout: float) -> None:
         self.device = _choose_device(device)
-        if self.device.type == "cuda":
+        self._is_gpu = self.device.type == "cuda"
+        if self._is_gpu:
             torch.cuda.set_device(self.device)
-        margin = _NCCL_MARGIN if self.device.type == "cuda" else 0.0
+        margin = _NCCL_MARGIN if self._is_gpu else 0.0
         self._timeout = datetime.timedelta(seconds=timeout + margin)
-        self._channels: dict[tuple[int, int], Any] = {}
-        self._groups: dict[tuple[int, ...] | None, Any] = {}
-        token = torch.tensor(uuid.uuid4().int >> 66, device=self.device)
+        self._pairs: dict[frozenset[int], Any] = {}
+        token = torch.tensor(uuid.uuid4().int >> 66, device="cpu")
         try:
+            choose_interface()
             if not dist.is_initialized():
                 self._join(expected)
             # Not the default group, which may have another time-out.
-            self._groups[None] = everyone = dist.new_group(timeout=self._timeout)
-            dist.broadcast(token, 0, everyone)
+            self._everyone = self._hosts = dist.new_group(timeout=self._timeout)
+            if self.device.type != "cpu":
+                self._hosts = dist.new_group(timeout=self._timeout, backend="gloo")
+            dist.broadcast(token, 0, self._hosts)
         except RuntimeError as error:
             raise RankError(
                 f"The ranks could not all connect within {timeout:g} s: {first_line(error)}\n"
@@ -80,14 +98,16 @@ class DistributedTransport:
                 "the network interface."
             ) from error
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        store = dist.PrefixStore(f"autopart/{token.item()}", everyone.get_group_store())  # type: ignore[attr-defined]
+        self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.size)): self._everyone}
+        store = dist.PrefixStore(f"autopart/{token.item()}", self._hosts.get_group_store())  # type: ignore[attr-defined]
         self.watch = Watch(store, self.rank, self.size, timeout)
         weakref.finalize(self, self.watch.stop)
+        self.broadcast(torch.zeros(1, device=self.device), 0)
+        self._warm_up(None)
 
     def _join(self, expected: int) -> None:
         backend = "nccl" if self.device.type == "cuda" else "gloo"
         if "RANK" in os.environ:
-            choose_interface()
             dist.init_process_group(backend, timeout=self._timeout)
         elif expected == 1:
             store = dist.HashStore()  # type: ignore[attr-defined]
@@ -102,19 +122,31 @@ class DistributedTransport:
     def connect(
         self, channels: Iterable[tuple[int, int]], groups: Iterable[tuple[int, ...]]
     ) -> None:
-        channels = [channel for channel in channels if channel not in self._channels]
-        with self.waiting():
-            for channel in channels:
-                self._channels[channel] = dist.new_group(sorted(channel), timeout=self._timeout)
-            for ranks in (ranks for ranks in groups if ranks not in self._groups):
-                self._groups[ranks] = dist.new_group(list(ranks), timeout=self._timeout)
-        # NCCL connects on first use and blocks while it does, so that is done in one agreed order.
+        # NCCL connects on first use and blocks while it does, so each is used here, in one order.
         for source, target in channels:
+            if (pair := frozenset((source, target))) not in self._pairs:
+                self._pairs[pair] = self._new_group(pair)
             probe = torch.zeros(1, device=self.device)
             if self.rank == source:
                 self.send(probe, target).wait()
             elif self.rank == target:
                 self.receive(probe, source).wait()
+            self._finish()
+        for ranks in groups:
+            if ranks not in self._groups:
+                self._groups[ranks] = self._new_group(ranks)
+                if self.rank in ranks:
+                    self._warm_up(ranks)
+
+    def _new_group(self, ranks: Iterable[int]) -> Any:
+        with self.waiting():
+            return dist.new_group(sorted(ranks), timeout=self._timeout)
+
+    def _warm_up(self, ranks: tuple[int, ...] | None) -> None:
+        """NCCL picks an algorithm by the size of a sum, and connects each when it is first used."""
+        for elements in (1, _LARGE_SUM) if self._is_gpu else (1,):
+            self.all_reduce(torch.zeros(elements, device=self.device), ranks)
+        self._finish()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -131,29 +163,44 @@ class DistributedTransport:
 
     def send(self, tensor: Tensor, target: int) -> Pending:
         with self.waiting():
-            return _Transfer(self, dist.isend(tensor, target, self._channels[self.rank, target]))
+            pair = self._pairs[frozenset((self.rank, target))]
+            return _Transfer(self, dist.isend(tensor, target, pair))
 
     def receive(self, tensor: Tensor, source: int) -> Pending:
         with self.waiting():
-            return _Transfer(self, dist.irecv(tensor, source, self._channels[source, self.rank]))
+            pair = self._pairs[frozenset((self.rank, source))]
+            return _Transfer(self, dist.irecv(tensor, source, pair))
 
     def all_reduce(
         self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
     ) -> None:
+        group = self._everyone if ranks is None else self._groups[ranks]
+        with self.waiting_on_device():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
+
+    def all_reduce_on_host(self, tensor: Tensor, largest: bool = False) -> None:
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         with self.waiting():
-            dist.all_reduce(tensor, operation, self._groups[ranks])
-            self._finish()
+            dist.all_reduce(tensor, operation, self._hosts)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self.waiting_on_device():
+            dist.broadcast(tensor, source, self._everyone)
+
+    @contextlib.contextmanager
+    def waiting_on_device(self) -> Iterator[None]:
+        """On NCCL a wait holds up the stream and not the host, so the watch follows the stream."""
         with self.waiting():
-            dist.broadcast(tensor, source, self._groups[None])
-            self._finish()
+            yield
+        if self._is_gpu:
+            passed = torch.cuda.Event(blocking=True)  # so that the watch sleeps, and does not spin
+            passed.record(torch.cuda.current_stream(self.device))
+            self.watch.follow(functools.partial(_wait_for, passed, self.device))
 
     def _finish(self) -> None:
-        """NCCL only queues its work. The wait belongs here, where it is watched."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+        if self._is_gpu:
+            with self.waiting():
+                torch.cuda.current_stream(self.device).synchronize()
 
     def note(self, doing: str, is_timed: bool = False) -> None:
         self.watch.note(doing, is_timed and self.size > 1)
@@ -165,6 +212,7 @@ class DistributedTransport:
     def close(self) -> None:
         """Leave the process group, once every rank has finished."""
         self.all_reduce(torch.zeros(1, device=self.device))
+        self._finish()
         self.watch.stop()
         dist.destroy_process_group()
 
@@ -174,8 +222,13 @@ class _Transfer:
         self._transport, self._work = transport, work
 
     def wait(self) -> None:
-        with self._transport.waiting():
+        with self._transport.waiting_on_device():
             self._work.wait()
+
+
+def _wait_for(event: torch.cuda.Event, device: torch.device) -> None:
+    torch.cuda.set_device(device)  # or this thread could open a context on the first GPU
+    event.synchronize()
 
 
 def check_available(kind: str | None) -> None:

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import math
 import os
+import queue
 import signal
 import sys
 import threading
@@ -37,6 +38,9 @@ class Watch:
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.cause = ""  # the first failure, once this rank has raised it
         self.waiting_since: float | None = None
+        self._device_waiting_since: float | None = None
+        self._device_waits: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._follower: threading.Thread | None = None
         self._store, self._own_store = store, store.clone()
         self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
         self._heard, self._last_of_first, self._was_called = "", "starting", False
@@ -59,6 +63,23 @@ class Watch:
             with contextlib.suppress(RuntimeError):
                 self._store.set(f"doing/{self._rank}", doing)
 
+    def follow(self, wait: Callable[[], object]) -> None:
+        """Count this rank as waiting until `wait` has returned, which another thread calls.
+
+        It is for a GPU's stream. The host blocks on that wherever it next reads a value, allocates
+        or has queued too much, perhaps long after the step has returned.
+        """
+        self._device_waits.put(wait)
+        self._follower = self._follower or _started(self._follow)
+
+    def _follow(self) -> None:
+        while wait := self._device_waits.get():
+            self._device_waiting_since = time.monotonic()
+            try:
+                wait()
+            finally:
+                self._device_waiting_since = None
+
     def stop(self) -> None:
         may_hold_store = self._rank == 0 and os.environ.get(_AGENT_STORE) != "True"
         if may_hold_store and self._size > 1 and not (self.cause or self._stopped.is_set()):
@@ -68,8 +89,10 @@ class Watch:
                 time.sleep(2 * _POLL)
         self._stopped.set()
         atexit.unregister(self.stop)
-        if threading.current_thread() is not self._listener:
-            self._listener.join(1.0)
+        self._device_waits.put(None)
+        for thread in (self._listener, self._follower):
+            if thread and thread is not threading.current_thread():
+                thread.join(1.0)
 
     def report(self, cause: str) -> None:
         """Show why this rank ends, where it cannot raise."""
@@ -130,7 +153,8 @@ class Watch:
         return self._own_store.get(key).decode() if self._own_store.check([key]) else ""
 
     def _answer(self) -> None:
-        seconds = _WAITING if self.waiting_since else time.monotonic() - self._since
+        is_waiting = self.waiting_since or self._device_waiting_since
+        seconds = _WAITING if is_waiting else time.monotonic() - self._since
         self._own_store.set(f"answer/{self._rank}", str(seconds))
 
     def _listen(self) -> None:
@@ -154,6 +178,7 @@ class Watch:
             cause = self._heard
             # On NCCL a wait does not raise, and a stuck rank may have nobody waiting for it.
             since = self.waiting_since or (self._since if self._is_timed else math.inf)
+            since = min(since, self._device_waiting_since or math.inf)
             if time.monotonic() - since > self._timeout + _GRACE:
                 cause = cause or self._inquire() or f"Rank {self._rank} timed out {self._doing}."
         if cause and not self._stopped.wait(_GRACE):

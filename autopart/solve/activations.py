@@ -1,7 +1,7 @@
 """How much memory one microbatch takes as it passes through a stage."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from autopart.schema.profile import Node, Profile
 
@@ -24,8 +24,12 @@ def activation_memory(
     outputs: Collection[int],
     recomputed: Sequence[int | None],
     training: bool,
+    widened: Mapping[int, int] | None = None,
 ) -> ActivationMemory:
-    """`recomputed` gives for each node the block that it is recomputed with, if any."""
+    """`recomputed` gives for each node the block that it is recomputed with, if any.
+
+    `widened` has the bytes of each 16-bit weight's gradient that autograd casts to float32.
+    """
     owner: dict[int, int] = {}  # the value whose storage each of the stage's own values uses
     for node in nodes:
         for value in node.outputs:
@@ -94,6 +98,8 @@ def activation_memory(
         is_view = all(profile.activations[value].view_of is not None for value in node.outputs)
         level -= incoming if is_view else 0
         added = 0
+        if widened and not cost.deferrable:  # the others add straight into the float32 sum
+            added = sum(widened.get(value, 0) for value in node.inputs)
         for value in node.inputs:
             if value in profile.activations and profile.activations[value].needs_grad:
                 if value in gradients:  # it exists until it has been added to the first

@@ -9,18 +9,21 @@ from collections.abc import Sequence
 import numpy as np
 
 from autopart.schema.cluster import Cluster, Device
+from autopart.schema.communicators import communicators
 from autopart.schema.plan import Optimizer
-from autopart.schema.targets import OWN_RUNTIME, Target
+from autopart.schema.targets import EXPORTS, ONE_PROCESS, OWN_RUNTIME, Target
 from autopart.solve.activations import ActivationMemory, activation_memory
 from autopart.solve.chain import Chain
+from autopart.solve.communicator_memory import communicator_bytes
 from autopart.solve.op_times import node_seconds
 from autopart.solve.replicas import Replicas
-from autopart.solve.weights import update_temporary, weight_memory
+from autopart.solve.weights import sums_in_float32, update_temporary, weight_memory
 
 # What the runtime itself is assumed to take.
 ACTION_SECONDS = 100e-6  # for each forward or backward of a stage
 DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart, unless measured
 _AGREEMENTS = 3  # small all-reduces in a step: on the batch, on random draws, and the loss
+_IN_ONE_PROCESS = (ONE_PROCESS, EXPORTS["device-map"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Pipeline:
     training: bool = True
     resident: Sequence[tuple[int, ...]] = ()  # for each device, bytes by `weights.KINDS`
     update_temporary: Sequence[int] = ()
+    communicator_bytes: Sequence[int] = ()  # for each device, where NCCL is used
     exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action
     jitter: float = 0.0  # the standard deviation of an action's time, over its mean
     is_gpu: bool = False
@@ -114,6 +118,11 @@ class Pipeline:
     def input_bytes(self, stage: int) -> int:
         return sum(self.edges[source, stage].bytes for source in self.sources[stage][0])
 
+    def fixed_bytes(self, device: int) -> int:
+        """Return all that a device holds whatever the order of its work."""
+        connected = self.communicator_bytes[device] if self.communicator_bytes else 0
+        return sum(self.resident[device]) + connected + self.standing_bytes(device)
+
     def standing_bytes(self, device: int) -> int:
         """Return what a target holds there for all the microbatches of a step."""
         placement, each = self.placement, 0
@@ -143,7 +152,11 @@ class CostModel:
         self.training = optimizer is not None
         self.chain = chain.with_chunked_loss(self.training and target.chunks_loss)
         weights = chain.profile.weights
-        self.weight_bytes = {v: weight_memory(weight, optimizer) for v, weight in weights.items()}
+        self.weight_bytes = {
+            value: weight_memory(weight, optimizer, sums_in_float32(target))
+            for value, weight in weights.items()
+        }
+        self._widened = {v: own[1] for v, own in self.weight_bytes.items() if own[1] > own[0]}
         self._seconds: dict[tuple[str, float], np.ndarray] = {}
         self._stages: dict[tuple[object, ...], StageCost] = {}
         # The runtime finds a block by its path, so one that is called twice cannot be singled out.
@@ -175,7 +188,7 @@ class CostModel:
         block_at = {chain.indices[at]: b for b in piece.recomputed_blocks for at in chain.spans[b]}
         recomputed = [block_at.get(index) for index in indices]
         memory = activation_memory(
-            profile, nodes, chain.live[piece.stop], recomputed, self.training
+            profile, nodes, chain.live[piece.stop], recomputed, self.training, self._widened
         )
 
         seconds = self.seconds(device)[indices]
@@ -236,10 +249,17 @@ class CostModel:
         held: list[set[int]] = [set() for _ in cluster.devices]
         for piece, stage in zip(pieces, stages, strict=True):
             held[piece.device] |= stage.weights
+        placement, edges = [piece.device for piece in pieces], self.edges(pieces)
+        gradients = self._gradients_by_holders(held)
+        is_gpu = self.chain.profile.origin.is_gpu or any(d.hardware for d in cluster.devices)
+        connected: list[int] = []
+        if is_gpu and self.target not in _IN_ONE_PROCESS:
+            needed = communicators(placement, edges, gradients, replicas.count)
+            connected = communicator_bytes(needed, cluster, replicas.count)
         pipeline = Pipeline(
             stages=stages,
-            placement=[piece.device for piece in pieces],
-            edges=self.edges(pieces),
+            placement=placement,
+            edges=edges,
             cluster=cluster,
             microbatches=replicas.microbatches,
             training=self.training,
@@ -251,32 +271,40 @@ class CostModel:
                 max((update_temporary(weights[value], self.optimizer) for value in own), default=0)
                 for own in held
             ],
-            exchange_seconds=self._exchange_seconds(held, replicas) if self.training else 0.0,
-            is_gpu=self.chain.profile.origin.is_gpu or any(d.hardware for d in cluster.devices),
+            communicator_bytes=connected,
+            exchange_seconds=_exchange_seconds(gradients, replicas) if self.training else 0.0,
+            is_gpu=is_gpu,
             jitter=self.chain.profile.jitter * any(not d.hardware for d in cluster.devices),
             target=self.target,
             output_bytes=list(map(self._output_bytes, pieces)),
         )
         return _with_copying(pipeline)
 
-    def _exchange_seconds(self, held: list[set[int]], replicas: Replicas) -> float:
-        """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
+    def _gradients_by_holders(self, held: list[set[int]]) -> dict[tuple[int, ...], list[int]]:
+        """Return the bytes of each gradient, under the devices that hold its weight."""
         holders = collections.defaultdict(list)
         for device, own in enumerate(held):
             for value in own:
                 holders[value].append(device)
-        shared = collections.defaultdict(list)
+        found = collections.defaultdict(list)
         for value, devices in holders.items():
             if self.weight_bytes[value][1]:
-                shared[tuple(devices)].append(self.weight_bytes[value][1])
-        finished = [replicas.all_reduce_seconds(range(len(held)), [8] * _AGREEMENTS)] * len(held)
-        for group, sizes in sorted(shared.items()):
-            end = max(finished[device] for device in group) + replicas.all_reduce_seconds(
-                group, sizes
-            )
-            for device in group:
-                finished[device] = end
-        return max(finished)
+                found[tuple(devices)].append(self.weight_bytes[value][1])
+        return found
+
+
+def _exchange_seconds(gradients: dict[tuple[int, ...], list[int]], replicas: Replicas) -> float:
+    """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
+    agreements = _AGREEMENTS
+    if any(len(group) * replicas.count > 1 for group in gradients):
+        agreements += 1  # on which of the shared weights have a gradient
+    everyone = range(replicas.depth)
+    finished = [replicas.all_reduce_seconds(everyone, [8] * agreements)] * replicas.depth
+    for group, sizes in sorted(gradients.items()):
+        end = max(finished[device] for device in group) + replicas.all_reduce_seconds(group, sizes)
+        for device in group:
+            finished[device] = end
+    return max(finished)
 
 
 def _with_copying(pipeline: Pipeline) -> Pipeline:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from autopart.schema.cluster import Cluster
 from autopart.schema.hardware import Link
+from autopart.schema.targets import OWN_RUNTIME
 from autopart.solve.costs import Pipeline
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
@@ -48,17 +49,29 @@ def _with_instant_links(pipeline: Pipeline) -> Pipeline:
 
 def advice(candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> tuple[str, str]:
     """Return the cause that costs most beside compute, and a sentence on what to change."""
-    pipeline = candidate.pipeline
     losses = {cause: seconds for cause, seconds in found.items() if cause != "compute"}
     if (
         not candidate.shortfall
         and sum(losses.values()) <= _NEGLIGIBLE * candidate.simulation.step_time
     ):
-        is_wide = candidate.model.chain.profile.dtype == "float32" and pipeline.is_gpu
-        return "compute", f"Use more devices{' or --dtype bfloat16' * is_wide}."
+        return "compute", f"Use {_faster_compute(candidate)}."
     causes = sorted(losses, key=losses.__getitem__, reverse=True)
     remedies = (_remedy(cause, candidate, options, found) for cause in causes)
     return next(iter(causes), "compute"), next(filter(None, remedies), "Use fewer devices.")
+
+
+def _faster_compute(candidate: Candidate) -> str:
+    if _computes_in_float32_on_gpus(candidate):
+        return "more devices or --dtype bfloat16"
+    can_compile = candidate.model.target == OWN_RUNTIME
+    if can_compile and not candidate.model.chain.profile.compiled:
+        return "more devices or --compile"
+    return "more devices"
+
+
+def _computes_in_float32_on_gpus(candidate: Candidate) -> bool:
+    profile = candidate.model.chain.profile
+    return profile.dtype == "float32" and not profile.autocast and candidate.pipeline.is_gpu
 
 
 def _remedy(cause: str, candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> str:
@@ -134,7 +147,7 @@ def _freeing_memory(candidate: Candidate) -> str:
         return "use --optimizer adafactor"
     if profile.sizes.get("batch", 1) > 1:
         return "partition with a smaller --microbatch-size"
-    if profile.dtype == "float32" and candidate.pipeline.is_gpu:
+    if _computes_in_float32_on_gpus(candidate):
         return "partition with --dtype bfloat16"
     return "use more devices, or ones with more memory"
 

@@ -131,7 +131,7 @@ def fit_freely(
     in_flight = _in_flight(plain, style)
     needed = _in_flight(plain, dataclasses.replace(style, slack=min(style.slack, ENOUGH_SLACK)))
     room = [
-        float(device.usable_memory - sum(plain.resident[place]) - plain.standing_bytes(place))
+        float(device.usable_memory - plain.fixed_bytes(place))
         for place, device in enumerate(devices)
     ]
     if style.order == "greedy":

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from autopart.errors import DoesNotFitError
 from autopart.schema.cluster import MAX_DEVICES
-from autopart.schema.plan import Optimizer, Plan
+from autopart.schema.plan import COMMUNICATORS, Optimizer, Plan
 from autopart.schema.profile import Weight
 from autopart.schema.sizes import BATCH
 from autopart.schema.units import format_bytes
 from autopart.solve.costs import CostModel
 from autopart.solve.fitting import Candidate
 from autopart.solve.options import PlanOptions
-from autopart.solve.weights import KINDS, update_temporary, weight_memory
+from autopart.solve.weights import KINDS, sums_in_float32, update_temporary, weight_memory
 
 
 def check_fits(plan: Plan) -> None:
@@ -43,14 +43,16 @@ def does_not_fit(
         if p.device == fullest
         for v in s.weights
     }
-    resident = sum(memory[kind] for kind in KINDS)
+    connected = memory.get(COMMUNICATORS, 0)
+    resident = sum(memory[kind] for kind in KINDS) + connected
 
     weights, model = [profile.weights[value] for value in held], nearest.model
 
     def need(weights: list[Weight], optimizer: Optimizer | None, share: float) -> float:
         """`share` scales the activations. The optimizer's update does not shrink with them."""
         update = max((update_temporary(weight, optimizer) for weight in weights), default=0)
-        fixed = sum(sum(weight_memory(weight, optimizer)) for weight in weights)
+        is_wide = sums_in_float32(model.target)
+        fixed = connected + sum(sum(weight_memory(each, optimizer, is_wide)) for each in weights)
         return fixed + max(update, share * (peak - resident))
 
     changes: dict[str, float] = {}
@@ -61,7 +63,10 @@ def does_not_fit(
         changes["--microbatch-size 1"] = need(weights, model.optimizer, 1 / rows)
     if profile.dtype == "float32":
         halved = [replace(weight, bytes=weight.bytes // 2) for weight in weights]
-        changes["--dtype bfloat16"] = need(halved, model.optimizer, 0.5)
+        if profile.autocast:  # the activations are in 16 bits already
+            changes["--dtype bfloat16 in place of --autocast"] = need(halved, model.optimizer, 1)
+        else:
+            changes["--dtype bfloat16"] = need(halved, model.optimizer, 0.5)
 
     remedies = (
         [f"-n {fitting_count}: a plan fits on that many such devices"] if fitting_count else []

@@ -8,6 +8,7 @@ import random
 import statistics
 from collections.abc import Iterator, Sequence
 
+from autopart.schema.plan import COMMUNICATORS
 from autopart.schema.schedule import (
     BACKWARD,
     FORWARD,
@@ -237,4 +238,6 @@ def _peak_memory(pipeline: Pipeline, device: int, actions: Sequence[Action]) -> 
     names = (*KINDS, "activations", "transfers", "temporary")
     kinds = dict(zip(names, (*resident, *at_peak), strict=True))
     kinds["transfers"] += pipeline.standing_bytes(device)
+    if pipeline.communicator_bytes:
+        kinds[COMMUNICATORS] = pipeline.communicator_bytes[device]
     return kinds

@@ -4,11 +4,19 @@ import math
 
 from autopart.schema.plan import Optimizer
 from autopart.schema.profile import Weight
+from autopart.schema.targets import EXPORTS, OWN_RUNTIME, Target
 
 KINDS = ("parameters", "gradients", "optimizer", "master copies")
 
 
-def weight_memory(weight: Weight, optimizer: Optimizer | None) -> tuple[int, int, int, int]:
+def sums_in_float32(target: Target) -> bool:
+    """Say whether it keeps a 16-bit weight's gradient in float32."""
+    return target in (OWN_RUNTIME, EXPORTS["megatron"])
+
+
+def weight_memory(
+    weight: Weight, optimizer: Optimizer | None, float32_gradients: bool = False
+) -> tuple[int, int, int, int]:
     """Return bytes for each of `KINDS`. With no optimizer the work is inference."""
     if optimizer is None or not weight.trainable:
         return weight.bytes, 0, 0, 0
@@ -18,11 +26,12 @@ def weight_memory(weight: Weight, optimizer: Optimizer | None) -> tuple[int, int
     else:
         state = {"sgd": 0, "adafactor": elements, "adamw": 2 * elements}[optimizer]
     master = 4 * elements if weight.bytes < 4 * elements else 0
-    return weight.bytes, weight.bytes, state * _state_size(weight), master
+    gradient = master if master and float32_gradients else weight.bytes
+    return weight.bytes, gradient, state * _state_size(weight), master
 
 
 def update_temporary(weight: Weight, optimizer: Optimizer | None) -> int:
-    """Return the scratch memory of an optimizer that updates one tensor at a time."""
+    """Return the scratch memory of an optimizer whose batches are no larger than this weight."""
     if optimizer in (None, "sgd") or not weight.trainable:
         return 0
     return 2 * math.prod(weight.shape) * _state_size(weight)

@@ -14,11 +14,12 @@ import torch
 
 from autopart.errors import AutopartError, AutopartWarning
 from autopart.report import progress
+from autopart.runtime.agreement import alike_on_all
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.pipeline import Pipeline
 from autopart.runtime.saving import check_adapter_covers
 from autopart.runtime.shards import make_shared_folder
-from autopart.runtime.together import alike_on_all, gather, on_first
+from autopart.runtime.together import gather, on_first
 from autopart.runtime.transport import Transport
 from autopart.schema import files
 from autopart.training.batches import Encoded, Encoder
@@ -176,10 +177,11 @@ class Run:
         if not math.isfinite(loss) or not (
             math.isfinite(norm) or (is_scaled and pipe.loss_scale > 1)
         ):
+            flag = "--autocast" if pipe.plan.autocast == "float16" else "--dtype"
             raise AutopartError(
                 f"At step {step} the loss is {loss:g} and the gradient norm {norm:g}, so the run "
                 "stops before the weights are spoilt. Lower --lr"
-                + (", or partition with --dtype bfloat16." if is_scaled else ".")
+                + (f", or partition with {flag} bfloat16." if is_scaled else ".")
             )
         record = {"step": step, "loss": loss, "lr": settings.rate(step - 1), "grad_norm": norm}
         record |= {"loss_scale": pipe.loss_scale} if is_scaled else {}

@@ -11,7 +11,7 @@ import torch
 
 from autopart.errors import AutopartError
 from autopart.runtime.pipeline import Pipeline
-from autopart.runtime.precision import MixedPrecision
+from autopart.runtime.precision import optimizer_for
 from autopart.schema.plan import Plan
 from autopart.training.options import Reading, Recipe
 from autopart.training.rows import Rows
@@ -86,13 +86,7 @@ class Settings:
             {"params": [p for p in trained if (p.dim() > 1) == is_matrix]}
             for is_matrix in (True, False)
         ]
-        kinds: dict[str, Any] = {
-            "adamw": functools.partial(torch.optim.AdamW, fused=True),
-            "adafactor": functools.partial(torch.optim.Adafactor, foreach=False),
-            "sgd": functools.partial(torch.optim.SGD, foreach=False),
-        }
-        optimizer = kinds[pipe.plan.optimizer](groups, lr=self.lr)
-        return MixedPrecision(pipe, optimizer) if pipe.plan.is_half else optimizer
+        return optimizer_for(pipe, groups, self.lr)
 
     def apply(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         for group, decay in zip(optimizer.param_groups, (self.weight_decay, 0.0), strict=True):

@@ -1,6 +1,6 @@
 import pytest
 
-from autopart.schema.schedule import Action, check
+from autopart.schema.schedule import Action, PostOrderError, check
 
 FIRST = (
     "F0.0 send0>1.0 F0.1 send0>1.1 recv1>0.0 recv1>0.1 wait0>1.0 wait0>1.1 wait1>0.0 B0.0 "
@@ -19,7 +19,24 @@ def checked(first, second):
 
 
 def test_a_sound_schedule_passes_and_reads_back():
-    assert checked(FIRST, SECOND) == [FIRST, SECOND]
+    second = SECOND.replace("send1>0.0 recv0>1.1", "recv0>1.1 send1>0.0")
+    assert checked(FIRST, second) == [FIRST, second]
+
+
+def test_neighbours_that_send_to_each_other_before_they_receive_have_no_global_order():
+    with pytest.raises(PostOrderError, match=r"device 0 at send0>1\.1 and device 1 at send1>0\.0"):
+        checked(FIRST, SECOND)
+
+
+def test_a_cycle_of_posts_is_found_though_each_pair_agrees():
+    lines = (
+        "F0.0 send0>2.0 send0>1.0 wait0>1.0 wait0>2.0",
+        "recv0>1.0 wait0>1.0 F1.0 send1>2.0 wait1>2.0",
+        "recv1>2.0 recv0>2.0 wait0>2.0 wait1>2.0 F2.0",
+    )
+    actions = [[Action.parse(token) for token in line.split()] for line in lines]
+    with pytest.raises(PostOrderError, match="device 2 at recv1>2"):
+        check(actions, [0, 1, 2], [(0, 1), (0, 2), (1, 2)], 1, backward=False)
 
 
 def test_neighbours_that_both_wait_on_a_send_deadlock():

@@ -59,7 +59,7 @@ def rate(plan):
         ),
         (
             made_up(8),
-            cluster(2, 62 * MIB),
+            cluster(2, 58 * MIB),
             {"microbatches": 32},
             "waiting",
             "--optimizer adafactor",

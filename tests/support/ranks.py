@@ -1,4 +1,7 @@
-"""Ranks as threads, on a transport as strict as NCCL: no tags, and sends wait for receives."""
+"""Ranks as threads, on a transport stricter than NCCL.
+
+It has no tags, and by default every send and receive blocks until its peer's has been posted.
+"""
 
 import collections
 import concurrent.futures
@@ -13,7 +16,8 @@ TIMEOUT = 60
 
 
 class Network:
-    def __init__(self):
+    def __init__(self, posts_block=True):
+        self.posts_block = posts_block
         self.changed = threading.Condition()
         self.posted = collections.defaultdict(list)
         self.aborted = False
@@ -62,11 +66,15 @@ class ThreadTransport:
         assert (self.rank, target) in self.channels
         self.sent.append((target, tensor.numel()))
         index = self.network.post(("send", self.rank, target), tensor.clone())
+        if self.network.posts_block:
+            self.network.fetch(("receive", self.rank, target), index)
         return Pending(lambda: self.network.fetch(("receive", self.rank, target), index))
 
     def receive(self, tensor, source):
         tensor.fill_(255)  # NaN, should anything read it too early
         index = self.network.post(("receive", source, self.rank), None)
+        if self.network.posts_block:
+            self.network.fetch(("send", source, self.rank), index)
 
         def wait():
             arrived = self.network.fetch(("send", source, self.rank), index)
@@ -95,8 +103,8 @@ def on_ranks(folder, weights, work, **options):
     )
 
 
-def on_transports(folder, work):
-    size, network, errors = len(read_plan(folder).cluster.devices), Network(), []
+def on_transports(folder, work, posts_block=True):
+    size, network, errors = len(read_plan(folder).cluster.devices), Network(posts_block), []
 
     def run(rank):
         try:

@@ -1,0 +1,61 @@
+"""Adding up the gradients of 16-bit parameters in float32."""
+
+import contextlib
+from collections.abc import Container, Iterable, Iterator
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class GradientSums:
+    """While gradients are added, `.grad` is the float32 sum.
+
+    torch's optimizers need it in the parameter's dtype. So afterwards it is a rounded copy, and
+    the next step goes on from the sum wherever the user has left that copy as it was.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._narrow = [p for p in parameters if p.is_floating_point() and p.element_size() < 4]
+        self._sum_behind = WeakIdKeyDictionary()  # so that clearing `.grad` frees its sum too
+
+    @contextlib.contextmanager
+    def adding(self, left_wide: Container[Tensor] = ()) -> Iterator[None]:
+        """`left_wide` are the parameters whose optimizer takes the float32 sum itself."""
+        trained = [parameter for parameter in self._narrow if parameter.requires_grad]
+        for parameter in trained:
+            _replace_gradient(parameter, self._widened(parameter.grad), torch.float32)
+        try:
+            yield
+        finally:
+            for parameter in trained:
+                if parameter in left_wide:
+                    parameter.grad_dtype = None  # the user may put one of either dtype there
+                else:
+                    rounded = self._rounded(parameter.grad, parameter.dtype)
+                    _replace_gradient(parameter, rounded, parameter.dtype)
+
+    @torch.no_grad()
+    def _widened(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None:
+            return None
+        total = self._sum_behind.pop(gradient, None)
+        if total is None:
+            return gradient.float()
+        # By value, which also finds an edit through `.data`. A zero may be one that the user set.
+        is_untouched = (total.to(gradient.dtype) == gradient) & (gradient != 0)
+        return torch.where(is_untouched, total, gradient)
+
+    def _rounded(self, total: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+        if total is None:
+            return None
+        rounded = total.to(dtype)
+        if not total.is_sparse:
+            self._sum_behind[rounded] = total
+        return rounded
+
+
+def _replace_gradient(parameter: Tensor, gradient: Tensor | None, dtype: torch.dtype) -> None:
+    parameter.grad = None  # torch changes `grad_dtype` only while there is none
+    parameter.grad_dtype = dtype
+    parameter.grad = gradient

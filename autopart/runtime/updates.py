@@ -1,0 +1,57 @@
+"""Optimizers' updates in few kernels, and within the scratch memory that a plan has for them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.schema.plan import Optimizer
+
+
+def step_in_batches(optimizer: torch.optim.Optimizer, step: Callable[[], object]) -> None:
+    """Call `step` with the optimizer narrowed to each batch of its parameters in turn.
+
+    A `foreach` update has temporaries as large as its parameters, and a plan has room for those of
+    the largest one. So no batch has more elements than that. A fused update has no temporaries.
+    """
+    groups = optimizer.param_groups
+    limit = max((each.numel() for group in groups for each in group["params"]), default=0)
+    try:
+        for group in groups:
+            updated = [each for each in group["params"] if each.grad is not None]
+            for batch in [updated] if group.get("fused") else _batches(updated, limit):
+                optimizer.param_groups = [group | {"params": batch}]
+                step()
+    finally:
+        optimizer.param_groups = groups
+
+
+def _batches(parameters: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    elements = 0
+    for parameter in sorted(parameters, key=Tensor.numel):
+        if elements + parameter.numel() > limit:
+            yield batch
+            batch, elements = [], 0
+        batch.append(parameter)
+        elements += parameter.numel()
+    if batch:
+        yield batch
+
+
+class Adafactor(torch.optim.Adafactor):
+    """torch's, which has no fused form, in batches. Checkpoints know it by its class's name."""
+
+    def step(self, closure: None = None) -> None:
+        step_in_batches(self, super().step)
+
+
+def planned_optimizer(
+    kind: Optimizer, groups: list[dict[str, Any]], lr: float
+) -> torch.optim.Optimizer:
+    if kind == "adafactor":
+        return Adafactor(groups, lr=lr, foreach=True)
+    can_fuse = all(each.is_floating_point() for group in groups for each in group["params"])
+    build = torch.optim.AdamW if kind == "adamw" else torch.optim.SGD
+    return build(groups, lr=lr, fused=can_fuse, foreach=False)
