@@ -1,15 +1,20 @@
-"""What one GPU can show of the CUDA path. It needs no network, and is meant to end in 8 minutes.
+"""What GPUs can show of the CUDA path. It needs no network.
 
-    python -m benchmarks.gpu_check [--out profiles] [--hardware NAME] [--cpu]
+    python -m benchmarks.gpu_check [PART ...] [--out profiles] [--hardware NAME] [--cpu]
 
-It checks gradients in float32 and bfloat16, and under `parallelize`. It profiles T5-3B's shape,
-sets the data sheet's estimate beside that, and runs each stage of a 16-device plan against its
-prediction.
-`--cpu` does the same with a tiny model. The exit status is 1 if a gradient is wrong.
+gradients  One rank in float32, in bfloat16 and under autocast, and `parallelize`.
+ranks      `verify` and `bench` on two ranks over NCCL, or on one if there is one GPU.
+eager      A Llama's stages against the original model: time, memory and gradients.
+compiled   The same under torch.compile.
+profile    T5-3B's shape beside the data sheet's estimate, and each stage of a 16-device plan
+           against its prediction.
+
+`--cpu` does the same with tiny models and gloo. The exit status is 1 if a gradient is wrong.
 """
 
 import argparse
 import collections
+import dataclasses
 import os
 import re
 import statistics
@@ -28,17 +33,20 @@ from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
 from autopart.report import measured, plans, tables, terminal
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import match
-from autopart.runtime.stage import StageRunner, take_totals
+from autopart.runtime.ports import take_totals
+from autopart.runtime.stage import StageRunner
 from autopart.runtime.tensors import Tensors
 from autopart.runtime.timeline import Timeline
 from autopart.schema import files
 from autopart.schema.hardware import DATA_SHEETS
+from benchmarks.gpu_race import race
 
 SMALL = {"vocab_size": 512, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_heads": 4, "num_layers": 1}
 T5_3B = {"d_model": 1024, "d_kv": 128, "d_ff": 16384, "num_heads": 32, "num_layers": 24}
 SHORT = {"seq_len": 24, "target_len": 8, "microbatch_size": 2}
 LONG = {"seq_len": 512, "target_len": 4, "microbatch_size": 4}
 PASSES = 5
+PARTS = ("gradients", "ranks", "eager", "compiled", "profile")
 
 
 def folder_for(root, name, shape):
@@ -46,10 +54,10 @@ def folder_for(root, name, shape):
     return root / name
 
 
-def check_gradients(model, dtype, out):
+def check_gradients(model, out, **precision):
     """On one rank, with three stages, recomputation, and backward both whole and in halves."""
     cuts = ["decoder.block.0", "lm_head"]
-    options = {"dtype": dtype, "cut_before": cuts, "recompute": "always", "schedule": "interleaved"}
+    options = {"cut_before": cuts, "recompute": "always", "schedule": "interleaved", **precision}
     plan = autopart.partition(model, devices=1, out=out, cache_graph=True, **SHORT, **options)
     actions = re.sub(r"B(\d+\.[02])\b", r"I\1 W\1", plan.schedule.devices[0])
     assert "W" in actions
@@ -73,6 +81,15 @@ def check_one_process(folder, devices):
     error = max((a.grad.cpu() - b.grad).norm() / b.grad.norm() for a, b in pairs)
     print(f"parallelize on {' and '.join(devices)}: the largest error of a gradient is {error:.1e}")
     return error < 1e-3
+
+
+def check_ranks(model, out, count):
+    """With two: transfers both ways, and a weight that both hold."""
+    cuts = ["encoder.final_layer_norm", "decoder.block.0", "lm_head"]
+    autopart.partition(model, devices=count, out=out, cut_before=cuts, cache_graph=True, **SHORT)
+    terminal.print_verdict(tables.console(), verdict := autopart.verify(out))
+    terminal.print_measurement(tables.console(), measured.figures(autopart.bench(out, steps=2)))
+    return verdict.passed
 
 
 def nearest_sheet(origin):
@@ -113,7 +130,7 @@ def try_stage(bundle, index, call, values, device):
 
     def forward():
         inputs = {v: values[v] for v in ports.arguments.values() if v in values}
-        inputs = {v: t.clone().requires_grad_(v in trained) for v, t in inputs.items()}
+        inputs |= {v: inputs[v].clone().requires_grad_() for v in inputs.keys() & trained}
         return runner.forward(0, call, inputs, split=False)
 
     def backward():
@@ -146,6 +163,7 @@ def try_stage(bundle, index, call, values, device):
 
 def compare_stages(bundle, device):
     whole = match(bundle.interface, (), whole_batch(bundle), training=True)
+    whole = dataclasses.replace(whole, loss_only=True)
     call = whole.part(0, bundle.plan.sizes["batch"], device, whole.inputs)
     values, errors = take_totals(bundle.totals(), bundle.manifest, call, device), []
     print("\nStage  Forward, ms (error)  Backward, ms (error)  Beside its weights, MiB (error)")
@@ -168,42 +186,62 @@ def compare_stages(bundle, device):
         print(f"Error in {name}: median {middle}, from {low} to {high}")
 
 
+def profile_and_compare(root, device, sheet, out):
+    name, shape, workload, count = (
+        ("t5-3b", T5_3B, LONG, 16) if device.type == "cuda" else ("t5-tiny", SMALL, SHORT, 3)
+    )
+    model = folder_for(root, name, shape)
+    given = {"dtype": "float32", "cache_graph": True, "progress": True, **workload}
+    profile = autopart.profile(model, **given)
+    label = "-".join(re.findall(r"[a-z0-9]+", profile.origin.device.lower()))
+    files.write(profile, path := out / f"{name}.{label}.json")
+    print(f"\nWrote {path}.")
+    if sheet := sheet or nearest_sheet(profile.origin):
+        compare_estimate(profile, autopart.profile(model, hardware=sheet, **given))
+    else:
+        print(f"\nNo data sheet is named {profile.origin.device}. Choose one with --hardware.")
+    plan = autopart.partition(model, None, count, root / "bundle", profile=profile, **given)
+    plans.print_summary(tables.console(), plan)
+    compare_stages(Bundle(root / "bundle"), device)
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="all, by default")
     parser.add_argument("--out", type=Path, default=Path("profiles"), help="the profile's folder")
     parser.add_argument("--hardware", choices=DATA_SHEETS, help="if not this GPU's own data sheet")
-    parser.add_argument("--cpu", action="store_true", help="a tiny model, and no GPU")
+    parser.add_argument("--cpu", action="store_true", help="tiny models, and no GPU")
     options, start = parser.parse_args(), time.perf_counter()
+    parts = options.parts or PARTS
+    for unknown in set(parts) - set(PARTS):
+        parser.error(f"there is no part {unknown}. Choose from {', '.join(PARTS)}.")
     if options.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         torch.set_num_threads(1)
     elif not torch.cuda.is_available():
         parser.error("there is no GPU. --cpu tries the script without one.")
-    name, shape, workload, count = (
-        ("t5-tiny", SMALL, SHORT, 3) if options.cpu else ("t5-3b", T5_3B, LONG, 16)
-    )
+    gpus = [] if options.cpu else [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    device, passed = torch.device(gpus[0] if gpus else "cpu"), []
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
         os.environ["AUTOPART_CACHE"] = str(root / "cache")
-        small, model = folder_for(root, "t5-tiny", SMALL), folder_for(root, name, shape)
-        passed = [check_gradients(small, each, root / each) for each in ("float32", "bfloat16")]
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * (not options.cpu))]
-        passed.append(check_one_process(small, [*gpus, "cpu", "cpu"][:2]))
-        figures = measured.figures(autopart.bench(root / "float32", steps=2))
-        terminal.print_measurement(tables.console(), figures)
-
-        given = {"dtype": "float32", "cache_graph": True, "progress": True, **workload}
-        profile = autopart.profile(model, **given)
-        label = "-".join(re.findall(r"[a-z0-9]+", profile.origin.device.lower()))
-        files.write(profile, path := options.out / f"{name}.{label}.json")
-        if sheet := options.hardware or nearest_sheet(profile.origin):
-            compare_estimate(profile, autopart.profile(model, hardware=sheet, **given))
-        else:
-            print(f"\nNo data sheet is named {profile.origin.device}. Choose one with --hardware.")
-        plan = autopart.partition(model, None, count, root / "bundle", profile=profile, **given)
-        plans.print_summary(tables.console(), plan)
-        compare_stages(Bundle(root / "bundle"), torch.device("cpu" if options.cpu else "cuda"))
-    print(f"\nWrote {path}. All this took {time.perf_counter() - start:.0f} s.")
+        small = folder_for(root, "t5-tiny", SMALL)
+        if "gradients" in parts:
+            passed += [check_gradients(small, root / d, dtype=d) for d in ("float32", "bfloat16")]
+            passed.append(check_gradients(small, root / "autocast", autocast="bfloat16"))
+            passed.append(check_one_process(small, [*gpus, "cpu", "cpu"][:2]))
+        if "ranks" in parts and len(gpus) == 1:
+            print("\nThere is one GPU, so transfers over NCCL are not tried.")
+            passed.append(check_ranks(small, root / "ranks", 1))
+        elif "ranks" in parts:
+            passed.append(check_ranks(small, root / "ranks", 2))
+        if modes := [mode for mode in ("eager", "compiled") if mode in parts]:
+            passed.append(race(root, device, modes))
+        if "profile" in parts:
+            profile_and_compare(root, device, options.hardware, options.out)
+    print(f"\nAll this took {time.perf_counter() - start:.0f} s.")
     sys.exit(0 if all(passed) else 1)
 
 

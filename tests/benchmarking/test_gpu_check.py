@@ -9,11 +9,12 @@ from benchmarks.gpu_check import nearest_sheet
 from tests.support.processes import finished
 
 
-def test_its_cpu_mode_runs_every_part(tmp_path):
-    options = "--cpu", "--hardware", "t4", "--out", tmp_path
+def test_its_cpu_mode_runs_ranks_a_race_and_a_profile(tmp_path):
+    options = "ranks", "eager", "profile", "--cpu", "--hardware", "t4", "--out", tmp_path
     status, out, err = finished(sys.executable, "-m", "benchmarks.gpu_check", *options)
     assert status == 0, err
-    assert out.count("PASSED") == 2
+    assert out.count("PASSED") == 1
+    assert re.findall(r"eager, (\w+) .*\dx", out) == ["unpadded", "padded"]
     assert "estimated from the t4 data sheet" in out
     assert re.findall(r"Error in (\w+): median", out) == ["forward", "backward", "memory"]
     (profile,) = tmp_path.glob("t5-tiny.*.json")
