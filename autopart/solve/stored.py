@@ -94,5 +94,10 @@ def read_bundle(folder: Path) -> tuple[Manifest, Plan]:
             f"The cuts or recomputed blocks in {folder / PLAN_FILE} are not the stage files'. "
             "Write them again, with `autopart partition MODEL --plan FILE`."
         )
+    if plan.autocast != manifest.interface.autocast:
+        raise FileError(
+            f"The `autocast` in {folder / PLAN_FILE} is not the stage files'. "
+            "Undo the edit, and partition again with --autocast."
+        )
     check_fits(plan)
     return manifest, plan

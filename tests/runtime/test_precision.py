@@ -1,10 +1,14 @@
 import copy
 import math
+import weakref
 
 import pytest
 import torch
 
 import autopart
+from autopart.common import batched
+from autopart.runtime.gradient_sums import GradientSums
+from autopart.runtime.updates import planned_optimizer, step_in_batches
 from tests.support import models
 from tests.support.parity import split
 from tests.support.ranks import on_ranks
@@ -89,3 +93,102 @@ def test_master_copies_and_the_scale_are_saved(tmp_path):
     resumed = on_ranks(tmp_path / "b", model.state_dict(), lambda pipe: work(pipe, True))
     torch.testing.assert_close(resumed, whole, rtol=0, atol=0)
     assert whole[0][1] == 32
+
+
+@pytest.fixture(scope="module")
+def replicated(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("precision") / "b"
+    model = models.Stack(2, tied=True).bfloat16()
+    options = {"replicas": 2, "microbatches": 2, "cut_before": ["blocks.1"]}
+    split(model, models.stack_batch(1), folder, 4, **options)
+    return folder, model
+
+
+@pytest.mark.parametrize(
+    ("rows", "steps", "is_mixed"), [(256, 1, False), (2, 64, False), (2, 64, True)]
+)
+def test_many_bfloat16_gradients_add_up_in_float32(rows, steps, is_mixed, replicated):
+    """All rows are alike, so the sum is a multiple of one row's gradient."""
+    (folder, model), row = replicated, models.stack_batch(1)
+    batch = {name: tensor.repeat(rows, 1) for name, tensor in row.items()}
+
+    def work(pipe):
+        optimizer = torch.optim.AdamW(pipe.parameters())
+        optimizer = autopart.MixedPrecision(pipe, optimizer) if is_mixed else optimizer
+        for _ in range(steps):
+            pipe.step(batch)
+        found = {name: p.grad.clone() for name, p in pipe.named_parameters()}
+        pipe.clip_grad_norm_(1.0)
+        optimizer.step()
+        return found
+
+    original = copy.deepcopy(model)
+    original(**row)["loss"].backward()
+    for found in on_ranks(folder, model.state_dict(), work):
+        for name, gradient in found.items():
+            expected = steps * original.get_parameter(name).grad.float()
+            assert gradient.dtype == (torch.float32 if is_mixed else torch.bfloat16)
+            assert (gradient - expected).norm() < 0.01 * expected.norm(), name
+
+
+EDITS = {
+    "none": (lambda p: None, [257, 257]),
+    "one element": (lambda p: p.grad.data[0].fill_(5), [5, 257]),
+    "in place": (lambda p: p.grad.mul_(0.5), [128, 128]),
+    "zeroed": (lambda p: p.grad.zero_(), [0, 0]),
+    "replaced": (lambda p: setattr(p, "grad", torch.ones_like(p)), [1, 1]),
+}
+
+
+@pytest.mark.parametrize(("edit", "expected"), EDITS.values(), ids=EDITS)
+def test_the_next_step_goes_on_from_the_float32_sum_or_the_users_edit(edit, expected):
+    sums = GradientSums([parameter := torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))])
+    with sums.adding():
+        for factor in (256, 1):
+            (factor * parameter).sum().backward()
+    assert parameter.grad.tolist() == [256, 256]
+    edit(parameter)
+    with sums.adding():
+        assert parameter.grad.tolist() == expected
+        total = weakref.ref(parameter.grad)
+    parameter.grad = None
+    assert total() is None
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adafactor", "sgd"])
+def test_a_planned_optimizer_updates_as_torchs_plain_one(kind):
+    plain = {"adamw": torch.optim.AdamW, "adafactor": torch.optim.Adafactor, "sgd": torch.optim.SGD}
+    first = models.Stack(2)
+    second = copy.deepcopy(first)
+    ours = planned_optimizer(kind, [{"params": list(first.parameters())}, {"params": []}], 0.01)
+    theirs = plain[kind](second.parameters(), 0.01, foreach=False)
+    assert type(ours).__name__ == type(theirs).__name__  # which a checkpoint records
+    for _ in range(3):
+        for one, other in zip(first.parameters(), second.parameters(), strict=True):
+            one.grad = torch.randn_like(one)
+            other.grad = one.grad.clone()
+        ours.step()
+        theirs.step()
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("fused", "expected"), [(False, [[1, 2, 3], [5], [10]]), (True, [[10, 1, 5, 2, 3]])]
+)
+def test_no_batch_of_an_update_outgrows_the_largest_weight_unless_it_is_fused(fused, expected):
+    parameters, seen = [torch.nn.Parameter(torch.ones(size)) for size in (10, 1, 5, 2, 3, 4)], []
+    for parameter in parameters[:-1]:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer = torch.optim.AdamW(parameters, fused=fused)
+    step_in_batches(
+        optimizer, lambda: seen.append([*map(len, optimizer.param_groups[0]["params"])])
+    )
+    assert seen == expected
+    assert len(optimizer.param_groups[0]["params"]) == 6
+
+
+def test_torch_still_has_its_batched_kernels():
+    wide, narrow = [torch.full((2,), 6.0)], [torch.zeros(2, dtype=torch.float16)]
+    batched.divide_(wide, 4)
+    batched.copy_(narrow, wide)
+    assert narrow[0].tolist() == [1.5, 1.5]
