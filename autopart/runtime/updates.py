@@ -43,7 +43,7 @@ def _batches(parameters: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
 class Adafactor(torch.optim.Adafactor):
     """torch's, which has no fused form, in batches. Checkpoints know it by its class's name."""
 
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
         step_in_batches(self, super().step)
 
 

@@ -10,7 +10,7 @@ from autopart.errors import AutopartError, suggestion
 from autopart.schema import schedule
 from autopart.schema.cluster import Cluster, in_base_units
 from autopart.schema.files import Document, Record, digest, require
-from autopart.schema.schedule import Schedule
+from autopart.schema.schedule import Action, Schedule
 from autopart.schema.sizes import BATCH
 from autopart.schema.targets import TARGETS
 
@@ -239,7 +239,7 @@ class PlanDraft(Document, frozen=True):
             raise
         self._check_recomputation(actions)
 
-    def _check_recomputation(self, actions: list[list[schedule.Action]]) -> None:
+    def _check_recomputation(self, actions: list[list[Action]]) -> None:
         microbatches = self.schedule.microbatches
         recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
         for stage in recomputes:
