@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import functools
 import os
 import tempfile
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +22,7 @@ from autopart.options import (
     Workload,
     check_devices,
     grouped,
+    with_autocast,
 )
 from autopart.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.report.progress import step
@@ -31,13 +36,14 @@ from autopart.solve import stored
 from autopart.solve.shortfall import check_fits
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterator, Sequence
 
     from torch import device, nn
 
     from autopart.common.batches import Batch
     from autopart.export.writing import Export
     from autopart.models.checkpoints import Weights
+    from autopart.runtime.bundle import Bundle
 
 
 def partition(
@@ -58,14 +64,20 @@ def partition(
     `model` is a module, with `batch` as one microbatch for it, or a name as on the command line.
     `options` are the command's flags as keywords, and `loss_fn`, `batch_axes` and `other_batches`.
     """
-    workload, capturing, measuring, hardware, planning = grouped(
-        options, Workload, Capturing, Measuring, Devices, solve.PlanOptions
-    )
     costs = None if profile is None else read_profile(profile)
     draft: PlanDraft | None = plan if isinstance(plan, Plan) else None
     if isinstance(plan, str | os.PathLike):
         draft = stored.read_draft(Path(plan))
         costs = costs or stored.own_profile(draft, Path(plan))
+    made_with = draft.autocast if draft else costs.autocast if costs else ""
+    workload, capturing, measuring, hardware, planning = grouped(
+        with_autocast(options, made_with),
+        Workload,
+        Capturing,
+        Measuring,
+        Devices,
+        solve.PlanOptions,
+    )
     folder = Path(out) if out is not None else default_folder(model)
     if not force and (folder / MANIFEST_FILE).exists():
         stored.check_unedited(folder / PLAN_FILE, "Give another folder, or --force.", draft)
@@ -74,6 +86,12 @@ def partition(
         reuse.check_nothing_to_solve(draft, devices, hardware, planning)
         check_fits(chosen := stored.settled(draft, costs, "The plan"))
     reused: list[Profile | Plan] = [*filter(None, [costs]), *filter(None, [chosen])]
+    # `plan --autocast` can do with a profile that has none. Stage files need the graph that has.
+    plain = costs if chosen and costs and chosen.autocast and not costs.autocast else None
+    for given in (given for given in reused if given is not plain):
+        reuse.check_autocast(given, capturing.autocast)
+    if plain and plain.origin.kind == "estimated":
+        measuring = dataclasses.replace(measuring, hardware=plain.origin.device)
 
     from autopart import codegen, measure
 
@@ -82,6 +100,8 @@ def partition(
     cluster = chosen.cluster if chosen else hardware.resolve(devices, origin)
     if not chosen:
         solve.check_request(cluster, planning)
+    is_for_gpus = origin.is_gpu or any(device.hardware for device in cluster.devices)
+    capturing = capturing.aimed_at(is_for_gpus)
     original = original_of(model, batch, workload, capturing, progress)
     modules = original.model.named_modules(remove_duplicate=False)
     solve.check_names(planning, {path: type(module).__name__ for path, module in modules})
@@ -93,7 +113,7 @@ def partition(
     is_one_process = planning.target == ONE_PROCESS.name
     if not is_one_process:
         warn_about_steps(captured, capturing)
-    for given in reused:
+    for given in () if plain else reused:
         reuse.check_graph(given, measure.fingerprint(captured.graph))
     ranks: int | None = sum(device.host == cluster.devices[0].host for device in cluster.devices)
     if (
@@ -101,10 +121,12 @@ def partition(
         and str(measure.origin(measuring.hardware, measuring.threads, ranks)) not in chosen.origin
     ):
         ranks = None  # as `profile` measures by default
-    if not costs:
+    if plain or not costs:
         needs_link = not chosen and hardware.bandwidth is None
         ranks = 1 if is_one_process else ranks
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
+    if chosen and plain:
+        chosen = reuse.carried_over(chosen, plain, costs)
     if not chosen:
         with step("Solving", progress):
             chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning)
@@ -153,12 +175,52 @@ def parallelize(
     chosen = drop_in.usable_devices(devices)
     if not any(options.get(name) for name in ("memory", "cluster", "hardware")):
         options["memory"] = drop_in.least_memory(chosen)
+    options["device_type"] = "cuda" if any(d.type == "cuda" for d in chosen) else "cpu"
     others = list(options.get("other_batches") or ())
     options["other_batches"] = others + drop_in.trainer_calls(model, [batch, *others])
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "bundle") if out is None else out
         partition(model, batch, len(chosen), folder, target=ONE_PROCESS.name, **options)
-        return drop_in.spread(model, Bundle(folder), chosen, weights)
+        bundle = Bundle(folder)
+        under_autocast = None
+        if not bundle.interface.autocast:
+            under_autocast = functools.partial(
+                _same_cuts_under_autocast,
+                drop_in.weightless_copy(model),
+                batch,
+                bundle.plan,
+                read_profile(folder),
+                options,
+            )
+        return drop_in.spread(model, bundle, chosen, weights, under_autocast)
+
+
+@contextlib.contextmanager
+def _same_cuts_under_autocast(
+    model: nn.Module,
+    batch: Batch,
+    plain: Plan,
+    costs: Profile,
+    options: dict[str, Any],
+    autocast: str,
+) -> Iterator[Bundle]:
+    """Yield the bundle for a call of a parallelized model that brings its own autocast."""
+    from autopart.runtime.bundle import Bundle
+
+    same = replace(plain, autocast=autocast)
+    same = replace(same, fingerprints=same.current_fingerprints())
+    names = {field.name for group in (Capturing, Measuring) for field in dataclasses.fields(group)}
+    kept = {name: options[name] for name in options.keys() & names} | {"autocast": autocast}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they have been given once
+                partition(model, batch, out=folder, profile=costs, plan=same, **kept)
+        except AutopartError as error:
+            raise AutopartError(
+                "Cannot follow this call's torch.autocast. "
+                f'Give parallelize autocast="{autocast}".\n{error}'
+            ) from error
+        yield Bundle(folder)
 
 
 def profile(
@@ -176,9 +238,13 @@ def profile(
     `devices` is how many CPU ranks will share a host like this one.
     """
     check_devices(devices)
-    workload, capturing, measuring = grouped(options, Workload, Capturing, Measuring)
+    workload, capturing, measuring = grouped(with_autocast(options), Workload, Capturing, Measuring)
     if out is not None:
         files.check_replaceable(Profile, out)
+
+    from autopart import measure
+
+    capturing = capturing.aimed_at(measure.origin(measuring.hardware, measuring.threads).is_gpu)
     original = original_of(model, batch, workload, capturing, progress)
     captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
     warn_about_steps(captured, capturing)
@@ -197,7 +263,7 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Find the fastest plan that fits, from a profile alone. Save it to `out`."""
-    hardware, planning = grouped(options, Devices, solve.PlanOptions)
+    hardware, planning = grouped(with_autocast(options), Devices, solve.PlanOptions)
     if out is not None:
         files.check_replaceable(Plan, out)
         stored.check_unedited(Path(out), "Give another name.")

@@ -1,6 +1,7 @@
 """The commands' options, grouped by the pass that they are for."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -49,6 +50,16 @@ class Capturing:
     batch_axes: Mapping[str, int] | None = None
     other_batches: Sequence[Any] = ()
     inference: bool = False
+    autocast: str = ""
+    device_type: str = ""  # that the model is captured for. By default, that of the plan.
+
+    def __post_init__(self) -> None:
+        if self.device_type not in ("", "cpu", "cuda"):
+            raise AutopartError(f"device_type must be cpu or cuda, not {self.device_type!r}.")
+
+    def aimed_at(self, gpus: bool) -> "Capturing":
+        planned = "cuda" if gpus else "cpu"
+        return dataclasses.replace(self, device_type=self.device_type or planned)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +117,19 @@ class Devices:
 def check_devices(count: int | None) -> None:
     if count is not None and (type(count) is not int or not 1 <= count <= MAX_DEVICES):
         raise AutopartError(f"The number of devices must be 1 to {MAX_DEVICES}, not {count!r}.")
+
+
+def with_autocast(options: Mapping[str, Any], stored: str = "") -> dict[str, Any]:
+    """Name the dtype of `autocast`: the option's, or the caller's own, or else a stored one."""
+    given = options.get("autocast")
+    if given is None and "torch" in sys.modules:
+        from autopart.common.autocast import callers_state
+
+        given = callers_state(options.get("device_type") or "cuda")
+    name = str(given or stored).removeprefix("torch.")
+    if name not in ("", "bfloat16", "float16"):
+        raise AutopartError(f"autocast must be bfloat16 or float16, not {given!r}.")
+    return {**options, "autocast": name}
 
 
 def grouped(options: Mapping[str, Any], *groups: type) -> list[Any]:

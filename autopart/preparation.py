@@ -86,12 +86,14 @@ def captured_from(
         batch_axes=capturing.batch_axes,
         other_batches=[*capturing.other_batches, *original.other_batches],
         inference=capturing.inference,
+        autocast=capturing.autocast,
+        device_type=capturing.device_type,
     )
     # What a user's own code depends on cannot be known, so that is always captured again.
     source, path = original.source, None
     is_own = not source.task or source.remote_code or original.loss_fn or capturing.other_batches
     if is_cached and not is_own and not original.has_given_batch:
-        path = cache.cache_path(original.model, (source, capturing.batch_axes, capturing.inference))
+        path = cache.cache_path(original.model, (source, capturing))
     captured = cache.cached(path) if path else None
     with step("Using the cached graph" if captured else "Capturing", progress):
         captured = captured or (cache.storing(path, run) if path else run())
@@ -140,6 +142,7 @@ def profile_of(
 ) -> Profile:
     """`ranks` is how many will share a host, if that is known."""
     from autopart import measure
+    from autopart.common import autocast
     from autopart.measure import cache
 
     origin = measure.origin(measuring.hardware, measuring.threads, ranks)
@@ -147,7 +150,10 @@ def profile_of(
     path = cache.profile_path(captured.graph, origin, measuring.compile)
     costs = cache.cached(Profile, path) if measuring.cache and is_measured else None
     doing = f"{'Measuring on' if is_measured else 'Estimating for'} {origin.device}"
-    with step("Using the cached profile" if costs else doing, progress) as advance:
+    with (
+        step("Using the cached profile" if costs else doing, progress) as advance,
+        autocast.turned_off(),
+    ):
         if not costs:
             tensors = captured.example | captured.constants
             costs = measure.profile(

@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
+from msgspec.structs import asdict, replace
+
 from autopart.errors import AutopartError
 from autopart.options import Devices
-from autopart.schema.plan import Plan, PlanDraft
+from autopart.schema.plan import Anchor, Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.sizes import BATCH
 from autopart.solve import PlanOptions
+from autopart.solve.editing import revised
+from autopart.solve.shortfall import check_fits
 
 if TYPE_CHECKING:
     from autopart.models.sources import Original
@@ -32,6 +36,14 @@ def check_nothing_to_solve(
     if planning != plain or dataclasses.replace(hardware, hardware="") != Devices():
         raise AutopartError(
             "A given plan is used as it is. Leave out the options for the solver and the devices."
+        )
+
+
+def check_autocast(given: Profile | Plan, autocast: str) -> None:
+    if given.autocast != autocast:
+        made = f"with --autocast {given.autocast}" if given.autocast else "without --autocast"
+        raise AutopartError(
+            f"That {given.FORMAT} was made {made}. Make it again with --autocast {autocast}."
         )
 
 
@@ -57,6 +69,41 @@ def check_outline(given: Profile | Plan, original: Original) -> None:
 def check_graph(given: Profile | Plan, fingerprint: str) -> None:
     if given.graph != fingerprint:
         raise _of_another(given)
+
+
+def carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
+    """Give a plan that was made from a profile without autocast to the profile with it."""
+    stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
+    changes = {"graph": profile.graph, "stages": tuple(stages), "transfers": ()}
+    try:
+        moved = revised(PlanDraft(**asdict(plan) | changes), profile)
+    except ValueError as error:
+        raise AutopartError(
+            f"The plan's cuts do not suit the model under autocast: {error}. "
+            f"Partition with --autocast {profile.autocast}, and without a plan."
+        ) from error
+    check_fits(moved)
+    return moved
+
+
+def _moved(start: Anchor, plain: Profile, profile: Profile) -> Anchor:
+    """Under autocast a graph has the same ops, and also conversions that were idle without it."""
+
+    def paths(of: Profile) -> list[str]:
+        return [of.calls[node.call].path for node in of.nodes]
+
+    old = [at for at, path in enumerate(paths(plain)) if path == start.module][start.position]
+    others_before = sum(node.op != "to" for node in plain.nodes[:old])
+    others = [at for at, node in enumerate(profile.nodes) if node.op != "to"]
+    bounds = [-1, *others, len(profile.nodes) - 1][min(others_before, len(others)) :]
+    new_paths = paths(profile)
+    alike = (
+        at
+        for at in range(bounds[0] + 1, bounds[1])
+        if (new_paths[at], profile.nodes[at].scope) == (start.module, plain.nodes[old].scope)
+    )
+    new = next(alike, bounds[1])
+    return Anchor(new_paths[new], new_paths[:new].count(new_paths[new]))
 
 
 def _of_another(given: Profile | Plan) -> AutopartError:

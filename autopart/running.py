@@ -47,8 +47,10 @@ def verify(
     By default the original is the bundle's recorded source. The verdict is true if they match.
     """
     from autopart import verification
+    from autopart.common import autocast
     from autopart.models import sources
     from autopart.runtime.bundle import Bundle
+    from autopart.runtime.calls import check_autocast
 
     bundle, original = Bundle(folder), None
     if isinstance(model, str | os.PathLike):
@@ -60,9 +62,11 @@ def verify(
         original = sources.build(source, weights=True)
     elif model is not None:
         original = original_of(model, batch, Workload(), Capturing(loss_fn), False)
-    return verification.verify(
-        bundle, original, os.fspath(weights or ""), timeout, lambda text: step(text, progress)
-    )
+    check_autocast(bundle.interface)
+    with autocast.turned_off():  # the backward passes must not run under the caller's
+        return verification.verify(
+            bundle, original, os.fspath(weights or ""), timeout, lambda text: step(text, progress)
+        )
 
 
 def bench(

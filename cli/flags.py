@@ -92,6 +92,11 @@ workload = _together(
 )
 common = _together(
     click.option("--inference", is_flag=True, help="Forward passes only."),
+    click.option(
+        "--autocast",
+        type=_choice("bfloat16", "float16"),
+        help="Compute in this dtype, under torch.autocast. The weights keep theirs.",
+    ),
     click.option("--compile", is_flag=True, help="Run the stages under torch.compile."),
     click.option(
         "--hardware",

@@ -1,5 +1,6 @@
 """A model and an example batch -> Graph."""
 
-from autopart.capture.variants import Captured, capture
+from autopart.capture.captured import Captured
+from autopart.capture.variants import capture
 
 __all__ = ["Captured", "capture"]

@@ -253,6 +253,7 @@ def _signature(draft: Draft, op: Op) -> Hashable:
         op.target,
         draft.calls[op.call].path,
         op.whole,
+        op.autocast,
         repr((arguments, results, len(op.writes))),
     )
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from autopart.capture.variants import Captured
+from autopart.capture.captured import Captured
 from autopart.errors import AutopartWarning, FileError
 from autopart.schema import files
 from autopart.schema.graph import Graph

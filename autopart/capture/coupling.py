@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopart.capture.made_up import MadeUp, Reading, Sizes
+from autopart.common.names import dtype_named
 
 Results = Callable[[Sequence[Tensor], Sequence[Any]], dict[str, Tensor]]
 
@@ -45,7 +46,8 @@ def keeps_rows_apart(run: Results, made_up: MadeUp, sizes: Sizes, has_shortcuts:
         for key in (
             key for key in apart.keys() & together if apart[key].shape != together[key].shape
         ):
-            if not _agree(_end(together[key], apart[key].shape, is_last), apart[key]):
+            part = _end(together[key], apart[key].shape, is_last)
+            if not _agree(part, apart[key], operands.autocast):
                 return False
     return True
 
@@ -72,9 +74,10 @@ def _both_passes(
     return {key: t.detach() for key, t in (results | gradients).items()}, reading.answers
 
 
-def _agree(first: Tensor, second: Tensor) -> bool:
+def _agree(first: Tensor, second: Tensor, autocast: str) -> bool:
     if not first.is_floating_point() or not first.numel():
         return first.equal(second)
-    noise = min(256 * torch.finfo(first.dtype).eps, 0.03)
+    dtypes = (first.dtype, dtype_named(autocast)) if autocast else (first.dtype,)
+    noise = min(256 * max(torch.finfo(dtype).eps for dtype in dtypes), 0.03)
     scale = float(first.nan_to_num(0, 0, 0).abs().max())
     return first.double().allclose(second.double(), 0, noise * scale, equal_nan=True)

@@ -18,8 +18,7 @@ Attribute = tuple[nn.Module, str, str]  # its owner, its name and its full path
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-@contextlib.contextmanager
-def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
+def refuse_backward_hooks(model: nn.Module) -> None:
     for path, module in model.named_modules():
         if internals.has_backward_hooks(module):
             raise CaptureError(
@@ -27,11 +26,9 @@ def refusing_hidden_gradients(model: nn.Module) -> Iterator[None]:
                 "Remove it before partitioning."
             )
 
-    def refuse_hook(*args: Any, **kwargs: Any) -> None:
-        raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
 
-    with mock.patch.object(Tensor, "register_hook", refuse_hook):
-        yield
+def refuse_gradient_hook(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
 
 
 @contextlib.contextmanager

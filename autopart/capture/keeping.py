@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 
 from autopart.capture.blueprints import blueprint
 from autopart.capture.literals import Literals, NotKeepableError
-from autopart.capture.made_up import Operands, with_values
+from autopart.capture.made_up import Operands, probing_device, with_values
 from autopart.capture.probing import Behaviour, Probe
 from autopart.capture.stacks import Stacks
 from autopart.capture.state import following_the_mode
+from autopart.common import autocast
 from autopart.common.kept_code import Runnable
 from autopart.common.names import is_within
 from autopart.errors import CaptureError
@@ -146,7 +146,11 @@ class Keeper:
             except Exception as error:
                 raise NotKeepableError(f"it cannot be built again: {error}") from error
             module = runnable.callee if isinstance(runnable.callee, nn.Module) else nn.Module()
-            run = functools.partial(runnable.call, request.arguments, state=real)
+
+            def run(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:
+                with autocast.Autocast(request.operands.autocast, probing_device()):
+                    return runnable.call(request.arguments, tensors, numbers, real)
+
             behaviour = Probe(run, module, real, request.operands).behaviour(request.example)
             if not behaviour.results:
                 raise NotKeepableError("it returns no tensor")

@@ -67,7 +67,7 @@ class _MeanSplitter:
         draft = self._draft
         ops, draft.ops = draft.ops, []
         for op in ops:
-            self._call = op.call
+            self._call, first = op.call, len(draft.ops)
             count = self._count(op)
             if count is None:
                 draft.ops.append(op)
@@ -81,7 +81,10 @@ class _MeanSplitter:
                 )
                 arguments: dict[str, Argument] = {"self": wide, "dtype": TorchName(result.dtype)}
                 division = Op("aten.to.dtype", arguments, op.outputs, op.call)
-            draft.ops.append(division)
+            draft.ops[first:] = [
+                replace(part, autocast=op.autocast) if part.heeds_autocast else part
+                for part in (*draft.ops[first:], division)
+            ]
 
     def _emit(self, target: str, result: Value, /, **arguments: Argument) -> Ref:
         return self._draft.emit(f"aten.{target}", result, self._call, **arguments)

@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     numbers: tuple[Any, ...]  # True stands for any flag, and 0.5 for any fraction
     rows: frozenset[Any]  # the symbols that count rows
     masks: frozenset[int] = frozenset()  # the tensors that the callee names so
+    autocast: str = ""  # that the call is under
 
     @property
     def sizes(self) -> list[Any]:

@@ -142,7 +142,7 @@ class Merger:
             for v in map(draft.values.__getitem__, op.outputs)
         )
         expected = op.arguments["expected"] if op.target == graph.GUARD else None
-        return call, op.target, op.scope, op.whole, expected, arguments, results
+        return call, op.target, op.scope, op.whole, op.autocast, expected, arguments, results
 
     def ops(self) -> tuple[Op, ...]:
         """Return the merged ops, with a select wherever variants read different values."""

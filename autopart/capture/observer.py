@@ -9,17 +9,18 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from autopart.common import internals
+from autopart.capture import patches
+from autopart.capture.authors import is_model_code
+from autopart.common import autocast, internals
 from autopart.common.names import is_within
+from autopart.errors import CaptureError
 from autopart.schema.profile import MAX_OPS
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 _TORCH_LAYERS = str(Path(nn.__file__).parent)
 _NOTE = "autopart"
 
@@ -31,13 +32,9 @@ class Note:
     call: int = 0
     viewed: list[int | None] = dataclasses.field(default_factory=list)
     grad_enabled: bool = True
-    autocast: bool = False
+    autocast: str = ""
     name: str = ""
     passed_as: dict[int, str] = dataclasses.field(default_factory=dict)  # by call
-
-
-def is_model_code(filename: str) -> bool:
-    return not filename.startswith((*(library + "/" for library in _LIBRARIES), "<"))
 
 
 class TooManyOps(BaseException):
@@ -94,28 +91,6 @@ class Observer:
 
     @contextlib.contextmanager
     def observing(self) -> Iterator[None]:
-        decide, read = torch.SymBool.__bool__, Tensor.__bool__
-
-        def decide_and_record(condition: torch.SymBool) -> bool:
-            caller = self._model_frame(sys._getframe(1))
-            try:
-                outcome = decide(condition)
-            except GuardOnDataDependentSymNode:
-                if caller is None:
-                    raise
-                return self._on_decision(condition, caller)
-            # Export takes every size to be 2 or more, so it keeps no guard for `if length == 1`.
-            if caller:
-                self.conditions.append((internals.expression_of(condition), outcome))
-            return outcome
-
-        def read_or_decide(tensor: Tensor) -> bool:
-            caller = self._model_frame(sys._getframe(1))
-            is_single = all(type(size) is int and size == 1 for size in tensor.shape)
-            if caller and is_single and internals.has_no_values(tensor):
-                return self._on_decision(tensor, caller)
-            return read(tensor)
-
         with contextlib.ExitStack() as stack:
             for module in self._paths.keys() - {self._model}:
                 # Where modules are shared, export hands hooks a proxy and not the module itself.
@@ -124,10 +99,37 @@ class Observer:
                     module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
                 )
                 stack.enter_context(module.register_forward_hook(self._leave))
-            stack.enter_context(self._watcher.watching())
-            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide_and_record))
-            stack.enter_context(mock.patch.object(Tensor, "__bool__", read_or_decide))
             yield
+
+    @contextlib.contextmanager
+    def watching(self, inputs: list[Tensor]) -> Iterator[None]:
+        """Wrap the model's call, within the trace."""
+
+        def wrap(decide: Callable[[torch.SymBool], bool]) -> Any:
+            def decide_and_record(condition: torch.SymBool) -> bool:
+                caller = self._model_frame(sys._getframe(1))
+                try:
+                    outcome = decide(condition)
+                except GuardOnDataDependentSymNode:
+                    if caller is None:
+                        raise
+                    return self._on_decision(condition, caller)
+                if caller:
+                    self.conditions.append((internals.expression_of(condition), outcome))
+                return outcome
+
+            return decide_and_record
+
+        self._watcher.watch(inputs)
+        with patches.size_tests(wrap):
+            yield
+
+    def truth_of(self, caller: FrameType, tensor: Tensor) -> bool:
+        """Answer `bool(tensor)`."""
+        is_single = all(type(size) is int and size == 1 for size in tensor.shape)
+        if self._model_frame(caller) and is_single and internals.has_no_values(tensor):
+            return self._on_decision(tensor, caller)
+        return bool(tensor)
 
     def _model_frame(self, caller: FrameType) -> FrameType | None:
         if caller.f_code.co_name == "__bool__" and caller.f_back:  # as in `if length - 1`
@@ -160,10 +162,18 @@ class Observer:
     def _on_op(self, node: fx.Node, operands: list[Tensor], viewed: list[int | None]) -> None:
         if len(self._notes) > MAX_OPS:
             raise TooManyOps
+        is_in_function = (
+            internals.is_inside_custom_function() and not torch.is_inference_mode_enabled()
+        )
+        if is_in_function and any(operand.requires_grad for operand in operands):
+            raise CaptureError(
+                "It calls a torch.autograd.Function by another name, and its own backward would be "
+                "lost. Write `.apply` at the call."
+            )
         note = self.note(node)
         note.viewed = viewed
         note.grad_enabled = torch.is_grad_enabled()
-        note.autocast = torch.is_autocast_enabled("cpu")
+        note.autocast = autocast.state_on("cpu")
         self._name_variables(operands)
         self._on_progress()
 

@@ -24,7 +24,6 @@ from autopart.schema.interface import Input, StateTensor
 from autopart.schema.sizes import UNKNOWN
 
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "profiler.")
-_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # where the body is
 _NORMS_WITH_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
@@ -115,8 +114,8 @@ class Reader:
             if isinstance(item, Ref):
                 self._apply_note(item.value, node)
             return item
-        if name in _REGIONS:
-            body_node, *operands = node.args[_REGIONS[name] :]
+        if name == "wrap_with_set_grad_enabled":
+            _, body_node, *operands = node.args
             body = getattr(module, body_node.target)
             formals = body.graph.find_nodes(op="placeholder")
             self._read |= zip(formals, map(self._argument, operands), strict=True)
@@ -165,9 +164,8 @@ class Reader:
                 draft.values[given.value] = replace(draft.values[given.value], name=name)
         state = zip(whole.state, graph.atoms_of(marked["state"]), strict=True)
         writes = tuple(ref.value for name, ref in state if name in written and isinstance(ref, Ref))
-        return Op(
-            graph.WHOLE, arguments, op.outputs, op.call, writes=writes, random=True, whole=whole
-        )
+        changes = {"arguments": arguments, "writes": writes, "random": True, "whole": whole}
+        return replace(op, target=graph.WHOLE, returns_list=False, **changes)
 
     def _scalar(self, node: Any) -> Ref:
         """Write a literal such as `torch.tensor(0.5)` out, instead of storing it."""
@@ -187,12 +185,11 @@ class Reader:
     def _read_op(self, node: Any) -> Any:
         draft, note, example = self._draft, self._trace.observer.note(node), node.meta.get("val")
         where = draft.calls[note.call].path or "The model"
-        if note.autocast:
-            raise CaptureError(f"{where} runs under torch.autocast. Turn it off, and use --dtype.")
         op = self._describe(node, where)
         op = replace(
             op, call=note.call if internals.is_operator(node.target) else self._last_call()
         )
+        op = replace(op, autocast=note.autocast) if op.heeds_autocast else op
         updated = Ref(op.writes[0]) if op.writes and op.name.endswith("_") else None
         if not note.grad_enabled:
             op = with_inputs(op, lambda value: self._detached(value, op.call))

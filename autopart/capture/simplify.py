@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from autopart.capture.draft import Draft, with_inputs
+from autopart.capture.draft import Draft, is_float, with_inputs
 from autopart.schema.graph import (
     Argument,
     Expression,
@@ -11,6 +11,7 @@ from autopart.schema.graph import (
     RunningDevice,
     TorchName,
     Value,
+    after_autocast,
     atoms_of,
 )
 from autopart.schema.sizes import UNKNOWN
@@ -21,6 +22,7 @@ _FILLS = ("zeros", "ones", "empty", "full")
 
 def simplify(draft: Draft) -> None:
     written = {draft.root(value) for op in draft.ops for value in op.writes}
+    varying = after_autocast(draft.ops)
     same: dict[int, int] = {}
     producer: dict[int, Op] = {}
     ranges: dict[tuple[int, str], int] = {}
@@ -41,6 +43,9 @@ def simplify(draft: Draft) -> None:
         op = _with_literals(op, producer)
         producer |= dict.fromkeys(op.outputs, op)
         operand = _unchanged_operand(draft, op, producer)
+        if op.name == "to" and operand in varying and draft.root(operand) not in written:
+            # It may convert after all, on a device whose autocast has other rules.
+            operand = None if is_float(draft.values[operand]) else operand
         if op.name == "arange" and op.outputs[0] not in written and not op.when:
             first = ranges.setdefault((op.call, repr(op.arguments)), op.outputs[0])
             operand = None if first == op.outputs[0] else first

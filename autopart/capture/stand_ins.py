@@ -11,12 +11,12 @@ import sympy
 import torch
 from torch import Tensor, nn
 
-from autopart.capture import markers
+from autopart.capture import markers, patches
 from autopart.capture.effects import Unreadable
 from autopart.capture.keeping import Callee, Keeper, Request, Retrace, state_within
 from autopart.capture.literals import NotKeepableError
 from autopart.capture.made_up import Operands
-from autopart.common import internals
+from autopart.common import autocast, internals
 from autopart.common.batches import map_leaves
 from autopart.common.names import is_identifier, quoted
 from autopart.errors import CaptureError
@@ -34,15 +34,10 @@ class StandIns:
         self.rows: list[Any] = []  # those of them that count rows
         self._keeper = keeper
 
-    @contextlib.contextmanager
-    def standing_in(
-        self, current_path: Callable[[], str], is_inside_op: Callable[[], bool]
-    ) -> Iterator[None]:
-        real_apply = vars(torch.autograd.Function)["apply"]
-
-        def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def for_functions(self, is_inside_op: Callable[[], bool]) -> patches.Patch:
+        def apply(real_apply_of: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
             if is_inside_op():  # a custom op's own backward, which stays with the op
-                return real_apply.__get__(None, cls)(*args, **kwargs)
+                return real_apply_of(cls)(*args, **kwargs)
             try:
                 if cls in self._keeper.refused:
                     raise NotKeepableError(self._keeper.refused[cls])
@@ -55,6 +50,10 @@ class StandIns:
                     f"lost: {error}. If it comes from gradient checkpointing, turn that off."
                 ) from error
 
+        return patches.custom_functions(lambda real: functools.partial(apply, real))
+
+    @contextlib.contextmanager
+    def for_modules(self, current_path: Callable[[], str]) -> Iterator[None]:
         def forward(path: str, /, *args: Any, **kwargs: Any) -> Any:
             try:
                 if self._keeper.modules[current_path()] is not self._keeper.modules[path]:
@@ -65,9 +64,6 @@ class StandIns:
                 raise Retrace from error
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                mock.patch.object(torch.autograd.Function, "apply", classmethod(apply))
-            )
             for path in list(self._keeper.kept):
                 module = self._keeper.modules[path]
                 stand_in = functools.wraps(module.forward)(functools.partial(forward, path))
@@ -101,7 +97,8 @@ class StandIns:
         named = dict(zip(formals, args, strict=False)) | dict(kwargs)
         masks = {id(item) for name, item in named.items() if "mask" in name}
         operands = operands._replace(
-            masks=frozenset(i for i, t in enumerate(tensors) if id(t) in masks)
+            masks=frozenset(i for i, t in enumerate(tensors) if id(t) in masks),
+            autocast=autocast.state_on("cpu"),
         )
         key = (code, arguments, operands, module.training)
         if (behaviour := self._keeper.behaviours.get(key)) is None:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -84,20 +83,14 @@ def following_the_mode(model: nn.Module) -> set[nn.Module]:
     return following
 
 
-@contextlib.contextmanager
-def ignoring_idle_conversions() -> Iterator[None]:
-    """Let `forward` call `module.to(...)`, as long as that changes no tensor's dtype."""
-
-    def to(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        dtypes = {getattr(item, "dtype", item) for item in (*args, *kwargs.values())}
-        asked = {dtype for dtype in dtypes if isinstance(dtype, torch.dtype)}
-        for tensor in (*module.parameters(), *module.buffers()):
-            if tensor.is_floating_point() and asked - {tensor.dtype}:
-                raise CaptureError(
-                    f"It converts a {type(module).__name__} from {tensor.dtype} to {asked.pop()} "
-                    "as it runs. Convert it before partitioning."
-                )
-        return module
-
-    with mock.patch.object(nn.Module, "to", to):
-        yield
+def idle_conversion(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Stand for `module.to(...)` in `forward`, as long as that changes no tensor's dtype."""
+    dtypes = [getattr(item, "dtype", item) for item in (*args, *kwargs.values())]
+    asked = {dtype for dtype in dtypes if type(dtype) is torch.dtype}
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point() and asked - {tensor.dtype}:
+            raise CaptureError(
+                f"It converts a {type(module).__name__} from {tensor.dtype} to {asked.pop()} "
+                "as it runs. Convert it before partitioning."
+            )
+    return module

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from autopart.capture.decisions import Outcomes
 from autopart.capture.dependence import mark_gradients
+from autopart.capture.device import TracedDevice
 from autopart.capture.draft import Draft
 from autopart.capture.keeping import Keeper
 from autopart.capture.loss import split_over_microbatches
@@ -32,8 +33,8 @@ _LONGER = 64  # how far beyond the example's lengths the guards are tried
 
 
 class Tracer:
-    def __init__(self, model: nn.Module, modes: Sequence[bool]) -> None:
-        self.modes, self.keeper = modes, Keeper(model)
+    def __init__(self, model: nn.Module, modes: Sequence[bool], device: TracedDevice) -> None:
+        self.modes, self.keeper, self._device = modes, Keeper(model), device
         state, self.paths = state_of(model)
         self.constants: dict[str, Tensor] = {}
         self.sizes: dict[str, int] = {}
@@ -77,7 +78,7 @@ class Tracer:
             return id(named), repr(shapes), training, tuple(self.keeper.kept)
 
         def read(outcomes: Outcomes) -> Draft:
-            traced = trace(subject, named, shapes, training, self.keeper, outcomes)
+            traced = trace(subject, named, shapes, training, self.keeper, outcomes, self._device)
             draft = Draft(training, {}, constants, [], traced.output)
             reader = Reader(traced, list(self._state), self.constants)
             reader.read(draft, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
@@ -88,7 +89,7 @@ class Tracer:
             kind = type(self.keeper.modules[path]), training
             if kind not in self._apart:
                 self._apart[kind] = keeps_rows_apart(
-                    subject, named, shapes, training, self.keeper, path
+                    subject, named, shapes, training, self.keeper, path, self._device
                 )
             return self._apart[kind]
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,15 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from autopart.capture import effects, outputs
+from autopart.capture import effects, outputs, patches
+from autopart.capture.authors import is_model_code, is_transformers
 from autopart.capture.decisions import Decisions, Outcomes, Site
+from autopart.capture.device import TracedDevice
+from autopart.capture.hooks import Hooks
 from autopart.capture.keeping import Keeper, Offer, Request, Retrace
-from autopart.capture.observer import Observer, is_model_code
+from autopart.capture.observer import Observer
 from autopart.capture.settling import halves_agree
 from autopart.capture.stand_ins import StandIns
-from autopart.capture.state import ignoring_idle_conversions, on_fake_tensors
+from autopart.capture.state import idle_conversion, on_fake_tensors
 from autopart.collector import without_collection
-from autopart.common import internals
+from autopart.common import internals, versions
 from autopart.common.batches import flatten, map_leaves
 from autopart.common.modes import in_mode
 from autopart.common.quiet import quietly
@@ -85,11 +87,14 @@ def trace(
     training: bool,
     keeper: Keeper,
     outcomes: Outcomes,
+    device: TracedDevice,
 ) -> Trace:
     def export(twice: bool = False) -> Trace:
         while True:
             try:
-                return _Export(subject, named, shapes, keeper, outcomes).run(training, twice)
+                return _Export(subject, named, shapes, keeper, outcomes, device).run(
+                    training, twice
+                )
             except Offer as offer:
                 keeper.accept(offer)
             except Request as request:
@@ -127,13 +132,14 @@ def keeps_rows_apart(
     training: bool,
     keeper: Keeper,
     path: str,
+    device: TracedDevice,
 ) -> bool:
     """Try a module on real tensors, as it is first called, without keeping it whole."""
     before = dict(keeper.kept), dict(keeper.refused)
     try:
         keeper.accept(Offer([path], ""))
         if path in keeper.kept:
-            _Export(subject, named, shapes, keeper, Outcomes()).run(training)
+            _Export(subject, named, shapes, keeper, Outcomes(), device).run(training)
     except Request as request:
         keeper.probe(request)
         found = keeper.behaviours.pop(request.key, None)
@@ -154,8 +160,10 @@ class _Export:
         shapes: Shapes,
         keeper: Keeper,
         outcomes: Outcomes,
+        device: TracedDevice,
     ) -> None:
         self._subject, self._named, self._shapes, self._keeper = subject, named, shapes, keeper
+        self._device = device
         self._tensors, _ = flatten(named, subject.defaults)
         # Every strided layer rounds an image's sides again, so following them far is of no use.
         has_images = any(t.is_floating_point() and t.dim() > 3 for t in self._tensors.values())
@@ -186,15 +194,14 @@ class _Export:
         # A closure, because export copies a module's attributes and restores them afterwards.
         flat = _FlatCall(model, lambda tensors: self._call(tensors, twice))
         try:
+            effects.refuse_backward_hooks(model)
             with (
                 quietly(),
                 without_collection(),
                 torch.enable_grad(),
                 in_mode(model, training),
-                effects.refusing_hidden_gradients(model),
-                _symbolic_len(model),
                 on_fake_tensors(model),
-                self._stand_ins.standing_in(lambda: observer.current_path, observer.is_inside_op),
+                self._stand_ins.for_modules(lambda: observer.current_path),
                 observer.observing(),
             ):
                 program = torch.export.export(
@@ -202,6 +209,8 @@ class _Export:
                 )
         except Exception as error:
             raise self._failure(error) from error
+        finally:
+            self._device.check_answered()
         return Trace(program, observer, self._decisions.made, self._stand_ins.wholes, **self._found)
 
     def _call(self, tensors: list[Tensor], twice: bool) -> list[Tensor]:
@@ -218,12 +227,29 @@ class _Export:
         watching = functools.partial(
             effects.watching_python_state, self._subject.model, self._observer.is_unconverted
         )
-        with watching() as self._found["changed"], ignoring_idle_conversions():
+        with watching() as self._found["changed"], self._intercepting(tensors):
             results = self._results(given)
             if twice:
                 with watching() as self._found["changed"]:
                     return results + self._results(given)
         return results + self._decisions.tokens
+
+    @contextlib.contextmanager
+    def _intercepting(self, inputs: list[Tensor]) -> Iterator[None]:
+        observer, device = self._observer, self._device
+        handlers = device.handlers | {
+            Tensor.__bool__: observer.truth_of,
+            Tensor.register_hook: effects.refuse_gradient_hook,
+        }
+        with (
+            observer.watching(inputs),
+            self._stand_ins.for_functions(observer.is_inside_op),
+            patches.module_moves(idle_conversion),
+            patches.symbolic_len(self._subject.model),
+            device.showing(),
+            Hooks(handlers, device.translate),
+        ):
+            yield
 
     def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
         output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
@@ -240,6 +266,7 @@ class _Export:
 
     def _watch_sizes(self) -> None:
         """Keep a module whole if it fixes a length, as a loop over tokens does."""
+        self._device.check_answered()
         keeper = self._keeper
         for axis in [a for a, n in self._lengths.items() if internals.expression_of(n).is_number]:
             del self._lengths[axis]
@@ -267,7 +294,7 @@ class _Export:
             self._keeper.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
         place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
         why_not = self._keeper.why_not(paths, is_on_data)
-        cause = _cause(error, bool(last))
+        cause = _cause(error, last.filename if last else "")
         failure = TraceError(f"Cannot capture {paths[-1] or 'the model'}.{place}\n{cause}{why_not}")
         failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)
         statement = last.line or "" if last else ""
@@ -275,47 +302,31 @@ class _Export:
         return failure
 
 
-@contextlib.contextmanager
-def _symbolic_len(model: nn.Module) -> Iterator[None]:
-    """Python's own `len` returns a plain int, which would fix the size of `len(x)`."""
-
-    def length(item: Any) -> Any:
-        return item.shape[0] if isinstance(item, Tensor) and item.dim() else len(item)
-
-    functions = (inspect.unwrap(type(module).forward) for module in model.modules())
-    scopes = {
-        id(f.__globals__): f.__globals__
-        for f in functions
-        if hasattr(f, "__globals__") and is_model_code(f.__code__.co_filename)
-    }
-    shadowed = [scope for scope in scopes.values() if scope.setdefault("len", length) is length]
-    try:
-        yield
-    finally:
-        for scope in shadowed:
-            del scope["len"]
-
-
 def _is_on_data(error: Exception) -> bool:
     signs = ("DataDependent", "data-dependent", ".numpy()", "data pointer")
     return any(sign in f"{type(error).__name__} {error}" for sign in signs)
 
 
-def _cause(error: Exception, is_in_model: bool) -> str:
+def _cause(error: Exception, filename: str) -> str:
+    """`filename` is that of the innermost line of the model, if the error arose in one."""
     if isinstance(error, AutopartError):
         return str(error)
     if "fake tensor in the exported program constant" in str(error):
         return (
             "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
         )
-    if "must be Tensor, not" in str(error) and not is_in_model:
+    if "must be Tensor, not" in str(error) and not filename:
         return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch)."
     if _is_on_data(error):
         return (
             "It needs the values in a tensor. Move those lines into a module of their own, which "
             "is then kept whole, or write them with tensor ops such as torch.where."
         )
-    return (
-        f"{type(error).__name__}: {first_line(error)}\n"
-        "Check that the model runs on the example batch. --debug shows the full trace."
-    )
+    remedy = "Check that the model runs on the example batch."
+    working = versions.WORKING["transformers"]
+    if is_transformers(filename) and (found := versions.installed("transformers")) != working:
+        remedy = (
+            f"That code is of transformers {found}, and autopart is known to work with {working}. "
+            f"If the model runs on the example batch, try: pip install transformers=={working}."
+        )
+    return f"{type(error).__name__}: {first_line(error)}\n{remedy} --debug shows the full trace."

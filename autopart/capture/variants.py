@@ -1,7 +1,7 @@
 """Choosing the calls to trace, and putting the Graph together."""
 
 import contextlib
-import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,13 +12,18 @@ from torch import Tensor, nn
 
 from autopart.capture import outputs
 from autopart.capture.batch_axes import find_batch_axes
+from autopart.capture.captured import Captured
+from autopart.capture.device import TracedDevice
+from autopart.capture.device_types import for_device_type
 from autopart.capture.draft import Draft
 from autopart.capture.layers import describe_module
 from autopart.capture.merging import Merger
 from autopart.capture.observer import TooManyOps
+from autopart.capture.self_check import check_torch
 from autopart.capture.state import following_the_mode, state_of
 from autopart.capture.tracer import Tracer
 from autopart.capture.tracing import Shapes
+from autopart.common.autocast import turned_off
 from autopart.common.batches import Batch, flatten
 from autopart.common.subject import LossFunction, Subject
 from autopart.errors import AutopartError, AutopartWarning, CaptureError
@@ -26,15 +31,6 @@ from autopart.schema.graph import Graph, Module
 from autopart.schema.interface import Interface
 from autopart.schema.profile import MAX_OPS
 from autopart.schema.sizes import BATCH
-
-
-@dataclasses.dataclass(frozen=True)
-class Captured:
-    graph: Graph
-    constants: dict[str, Tensor]  # the tensors that no checkpoint holds, by name
-    example: dict[str, Tensor]  # the example's tensors, by their names in the graph
-    assumed: tuple[str, ...]  # the branches on data of which only one side is captured
-
 
 _MAX_MODULES = 100_000
 
@@ -59,24 +55,42 @@ def capture(
     batch_axes: Mapping[str, int] | None = None,
     other_batches: Sequence[Batch] = (),
     inference: bool = False,
+    autocast: str = "",
+    device_type: str = "cpu",
 ) -> Captured:
     """Trace the example's call, the same without labels and any others.
 
-    Each is traced in both modes, or for `inference` in evaluation mode alone.
+    Each is traced in both modes, or for `inference` in evaluation mode alone. `autocast` is the
+    dtype of `torch.autocast` around the model, and `device_type` what it is to run on.
     """
     subject = Subject(model, loss_fn, batch)
     if sum(1 for _ in itertools.islice(model.modules(), _MAX_MODULES + 1)) > _MAX_MODULES:
         raise AutopartError(f"The model has more than the limit of {_MAX_MODULES:,} modules.")
-    named = subject.named(batch)
+    calls = [subject.named(each) for each in (batch, *other_batches)]
+    modes = (False,) if inference else (True, False)
+    with turned_off():
+        check_torch()
+        on_device = functools.partial(_captured, subject, calls, modes, batch_axes or {})
+        return for_device_type(on_device, device_type, autocast)
+
+
+def _captured(
+    subject: Subject,
+    calls: Sequence[Mapping[str, Any]],
+    modes: Sequence[bool],
+    batch_axes: Mapping[str, int],
+    device: TracedDevice,
+) -> Captured:
+    model, (named, *others) = subject.model, calls
     tensors, _ = flatten(named, subject.defaults)
-    tracer = Tracer(model, (False,) if inference else (True, False))
-    shapes, _ = find_batch_axes(tracer, subject, named, dict(batch_axes or {}))
+    tracer = Tracer(model, modes, device)
+    shapes, _ = find_batch_axes(tracer, subject, named, dict(batch_axes))
     rows = next((tensors[path].shape[axis] for path, axis in shapes.batch_axes.items()), None)
     # A module that one variant keeps whole must be whole in all.
     kept_before = None
     while kept_before != tracer.keeper.kept:
         kept_before = dict(tracer.keeper.kept)
-        drafts = _all_drafts(tracer, subject, named, other_batches, shapes)
+        drafts = _all_drafts(tracer, subject, named, others, shapes)
 
     merger, seen = Merger(), set()
     for draft in drafts:
@@ -85,6 +99,7 @@ def capture(
         if call not in seen:
             seen.add(call)
             merger.add(draft)
+    ops = merger.ops()
     interface = Interface(
         positional=subject.positional,
         named_positional=subject.named_positional,
@@ -93,10 +108,11 @@ def capture(
         sizes=tracer.sizes | ({BATCH: rows} if rows else {}),
         state=merger.state,
         paths=tuple(tracer.paths),
-        training=model.training and not inference,
+        training=model.training and True in modes,
         unset=tuple(sorted(tracer.keeper.write_only)),
+        autocast=device.outer_autocast,
+        inner_autocast=tuple(sorted({op.autocast for op in ops} - {"", device.outer_autocast})),
     )
-    ops = merger.ops()
     if len(ops) > MAX_OPS:
         raise TooManyOps
     if all(op.scope != "placed" for op in ops):
@@ -118,12 +134,12 @@ def _all_drafts(
     tracer: Tracer,
     subject: Subject,
     named: Mapping[str, Any],
-    others: Sequence[Batch],
+    others: Sequence[Mapping[str, Any]],
     shapes: Shapes,
 ) -> list[Draft]:
     drafts = tracer.call(subject, named, shapes)
     for other in others:
-        drafts += tracer.call(subject, subject.named(other), shapes)
+        drafts += tracer.call(subject, other, shapes)
     if unlabelled := _without_labels(subject, named):
         try:
             drafts += tracer.call(subject.without_loss(), unlabelled, shapes)

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from autopart.codegen import regions
 from autopart.codegen import statements as arranging
 from autopart.codegen.code import Binding, Code, attribute, negated
 from autopart.codegen.conditions import Flags
@@ -45,7 +46,8 @@ class FunctionWriter:
         parameters: dict[str, Need] = {self._variables[value]: value for value in self._arguments}
         self._write.arguments = dict(self._variables)
 
-        body = self._copies_of_written_arguments() + self._lines(self._statements())
+        body = self._device_check() + self._copies_of_written_arguments()
+        body += self._in_regions(self._statements())
         prologue, passed_down = self._prologue()
         on_one_side = {v for item in frame.items if item.conditions for v in item.outputs}
         unset = {self._variables[v]: None for v in frame.results if v in on_one_side}
@@ -128,6 +130,7 @@ class FunctionWriter:
                 live ^= {name := self._variables[residual], _RESIDUAL}
                 statements.append(Statement(self._variants, f"{_RESIDUAL} = {name}"))
             statement = self._statement(item, live, last_use)
+            statement.autocast = self._autocast_for(item)
             self._variables |= {} if residual is None else {residual: _RESIDUAL}
             name, _, source = statement.text.partition(" = ")
             makers = [
@@ -137,11 +140,59 @@ class FunctionWriter:
                 makers[-1].assigns |= statement.assigns
             statements += [statement] * (name != source)
         if frame.results:
-            returned = [write.render(ir.Ref(value), self._variants) for value in frame.results]
+            returned = self._returned()
             code = returned[0] if len(returned) == 1 else Code(", ".join(map(str, returned)))
             draws = any(op.random for v in frame.results if v in write.inlined for op in frame.ops)
             statements.append(Statement(self._variants, f"return {code}", code=code, draws=draws))
+            inlined = (write.inlined[value] for value in frame.results if value in write.inlined)
+            statements[-1].autocast = regions.first_state(map(self._autocast_for, inlined))
         return statements
+
+    def _returned(self) -> list[Code]:
+        """Each device's autocast has rules of its own, and the next stage expects one dtype."""
+        graph, results = self._graph, self._frame.results
+        to_cast: set[int] = set()
+        if self._is_stage and graph.interface.autocast_dtypes:
+            own = {value for op in self._frame.ops for value in op.outputs}
+            others = (op for op in graph.ops if op.scope != "local" and own.isdisjoint(op.outputs))
+            to_cast = ir.after_autocast(graph.ops) & {v for op in others for v in op.inputs()}
+        returned = []
+        for value in results:
+            code, described = self._write.render(ir.Ref(value), self._variants), graph.values[value]
+            if value in to_cast and described.shape is not None and "float" in described.dtype:
+                cast = Code(f"{code.operand()}.to(torch.{described.dtype})")
+                if self._is_optional(value):
+                    cast = Code(f"None if {code} is None else {cast}", Binding.CONDITIONAL)
+                code = cast
+            returned.append(code)
+        return returned
+
+    def _autocast_for(self, item: Item) -> regions.State:
+        inlined = filter(None, map(self._write.inlined.get, self._reads(item)))
+        own = regions.state_for(item, self._graph.interface.autocast)
+        return regions.first_state((own, *map(self._autocast_for, inlined)))
+
+    def _in_regions(self, statements: list[Statement]) -> list[str]:
+        """Return the lines. A stage sets its autocast, and any other method is called under it."""
+        outer = self._graph.interface.autocast
+        needed = regions.state_for(self._frame, outer)
+        if needed is None:
+            return self._lines(statements)
+        usual, lines = outer if self._is_stage else needed, []
+        for state, run in regions.runs(statements, usual):
+            body = self._lines(run)
+            lines += body if state == usual else regions.region(state, self._device(), body)
+        return regions.region(outer, self._device(), lines) if self._is_stage and outer else lines
+
+    def _device(self) -> str:
+        return self._write.render(ir.RunningDevice(), self._variants).text
+
+    def _device_check(self) -> list[str]:
+        only = self._graph.interface.device_type
+        if not only or not self._is_stage or all(op.scope == "local" for op in self._frame.ops):
+            return []
+        message = quoted(f"This stage holds what the model does on {only}, and runs only there.")
+        return [f"if {self._device()}.type != {quoted(only)}:\n    raise RuntimeError({message})"]
 
     def _residual_of(self, item: Item, live: set[str]) -> int | None:
         """Return an operand that has the name that the result wants, and is kept only for a sum."""

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Callable, Container
 
 from autopart.codegen.frames import Frame, Item, ops_of
+from autopart.codegen.regions import first_state, state_for
 from autopart.schema.graph import EITHER, Graph, Op
 from autopart.schema.interface import VariantSet
 
@@ -26,6 +27,7 @@ def choose_inlined(
     reader |= dict.fromkeys(frame.results, len(items))
     size = [int(isinstance(item, Frame) or item.name not in _CHEAP_TO_READ) for item in items] + [0]
     draws = [any(op.random for op in ops_of(item)) for item in items] + [False]
+    states = [*(state_for(item, graph.interface.autocast) for item in items), None]
     writes = [any(op.writes for op in ops_of(item)) for item in items]
 
     # What only serves one test on data goes into that test, whatever its name.
@@ -51,12 +53,14 @@ def choose_inlined(
             suits = not graph.values[value].name and size[at] + size[to] <= _MOST_OPS_IN_A_LINE
             suits &= (item.variants, item.conditions) == (other.variants, other.conditions)
             suits &= not any(value in op.writes for op in ops_of(other)) and not _is_merge(other)
+        suits &= len({states[at], states[to]} - {None}) < 2
         in_order = not any(writes[at + 1 : to]) and not (draws[at] and any(draws[at + 1 : to]))
         stands_alone = isinstance(item, Op) and (item.returns_list or item.whole or _is_merge(item))
         if suits and in_order and not stands_alone and value not in never:
             inlined[value] = item
             size[to] += size[at]
             draws[to] |= draws[at]
+            states[to] = first_state((states[to], states[at]))
     return inlined
 
 

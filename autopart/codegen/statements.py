@@ -23,6 +23,7 @@ class Statement:
     member: tuple[str, str] = ("", "")  # if it calls one of a list: the list's source, and the key
     code: Code | None = None  # if it is `name = code` or `return code`, and has no other effect
     draws: bool = False
+    autocast: str | None = None  # the state that it needs, if it needs one
 
 
 def chained(statements: Sequence[Statement], indent: int) -> list[Statement]:

@@ -22,13 +22,22 @@ class FixedDraws(internals.TorchDispatchMode):
         if name == "native_dropout" and args[2] is not False:
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
         names = [formal.name for formal in internals.formals(func)]
-        if "dropout_p" in names:  # fused attention
-            args = [
-                0.0 if formal == "dropout_p" else item
-                for formal, item in zip(names, args, strict=False)
-            ]
-            kwargs |= {"dropout_p": 0.0} if "dropout_p" in kwargs else {}
+        if "dropout_p" in names:
+            return _fused_attention(func, dict(zip(names, args, strict=False)) | kwargs)
         result = func(*args, **kwargs)
         if name == "randperm":
             return result.sort().values
         return result.fill_(_CONSTANT_DRAWS[name]) if name in _CONSTANT_DRAWS else result
+
+
+def _fused_attention(kernel: Any, arguments: dict[str, Any]) -> Any:
+    """Such a kernel draws inside itself. So it runs without dropout, and is scaled from outside."""
+    if not (rate := arguments.get("dropout_p")):
+        return kernel(**arguments)
+    kept, arguments = 1 - rate, arguments | {"dropout_p": 0.0}
+    if "backward" not in kernel.overloadpacket.__name__:
+        output, *others = kernel(**arguments)
+        return output.div_(kept), *others
+    gradient = next(name for name in arguments if name.startswith("grad_out"))
+    unscaled = {gradient: arguments[gradient] / kept, "out": arguments["out"] * kept}
+    return kernel(**arguments | unscaled)

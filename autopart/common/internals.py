@@ -1,22 +1,33 @@
 """Every use of torch's private API, each for something that nothing public offers."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import types
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-import torch.fx.config
 from torch import Tensor, fx
-from torch._library.custom_ops import OPDEFS
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils._sympy.printers import PythonPrinter
+from torch.overrides import TorchFunctionMode
 
-__all__ = ["FakeTensorMode", "PythonPrinter", "TorchDispatchMode", "tree_leaves", "tree_map"]
+from autopart.common.autocast import state_on
+from autopart.common.versions import relying_on
+
+with relying_on("torch"):
+    from torch._library.custom_ops import OPDEFS
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.fx.experimental import proxy_tensor
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map
+    from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "PythonPrinter",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map",
+]
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REQUIRED = object()
@@ -78,6 +89,12 @@ def has_no_values(tensor: Tensor) -> bool:
 def has_kernel(operator: Any, backend: str) -> bool:
     explicit = "CompositeExplicitAutograd"
     keys = (backend, explicit, f"{explicit}NonFunctional", "CompositeImplicitAutograd")
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
+
+
+def is_autocast_op(operator: Any) -> bool:
+    """Say whether some device's autocast casts an op's operands."""
+    keys = ("AutocastCUDA", "AutocastCPU")
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
 
 
@@ -152,17 +169,23 @@ def recorded_guards(size: Any) -> tuple[list[Any], dict[Any, Any]]:
     return [guard.expr for guard in environment.guards], dict(environment.replacements)
 
 
-class _StandIn:
-    """Replaces an operator's kernel. The operator takes its hash from it, which must stay."""
+def autocast_settings(region: Any) -> tuple[str, torch.dtype, bool]:
+    """Return the type of device and the dtype of a `torch.autocast`, and whether it is enabled."""
+    return region.device, region.fast_dtype, region._enabled
 
-    def __init__(self, function: Callable[..., Any], code: int) -> None:
-        self._function, self._code = function, code
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+class _FirstCall(TorchFunctionMode):
+    """Has another function answer the first call of an operator."""
 
-    def __hash__(self) -> int:
-        return self._code
+    def __init__(self, operator: Any, answer: Callable[[Any, Any], Any]) -> None:
+        super().__init__()
+        self._operator, self._answer = operator, answer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not self._operator:
+            return func(*args, **kwargs or {})
+        self._operator = None
+        return self._answer(args, kwargs or {})
 
 
 class OpWatcher:
@@ -182,52 +205,46 @@ class OpWatcher:
         self._answers: dict[Hashable, tuple[Any, list[int | None]]] = {}
 
     def node_of(self, tensor: Tensor) -> fx.Node | None:
-        mode = proxy_tensor.get_proxy_mode()
-        tracer = mode.tracer if mode else self._tracer
+        tracer = self._tracer
         slot = proxy_tensor.get_proxy_slot(tensor, tracer, None) if tracer else None
         return slot.proxy.node if slot else None
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        from torch._dynamo import config  # slow to import, and of no use to the runtime
+    def watch(self, inputs: list[Any]) -> None:
+        """Call this from within a trace. It changes only objects that belong to that trace."""
+        mode: Any = proxy_tensor.get_proxy_mode()
+        record, self._tracer = mode.__torch_dispatch__, mode.tracer
+        # Both cost more than they give here.
+        inputs[0].fake_mode.cache_enabled = mode.tracer.record_stack_traces = False
 
-        record = proxy_tensor.proxy_call
-
-        def watched(mode: Any, operator: Any, pre_dispatch: bool, args: Any, kwargs: Any) -> Any:
-            if self.inside_op or not is_operator(operator):
-                return record(mode, operator, pre_dispatch, args, kwargs)
-            self._tracer, kernel = mode.tracer, operator._op
+        def watched(_: Any, operator: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if self.inside_op or not is_operator(operator) or operator.namespace == "prim":
+                return record(operator, kinds, args, kwargs)
             views: list[list[int | None]] = []
 
-            def run(*args: Any, **kwargs: Any) -> Any:
-                operator._op = kernel
+            def answer(args: Any, kwargs: Any) -> Any:
                 result, viewed = self._answer(operator, args, kwargs)
                 views.append(viewed)
                 return result
 
-            operator._op, self.inside_op = _StandIn(run, hash(kernel)), True
+            self.inside_op = True
             try:
-                result = record(mode, operator, pre_dispatch, args, kwargs)
+                with _FirstCall(operator, answer):
+                    result = record(operator, kinds, args, kwargs)
             finally:
-                operator._op, self.inside_op = kernel, False
-            for viewed in views:
-                node = next(n for n in reversed(mode.tracer.graph.nodes) if n.target is operator)
-                self._on_op(node, tensors_in((args, kwargs)), viewed)
+                self.inside_op = False
+            nodes = (node for node in reversed(mode.tracer.graph.nodes) if node.target is operator)
+            if views and (node := next(nodes, None)):  # a constant's `item` leaves none
+                self._on_op(node, tensors_in((args, kwargs)), views[0])
             return result
 
-        with (
-            mock.patch.object(proxy_tensor, "proxy_call", watched),
-            # Both cost more than they give here.
-            config.patch(fake_tensor_cache_enabled=False),
-            mock.patch.object(fx.config, "do_not_emit_stack_traces", True, create=True),
-        ):
-            yield
+        mode.__torch_dispatch__ = types.MethodType(watched, mode)
 
     def _answer(self, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[int | None]]:
         operands = tensors_in((args, kwargs))
         writes = any(formal.written for formal in formals(operator))
         reusable = not writes and all(map(has_no_values, operands))
-        key = (operator, torch.is_grad_enabled(), _describe(args), _describe(kwargs))
+        modes = torch.is_grad_enabled(), state_on("cpu")
+        key = (operator, modes, _describe(args), _describe(kwargs))
         if not reusable or key not in self._answers:
             # Handles are leaves, and autograd would refuse to let one be written to.
             with torch.set_grad_enabled(torch.is_grad_enabled() and not writes):

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from autopart.common import autocast
 from autopart.common.kept_code import run_whole
+from autopart.common.meta_autocast import with_casts
 from autopart.schema import graph
 from autopart.schema.sizes import evaluate
 
@@ -57,13 +59,30 @@ def bound(
 
     arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
     if op.whole:
-        return functools.partial(run_whole, op.whole, arguments)
+        if op.autocast and device.type == "meta":
+            raise NotImplementedError("Autocast does not reach kept code on the meta device.")
+        return _under(op.autocast, device, functools.partial(run_whole, op.whole, arguments))
     if op.target in (graph.EITHER, graph.GUARD):
         return lambda: list(arguments.values())[: len(op.outputs)]
     if op.target in (graph.SELECT, graph.TOTAL):
         return lambda: list(arguments.values())
     args, kwargs = (arguments.values(), {}) if is_python(op.target) else ((), arguments)
-    call = functools.partial(resolve(op.target), *args, **kwargs)
+    if op.autocast and device.type == "meta":
+        call = with_casts(resolve(op.target), kwargs, op.autocast)
+    else:
+        call = _under(op.autocast, device, functools.partial(resolve(op.target), *args, **kwargs))
     if op.writes and op.outputs and op.name.endswith("_"):
         return lambda: [call(), value_of(op.writes[0])][1:]
     return (lambda: list(call())) if op.returns_list else (lambda: [call()])
+
+
+def _under(state: str, device: torch.device, call: Callable[[], Any]) -> Callable[[], Any]:
+    if not state:
+        return call
+    region = autocast.Autocast(state, device.type)
+
+    def under_autocast() -> Any:
+        with region:
+            return call()
+
+    return under_autocast

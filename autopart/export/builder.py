@@ -93,6 +93,7 @@ def source(job: Job, template: str, title: str, usage: list[str], **extra: Any) 
         stages=_stages(job, names),
         calls=_calls(manifest, names),
         positional=list(interface.positional),
+        autocast=interface.autocast,
         defaults=interface.defaults,
         aliases=[list(tensor.names) for tensor in state.values() if len(tensor.names) > 1],
         frozen=[t.name for t in state.values() if t.kind == "parameter" and not t.trainable],

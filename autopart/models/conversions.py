@@ -10,13 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
+from autopart.common.versions import relying_on
 from autopart.errors import FileError, first_line
 from autopart.models.empty import empty_state
 
+with relying_on("transformers"):
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
 
+
+@relying_on("transformers")
 def stored_forms(model: Any) -> tuple[dict[str, str], tuple[str, ...]]:
     """Return the stored name of each tensor that is only renamed, and those that are reshaped."""
     empty = empty_state(model)
@@ -26,6 +30,7 @@ def stored_forms(model: Any) -> tuple[dict[str, str], tuple[str, ...]]:
     return renamed, tuple(name for name, tensor in empty.items() if id(tensor) not in names)
 
 
+@relying_on("transformers")
 def as_stored(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
     """Return what a checkpoint holds for one tensor.
 
@@ -45,6 +50,7 @@ def as_stored(model: Any, name: str, tensor: Tensor) -> dict[str, Tensor]:
 class Converted(Mapping[str, Tensor]):
     """A checkpoint under the model's names and in its forms. The model needs no weights."""
 
+    @relying_on("transformers")
     def __init__(self, model: Any, stored: Mapping[str, Tensor]) -> None:
         self._model, self._stored, self._own = model, stored, model.state_dict()
         rules = get_model_conversion_mapping(model)
@@ -64,6 +70,7 @@ class Converted(Mapping[str, Tensor]):
             targets = self._converter_of[pattern].target_patterns if pattern else []
             self._first |= {name.replace(targets[0], other): name for other in targets[1:]}
 
+    @relying_on("transformers")
     def __getitem__(self, name: str) -> Tensor:
         first = self._first[name]
         key, pattern = (sources := self._sources[first])[0]

@@ -14,6 +14,7 @@ from transformers.models.auto import modeling_auto
 
 from autopart.common.names import dtype_named
 from autopart.common.quiet import quietly
+from autopart.common.versions import relying_on
 from autopart.errors import AutopartError, AutopartWarning, first_line, suggestion
 from autopart.models import tasks
 from autopart.models.checkpoints import Checkpoint, are_same, has_weights, stored_names
@@ -114,6 +115,7 @@ def task_of_class(model: Any) -> str:
     return next((task for task, name in classes.items() if name in names), "other")
 
 
+@relying_on("transformers")
 def _classes_by_task(config: Any) -> dict[str, Any]:
     model_type = getattr(config, "model_type", "")
     return {

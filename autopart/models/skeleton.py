@@ -12,6 +12,7 @@ from torch import nn
 
 from autopart.common.names import dtype_name
 from autopart.common.quiet import quietly
+from autopart.common.versions import relying_on
 from autopart.models import conversions, pretrained
 from autopart.models.empty import empty_state, without_weights
 from autopart.schema.manifest import Pretrained
@@ -25,7 +26,9 @@ def described(model: nn.Module, source: Source) -> Pretrained | None:
         return None
     renamed, converted = conversions.stored_forms(model)
     origin = "" if source.task else model.name_or_path
-    generation, tied = _generation_of(model, source), tuple(model.all_tied_weights_keys)
+    with relying_on("transformers"):
+        tied = tuple(model.all_tied_weights_keys)
+    generation = _generation_of(model, source)
     return Pretrained(_config_of(model), generation, renamed, converted, tied, origin)
 
 

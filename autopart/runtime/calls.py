@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopart.common import autocast
 from autopart.common.batches import by_name, flatten
 from autopart.common.names import dtype_name
 from autopart.errors import InputError
@@ -53,10 +54,7 @@ def match(
 ) -> Call:
     """`take_totals` raises where a branch on the inputs goes another way than in the variant."""
     tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
-    if any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")):
-        raise InputError(
-            "The stages were captured without autocast. Turn it off, and partition with --dtype."
-        )
+    check_autocast(interface)
     calls, errors = [], []
     for index in _variants_for(interface, set(tensors), constants, training):
         try:
@@ -70,6 +68,25 @@ def match(
             take_totals(call)
             return call
     return calls[-1]
+
+
+def check_device(interface: Interface, device: torch.device) -> None:
+    if interface.device_type not in ("", device.type):
+        raise InputError(
+            f"The model computes something else on {device.type}, and the stages hold what it does "
+            f"on {interface.device_type}. Run them there, or partition again for {device.type}."
+        )
+
+
+def check_autocast(interface: Interface) -> None:
+    """The stages set their own autocast, so a caller may leave it off but not change it."""
+    own = interface.autocast
+    for state in {*map(autocast.state_on, autocast.DEVICE_TYPES)} - {"", own}:
+        made = f"with --autocast {own}" if own else "without autocast"
+        raise InputError(
+            f"This call is under torch.autocast to {state}, and the stages were captured {made}. "
+            f"Turn it off, or partition with --autocast {state}."
+        )
 
 
 def split_rows(plan: Plan, rows: int) -> list[range]:

@@ -4,13 +4,14 @@ import collections
 import copy
 import inspect
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from autopart.common import internals
+from autopart.common import autocast, internals
 from autopart.common.batches import Batch
 from autopart.common.modes import in_mode
 from autopart.common.names import dtype_name
@@ -22,6 +23,7 @@ from autopart.runtime.tensors import Tensors, home_places, slots_of
 
 # By this Transformers' Trainer has a model divide its loss, when it accumulates gradients.
 _LABEL_COUNT = "num_items_in_batch"
+UnderAutocast = Callable[[str], AbstractContextManager[Bundle]]  # makes the bundle for a dtype
 
 
 def usable_devices(devices: Sequence[torch.device | str | int] | None) -> list[torch.device]:
@@ -59,8 +61,30 @@ def trainer_calls(model: nn.Module, batches: Sequence[Batch]) -> list[Batch]:
     return [{**batch, _LABEL_COUNT: torch.tensor(7.0)} for batch in labelled]
 
 
+def weightless_copy(model: nn.Module) -> nn.Module:
+    """Return all that capturing the model again needs, without holding on to its weights."""
+    empty = {
+        id(weight): nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+        for weight in model.parameters()
+    }
+    return _copy(model, empty | {id(buffer): buffer for buffer in model.buffers()})
+
+
+def _copy(model: nn.Module, replacements: dict[int, Any]) -> nn.Module:
+    try:
+        return copy.deepcopy(model, replacements)
+    except Exception as error:
+        raise AutopartError(
+            f"Cannot copy the model: {first_line(error)}\nUse partition and load, which need not."
+        ) from error
+
+
 def spread(
-    model: nn.Module, bundle: Bundle, devices: Sequence[torch.device], weights: Weights | None
+    model: nn.Module,
+    bundle: Bundle,
+    devices: Sequence[torch.device],
+    weights: Weights | None,
+    under_autocast: UnderAutocast | None = None,
 ) -> nn.Module:
     tensors = Tensors(bundle, model.state_dict() if weights is None else weights, devices[0])
     homes, state = home_places(bundle), bundle.interface.state
@@ -71,18 +95,13 @@ def spread(
         for own, key, name in slots_of(model)
         if name in tensors.value_named
     }
-    try:
-        module = copy.deepcopy(model, replacements)
-    except Exception as error:
-        raise AutopartError(
-            f"Cannot copy the model: {first_line(error)}\nUse partition and load, which need not."
-        ) from error
+    module = _copy(model, replacements)
     internals.drop_forward_hooks(module)  # the stages already do what those did
     _clear(module, bundle.interface.unset)
     if hasattr(module, "generate"):
         vars(module)["generate"] = _refuse_generation
     constants = {value: placed[value] for value in state if state[value].kind == "constant"}
-    module.forward = _Forward(module, bundle, Overlap(bundle, devices), constants)
+    module.forward = _Forward(module, _Stages(bundle, devices, constants), under_autocast)
     # Trainer and accelerate leave a model where it is if they find this.
     vars(module)["hf_device_map"] = {
         name: device.index if device.type == "cuda" and device.index is not None else str(device)
@@ -129,15 +148,25 @@ def _is_plain(item: Any) -> bool:
     return isinstance(item, int | float | str | None)
 
 
+class _Stages:
+    """One bundle's stages, and the tensors that they need beside the model's."""
+
+    def __init__(
+        self, bundle: Bundle, devices: Sequence[torch.device], constants: dict[int, Tensor]
+    ) -> None:
+        self.devices, self.constants = devices, constants
+        self.state, self.run = bundle.interface.state, Overlap(bundle, devices)
+
+
 class _Forward:
     """The stages know nothing of later changes to the model, so a call checks for those."""
 
     def __init__(
-        self, model: nn.Module, bundle: Bundle, overlap: Overlap, constants: dict[int, Tensor]
+        self, model: nn.Module, stages: _Stages, under_autocast: UnderAutocast | None
     ) -> None:
         self.__signature__ = inspect.signature(model.forward)
-        self._model, self._overlap, self._constants = model, overlap, constants
-        self._state = bundle.interface.state
+        self._model, self._under_autocast = model, under_autocast
+        self._stages = {"": stages}  # by the caller's autocast
         self._parts = {
             path: (module, internals.hook_count(module), _settings(module, not path))
             for path, module in model.named_modules()
@@ -151,10 +180,32 @@ class _Forward:
         self._check_modules()
         if (count := kwargs.pop(_LABEL_COUNT, None)) is not None and "labels" in kwargs:
             kwargs[_LABEL_COUNT] = torch.as_tensor(count, dtype=torch.float32)
-        return self._overlap(self._tensors(), self._model.training, args, kwargs)
+        stages = self._stages_for_caller()
+        return stages.run(self._tensors(stages), self._model.training, args, kwargs)
+
+    def _stages_for_caller(self) -> _Stages:
+        """The first call under an autocast that capture did not know of captures again."""
+        plain = self._stages[""]
+        state = autocast.callers_state(plain.devices[0].type) if self._under_autocast else ""
+        if self._under_autocast and state not in self._stages:
+            with (
+                autocast.turned_off(),
+                torch.inference_mode(False),
+                torch.enable_grad(),
+                self._under_autocast(state) as bundle,
+            ):
+                tensors, homes = Tensors(bundle, {}, plain.devices[0]), home_places(bundle)
+                constants = {
+                    value: tensors.get(value, plain.devices[homes[value]])
+                    for value, tensor in bundle.interface.state.items()
+                    if tensor.kind == "constant"
+                }
+                self._stages[state] = _Stages(bundle, plain.devices, constants)
+        return self._stages[state]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
         memo[id(self)] = twin = object.__new__(_Forward)
+        memo[id(self._under_autocast)] = self._under_autocast  # it never changes
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
@@ -184,10 +235,10 @@ class _Forward:
                     "give it the mode that you want before `parallelize`."
                 )
 
-    def _tensors(self) -> dict[int, Tensor]:
+    def _tensors(self, stages: _Stages) -> dict[int, Tensor]:
         current = {name: own[key] for own, key, name in slots_of(self._model)}
-        found = dict(self._constants)
-        for value, state in self._state.items():
+        found = dict(stages.constants)
+        for value, state in stages.state.items():
             if value not in found:
                 found[value] = tensor = current.get(state.name)  # type: ignore[assignment]
                 if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from autopart.common.modes import in_mode
 from autopart.errors import AutopartWarning, InputError
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, match, split_rows
+from autopart.runtime.calls import Call, OutputBuilder, check_device, match, split_rows
 from autopart.runtime.ports import call_module, take_totals
 from autopart.runtime.replay import Reusable, Snapshot, recompute_in_backward
 from autopart.runtime.tensors import home_places, slots_of
@@ -53,6 +53,8 @@ class Overlap:
     ) -> Any:
         """`tensors` are the model's, by value. Each stage runs where its own now are."""
         devices = self._devices_of(tensors)
+        for device in devices:
+            check_device(self._manifest.interface, device)
         *copies, totals_copies = self._link(tensors, [*devices, devices[0]])
         for module in filter(None, (*self._stages, self._totals)):
             module.train(training)

@@ -13,7 +13,7 @@ from autopart.common.names import dtype_name
 from autopart.errors import InputError
 from autopart.models.checkpoints import Weights
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, match
+from autopart.runtime.calls import Call, OutputBuilder, check_device, match
 from autopart.runtime.ports import take_totals
 from autopart.runtime.tensors import Tensors, slots_of
 from autopart.schema.files import StrPath
@@ -113,6 +113,7 @@ class Joined(nn.Module):
         self._link()
         call = match(manifest.interface, args, kwargs, self.training, self._take_totals)
         for own, key, _, _, state in self._autopart_links:
+            check_device(manifest.interface, own[key].device)
             if dtype_name(own[key].dtype) != state.dtype:
                 raise InputError(
                     f"{state.name} is no longer {state.dtype}. "

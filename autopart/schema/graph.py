@@ -20,6 +20,12 @@ EITHER = "either"  # `taken` where its `when` holds, or else `otherwise`
 GUARD = "guard"  # raises unless its condition is as it was in the trace
 WHOLE = "whole"  # calls code that is kept whole
 OPTIONAL_TENSOR = "optional tensor"  # the dtype of a value that may be None, and has no shape
+# No device's autocast changes these, which include all that the rewrites of a graph add.
+_NEVER_AUTOCAST = {
+    *("to", "clone", "detach", "full", "zeros", "ones", "arange", "embedding", "index"),
+    *("add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__"),
+    *("view", "reshape", "expand", "slice", "select", "unsqueeze", "transpose", "permute"),
+}
 
 
 class Ref(Record, frozen=True, tag=True):
@@ -98,6 +104,15 @@ class Op(Record, frozen=True):
     random: bool = False
     when: tuple[Condition, ...] = ()
     whole: Whole | None = None
+    autocast: str = ""  # the dtype of the `torch.autocast` that it runs under
+
+    @property
+    def heeds_autocast(self) -> bool:
+        """Whether it may matter which autocast it runs under."""
+        if self.target.startswith("aten."):
+            return self.name not in _NEVER_AUTOCAST
+        is_operator = self.target.count(".") == 2
+        return is_operator or self.target == WHOLE
 
     @property
     def conditions(self) -> tuple[Condition, ...]:
@@ -177,6 +192,15 @@ def atoms_of(argument: Argument, variants: VariantSet = -1) -> Iterator[Atom]:
         yield from argument
     else:
         yield argument
+
+
+def after_autocast(ops: Iterable[Op]) -> set[int]:
+    """Return the values whose dtypes may differ between devices, as their autocast's rules do."""
+    found: set[int] = set()
+    for op in ops:
+        if (op.autocast and op.heeds_autocast) or (found and not found.isdisjoint(op.inputs())):
+            found.update(op.outputs)
+    return found
 
 
 def united(conditions: Iterable[Condition]) -> tuple[Condition, ...]:

@@ -79,3 +79,9 @@ class Interface(Record, frozen=True):
     training: bool  # the mode that the model was in
     unset: tuple[str, ...] = ()  # attributes that the model's `forward` sets, and the stages do not
     autocast: str = ""  # the dtype of `torch.autocast` around the whole model
+    inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
+    device_type: str = ""  # the only one that the stages hold, if the model tells types apart
+
+    @property
+    def autocast_dtypes(self) -> set[str]:
+        return {self.autocast, *self.inner_autocast} - {""}

@@ -38,6 +38,15 @@ def compare(
     return Check(label, len(errors), wrong, worst, errors.get(worst, 0.0), tolerance)
 
 
+def widened(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Under autocast, which results have 16 bits differs between a CPU and a GPU."""
+    halves = (torch.float16, torch.bfloat16)
+    return {
+        name: item.float() if isinstance(item, Tensor) and item.dtype in halves else item
+        for name, item in tensors.items()
+    }
+
+
 def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
         return 0.0 if type(found) is type(expected) and found == expected else math.inf

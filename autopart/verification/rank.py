@@ -9,17 +9,24 @@ import torch
 from autopart.common.fixed_draws import FixedDraws
 from autopart.runtime.pipeline import Pipeline
 from autopart.runtime.transport import Transport
+from autopart.verification.conditions import Conditions
 from autopart.verification.trials import Trial, results_of
 
 
 def run_trials(
-    bundle: Path, weights: Path | None, trials: list[Trial], folder: Path, transport: Transport
+    bundle: Path,
+    weights: Path | None,
+    trials: list[Trial],
+    folder: Path,
+    conditions: Conditions,
+    transport: Transport,
 ) -> None:
     warnings.simplefilter("ignore")
-    torch.backends.cudnn.allow_tf32 = False  # the original runs on the CPU, in full precision
     pipeline = Pipeline(bundle, weights, transport=transport)
-    for number, trial in enumerate(trials):
-        torch.save(_results(pipeline, trial), folder / f"{number}.{pipeline.rank}.pt")
+    pipeline.loss_scale = conditions.loss_scale
+    with conditions.kernels():
+        for number, trial in enumerate(trials):
+            torch.save(_results(pipeline, trial), folder / f"{number}.{pipeline.rank}.pt")
 
 
 def _results(pipeline: Pipeline, trial: Trial) -> dict[str, dict[str, Any]]:

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
+from torch import Tensor
 
+from autopart.common import autocast
+from autopart.common.batches import map_leaves
 from autopart.common.examples import in_plain_containers, rows_of, with_rows
 from autopart.common.fixed_draws import FixedDraws
 from autopart.common.quiet import quietly
@@ -27,7 +30,8 @@ from autopart.runtime.calls import match, split_rows
 from autopart.runtime.tensors import Tensors
 from autopart.schema.sizes import BATCH, evaluate
 from autopart.schema.verdict import Check, Verdict
-from autopart.verification.comparison import compare
+from autopart.verification.comparison import compare, widened
+from autopart.verification.conditions import Conditions
 from autopart.verification.rank import run_trials
 from autopart.verification.trials import Trial, results_of, trials_for
 
@@ -49,6 +53,13 @@ def verify(
             f"verify starts a process for each device, up to {_MOST_RANKS}, and this "
             f"bundle has {ranks}."
         )
+    only = bundle.interface.device_type
+    on_gpu = torch.cuda.device_count() >= ranks and only != "cpu"
+    if only == "cuda" and not on_gpu:
+        raise AutopartError(
+            f"The stages hold what the model does on cuda, so verify needs {ranks} GPUs, and this "
+            f"host has {torch.cuda.device_count()}."
+        )
     bundle.pipeline()  # a damaged stage file is reported before any long work
     # Where the bundle names a checkpoint the ranks read that themselves, as they will in a real
     # run.
@@ -61,7 +72,7 @@ def verify(
         trials = _trials(bundle, fullest, made_up=bool(original.source.task))
     call, *_ = (match(bundle.interface, (), trial.named, trial.training) for trial in trials)
 
-    on_gpu = torch.cuda.device_count() >= ranks
+    conditions = Conditions.of(bundle, original.model)
     facts = [f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if on_gpu else 'gloo'}"]
     facts += [f"{name} {size}" for name, size in call.sizes.items()]
     if original.source.kind == "folder" and not (
@@ -73,7 +84,9 @@ def verify(
         if not reads_checkpoint:
             torch.save(original.model.state_dict(), saved := folder / "weights.pt")
         plain = [trial._replace(named=in_plain_containers(trial.named)) for trial in trials]
-        work = functools.partial(run_trials, bundle.folder.resolve(), saved, plain, folder)
+        work = functools.partial(
+            run_trials, bundle.folder.resolve(), saved, plain, folder, conditions
+        )
         try:
             with step(f"Running {facts[0]}"):
                 run_locally(Job(work, ranks, "cuda" if on_gpu else "cpu", timeout))
@@ -81,10 +94,11 @@ def verify(
             return Verdict(", ".join(facts), (), str(error))
         # Another thread count rounds differently, which BatchNorm on few rows magnifies.
         with step("Comparing with the original"), using_threads(threads_for(ranks)):
+            original.model.to(_device_of_original(bundle))
             checks = [
                 c
                 for number, trial in enumerate(trials)
-                for c in _check(bundle, subject, trial, folder, number)
+                for c in _check(bundle, subject, trial, conditions, folder, number)
             ]
     return Verdict(", ".join(facts), tuple(checks))
 
@@ -155,11 +169,16 @@ def _short(bundle: Bundle, name: str, planned: int | None) -> int | None:
 
 
 def _check(
-    bundle: Bundle, subject: Subject, trial: Trial, folder: Path, number: int
+    bundle: Bundle,
+    subject: Subject,
+    trial: Trial,
+    conditions: Conditions,
+    folder: Path,
+    number: int,
 ) -> Iterator[Check]:
     try:
-        with quietly():
-            expected = _expected(bundle, subject, trial)
+        with quietly(), conditions.kernels():
+            expected = _expected(bundle, subject, trial, conditions.loss_scale)
     except Exception as error:
         raise AutopartError(
             f"The original model fails on the test batch: {first_line(error)}"
@@ -170,31 +189,50 @@ def _check(
         # Each replica keeps statistics of its own rows.
         if tensors and (kind != "buffers" or (trial.training and bundle.plan.replicas == 1)):
             copies = [results[kind] for results in found if kind in results]
-            yield compare(
-                f"{trial.label}: {kind}", tensors, copies, bundle.plan.dtype, kind == "gradients"
-            )
+            if bundle.interface.autocast_dtypes:
+                tensors, *copies = map(widened, (tensors, *copies))
+            label, dtype = f"{trial.label}: {kind}", conditions.coarsest_dtype
+            yield compare(label, tensors, copies, dtype, kind == "gradients")
 
 
-def _expected(bundle: Bundle, subject: Subject, trial: Trial) -> dict[str, dict[str, Any]]:
+def _device_of_original(bundle: Bundle) -> str:
+    return bundle.interface.device_type or "cpu"
+
+
+def _expected(
+    bundle: Bundle, subject: Subject, trial: Trial, loss_scale: float
+) -> dict[str, dict[str, Any]]:
     model = subject.model.train(trial.training)
     model.zero_grad()
     call = match(bundle.interface, (), trial.named, trial.training)
     if call.variant.loss is None:
         subject = subject.without_loss()
+    device = _device_of_original(bundle)
+
+    def run(named: dict[str, Any]) -> tuple[Any, Tensor | None]:
+        def moved(_: str, leaf: Any) -> Any:
+            return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+
+        own = copy.deepcopy(named) if device == "cpu" else map_leaves(moved, named)
+        with autocast.Autocast(bundle.interface.autocast, device):
+            return subject.call(own)
+
     with FixedDraws(), torch.set_grad_enabled(trial.backward):
         if not trial.backward:
-            return {"outputs": results_of(subject.call(copy.deepcopy(trial.named))[0])}
+            return {"outputs": results_of(run(trial.named)[0])}
         losses = []
         for rows in (
             split_rows(bundle.plan, call.rows) if call.variant.coupled else [range(call.rows)]
         ):
-            loss = subject.call(copy.deepcopy(rows_of(bundle.interface, trial.named, rows)))[1]
+            loss = run(rows_of(bundle.interface, trial.named, rows))[1]
             assert loss is not None
             losses.append(loss * len(rows) / call.rows)
             if loss.requires_grad:
-                losses[-1].backward()
+                (losses[-1] * loss_scale).backward()
     return {
         "loss": results_of({"loss": sum(losses)}),
-        "gradients": {name: parameter.grad for name, parameter in model.named_parameters()},
-        "buffers": dict(model.named_buffers()),
+        "gradients": {
+            n: p.grad if p.grad is None else p.grad.cpu() for n, p in model.named_parameters()
+        },
+        "buffers": {name: buffer.cpu() for name, buffer in model.named_buffers()},
     }

@@ -1,0 +1,28 @@
+"""The function mode through which capture answers some of a model's calls itself."""
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+Handler = Callable[..., Any]  # takes the caller's frame, and then the call's own arguments
+Translation = Callable[[Any, Any, dict[str, Any]], tuple[Any, dict[str, Any]]]
+_DISPATCHERS = ("__torch_function__", "handle_torch_function")
+
+
+class Hooks(TorchFunctionMode):
+    def __init__(self, handlers: Mapping[Any, Handler], translate: Translation) -> None:
+        """`translate` may change the arguments of any function that has no handler."""
+        super().__init__()
+        self._handlers, self._translate = handlers, translate
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if handler := self._handlers.get(func):
+            caller: FrameType = sys._getframe(1)
+            while caller.f_back and caller.f_code.co_name in _DISPATCHERS:
+                caller = caller.f_back
+            return handler(caller, *args, **kwargs or {})
+        args, kwargs = self._translate(func, args, kwargs or {})
+        return func(*args, **kwargs)

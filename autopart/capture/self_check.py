@@ -1,0 +1,56 @@
+"""Trying capture on a model of our own, so that a change in torch is never blamed on the user's."""
+
+import functools
+
+import torch
+
+from autopart.capture.decisions import Outcomes
+from autopart.capture.device import TracedDevice
+from autopart.capture.draft import Draft
+from autopart.capture.keeping import Keeper
+from autopart.capture.reading import Reader
+from autopart.capture.sample_model import SampleModel
+from autopart.capture.state import state_of
+from autopart.capture.tracing import Shapes, trace
+from autopart.common.subject import Subject
+from autopart.common.versions import VersionError
+from autopart.errors import CaptureError, first_line
+
+
+@functools.cache
+def check_torch() -> None:
+    """Raise a `VersionError` unless one small trace notices all that it must."""
+    noticed: dict[str, bool] = {}
+    failure: BaseException | None = None
+    try:
+        _trace_sample(noticed)
+    except Exception as error:
+        failure = error
+    if missed := [what for what, is_noticed in noticed.items() if not is_noticed]:
+        raise VersionError.of("torch", f"a trace misses {', '.join(missed)}") from failure
+    if failure:
+        # Capture's own messages speak of the model, and would be taken for the user's.
+        cause = failure.__cause__ if isinstance(failure, CaptureError) else failure
+        detail = ""
+        if cause and not isinstance(cause, CaptureError):
+            detail = f" with {type(cause).__name__}: {first_line(cause)}"
+        raise VersionError.of("torch", f"tracing autopart's own sample fails{detail}") from failure
+
+
+def _trace_sample(noticed: dict[str, bool]) -> None:
+    model, batch = SampleModel(noticed), {"x": torch.empty(3, 2, device="cpu")}
+    keeper, shapes = Keeper(model), Shapes({"x": 0}, 3, ("x",))
+    keeper.refuse("", "it is the whole model")
+    device = TracedDevice("cuda", "cuda", "")
+    traced = trace(Subject(model, None, batch), batch, shapes, True, keeper, Outcomes(), device)
+    draft = Draft(True, {}, {}, [], traced.output)
+    reader = Reader(traced, [state for state, _ in state_of(model)[0]], {})
+    reader.read(draft, ["x"], shapes.batch_axes, {})
+    ops = {op.name: op for op in draft.ops}
+    noticed |= {
+        "module calls": draft.calls[ops["linear"].call].path == "layer",
+        "torch.autocast": ops["linear"].autocast == "bfloat16",
+        "views": draft.values[ops["t"].outputs[0]].view_of is not None,
+        "a branch on a size": bool(traced.observer.conditions),
+        "a branch on data": bool(traced.decisions),
+    }
