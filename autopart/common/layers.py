@@ -16,8 +16,8 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# Where no kernel adds a 16-bit product to a float32 sum, it comes in pieces of this size.
-_PIECE = 2**20
+# Where no kernel adds a product to a sum, it is made in pieces of this many elements.
+PIECE = 2**20
 
 
 class Layer(abc.ABC):
@@ -81,7 +81,10 @@ class Product(Layer):
         is_first = total is None
         if total is None:
             weight.grad = total = torch.empty_like(weight, dtype=_gradient_dtype(weight))
-        add_product(total, *self._factors(operand, gradient), overwrite=is_first)
+        self.add_product(total, *self._factors(operand, gradient), overwrite=is_first)
+
+    def add_product(self, total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
+        add_product(total, left, right, overwrite)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
@@ -92,12 +95,22 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     elif total.is_cuda and total.dtype == torch.float32 and _widens(total.device, left.dtype):
         torch.addmm(total, left, right, torch.float32, beta=beta, out=total)
     else:
-        rows = max(1, _PIECE // max(1, total.shape[1]))
-        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-            if overwrite:
-                part.copy_(factor @ right)
-            else:
-                part.add_(factor @ right)
+        add_in_pieces(total, left, right, overwrite, torch.mm)
+
+
+def add_in_pieces(
+    total: Tensor,
+    left: Tensor,
+    right: Tensor,
+    overwrite: bool,
+    multiply: Callable[[Tensor, Tensor], Tensor],
+) -> None:
+    rows = max(1, PIECE // max(1, total.shape[1]))
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        if overwrite:
+            part.copy_(multiply(factor, right))
+        else:
+            part.add_(multiply(factor, right))
 
 
 @functools.cache

@@ -5,8 +5,9 @@ they go straight into `.grad`, either at once or after the gradients that other 
 """
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,14 @@ from torch.overrides import TorchFunctionMode
 from autopart.common import internals
 from autopart.common.layers import RECOGNIZERS, Layer, Use, recognized
 from autopart.errors import AutopartError
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[WeightGradients] = []
+
+
+_entered = _Entered()
 
 
 class WeightGradients(TorchFunctionMode):
@@ -26,6 +35,32 @@ class WeightGradients(TorchFunctionMode):
         self.defer, self.is_collecting = defer, False
         self.pending: list[tuple[Layer, Tensor, Tensor, Tensor, tuple[int, int]]] = []
         self._is_suspended = False
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        _entered.scopes.append(self)
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        _entered.scopes.pop()
+        super().__exit__(*details)
+
+    @staticmethod
+    def innermost() -> "WeightGradients":
+        return _entered.scopes[-1]
+
+    @staticmethod
+    @contextlib.contextmanager
+    def stepping_aside() -> Iterator["WeightGradients | None"]:
+        """Stop watching ops, for compiled code. Yield the scope, if any, that it works for."""
+        scopes = list(_entered.scopes)
+        for scope in scopes:
+            TorchFunctionMode.__exit__(scope, None, None, None)
+        try:
+            yield scopes[-1] if scopes and scopes[-1]._is_active() else None
+        finally:
+            for scope in scopes:
+                TorchFunctionMode.__enter__(scope)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -75,7 +110,7 @@ class WeightGradients(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in RECOGNIZERS and self._is_active():
             use = recognized(func, args, kwargs)
-            if use is not None and _is_plain(use.weight) and (use := _as_autocast_runs(use)):
+            if use is not None and is_plain(use.weight) and (use := _as_autocast_runs(use)):
                 return _Split.apply(use.operand, use.weight, use.bias, use.layer, self)
         return func(*args, **kwargs)
 
@@ -90,7 +125,7 @@ def _add(layer: Layer, weight: Tensor, operand: Tensor, gradient: Tensor) -> Non
     layer.add_weight_gradient(weight, operand, gradient)
 
 
-def _is_plain(weight: Tensor) -> bool:
+def is_plain(weight: Tensor) -> bool:
     """Hooks and subclasses are left to autograd."""
     return type(weight) is nn.Parameter and not internals.has_gradient_hooks(weight)
 

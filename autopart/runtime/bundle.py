@@ -6,7 +6,7 @@ import types
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ from autopart.schema import files, manifest
 from autopart.schema.files import StrPath
 from autopart.schema.source import Source
 from autopart.solve.stored import read_bundle
+
+if TYPE_CHECKING:
+    from autopart.runtime.compiling import StageCompiler
 
 
 class Bundle:
@@ -56,7 +59,9 @@ class Bundle:
         return files.digest([self.plan, self.interface, code]).encode()
 
     def stage(self, index: int) -> nn.Module:
-        return self._build(manifest.stage_file(index), f"Stage{index}")
+        stage = self._build(manifest.stage_file(index), f"Stage{index}")
+        self._compile(stage, index)
+        return stage
 
     def totals(self) -> nn.Module | None:
         exists = manifest.TOTALS_FILE in self.manifest.files
@@ -67,7 +72,23 @@ class Bundle:
         modules = {Path(name).stem: self._import(name) for name in parts}
         # It imports its stages by their bare names, which every other bundle uses too.
         with importable(modules):
-            return self._build(manifest.PIPELINE_FILE, "Pipeline")
+            pipeline = self._build(manifest.PIPELINE_FILE, "Pipeline")
+        numbers = {f"Stage{index}": index for index in range(len(self.plan.stages))}
+        for child in pipeline.children():
+            if type(child).__name__ in numbers:
+                self._compile(child, numbers[type(child).__name__])
+        return pipeline
+
+    @functools.cached_property
+    def _compiler(self) -> "StageCompiler":
+        from autopart.runtime.compiling import StageCompiler  # which is slow to import
+
+        return StageCompiler()
+
+    def _compile(self, stage: nn.Module, index: int) -> None:
+        if self.plan.compiled:
+            recomputed = self.plan.stages[index].recomputed_blocks
+            self._compiler.compile(stage, self.manifest.stages[index].kept, recomputed)
 
     def _users_modules(self) -> dict[str, types.ModuleType]:
         """Return those that kept code needs. Where a file is gone, `import` looks as usual."""
@@ -86,9 +107,12 @@ class Bundle:
         try:
             # Not through the import system, whose cache can miss an edit made within a second.
             with importable(self._users_modules()):
-                exec(compile(path.read_bytes(), module.__file__, "exec"), vars(module))
+                text = path.read_bytes()
+                exec(compile(text, module.__file__, "exec"), vars(module))
         except Exception as error:
             raise self._broken(name, error) from error
+        if self.plan.compiled:
+            self._compiler.definitions.add(module, text)
         return module
 
     def _build(self, name: str, class_name: str) -> nn.Module:

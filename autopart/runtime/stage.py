@@ -48,6 +48,7 @@ class StageRunner:
             written,
             device,
         )
+        self._is_compiled = compiled
         self._in_flight: dict[int, _InFlight] = {}
         self._scope = WeightGradients(defer=False)
         modules = dict(module.named_modules())
@@ -91,15 +92,19 @@ class StageRunner:
 
     def _run(self, state: _InFlight) -> dict[int, Any]:
         self._scope = state.gradients
+        ports = self.ports.results
+        roots = {p.value for p in ports if p.readers or p.value == state.call.variant.loss}
+        if self._is_compiled:
+            unused = [position for position, port in enumerate(ports) if port.value not in roots]
+            vars(self.module)["unused_results"] = unused
         with self._scope if torch.is_grad_enabled() else contextlib.nullcontext():
             results = call_module(
                 self.module, self.ports, self._flags, state.call, state.inputs, self._device
             )
         for value, result in results.items():
             if isinstance(result, Tensor) and result.requires_grad:
-                is_read = any(p.value == value and p.readers for p in self.ports.results)
                 # Without gradients, a view of a weight still says that it needs one.
-                if (is_read or value == state.call.variant.loss) and torch.is_grad_enabled():
+                if value in roots and torch.is_grad_enabled():
                     state.edges[value] = get_gradient_edge(result)
                 results[value] = result.detach()
         return results

@@ -170,7 +170,7 @@ WIDENED = ["linear", "addmm", "transposed", "embedding", "conv2d", "patches", "c
 @pytest.mark.parametrize("case", WIDENED)
 @pytest.mark.parametrize("how", ["autocast", "grad_dtype"])
 def test_16_bit_gradients_are_deferred_and_add_up_in_float32(case, how, monkeypatch):
-    monkeypatch.setattr(layers, "_PIECE", 8)
+    monkeypatch.setattr(layers, "PIECE", 8)
     build, shape, _ = CASES[case]
     dtype = torch.float32 if how == "autocast" else torch.bfloat16
     original = copy.deepcopy(module := build().to(dtype))

@@ -1,0 +1,100 @@
+"""Every use of the private API behind `torch.compile`, which is slow to import."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dynamo import config as dynamo_config
+from torch._dynamo.exc import ShortenTraceback as CompilerFailure
+from torch._functorch import config as autograd_config
+from torch._guards import detect_fake_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+__all__ = ["CompilerFailure"]
+
+_NO_LIMIT = 2**30
+
+
+@contextlib.contextmanager
+def tracing_settings() -> Iterator[None]:
+    """Never fall back to eager code, notice hooks, and always pick the same graph for a call.
+
+    By default the graph that ran last is tried first. A recomputation could then get one for any
+    size where its forward pass had one for that size, and the two keep different tensors.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined,unused-ignore]
+    with dynamo_config.patch(
+        recompile_limit=_NO_LIMIT,
+        accumulated_recompile_limit=_NO_LIMIT,
+        skip_nnmodule_hook_guards=False,
+    ):
+        yield
+
+
+def dispatch_modes_allow_compiling() -> list[bool]:
+    """Say for each active dispatch mode whether compiled code may run under it."""
+    return [mode.ignore_compile_internals() for mode in _get_current_dispatch_mode_stack()]
+
+
+def example_of(node: fx.Node) -> Any:
+    """Return the fake tensor or symbolic number that a node gave when it was traced."""
+    return node.meta.get("example_value")
+
+
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
+    """Return a traced graph to rewrite. Dynamo still needs its own once the backend is done."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node in module.graph.find_nodes(op="placeholder"):
+        copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    copy = fx.GraphModule(module, graph)
+    # By these the compiler knows which inputs are weights, and can add guards on the others.
+    copy.meta.update(module.meta)
+    copy._param_name_to_source = module._param_name_to_source
+    return copy
+
+
+def add_input(graph: fx.Graph, shape: Sequence[Any], dtype: torch.dtype, like: Tensor) -> fx.Node:
+    """Give a traced graph a last input, which needs a gradient and has one element in memory."""
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs[-1]):
+        node = graph.placeholder(f"added_{len(inputs)}")
+    node._dynamo_source = None  # type: ignore[attr-defined]
+    fake_mode = detect_fake_mode()
+    assert fake_mode is not None
+    with fake_mode:
+        node.meta["example_value"] = torch.empty_strided(
+            shape, [0] * len(shape), dtype=dtype, device=like.device, requires_grad=True
+        )
+    return node
+
+
+def with_inductor(
+    module: fx.GraphModule, examples: list[Any], options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Options that this torch does not know are left out."""
+    from torch import _inductor
+
+    known = options.keys() & _inductor.list_options()
+    # Backward runs outside autocast, also where a block turns it off for some of its ops.
+    with autograd_config.patch(backward_pass_autocast="off"):
+        return _inductor.compile(module, examples, {k: options[k] for k in known})
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def has_triton() -> bool:
+    from torch.utils import _triton
+
+    return _triton.has_triton()

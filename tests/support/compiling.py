@@ -1,0 +1,21 @@
+"""A stand-in for inductor, which takes seconds for each graph."""
+
+from autopart.common import compiler_internals
+from autopart.common.fixed_draws import FixedDraws
+
+
+def record_graphs(monkeypatch, backend=lambda module, examples: module.forward):
+    """Return a list that gets the code of each graph that is compiled from now on."""
+    graphs = []
+
+    def recording(module, examples, options):
+        graphs.append(module.code)
+        return backend(module, examples)
+
+    monkeypatch.setattr(compiler_internals, "with_inductor", recording)
+    monkeypatch.setattr(FixedDraws, "ignore_compile_internals", classmethod(lambda _: True))
+    return graphs
+
+
+def having(graphs, text):
+    return sum(text in graph for graph in graphs)
