@@ -74,6 +74,8 @@ def text(rows, length):
 def without_driver(monkeypatch):
     monkeypatch.setattr(torch.autograd, "backward", fake_gpu.backward)
     monkeypatch.setattr(torch.autograd, "grad", fake_gpu.grad)
+    monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_, **__: True)
     # A fake parameter is of another class, and would be left to autograd.
     monkeypatch.setattr(weight_gradients, "is_plain", lambda w: isinstance(w, nn.Parameter))
 
