@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 TRAINERS := .venv-trainers
+FLOORS := .venv-floors
+NEWEST := .venv-newest
+PYTEST_FLAGS := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-trainers lint example zoo
+.PHONY: demo test test-floors test-newest test-wheel test-trainers lint example zoo
 
 demo: $(INSTALLED)
 	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 -o generated/demo
@@ -11,7 +14,18 @@ demo: $(INSTALLED)
 	$(BIN)/autopart verify generated/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-floors: $(FLOORS)/installed
+	$(FLOORS)/bin/pytest $(PYTEST_FLAGS)
+
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --upgrade --upgrade-strategy eager --editable ".[dev]"
+	$(NEWEST)/bin/pytest $(PYTEST_FLAGS)
+
+test-wheel:
+	PYTHON="$(PYTHON)" .ci/wheel
 
 test-trainers: $(TRAINERS)/installed
 	PATH="$(abspath $(TRAINERS))/bin:$$PATH" TORCH_EXTENSIONS_DIR="$(abspath $(TRAINERS))/extensions" \
@@ -33,6 +47,13 @@ example: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# Each dependency at the lowest version that pyproject.toml accepts.
+$(FLOORS)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(FLOORS)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(FLOORS)/floors.txt
+	$(FLOORS)/bin/pip install --quiet --constraint $(FLOORS)/floors.txt --editable ".[dev]"
 	touch $@
 
 # Apart from .venv, so that `make test` shows that nothing needs a trainer.

@@ -210,7 +210,8 @@ def _same_cuts_under_autocast(
     same = replace(plain, autocast=autocast)
     same = replace(same, fingerprints=same.current_fingerprints())
     names = {field.name for group in (Capturing, Measuring) for field in dataclasses.fields(group)}
-    kept = {name: options[name] for name in options.keys() & names} | {"autocast": autocast}
+    kept = {name: options[name] for name in options.keys() & names}
+    kept["autocast"] = autocast
     with tempfile.TemporaryDirectory() as folder:
         try:
             with warnings.catch_warnings(action="ignore"):  # they have been given once

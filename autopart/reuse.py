@@ -74,9 +74,9 @@ def check_graph(given: Profile | Plan, fingerprint: str) -> None:
 def carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
     """Give a plan that was made from a profile without autocast to the profile with it."""
     stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
-    changes = {"graph": profile.graph, "stages": tuple(stages), "transfers": ()}
+    draft = replace(PlanDraft(**asdict(plan)), graph=profile.graph, stages=tuple(stages))
     try:
-        moved = revised(PlanDraft(**asdict(plan) | changes), profile)
+        moved = revised(draft, profile)
     except ValueError as error:
         raise AutopartError(
             f"The plan's cuts do not suit the model under autocast: {error}. "

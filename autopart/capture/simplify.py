@@ -11,7 +11,6 @@ from autopart.schema.graph import (
     RunningDevice,
     TorchName,
     Value,
-    after_autocast,
     atoms_of,
 )
 from autopart.schema.sizes import UNKNOWN
@@ -22,7 +21,7 @@ _FILLS = ("zeros", "ones", "empty", "full")
 
 def simplify(draft: Draft) -> None:
     written = {draft.root(value) for op in draft.ops for value in op.writes}
-    varying = after_autocast(draft.ops)
+    has_autocast = any(op.autocast for op in draft.ops)
     same: dict[int, int] = {}
     producer: dict[int, Op] = {}
     ranges: dict[tuple[int, str], int] = {}
@@ -43,9 +42,8 @@ def simplify(draft: Draft) -> None:
         op = _with_literals(op, producer)
         producer |= dict.fromkeys(op.outputs, op)
         operand = _unchanged_operand(draft, op, producer)
-        if op.name == "to" and operand in varying and draft.root(operand) not in written:
-            # It may convert after all, on a device whose autocast has other rules.
-            operand = None if is_float(draft.values[operand]) else operand
+        if op.name == "to" and has_autocast and _may_convert_elsewhere(draft, op, written):
+            operand = None
         if op.name == "arange" and op.outputs[0] not in written and not op.when:
             first = ranges.setdefault((op.call, repr(op.arguments)), op.outputs[0])
             operand = None if first == op.outputs[0] else first
@@ -64,6 +62,15 @@ def simplify(draft: Draft) -> None:
         names |= {same[value]: name for value, name in names.items() if value in same}
     draft.rename_results(same)
     draft.remove_dead_ops()
+
+
+def _may_convert_elsewhere(draft: Draft, op: Op, written: set[int]) -> bool:
+    """An idle conversion of an activation has work on a device whose autocast has other rules.
+
+    One that is written through must go all the same, since a copy would lose the write.
+    """
+    root = draft.root(op.inputs()[0])
+    return is_float(draft.values[root]) and root not in draft.state and root not in written
 
 
 def _only_views(draft: Draft, op: Op, written: set[int]) -> bool:

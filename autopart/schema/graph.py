@@ -109,10 +109,10 @@ class Op(Record, frozen=True):
     @property
     def heeds_autocast(self) -> bool:
         """Whether it may matter which autocast it runs under."""
-        if self.target.startswith("aten."):
+        namespace = self.target.partition(".")[0]
+        if namespace == "aten":
             return self.name not in _NEVER_AUTOCAST
-        is_operator = self.target.count(".") == 2
-        return is_operator or self.target == WHOLE
+        return namespace not in (SELECT, TOTAL, EITHER, GUARD, "operator", "math", "torch")
 
     @property
     def conditions(self) -> tuple[Condition, ...]:

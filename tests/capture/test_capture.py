@@ -236,3 +236,15 @@ def test_remembering_shapes_does_not_change_the_graph(monkeypatch):
     answers = property(lambda _: forgetful, lambda *_: None)
     monkeypatch.setattr(internals.OpWatcher, "_answers", answers, raising=False)
     assert capture(model, batch, inference=True).graph == remembered
+
+
+def test_a_complex_buffer_is_stored(tmp_path):
+    """As rotary embeddings have. It is what sets the floor of safetensors."""
+
+    def turned(m, x, y):
+        return F.mse_loss(m.b((m.a(x) * m.turns).real), y)
+
+    model = models.Around(turned)
+    model.register_buffer("turns", torch.randn(4, dtype=torch.complex64), persistent=False)
+    split(model, models.pair(2), tmp_path)
+    assert_loaded_matches(tmp_path, model, models.pair(3))

@@ -22,7 +22,8 @@ def assert_drawn_alike(model):
             assert torch.equal(found, expected), name
         elif not torch.equal(found, expected):
             varied.append(found.flatten()[-4:].tolist())
-            slack = 6 * expected.std() / expected.numel() ** 0.5
+            # One sample's spread alone may be tiny by chance, in a bias of two elements.
+            slack = 6 * max(expected.std(), found.std()) / expected.numel() ** 0.5
             assert abs(found.mean() - expected.mean()) < slack, name
             assert abs(found.std() - expected.std()) < slack, name
     assert len(varied) > 4
