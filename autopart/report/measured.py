@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from autopart.schema.measurement import Measurement
+from autopart.schema.plan import COMMUNICATORS
 
 
 def figures(measured: Measurement) -> dict[str, Any]:
@@ -26,7 +27,8 @@ def figures(measured: Measurement) -> dict[str, Any]:
         {
             "predicted_idle_time": prediction.step_time - predicted.busy,
             "measured_idle_time": measured.idle_time(number),
-            "predicted_peak_memory": predicted.peak_memory,
+            # What is measured is torch's allocator, and communicators lie outside it.
+            "predicted_peak_memory": predicted.peak_memory - predicted.memory.get(COMMUNICATORS, 0),
             "measured_peak_memory": rank.peak_memory,
             "reserved_memory": rank.reserved_memory,
         }

@@ -33,7 +33,7 @@ from autopart.runtime.sharing import (
 from autopart.runtime.stage import StageRunner
 from autopart.runtime.tensors import Tensors, has_no_weights
 from autopart.runtime.timeline import Timeline
-from autopart.runtime.together import from_rank, on_all, own_draws
+from autopart.runtime.together import OwnDraws, each_anywhere, from_rank, on_all
 from autopart.runtime.transport import DistributedTransport, Transport
 from autopart.schema import schedule
 from autopart.schema.files import StrPath
@@ -138,8 +138,9 @@ class Pipeline:
         with self._sums.adding(self.precision.masters if self.precision else ()):
             with torch.enable_grad():
                 rows = split_rows(self.plan, call.rows)
-                kept = self._execute(call, rows, self._actions, {loss: None})
-            total = self._shared.sum_with(self._sum(kept[loss]))
+                kept, present = self._execute(call, rows, self._actions, {loss: None})
+            self.transport.all_reduce(total := self._sum(kept[loss]))
+            self._shared.sum(present)
         self._statistics.copy_from_first()
         self._comparison.finish()
         return total.to(dtype_named(self._port_of(loss)[1].dtype))
@@ -179,7 +180,7 @@ class Pipeline:
         rows = [range(call.rows)]
         if can_split and not variant.coupled:
             rows = split_rows(self.plan, call.rows)
-        kept = self._execute(call, rows, [a for a in self._actions if a.is_forward], keep)
+        kept, _ = self._execute(call, rows, [a for a in self._actions if a.is_forward], keep)
         results = {}
         for value, reduce in keep.items():
             stage, port = self._port_of(value)
@@ -263,7 +264,8 @@ class Pipeline:
         rows: list[range],
         actions: Sequence[schedule.Action],
         keep: Mapping[int, Reduce | None],
-    ) -> dict[int, list[Tensor]]:
+    ) -> tuple[dict[int, list[Tensor]], list[bool]]:
+        """Return the values that were kept, and which shared gradients exist on some rank."""
         if self.device.type == "cpu":
             keep_freed_memory()
         totals = self._take_totals(call)
@@ -273,9 +275,14 @@ class Pipeline:
         ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
         resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
-        with own_draws(self.transport):
+        draws = OwnDraws(self.transport)
+        with draws.scope():
             executor.run(resized, keep, self.loss_scale, self.timeline)
-        return executor.kept
+        flags = [draws.has_drawn, *self._shared.present()]
+        has_drawn, *present = each_anywhere(self.transport, flags)
+        if has_drawn:
+            draws.advance()
+        return executor.kept, present
 
     def _pinned(self, call: Call) -> Call:
         """A copy from pageable memory may hold the host up until the GPU's queue has run dry."""

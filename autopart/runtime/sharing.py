@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from autopart.common.names import dtype_named
 from autopart.errors import InputError
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.together import each_anywhere, gather
+from autopart.runtime.together import gather
 from autopart.runtime.transport import Transport, as_bytes
 from autopart.schema.communicators import Communicators, communicators
 
@@ -62,19 +62,19 @@ class SharedGradients:
         for parameter in self._followed:
             parameter.grad = None
 
-    def sum_with(self, loss: Tensor) -> Tensor:
-        """Sum shared gradients over their holders, and return the loss summed over all ranks."""
-        own = [v in self._own and self._own[v].grad is not None for _, v in self._shared]
-        have_gradients = each_anywhere(self._transport, own) if own else []
-        self._transport.all_reduce(loss)
-        for (group, value), has_gradient in zip(self._shared, have_gradients, strict=True):
+    def present(self) -> list[bool]:
+        """Say for each shared parameter whether this rank has a gradient for it."""
+        return [v in self._own and self._own[v].grad is not None for _, v in self._shared]
+
+    def sum(self, present_anywhere: Sequence[bool]) -> None:
+        """Sum each gradient over its holders. One that no rank has stays None."""
+        for (group, value), has_gradient in zip(self._shared, present_anywhere, strict=True):
             if has_gradient and value in self._own:
                 parameter = self._own[value]
                 if (gradient := parameter.grad) is None:
                     gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
                 parameter.grad = gradient.contiguous()
                 self._transport.all_reduce(parameter.grad, group)
-        return loss
 
 
 def check_copies_equal(copies: Mapping[str, Tensor], transport: Transport) -> None:

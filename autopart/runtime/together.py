@@ -72,22 +72,33 @@ def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:
     return own
 
 
-@contextlib.contextmanager
-def own_draws(transport: Transport) -> Iterator[None]:
-    """Give this rank random numbers of its own, which follow from torch's global generator.
+class OwnDraws:
+    """Gives this rank random numbers of its own, which follow from torch's global generator.
 
     That stays in step on ranks with one seed, so their data loaders go on shuffling alike.
     """
-    if transport.size == 1:
-        yield
-        return
-    gpus = [transport.device] if transport.device.type == "cuda" else []
-    generators = [torch.default_generator, *(torch.cuda.default_generators[g.index] for g in gpus)]
-    key = torch.get_rng_state().numpy().tobytes() + transport.rank.to_bytes(4)
-    seed = int.from_bytes(hashlib.sha256(key).digest()[:7])
-    with torch.random.fork_rng(gpus):
-        before = [generator.manual_seed(seed).get_state() for generator in generators]
-        yield
-        has_drawn = any(not g.get_state().equal(s) for g, s in zip(generators, before, strict=True))
-    if anywhere(transport, has_drawn):
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self.has_drawn = transport, False
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        transport = self._transport
+        if transport.size == 1:
+            yield
+            return
+        gpus = [transport.device] if transport.device.type == "cuda" else []
+        on_gpus = (torch.cuda.default_generators[gpu.index] for gpu in gpus)
+        generators = [torch.default_generator, *on_gpus]
+        key = torch.get_rng_state().numpy().tobytes() + transport.rank.to_bytes(4)
+        seed = int.from_bytes(hashlib.sha256(key).digest()[:7])
+        with torch.random.fork_rng(gpus):
+            # A GPU generator's state is a seed and an offset, which the host holds.
+            before = [generator.manual_seed(seed).get_state() for generator in generators]
+            yield
+            states = zip(generators, before, strict=True)
+            self.has_drawn = any(not each.get_state().equal(state) for each, state in states)
+
+    def advance(self) -> None:
+        """Every rank calls this if any has drawn, so that the next scope has other numbers."""
         torch.rand((), device="cpu")

@@ -78,6 +78,8 @@ class DistributedTransport:
         self._is_gpu = self.device.type == "cuda"
         if self._is_gpu:
             torch.cuda.set_device(self.device)
+            # It warns that a group's transfers take turns, which the schedule allows for.
+            os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
         margin = _NCCL_MARGIN if self._is_gpu else 0.0
         self._timeout = datetime.timedelta(seconds=timeout + margin)
         self._pairs: dict[frozenset[int], Any] = {}
@@ -106,12 +108,13 @@ class DistributedTransport:
         self._warm_up(None)
 
     def _join(self, expected: int) -> None:
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        # Left alone, a recent torch binds the group to a GPU of its own choice.
+        backend, bound = ("nccl", self.device) if self._is_gpu else ("gloo", None)
         if "RANK" in os.environ:
-            dist.init_process_group(backend, timeout=self._timeout)
+            dist.init_process_group(backend, timeout=self._timeout, device_id=bound)
         elif expected == 1:
             store = dist.HashStore()  # type: ignore[attr-defined]
-            dist.init_process_group(backend, store=store, rank=0, world_size=1)
+            dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=bound)
         else:
             raise AutopartError(
                 f"This bundle runs on {expected} processes. "
@@ -244,6 +247,8 @@ def _choose_device(asked: torch.device | str | None) -> torch.device:
     check_available(device.type)
     if device.type != "cuda" or device.index is not None:
         return device
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        return bound  # every group that is made from the default one has its GPU
     index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
     if index >= torch.cuda.device_count():
         raise AutopartError(

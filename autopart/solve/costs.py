@@ -22,7 +22,7 @@ from autopart.solve.weights import sums_in_float32, update_temporary, weight_mem
 # What the runtime itself is assumed to take.
 ACTION_SECONDS = 100e-6  # for each forward or backward of a stage
 DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart, unless measured
-_AGREEMENTS = 3  # small all-reduces in a step: on the batch, on random draws, and the loss
+_AGREEMENTS = 3  # small all-reduces in a step: on the batch, on what it has made, and the loss
 _IN_ONE_PROCESS = (ONE_PROCESS, EXPORTS["device-map"])
 
 
@@ -295,11 +295,8 @@ class CostModel:
 
 def _exchange_seconds(gradients: dict[tuple[int, ...], list[int]], replicas: Replicas) -> float:
     """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
-    agreements = _AGREEMENTS
-    if any(len(group) * replicas.count > 1 for group in gradients):
-        agreements += 1  # on which of the shared weights have a gradient
     everyone = range(replicas.depth)
-    finished = [replicas.all_reduce_seconds(everyone, [8] * agreements)] * replicas.depth
+    finished = [replicas.all_reduce_seconds(everyone, [8] * _AGREEMENTS)] * replicas.depth
     for group, sizes in sorted(gradients.items()):
         end = max(finished[device] for device in group) + replicas.all_reduce_seconds(group, sizes)
         for device in group:

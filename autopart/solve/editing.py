@@ -37,6 +37,10 @@ def revised(draft: PlanDraft, profile: Profile) -> Plan:
             getattr(draft, name) == getattr(profile, name),
             f"its `{name}` is not the profile's. For another workload, make another profile",
         )
+    require(
+        profile.autocast in ("", draft.autocast),
+        "its `autocast` is not the profile's. For another, make another profile",
+    )
     require(draft.inference or not profile.inference, "its profile is for inference only")
     draft.check_outline()
     check_size(draft.depth, draft.schedule.microbatches)

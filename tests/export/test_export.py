@@ -221,3 +221,12 @@ def test_a_model_that_no_plan_would_suit_gets_no_command(target, forward, messag
     with pytest.raises(autopart.AutopartError, match=message) as caught:
         autopart.export_to(tmp_path / "bundle", target)
     assert "autopart.partition(" not in str(caught.value)
+
+
+def test_the_settings_and_the_remedy_carry_autocast_and_compilation(tmp_path):
+    options = {"autocast": "bfloat16", "compile": True, "target": "torchtitan", "schedule": "gpipe"}
+    split(models.llama(2), models.tokens(2, 8), tmp_path / "b", **options)
+    usage = autopart.export_to(tmp_path / "b", "torchtitan").usage
+    assert "mixed_precision_param = 'bfloat16'" in usage and "local_compile_regions" in usage
+    with pytest.raises(AutopartError, match="autocast='bfloat16', compile=True"):
+        autopart.export_to(tmp_path / "b", "megatron")

@@ -1,5 +1,7 @@
 import copy
+import json
 import math
+import shutil
 import weakref
 
 import pytest
@@ -7,7 +9,11 @@ import torch
 
 import autopart
 from autopart.common import batched
+from autopart.errors import AutopartWarning, FileError
+from autopart.report import words
+from autopart.report.figures import figures
 from autopart.runtime.gradient_sums import GradientSums
+from autopart.runtime.precision import optimizer_for
 from autopart.runtime.updates import planned_optimizer, step_in_batches
 from tests.support import models
 from tests.support.parity import split
@@ -192,3 +198,65 @@ def test_torch_still_has_its_batched_kernels():
     batched.divide_(wide, 4)
     batched.copy_(narrow, wide)
     assert narrow[0].tolist() == [1.5, 1.5]
+
+
+class Faint(models.Stack):
+    """Its gradients are too small for float16, unless the loss is scaled."""
+
+    def forward(self, input_ids, labels):
+        return {"loss": super().forward(input_ids, labels)["loss"] * 1e-7}
+
+
+@pytest.fixture(scope="module")
+def under_autocast(tmp_path_factory):
+    folder, model = tmp_path_factory.mktemp("autocast") / "b", Faint(2)
+    options = {"autocast": "float16", "optimizer": "sgd", "cut_before": ["blocks.1"]}
+    return folder, model, split(model, models.stack_batch(2), folder, schedule="1f1b", **options)
+
+
+def test_float16_autocast_needs_its_loss_scale_and_gets_it(under_autocast, tmp_path):
+    (folder, model, _), batch, rate = under_autocast, models.stack_batch(8), 1e6
+
+    def unscaled(pipe):
+        pipe.step(batch)
+        return sum(float(p.grad.abs().sum()) for p in pipe.parameters())
+
+    with pytest.warns(AutopartWarning, match="float16 without a loss scale"):
+        assert on_ranks(folder, model.state_dict(), unscaled) == [0, 0]
+
+    def scaled(pipe):
+        optimizer = optimizer_for(pipe, [{"params": list(pipe.parameters())}], rate)
+        pipe.step(batch)
+        assert optimizer.step()
+        pipe.save(tmp_path, optimizer)
+        pipe.loss_scale = 1.0
+        pipe.restore(tmp_path, optimizer)
+        assert pipe.loss_scale == 2**15
+        return dict(pipe.named_parameters())
+
+    original = copy.deepcopy(model)
+    original(**batch)["loss"].backward()
+    for found in on_ranks(folder, model.state_dict(), scaled):
+        for name in (name for name in found if found[name].dim() == 2):
+            weight = original.get_parameter(name)
+            change = -rate * weight.grad
+            assert (found[name] - weight - change).norm() < 0.03 * change.norm(), name
+
+
+def test_autocast_is_shown_exported_and_kept_by_an_edit(under_autocast, tmp_path):
+    folder, _, plan = under_autocast
+    assert "float32 under float16 autocast, sgd" in words.workload(plan)
+    assert (figures(plan)["autocast"], figures(plan)["compiled"]) == ("float16", False)
+    assert "--dtype" not in plan.prediction.advice
+    with pytest.warns(AutopartWarning) as caught:
+        autopart.export_to(folder, "deepspeed", tmp_path)
+    assert any("have no loss scale" in str(each.message) for each in caught)
+
+    path = shutil.copytree(folder, tmp_path / "b") / "plan.json"
+    fields = json.loads(path.read_text())
+    path.write_text(json.dumps(fields | {"optimizer": "adamw"}))
+    with pytest.warns(AutopartWarning, match="has been edited"):
+        assert autopart.api.read_plan(path).autocast == "float16"
+    path.write_text(json.dumps(fields | {"autocast": "bfloat16"}))
+    with pytest.raises(FileError, match="autocast"):
+        autopart.api.read_plan(path)

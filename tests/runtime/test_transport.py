@@ -81,6 +81,8 @@ def nccl(monkeypatch):
     stand_in = types.SimpleNamespace(
         cuda=cuda, tensor=torch.tensor, zeros=lambda size, device: torch.zeros(size, device="meta")
     )
+    fake.is_initialized.return_value = False
+    monkeypatch.setattr(transport, "os", types.SimpleNamespace(environ={"RANK": "1"}))
     monkeypatch.setattr(transport, "dist", fake)
     monkeypatch.setattr(transport, "torch", stand_in)
     monkeypatch.setattr(transport, "Watch", lambda *_: mock.Mock(cause=""))
@@ -90,6 +92,7 @@ def nccl(monkeypatch):
 
 def test_each_communicator_is_made_once_and_used_before_the_next_is_made(nccl):
     connected, fake, _ = nccl
+    assert fake.init_process_group.call_args.kwargs["device_id"] == connected.device
     fake.reset_mock()
     connected.connect([(0, 1), (1, 0), (2, 3), (3, 2)], [(0, 1, 2, 3), (0, 2), (1, 3)])
     calls = [
