@@ -14,7 +14,9 @@ from click.testing import CliRunner
 from safetensors.torch import save_file
 
 import autopart
+from autopart.export.remedy import partition_command
 from autopart.schema.targets import EXPORTS
+from autopart.solve.stored import read_bundle
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, close, split
 
@@ -224,9 +226,11 @@ def test_a_model_that_no_plan_would_suit_gets_no_command(target, forward, messag
 
 
 def test_the_settings_and_the_remedy_carry_autocast_and_compilation(tmp_path):
-    options = {"autocast": "bfloat16", "compile": True, "target": "torchtitan", "schedule": "gpipe"}
-    split(models.llama(2), models.tokens(2, 8), tmp_path / "b", **options)
-    usage = autopart.export_to(tmp_path / "b", "torchtitan").usage
+    options = {"autocast": "bfloat16", "compile": True, "target": "torchtitan", "schedule": "1f1b"}
+    split(models.llama(2), models.tokens(2, 8), folder := tmp_path / "b", **options)
+    usage = autopart.export_to(folder, "torchtitan").usage
     assert "mixed_precision_param = 'bfloat16'" in usage and "local_compile_regions" in usage
-    with pytest.raises(AutopartError, match="autocast='bfloat16', compile=True"):
-        autopart.export_to(tmp_path / "b", "megatron")
+    with pytest.warns(autopart.AutopartWarning, match="not solved for Megatron"):
+        assert "--bf16" in autopart.export_to(folder, "megatron").path.read_text().split()
+    remedy = partition_command(folder, *read_bundle(folder), EXPORTS["deepspeed"])
+    assert "autocast='bfloat16', compile=True" in remedy
