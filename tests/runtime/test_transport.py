@@ -145,3 +145,28 @@ def test_a_stream_that_never_goes_on_ends_its_rank_and_blames_the_stuck_one(monk
         released.set()
         for each in watches:
             each.stop()
+
+
+class FrozenFirst(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = torch.nn.BatchNorm1d(3, affine=False), torch.nn.Linear(3, 1)
+
+    def forward(self, rows):
+        return self.head(self.norm(rows)).mean()
+
+
+@pytest.mark.filterwarnings("ignore::autopart.AutopartWarning")
+def test_statistics_on_a_device_that_trains_nothing_need_no_group_of_their_own(tmp_path):
+    model, rows = FrozenFirst(), torch.randn(8, 3)
+    options = {"replicas": 2, "microbatches": 2, "cut_before": ["head"], "schedule": "1f1b"}
+    split(model, (rows[:4],), tmp_path / "b", 4, **options)
+
+    def work(pipe):
+        pipe.step((rows,))
+        assert pipe.transport.groups == {(1, 3)}
+        return dict(pipe.named_buffers())
+
+    first, _, second, _ = on_ranks(tmp_path / "b", model.state_dict(), work)
+    model(rows[:4])
+    close([first, second], [dict(model.named_buffers())] * 2)
