@@ -19,7 +19,7 @@ from autopart.errors import AutopartError, AutopartWarning, first_line
 
 _MANY_GRAPHS = 32
 _WITHOUT = "or partition without --compile."
-_ON_CPU = {
+CPU_OPTIONS = {
     "fallback_random": True,  # torch's own generator is the faster, and drops what eager code does
     "layout_optimization": False,  # each call would reorder a convolution's weight
     "cpp.use_two_step_variance_threshold": 2**20,  # two passes beat Welford's one
@@ -46,7 +46,7 @@ class Compiled:
         if not all(modes):  # one of them must see every op
             return self._function(*args, **kwargs)
         with WeightGradients.stepping_aside() as sink, compiler_internals.tracing_settings():
-            settings = sink is not None, bool(modes)
+            settings = sink is not None, bool(modes) and torch.cuda.is_available()
             # Dynamo gives up on a function for good if one call runs no op, so these go apart.
             key = settings, *(item if type(item) is bool else item is None for item in args)
             if key not in self._variants:
@@ -93,9 +93,9 @@ class Compiled:
 
 
 def _options(examples: list[Any], is_watched: bool) -> dict[str, Any]:
-    """Return inductor's settings. `is_watched` says that a dispatch mode sees what it calls."""
+    """Return inductor's settings. With `is_watched`, a dispatch mode must see the random ops."""
     if all(tensor.is_cpu for tensor in internals.tensors_in(examples)):
-        return _ON_CPU
+        return CPU_OPTIONS
     return {"fallback_random": is_watched}
 
 

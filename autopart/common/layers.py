@@ -92,7 +92,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     beta = 0 if overwrite else 1
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=beta)
-    elif total.is_cuda and total.dtype == torch.float32 and _widens(total.device, left.dtype):
+    elif total.dtype == torch.float32 and _widens(total.device, left.dtype):
         torch.addmm(total, left, right, torch.float32, beta=beta, out=total)
     else:
         add_in_pieces(total, left, right, overwrite, torch.mm)
@@ -116,7 +116,9 @@ def add_in_pieces(
 @functools.cache
 def _widens(device: torch.device, dtype: torch.dtype) -> bool:
     """Say whether cuBLAS gives the product of two matrices of this dtype in float32."""
-    if torch.version.hip or not torch.cuda.is_available():
+    if device.type == "meta":  # where a GPU's work is counted
+        return True
+    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return False
     first_generation = {torch.float16: 7, torch.bfloat16: 8}.get(dtype)
     generation, _ = torch.cuda.get_device_capability(device)

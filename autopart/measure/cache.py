@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from autopart.errors import FileError
+from autopart.measure.gpu_kernels import float32_precisions
 from autopart.schema import files
 from autopart.schema.graph import Graph
 from autopart.schema.hardware import Link
 from autopart.schema.profile import Origin
 
-_METHOD = 3  # raise it whenever the way of measuring changes
+_METHOD = 4  # raise it whenever the way of measuring changes
 _LINK_SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_")
 
 
@@ -33,6 +34,7 @@ def profile_path(graph: Graph, origin: Origin, compiled: bool = False) -> Path:
         graph.modules,
         interface.state,
         interface.sizes,
+        float32_precisions(),
     )
     return files.cache_folder() / f"{files.digest([_METHOD, *described, origin, compiled])}.json"
 

@@ -36,9 +36,11 @@ class _Counter(internals.TorchDispatchMode):
         name = func.overloadpacket.__name__
         if (fresh or name.endswith("_") or "out" in (kwargs or {})) and "empty" not in name:
             written = sum(map(dense_bytes, operands[-1:] if name in _SCATTERS else results))
-            read = written if name in _GATHERS else sum(map(dense_bytes, operands))
+            sources = operands[:-1] if "out" in (kwargs or {}) else operands
+            read = written if name in _GATHERS else sum(map(dense_bytes, sources))
             read = 2 * written if name in _SCATTERS else read
             formula = flop_registry.get(_OUT_OF_PLACE.get(name, func.overloadpacket))
+            args = args[:3] if name == "addmm" else args  # its formula knows no `out_dtype`
             flops = formula(*args, **kwargs or {}, out_val=result) if formula else 0
             self.work += Work(int(flops), read + written, 1)
         return result

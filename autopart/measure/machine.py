@@ -1,6 +1,7 @@
 """The device at hand."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import statistics
@@ -27,9 +28,18 @@ def origin_of(device: torch.device, threads: int, ranks: int) -> Origin:
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
         return Origin("measured", found.name, True, found.total_memory, version)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     busy = max(min(ranks * threads, cores()) - threads, 0)
-    return Origin("measured", _processor_name(), False, memory, version, threads, busy)
+    return Origin("measured", _processor_name(), False, host_memory(), version, threads, busy)
+
+
+def host_memory() -> int:
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # Windows fills in a MEMORYSTATUSEX: its own size and a load, then seven amounts, total first.
+    status = (ctypes.c_uint64 * 8)()
+    status[0] = ctypes.sizeof(status)
+    vars(ctypes)["windll"].kernel32.GlobalMemoryStatusEx(status)
+    return int(status[1])
 
 
 def _processor_name() -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autopart.common import internals
 from autopart.measure.counting import count
-from autopart.measure.gpu_kernels import fused_cost
+from autopart.measure.gpu_kernels import ATTENTION, fused_cost, precision_of
 from autopart.measure.trial import Trial
 from autopart.schema.hardware import DataSheet, Work
 from autopart.schema.profile import Cost
@@ -24,17 +24,21 @@ def cost_of(trial: Trial, sheet: DataSheet | None, dtype: str) -> Outcome:
     """Count the op's work and memory, and with a data sheet estimate its time."""
     results, kept, saved_bytes = trial.saved_for_backward()
     samples = [_sample(result) for result in results]
-    fused = fused_cost(trial, results)
+    precision = precision_of(trial, results)
+    fused = fused_cost(trial, results, precision, sheet)
+    is_unfused = trial.op.name == ATTENTION and not fused
     del results
     if sheet and fused:
         cost, kept = fused
     else:
         cost = replace(_counted(trial, samples, saved_bytes), saved_bytes=saved_bytes)
-        cost = replace(cost, work=fused[0].work) if fused else cost
-    if sheet:
-        forward, input_half, weight_half = (sheet.seconds(work, dtype) for work in cost.work)
-        cost = replace(cost, seconds=(forward, input_half, weight_half))
-    return Outcome(cost, kept, samples)
+        if fused:
+            cost = replace(cost, work=fused[0].work, is_attention=fused[0].is_attention)
+    if is_unfused and precision in ("float16", "bfloat16"):
+        precision = "float32"  # to which it widens its operands
+    if precision != dtype and any(work.flops for work in cost.work):
+        cost = replace(cost, precision=precision)
+    return Outcome(cost.estimated(sheet, dtype) if sheet else cost, kept, samples)
 
 
 def _counted(trial: Trial, samples: list[Any], saved_bytes: int) -> Cost:

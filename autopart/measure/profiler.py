@@ -15,6 +15,7 @@ from autopart.common.threads import threads_for, using_threads
 from autopart.errors import AutopartError
 from autopart.measure import machine, timing
 from autopart.measure.walk import Walk
+from autopart.schema import fusion
 from autopart.schema.files import digest
 from autopart.schema.graph import Graph
 from autopart.schema.hardware import DATA_SHEETS
@@ -32,7 +33,7 @@ def fingerprint(graph: Graph) -> str:
 def origin(hardware: str | None, threads: int | None, ranks: int | None = None) -> Origin:
     """Return where the costs will come from, for one of `ranks` that share this host."""
     if hardware:
-        memory = DATA_SHEETS[hardware].memory_gib * 2**30
+        memory = DATA_SHEETS[hardware].memory
         return Origin("estimated", hardware, True, memory, torch.__version__.partition("+")[0])
     threads = threads or (threads_for(ranks) if ranks else 1)
     return machine.origin_of(machine.local_device(), threads, ranks or 1)
@@ -49,6 +50,10 @@ def profile(
     """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
     hardware = origin.device if origin.kind == "estimated" else None
     _check_kernels(graph, hardware)
+    if compiled and not hardware:
+        from autopart.common.compiled import check_compiler
+
+        check_compiler(machine.local_device().type)  # now, and not after the ops are timed
     weights, count = _weights(graph), len(graph.ops)
     with contextlib.ExitStack() as conditions:
         for condition in _conditions(origin):
@@ -62,7 +67,7 @@ def profile(
     torch.cuda.empty_cache()  # for the ranks that may be started next
     costs, nodes = walk.costed()
     primary, kept = graph.interface.variants[0], {whole.module for whole in graph.wholes}
-    return Profile(
+    found = Profile(
         model=model,
         graph=fingerprint(graph),
         origin=origin,
@@ -92,8 +97,22 @@ def profile(
         ),
         outputs=tuple(value for value in primary.output.values() if value in walk.activations),
         autocast=graph.interface.autocast,
-        compiled=compiled,
     )
+    return _compiled(found, graph, walk) if compiled else found
+
+
+def _compiled(eager: Profile, graph: Graph, walk: Walk) -> Profile:
+    found = fusion.compiled(eager)
+    if eager.origin.kind == "estimated":
+        return found
+    from autopart.measure.compiling import measure_compiled  # which is slow to import
+
+    with contextlib.ExitStack() as conditions:
+        for condition in _conditions(eager.origin):
+            conditions.enter_context(condition)
+        found = measure_compiled(found, graph, walk)
+    torch.cuda.empty_cache()
+    return found
 
 
 def _conditions(origin: Origin) -> Iterator[contextlib.AbstractContextManager[Any]]:

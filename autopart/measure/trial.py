@@ -6,9 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from autopart.common import internals, operators
+from autopart.common.autocast import Autocast
+from autopart.common.layers import RECOGNIZERS
+from autopart.common.names import dtype_named
 from autopart.common.weight_gradients import WeightGradients
 from autopart.schema.graph import Op
 
@@ -39,7 +43,9 @@ class Trial:
         self.inputs = [self.leaves[value] for value in trained if not operands[value].is_weight]
         self.stored = {value for value, operand in operands.items() if operand.is_weight}
         for weight in self.weights:
-            weight.grad = torch.zeros_like(weight)
+            if weight.is_floating_point() and weight.element_size() < 4:
+                weight.grad_dtype = torch.float32  # as during a step
+            weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         self.operands: dict[int, Any] = {}
         self.gradients = WeightGradients(defer=False)
         self.fresh: list[Tensor] = []  # what the op before the next pass would just have written
@@ -52,13 +58,33 @@ class Trial:
         self.fresh = internals.tensors_in(
             [operand for value, operand in self.operands.items() if value not in self.stored]
         )
-        call = operators.bound(self.op, self.operands.__getitem__, self._sizes, self.device)
+        call = self._bound()
 
         def forward() -> list[Any]:
             with self.gradients if self.op.whole is None else contextlib.nullcontext():
                 return call()
 
         return forward
+
+    def _bound(self) -> Callable[[], list[Any]]:
+        def bound(op: Op) -> Callable[[], list[Any]]:
+            return operators.bound(op, self.operands.__getitem__, self._sizes, self.device)
+
+        op = self.op
+        if op.whole or not op.autocast or self.device.type != "meta" or not self.weights:
+            return bound(op)
+        # On the meta device the operands are cast beforehand, which would hide a layer's weight.
+        call, region = bound(replace(op, autocast="")), Autocast(op.autocast, "cpu")
+
+        def as_a_layer() -> list[Any]:
+            with region:
+                return call()
+
+        if operators.resolve(op.target) in RECOGNIZERS:
+            with contextlib.suppress(RuntimeError), WeightGradients(defer=False):
+                if as_a_layer()[0].dtype == dtype_named(op.autocast):
+                    return as_a_layer
+        return bound(op)
 
     def prepare_backward(self, results: list[Any], weights: bool) -> Callable[[], Any] | None:
         """`results` are the last forward pass's. Return None if there is nothing to do."""

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -23,6 +23,14 @@ from autopart.schema.hardware import DATA_SHEETS
 from autopart.schema.profile import Activation, Cost, Node
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_NARROW = ("float16", "bfloat16")
+
+
+class Visit(NamedTuple):
+    """Of an op that ran."""
+
+    key: Hashable  # equal for ops that cost the same
+    operands: dict[int, Operand]
 
 
 class Walk:
@@ -31,6 +39,7 @@ class Walk:
     ) -> None:
         self._nodes: list[tuple[Node, list[Hashable]]] = []  # each with the parts of its cost
         self.activations: dict[int, Activation] = {}
+        self.visits: dict[int, Visit] = {}
         self._graph, self._sheet = graph, DATA_SHEETS[hardware] if hardware else None
         self._outcomes: dict[Hashable, Outcome] = {}
         self.timers: dict[Hashable, OpTimer] = {}
@@ -58,7 +67,7 @@ class Walk:
         parts: list[Hashable] = []
         if op.variants & 1:
             with self._naming(op):
-                outcome = self._outcome(op, parts)
+                outcome = self._outcome(index, op, parts)
         self._samples |= zip(op.outputs, outcome.samples, strict=False)
 
         # The batch and its totals are on every device already.
@@ -109,7 +118,7 @@ class Walk:
             nodes.append(replace(node, cost=costs.setdefault(cost, len(costs))))
         return tuple(costs), tuple(nodes)
 
-    def _outcome(self, op: Op, parts: list[Hashable]) -> Outcome:
+    def _outcome(self, index: int, op: Op, parts: list[Hashable]) -> Outcome:
         graph, sizes = self._graph, self._graph.interface.sizes
         if op.target in (SELECT, TOTAL, EITHER, GUARD) or operators.is_python(op.target):
             return Outcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
@@ -123,6 +132,8 @@ class Walk:
         }
         parts.append(self._costed_once(op, operands))
         outcome = self._outcomes[parts[0]]
+        if op.scope == "placed":
+            self.visits[index] = Visit(parts[0], operands)
         # Autograd adds up the gradients of a value that several ops read.
         for value, operand in operands.items():
             if operand.needs_grad and not operand.is_weight:
@@ -147,6 +158,10 @@ class Walk:
         if self._stopwatch:
             new_trial = functools.partial(on, machine.local_device())
             outcome = cost_of(trial := new_trial(), None, self.dtype)
+            if outcome.cost.deferrable and (outcome.cost.precision or self.dtype) in _NARROW:
+                # A GPU widens such a weight's gradient in one kernel, and a CPU in many.
+                work = cost_of(on(_META), None, self.dtype).cost.work
+                outcome = outcome._replace(cost=replace(outcome.cost, work=work))
             self.timers[key] = OpTimer(
                 outcome.cost, new_trial, bool(trial.weights), self._bytes_before
             )
@@ -207,7 +222,7 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
 
     arguments = [tuple(map(described, atoms_of(item, 1))) for item in op.arguments.values()]
     kept = op.whole and (op.whole.code, op.whole.arguments)
-    return op.target, kept, *arguments, *(described(Ref(value)) for value in op.writes)
+    return op.target, op.autocast, kept, *arguments, *(described(Ref(value)) for value in op.writes)
 
 
 def _unsendable(graph: Graph) -> set[int]:

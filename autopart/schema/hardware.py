@@ -6,9 +6,13 @@ from autopart.errors import AutopartError, suggestion
 from autopart.schema.files import Record, require
 
 # The share of a data sheet's peak that kernels are assumed to reach, and the cost of starting one.
-COMPUTE_EFFICIENCY = {"float32": 0.8, "half": 0.6}
-MEMORY_EFFICIENCY = 0.8
+FLOAT32_EFFICIENCY, ATTENTION_EFFICIENCY, MEMORY_EFFICIENCY = 0.8, 0.6, 0.8
 KERNEL_SECONDS = 5e-6
+_NOT_HIDDEN = 0.5  # the share of a product's memory traffic that computing does not overlap
+
+# What the host is assumed to take in each pass: to queue a kernel, with the views around it; on top
+# of that for a layer whose weight gradient can be deferred; and to enter a compiled graph.
+HOST_KERNEL_SECONDS, HOST_LAYER_SECONDS, HOST_GRAPH_SECONDS = 10e-6, 15e-6, 100e-6
 
 
 class Link(Record, frozen=True):
@@ -36,30 +40,51 @@ class Work(Record, frozen=True, array_like=True):
 
 
 class DataSheet(NamedTuple):
-    memory_gib: int
+    memory_gib: int  # in round numbers
+    reported_gib: float  # the capacity that CUDA reports
     memory_gb_per_s: int
-    float32_tflops: float  # without TF32, which torch leaves off for matrix products
+    float32_tflops: float
+    tf32_tflops: float  # 0 before Ampere
     float16_tflops: float  # dense, accumulating in float32
-    has_bfloat16: bool
+    reached_tflops: float  # by the best 16-bit product that was published, but not over the peak
 
-    def seconds(self, work: Work, dtype: str) -> float:
-        if dtype == "float16" or (dtype == "bfloat16" and self.has_bfloat16):
-            tflops = self.float16_tflops * COMPUTE_EFFICIENCY["half"]
-        else:
-            tflops = self.float32_tflops * COMPUTE_EFFICIENCY["float32"]
+    @property
+    def memory(self) -> int:
+        return int(self.reported_gib * 2**10) * 2**20
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.tf32_tflops > 0  # they came together
+
+    def has_fused_attention(self, precision: str) -> bool:
+        return precision != "float64" and (precision != "bfloat16" or self.has_bfloat16)
+
+    def seconds(self, work: Work, precision: str, is_attention: bool = False) -> float:
+        """`precision` is the dtype that the op computes in, or "tf32"."""
+        peak = 0.0  # of the tensor cores
+        if precision == "float16" or (precision == "bfloat16" and self.has_bfloat16):
+            peak = self.float16_tflops
+        elif precision == "tf32":
+            peak = self.tf32_tflops
+        share = ATTENTION_EFFICIENCY if is_attention else self.reached_tflops / self.float16_tflops
+        tflops = peak * share if peak else self.float32_tflops * FLOAT32_EFFICIENCY
+        computing = work.flops / (tflops * 1e12)
         moving = work.bytes / (self.memory_gb_per_s * 1e9 * MEMORY_EFFICIENCY)
-        return work.kernels * KERNEL_SECONDS + max(work.flops / (tflops * 1e12), moving)
+        # Tensor cores idle while the first tiles load and the last are stored. The larger a
+        # product, the more it computes for each byte, and the nearer it comes to the best rate.
+        waiting = _NOT_HIDDEN * min(computing, moving) if peak and not is_attention else 0.0
+        return work.kernels * KERNEL_SECONDS + max(computing, moving) + waiting
 
 
 DATA_SHEETS = {
-    "rtx-2080-ti": DataSheet(11, 616, 13.4, 53.8, False),
-    "rtx-3090": DataSheet(24, 936, 35.6, 71.0, True),
-    "rtx-4090": DataSheet(24, 1008, 82.6, 165.2, True),
-    "t4": DataSheet(15, 320, 8.1, 65.0, False),
-    "v100": DataSheet(16, 900, 15.7, 125.0, False),
-    "a100-40gb": DataSheet(40, 1555, 19.5, 312.0, True),
-    "a100-80gb": DataSheet(80, 2039, 19.5, 312.0, True),
-    "h100": DataSheet(79, 3350, 67.0, 989.0, True),
+    "rtx-2080-ti": DataSheet(11, 10.57, 616, 13.4, 0, 53.8, 43.0),  # 80% is assumed
+    "rtx-3090": DataSheet(24, 23.68, 936, 35.6, 35.6, 71.0, 71.0),
+    "rtx-4090": DataSheet(24, 23.51, 1008, 82.6, 82.6, 165.2, 165.2),
+    "t4": DataSheet(15, 14.56, 320, 8.1, 0, 65.0, 42.7),
+    "v100": DataSheet(16, 15.78, 900, 15.7, 0, 125.0, 96.1),
+    "a100-40gb": DataSheet(40, 39.39, 1555, 19.5, 156.0, 312.0, 247.6),
+    "a100-80gb": DataSheet(80, 79.15, 2039, 19.5, 156.0, 312.0, 271.2),
+    "h100": DataSheet(79, 79.11, 3350, 67.0, 494.5, 989.0, 794.5),
 }
 
 

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import ClassVar, Literal
 
+from msgspec.structs import replace
+
+from autopart.schema import hardware
 from autopart.schema.files import Document, Record, require
 from autopart.schema.hardware import DATA_SHEETS, Link, Work
 
@@ -41,6 +44,18 @@ class Cost(Record, frozen=True):
     backward_temporary: int = 0
     deferrable: bool = False  # whether the runtime can leave the weight half for later
     launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
+    precision: str = ""  # of its products, if not the profile's dtype: a dtype, or "tf32"
+    is_attention: bool = False  # its work is that of a fused kernel
+    starts_graph: bool = False  # the first op of a compiled graph
+
+    def estimated(self, sheet: hardware.DataSheet, dtype: str) -> "Cost":
+        """Return it with the times that follow from its work. `dtype` is the profile's."""
+        seconds = (sheet.seconds(w, self.precision or dtype, self.is_attention) for w in self.work)
+        launches = [work.kernels * hardware.HOST_KERNEL_SECONDS for work in self.work]
+        for phase in (0, 1):
+            launches[phase] += hardware.HOST_LAYER_SECONDS if self.deferrable else 0.0
+            launches[phase] += hardware.HOST_GRAPH_SECONDS if self.starts_graph else 0.0
+        return replace(self, seconds=tuple(seconds), launch_seconds=tuple(launches))
 
 
 class Node(Record, frozen=True, array_like=True):
@@ -115,6 +130,7 @@ class Profile(Document, frozen=True):
     def __post_init__(self) -> None:
         require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")
         require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
+        require(self.autocast in ("", "bfloat16", "float16"), "`autocast` is no 16-bit dtype")
         require(0 <= self.jitter <= MOST_JITTER, "the jitter is out of range")
         require(_are_amounts([self.pace]), "the pace is out of range")
         known = self.origin.kind == "measured" or self.origin.device in DATA_SHEETS
@@ -149,6 +165,14 @@ class Profile(Document, frozen=True):
             )
             require(consistent, f"node {index} refers to something that is not there")
             made.update(node.outputs)
+
+        chunked = [index for loss in self.chunked_losses for index in loss.nodes]
+        require(len(set(chunked)) == len(chunked), "a node is in two chunked losses")
+        for loss in self.chunked_losses:
+            is_there = all(0 <= index < len(self.nodes) for index in loss.nodes)
+            is_ordered = bool(loss.nodes) and list(loss.nodes) == sorted(loss.nodes)
+            consistent = is_there and is_ordered and 0 <= loss.cost < len(self.costs)
+            require(consistent, "a chunked loss refers to something that is not there")
 
 
 def _are_amounts(numbers: Iterable[float]) -> bool:

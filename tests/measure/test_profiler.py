@@ -1,10 +1,14 @@
+import ctypes
+import os
+import types
+
 import pytest
 import torch
 from torch import nn
 
 import autopart
-from autopart.measure import walk
-from autopart.schema.hardware import Work
+from autopart.measure import machine, walk
+from autopart.schema.hardware import DATA_SHEETS, Work
 from tests.support import models
 
 
@@ -74,3 +78,69 @@ def test_each_distinct_op_is_measured_once_and_then_cached(monkeypatch):
     assert count(models.Stack(blocks=6), length=7) == distinct
     assert count(models.Stack(blocks=6), threads=2) == distinct
     assert count(models.Stack(blocks=6), cache=False) == distinct
+
+
+def estimate(model, *example, hardware="a100-80gb", **options):
+    return autopart.profile(
+        model, example, loss_fn=lambda y: y.float().mean(), hardware=hardware, **options
+    )
+
+
+@pytest.mark.parametrize("hardware", ["a100-40gb", "a100-80gb"])
+def test_a_16_bit_product_nears_the_peak_as_it_grows(hardware):
+    def share_of_peak(size):
+        work, sheet = Work(2 * size**3, 3 * 2 * size**2, 1), DATA_SHEETS[hardware]
+        return work.flops / sheet.seconds(work, "bfloat16") / (sheet.float16_tflops * 1e12)
+
+    assert share_of_peak(1024) < 0.5 < share_of_peak(2048) < 0.76
+    assert 0.76 < share_of_peak(8192) < 0.87
+
+
+def test_under_autocast_a_layer_is_costed_in_16_bits_and_keeps_no_weight():
+    with autopart.without_weights():
+        model = nn.Sequential(nn.LayerNorm(4096), nn.Linear(4096, 4096, bias=False))
+    example = torch.randn(4096, 4096)
+    _, wide = cost_of(estimate(model, example), "linear")
+    _, narrow = cost_of(estimate(model, example, autocast="bfloat16"), "linear")
+    assert (wide.precision, narrow.precision) == ("", "bfloat16")
+    assert sum(narrow.seconds) < sum(wide.seconds) / 8
+    assert narrow.deferrable
+    assert narrow.saved_bytes == example.nbytes // 2
+    assert narrow.work[2] == Work(wide.work[2].flops, 3 * example.nbytes, 1)
+
+
+def test_convolutions_take_tf32_where_the_gpu_has_it():
+    with autopart.without_weights():
+        model = nn.Conv2d(256, 256, 3)
+    _, cost = cost_of(estimate(model, torch.randn(8, 256, 64, 64)), "conv2d")
+    assert cost.precision == "tf32"
+    assert cost.work[0].flops / cost.seconds[0] > 19.5e12 * 4
+    on_v100 = cost.estimated(DATA_SHEETS["v100"], "float32")
+    assert on_v100.work[0].flops / on_v100.seconds[0] < 15.7e12
+
+
+class Attending(nn.Linear):
+    def forward(self, hidden):
+        hidden = super().forward(hidden)
+        return nn.functional.scaled_dot_product_attention(hidden, hidden, hidden)
+
+
+def test_without_a_fused_kernel_attention_keeps_its_scores():
+    model, example = Attending(8, 8).bfloat16(), torch.randn(1, 2, 512, 8).bfloat16()
+    profiles = [estimate(model, example, hardware=name) for name in ("a100-80gb", "v100")]
+    fused, unfused = (cost_of(each, "scaled_dot_product_attention")[1] for each in profiles)
+    assert fused.saved_bytes < 2 * 512 * 512 * 4 <= unfused.saved_bytes
+    assert (fused.is_attention, unfused.is_attention) == (True, False)
+    with pytest.raises(autopart.AutopartError, match=r"no fused attention.*--hardware v100"):
+        autopart.plan(profiles[0], 1, hardware="v100")
+
+
+def test_memory_is_found_without_sysconf(monkeypatch):
+    def fill_in(status):
+        assert status[0] == 64
+        status[1] = 2**34
+
+    kernel32 = types.SimpleNamespace(GlobalMemoryStatusEx=fill_in)
+    monkeypatch.delattr(os, "sysconf")
+    monkeypatch.setattr(ctypes, "windll", types.SimpleNamespace(kernel32=kernel32), raising=False)
+    assert machine.host_memory() == 2**34

@@ -51,7 +51,7 @@ def stack(tmp_path_factory):
 
 def whole_blocks(graphs):
     return sum(
-        all(part in g for part in ("self_modules_norm", "self_modules_down")) for g in graphs
+        all(part in g for part in ("layer_norm", "l_hidden_ + dropout")) for g in graphs
     )
 
 
