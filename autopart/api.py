@@ -86,7 +86,7 @@ def partition(
         reuse.check_nothing_to_solve(draft, devices, hardware, planning)
         check_fits(chosen := stored.settled(draft, costs, "The plan"))
     reused: list[Profile | Plan] = [*filter(None, [costs]), *filter(None, [chosen])]
-    # `plan --autocast` can do with a profile that has none. Stage files need the graph that has.
+    # `parallelize` asks for a plan's cuts again, under an autocast that its profile lacks.
     plain = costs if chosen and costs and chosen.autocast and not costs.autocast else None
     for given in (given for given in reused if given is not plain):
         reuse.check_autocast(given, capturing.autocast)

@@ -239,7 +239,7 @@ def test_remembering_shapes_does_not_change_the_graph(monkeypatch):
 
 
 def test_a_complex_buffer_is_stored(tmp_path):
-    """As rotary embeddings have. It is what sets the floor of safetensors."""
+    """As rotary embeddings have. safetensors before 0.7 cannot hold one."""
 
     def turned(m, x, y):
         return F.mse_loss(m.b((m.a(x) * m.turns).real), y)

@@ -11,7 +11,9 @@ from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
+from autopart.runtime.bundle import Bundle
 from autopart.verification.comparison import compare
+from autopart.verification.conditions import Conditions
 from tests.support import models
 from tests.support.parity import split
 from tests.support.processes import torchrun
@@ -116,3 +118,13 @@ def test_a_script_under_torchrun(made, tmp_path):
 def test_no_kind_of_difference_passes(found):
     assert compare("", {"w": torch.ones(2)}, [{"w": torch.ones(2)}], "float32", True).wrong == 0
     assert compare("", {"w": torch.ones(2)}, [found], "float32", True).wrong == 1
+
+
+def test_a_model_with_an_rnn_is_verified_without_cudnn(made):
+    """cuDNN's RNN has no backward in evaluation mode, which is one of the trials."""
+    for model, uses_cudnn in (
+        (torch.nn.Sequential(torch.nn.GRU(2, 2)), False),
+        (models.Stack(), True),
+    ):
+        with Conditions.of(Bundle(made), model).kernels():
+            assert torch.backends.cudnn.enabled == uses_cudnn
