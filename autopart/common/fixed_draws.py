@@ -17,6 +17,11 @@ _CONSTANT_DRAWS = {
 class FixedDraws(internals.TorchDispatchMode):
     """Dropout keeps every element but still scales them, so a wrong rate or mode still shows."""
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Let compiled stages run as they are, so that `verify` checks what will train."""
+        return True
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, dict(kwargs or {})
         if name == "native_dropout" and args[2] is not False:
