@@ -206,7 +206,8 @@ def _caller(rewrite: Rewrite, op: Op) -> int:
 
 def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
     ops: list[Op] = []
-    like = replace(loss, call=_caller(rewrite, loss))
+    # Without autocast, since it is told the dtype that the head's product has.
+    like = replace(loss, call=_caller(rewrite, loss), autocast="")
 
     def emit(target: str, made: Value, arguments: dict[str, Argument]) -> Ref:
         ops.append(replace(like, target=target, arguments=arguments, outputs=(rewrite.add(made),)))

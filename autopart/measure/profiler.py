@@ -13,7 +13,7 @@ from autopart.common.allocator import keeping_freed_memory
 from autopart.common.names import dtype_named
 from autopart.common.threads import threads_for, using_threads
 from autopart.errors import AutopartError
-from autopart.measure import machine, timing
+from autopart.measure import kernels, machine, timing
 from autopart.measure.walk import Walk
 from autopart.schema import fusion
 from autopart.schema.files import digest
@@ -59,9 +59,11 @@ def profile(
         for condition in _conditions(origin):
             conditions.enter_context(condition)
         walk = Walk(graph, tensors, hardware, sum(weight.bytes for weight in weights.values()))
+        maskless = kernels.maskless_attention(graph, tensors)
         for index, op in enumerate(graph.ops):
-            walk.visit(index, op)
+            walk.visit(index, op, maskless.get(index))
             on_progress(index + 1, count if hardware else 2 * count)
+        heads = list(kernels.visit_chunked_losses(graph, walk))
         for share in walk.refine():
             on_progress(count + int(share * count), 2 * count)
     torch.cuda.empty_cache()  # for the ranks that may be started next
@@ -97,7 +99,10 @@ def profile(
         ),
         outputs=tuple(value for value in primary.output.values() if value in walk.activations),
         autocast=graph.interface.autocast,
+        inner_autocast=graph.interface.inner_autocast,
     )
+    for head, key in heads:
+        found = kernels.with_chunked_loss(found, head, walk.cost(key))
     return _compiled(found, graph, walk) if compiled else found
 
 

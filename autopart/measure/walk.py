@@ -44,6 +44,7 @@ class Walk:
         self._outcomes: dict[Hashable, Outcome] = {}
         self.timers: dict[Hashable, OpTimer] = {}
         self.counts: collections.Counter[Hashable] = collections.Counter()
+        self._memory_of: dict[Hashable, Cost] = {}
         self._first: dict[Hashable, Op] = {}
         self._bytes_before = 0  # that the last op moved
         self._stopwatch = None if hardware else Stopwatch(machine.local_device(), model_bytes)
@@ -61,13 +62,18 @@ class Walk:
                 elements[state.dtype] = elements.get(state.dtype, 0) + stand_in.numel()
         self.dtype = max(elements, key=elements.__getitem__, default="float32")
 
-    def visit(self, index: int, op: Op) -> None:
+    def visit(self, index: int, op: Op, faster: Op | None = None) -> None:
+        """`faster` runs in its place on the example. Other batches still need the op's memory."""
         graph = self._graph
         outcome = Outcome(Cost(), [], [None] * len(op.outputs))
         parts: list[Hashable] = []
         if op.variants & 1:
             with self._naming(op):
                 outcome = self._outcome(index, op, parts)
+                if faster:
+                    operands = {v: self.visits[index].operands[v] for v in faster.inputs(1)}
+                    parts[0] = self._costed_once(faster, operands)
+                    self._memory_of[parts[0]] = outcome.cost
         self._samples |= zip(op.outputs, outcome.samples, strict=False)
 
         # The batch and its totals are on every device already.
@@ -94,6 +100,22 @@ class Walk:
             if self._last_read[value] == index:
                 self._samples.pop(value, None)
 
+    def visit_apart(self, op: Op, operands: dict[int, Operand]) -> Hashable:
+        """Cost an op that is not the graph's, and return its key for `cost`."""
+        with self._naming(op):
+            self.counts[key := self._costed_once(op, operands)] += 1
+        return key
+
+    def cost(self, key: Hashable) -> Cost:
+        cost = self.timers[key].result(self.pace) if self.timers else self._outcomes[key].cost
+        memory = self._memory_of.get(key, cost)
+        return replace(
+            cost,
+            saved_bytes=memory.saved_bytes,
+            forward_temporary=memory.forward_temporary,
+            backward_temporary=memory.backward_temporary,
+        )
+
     @property
     def pace(self) -> float:
         return self._stopwatch.mean_pace if self._stopwatch else 0.0
@@ -110,8 +132,7 @@ class Walk:
             yield done / len(self.timers) / timing.ROUNDS
 
     def costed(self) -> tuple[tuple[Cost, ...], tuple[Node, ...]]:
-        known = {key: outcome.cost for key, outcome in self._outcomes.items()}
-        known |= {key: timer.result(self.pace) for key, timer in self.timers.items()}
+        known = {key: self.cost(key) for key in self._outcomes}
         costs, nodes = {Cost(): 0}, []
         for node, parts in self._nodes:
             cost = _in_all(*(known[part] for part in parts)) if parts else Cost()

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from autopart.common import autocast
 from autopart.common.allocator import keep_freed_memory
 from autopart.common.batches import Batch, as_call
 from autopart.common.names import dtype_named
@@ -18,7 +19,7 @@ from autopart.models.checkpoints import Weights
 from autopart.runtime import saving
 from autopart.runtime.agreement import alike_on_all
 from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, evenly, match, split_rows
+from autopart.runtime.calls import Call, OutputBuilder, check_device, evenly, match, split_rows
 from autopart.runtime.executor import Executor, Reduce
 from autopart.runtime.gradient_sums import GradientSums
 from autopart.runtime.ports import take_totals
@@ -67,6 +68,7 @@ class Pipeline:
         expected = len(self.plan.cluster.devices)
         self.transport = transport or DistributedTransport(expected, device, timeout)
         self.rank, self.device = self.transport.rank, self.transport.device
+        check_device(bundle.interface, self.device)
         is_bare = weights is None and not from_scratch and has_no_weights(bundle)
         with alike_on_all(
             self.transport,
@@ -116,6 +118,7 @@ class Pipeline:
         self._totals = self.bundle.totals()
         if self._totals:
             tensors.fill(self._totals)
+            self._totals.cpu()  # so that what it decides waits for no GPU
         tensors.release_checkpoint()
 
     def _connect(self) -> None:
@@ -153,7 +156,7 @@ class Pipeline:
 
     def loss(self, batch: Batch) -> Tensor:
         """Return a whole batch's loss, without gradients and without keeping its other outputs."""
-        call = self._match(batch, "loss")
+        call = dataclasses.replace(self._match(batch, "loss"), loss_only=True)
         assert call.variant.loss is not None
         return self._forward(call, {call.variant.loss: None})[call.variant.loss]
 
@@ -276,7 +279,8 @@ class Pipeline:
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
         resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
         draws = OwnDraws(self.transport)
-        with draws.scope():
+        # The stages set their own autocast. The caller's would reach their backward passes too.
+        with draws.scope(), autocast.turned_off():
             executor.run(resized, keep, self.loss_scale, self.timeline)
         flags = [draws.has_drawn, *self._shared.present()]
         has_drawn, *present = each_anywhere(self.transport, flags)

@@ -64,6 +64,7 @@ class Pretrained(Record, frozen=True):
 
 class Manifest(Document, frozen=True):
     FORMAT: ClassVar[str] = "manifest"
+    VERSION: ClassVar[int] = 2
     REMEDY: ClassVar[str] = "`autopart partition` writes the bundle again."
 
     source: Source

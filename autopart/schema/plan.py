@@ -92,6 +92,7 @@ class PlanDraft(Document, frozen=True):
     """A plan as its file has it, whose parts may no longer agree if it has been edited."""
 
     FORMAT: ClassVar[str] = "plan"
+    VERSION: ClassVar[int] = 2
     REMEDY: ClassVar[str] = "`autopart plan PROFILE -n N` writes one."
 
     model: str
@@ -113,6 +114,7 @@ class PlanDraft(Document, frozen=True):
     target: str = ""  # that it was solved for, and that the prediction is for
     profile: str = ""  # its path as seen from the plan, where it does not lie beside it
     autocast: str = ""  # as in its profile
+    inner_autocast: tuple[str, ...] = ()  # likewise
     compiled: bool = False  # whether the stages run under `torch.compile`
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
@@ -172,7 +174,7 @@ class PlanDraft(Document, frozen=True):
     @property
     def needs_loss_scale(self) -> bool:
         """Whether backward runs in float16, where small gradients vanish."""
-        return "float16" in (self.dtype, self.autocast)
+        return "float16" in (self.dtype, self.autocast, *self.inner_autocast)
 
     @property
     def placement(self) -> list[int]:

@@ -72,7 +72,8 @@ class ChunkedLoss(Record, frozen=True):
     """A head and its cross-entropy as one op, which is how a step of `Pipeline` runs them."""
 
     nodes: tuple[int, ...]  # from the head's product to the cross-entropy
-    cost: int
+    cost: int  # the products' work, all the memory, and all the time if that is measured
+    elementwise_cost: int  # the other kernels' work
 
 
 class Activation(Record, frozen=True, array_like=True):
@@ -103,6 +104,7 @@ class ModuleCall(Record, frozen=True, array_like=True):
 
 class Profile(Document, frozen=True):
     FORMAT: ClassVar[str] = "profile"
+    VERSION: ClassVar[int] = 2
     REMEDY: ClassVar[str] = "`autopart profile MODEL` writes one."
 
     model: str
@@ -124,6 +126,7 @@ class Profile(Document, frozen=True):
     input_readers: tuple[int, ...] = ()  # the nodes that read the batch itself
     outputs: tuple[int, ...] = ()  # the activations that the caller gets
     autocast: str = ""  # the dtype of `torch.autocast` around the whole model
+    inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
     compiled: bool = False  # whether the costs are those under `torch.compile`
     chunked_losses: tuple[ChunkedLoss, ...] = ()
 
@@ -171,7 +174,8 @@ class Profile(Document, frozen=True):
         for loss in self.chunked_losses:
             is_there = all(0 <= index < len(self.nodes) for index in loss.nodes)
             is_ordered = bool(loss.nodes) and list(loss.nodes) == sorted(loss.nodes)
-            consistent = is_there and is_ordered and 0 <= loss.cost < len(self.costs)
+            has_costs = all(0 <= c < len(self.costs) for c in (loss.cost, loss.elementwise_cost))
+            consistent = is_there and is_ordered and has_costs
             require(consistent, "a chunked loss refers to something that is not there")
 
 

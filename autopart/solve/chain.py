@@ -5,14 +5,16 @@ import functools
 import itertools
 
 import networkx as nx
+from msgspec.structs import replace
 
 from autopart.schema.plan import Anchor
-from autopart.schema.profile import Profile
+from autopart.schema.profile import Cost, Profile
 
 
 class Chain:
     def __init__(self, profile: Profile, repeat_small_layers: bool = False) -> None:
         self.profile, self.repeat_small_layers = profile, repeat_small_layers
+        self._captured: Chain | None = None
         unplaced = ("local", "repeatable") if repeat_small_layers else ("local",)
         self.indices = [i for i, node in enumerate(profile.nodes) if node.scope not in unplaced]
         self.nodes = [profile.nodes[index] for index in self.indices]
@@ -48,7 +50,15 @@ class Chain:
                 self.weights_at[at].append(value)
 
     def with_chunked_loss(self, is_chunked: bool) -> "Chain":
-        return self
+        """Return the same ops, with each large head costed in chunks or as it was captured."""
+        captured = self._captured or self
+        return captured._chunked if is_chunked and self.profile.chunked_losses else captured
+
+    @functools.cached_property
+    def _chunked(self) -> "Chain":
+        chain = Chain(_in_chunks(self.profile), self.repeat_small_layers)
+        chain._captured = self
+        return chain
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -93,3 +103,17 @@ class Chain:
         path = calls[self.nodes[position].call].path
         earlier = itertools.islice(self.profile.nodes, index)
         return Anchor(path, sum(calls[node.call].path == path for node in earlier))
+
+
+def _in_chunks(profile: Profile) -> Profile:
+    nodes, activations, free = list(profile.nodes), dict(profile.activations), len(profile.costs)
+    for loss in profile.chunked_losses:
+        for index in loss.nodes:
+            nodes[index] = replace(nodes[index], cost=free, saves=())
+        first, last = loss.nodes[0], loss.nodes[-1]
+        nodes[first] = replace(nodes[first], cost=loss.cost, saves=nodes[first].inputs)
+        nodes[last] = replace(nodes[last], cost=loss.elementwise_cost)
+        for logits in (value for index in loss.nodes[:-1] for value in nodes[index].outputs):
+            activations[logits] = replace(activations[logits], bytes=0)
+    costs = (*profile.costs, Cost())
+    return replace(profile, nodes=tuple(nodes), activations=activations, costs=costs)

@@ -40,7 +40,8 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     if profile.inference:
         options = dataclasses.replace(options, inference=True)
     check_request(cluster, options)
-    planner = _Planner(as_run(profile, options.compile, options.autocast), cluster, options)
+    profile = as_run(profile, options.compile, options.autocast, cluster.devices)
+    planner = _Planner(profile, cluster, options)
     chosen = planner.best()
     found = planner.baselines(chosen.replicas)
     chosen = min(

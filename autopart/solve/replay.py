@@ -13,7 +13,7 @@ from autopart.solve.blocks import find_blocks
 from autopart.solve.chain import Chain
 from autopart.solve.costs import CostModel, Piece, Pipeline
 from autopart.solve.fitting import Candidate, Style
-from autopart.solve.op_times import as_run
+from autopart.solve.op_times import as_planned
 from autopart.solve.replicas import Replicas
 from autopart.solve.scheduler import Playout
 from autopart.solve.simulator import simulate
@@ -29,7 +29,7 @@ def candidate_of(plan: Plan, profile: Profile) -> Candidate:
 
 
 def parts_of(plan: PlanDraft, profile: Profile) -> tuple[CostModel, Replicas, list[Piece]]:
-    chain = Chain(as_run(profile, plan.compiled, plan.autocast), plan.repeat_small_layers)
+    chain = Chain(as_planned(profile, plan), plan.repeat_small_layers)
     optimizer = None if plan.inference else plan.optimizer
     model = CostModel(chain, find_blocks(chain), optimizer, TARGETS[plan.target])
     microbatches = plan.schedule.microbatches * plan.replicas

@@ -69,6 +69,7 @@ def to_plan(
         schedule=Schedule.of(chosen.schedule_name, pipeline.microbatches, runnable.actions),
         target=chosen.model.target.name,
         autocast=profile.autocast,
+        inner_autocast=profile.inner_autocast,
         compiled=profile.compiled,
     )
     return draft.sealed()

@@ -12,6 +12,7 @@ from autopart.errors import AutopartError, AutopartWarning, CaptureError
 from autopart.runtime.bundle import Bundle
 from tests.support import models
 from tests.support.parity import split
+from tests.support.ranks import on_ranks
 
 
 def graph_for(device_type, function):
@@ -54,6 +55,8 @@ def test_such_a_bundle_runs_on_no_other_type(tmp_path):
     split(model, batch, tmp_path / "gpu")
     with pytest.raises(AutopartError, match="hold what it does on cuda"):
         autopart.load(tmp_path / "gpu", model.state_dict())(*batch)
+    with pytest.raises(AutopartError, match="hold what it does on cuda"):
+        on_ranks(tmp_path / "gpu", model.state_dict(), lambda pipe: None)
     with pytest.raises(RuntimeError, match="runs only there"):
         Bundle(tmp_path / "gpu").stage(0)(batch[0])
     if not torch.cuda.is_available():

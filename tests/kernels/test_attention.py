@@ -139,3 +139,15 @@ def test_shared_heads_are_copied_beside_a_mask():
         found = grouped_attention(query, key, key, mask)
     assert spy.kinds() == [MASKED]
     parity.close(found, F.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True))
+
+
+def test_a_profile_has_the_examples_time_and_a_masks_memory():
+    model = Attending(lambda key, query, ids: (key <= query) & (ids > 0))
+
+    def cost(ids):
+        profile = autopart.profile(model, (ids,), hardware="a100-40gb")
+        return next(profile.costs[node.cost] for node in profile.nodes if "attention" in node.op)
+
+    fast, masked = (cost(torch.arange(first, first + 32).repeat(2, 1)) for first in (1, 0))
+    assert 2 * fast.work[0].flops == masked.work[0].flops
+    assert fast.saved_bytes == masked.saved_bytes > 4 * 2 * 32 * 32

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
+import autopart
 from autopart.kernels.standalone import chunked_cross_entropy
 from tests.support import parity
 from tests.support.ranks import on_ranks
@@ -150,3 +151,15 @@ def test_a_frozen_head_gets_no_gradient_and_a_narrow_one_a_wide_gradient():
     flat(F.linear(hidden, wide), labels, reduction="sum").backward()
     assert (narrow.grad - wide.grad).norm() < 0.02 * wide.grad.norm()
     assert narrow.grad.dtype == torch.float32
+
+
+def test_the_plan_counts_chunks_only_for_a_runtime_that_uses_them():
+    profile = autopart.profile(Language(shifted), text(1, 4096), hardware="a100-40gb")
+
+    def head_bytes(**options):
+        (stage,) = autopart.plan(profile, 1, recompute="never", **options).prediction.stages
+        return stage.saved_bytes + stage.working_bytes
+
+    logits = 4 * 4096 * WORDS
+    assert head_bytes() < 0.5 * logits
+    assert head_bytes(target="deepspeed") > 2 * logits

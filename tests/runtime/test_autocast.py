@@ -42,7 +42,11 @@ def assert_exact(folder, model, batch, dtype=None):
     torch.autograd.backward([found, expected])
     close(gradients(loaded), gradients(original))
 
-    ranks = on_ranks(folder, model.state_dict(), lambda pipe: (pipe.step(batch), gradients(pipe)))
+    def work(pipe):
+        with under(dtype):  # which must not reach the backward pass
+            return pipe.step(batch), gradients(pipe)
+
+    ranks = on_ranks(folder, model.state_dict(), work)
     loss, expected = by_rows(model, batch, dtype)
     close(ranks[0][0], loss)
     assert_ranks_hold([own for _, own in ranks], expected)
@@ -131,6 +135,15 @@ def test_regions_inside_a_model_are_kept_across_a_cut(function, dtype, tmp_path)
     split(model, models.pair(1), tmp_path, cut_before="c", microbatches=4, autocast=dtype)
     assert Bundle(tmp_path).interface.autocast_dtypes == {"bfloat16"}
     assert_exact(tmp_path, model, models.pair(4), dtype)
+
+
+def test_a_float16_region_asks_for_a_loss_scale(tmp_path):
+    def halved(m, x, y):
+        with torch.autocast(x.device.type, torch.float16):
+            hidden = m.a(x)
+        return F.mse_loss(m.b(hidden.float()), y)
+
+    assert split(models.Around(halved), models.pair(1), tmp_path).needs_loss_scale
 
 
 def on_the_cpu(m, x, y):
