@@ -57,24 +57,29 @@ def _t5(model):
     def bias_of(block, hidden):
         return after(block.layer[0].SelfAttention.compute_bias(*[hidden.shape[1]] * 2), hidden)
 
+    # Which block is first or last is settled outside `run`, or each would be compiled by itself.
     def encoding(block):
+        is_last = block is encoder.block[-1]
+
         def run(hidden, bias=None, **_):
             bias = bias_of(block, hidden) if bias is None else bias
             hidden, bias, _ = block(hidden, None, bias)
-            if block is encoder.block[-1]:
+            if is_last:
                 return (encoder.dropout(encoder.final_layer_norm(hidden)),)
             return hidden, bias
 
-        last = [encoder.final_layer_norm] * (block is encoder.block[-1])
+        last = [encoder.final_layer_norm] if is_last else []
         return Layer(run, block, *last, is_block=True)
 
     def decoding(block):
+        is_last = block is decoder.block[-1]
+
         def run(memory, hidden=None, bias=None, *, decoder_input_ids):
             if hidden is None:
                 hidden = after(decoder.dropout(decoder.embed_tokens(decoder_input_ids)), memory)
                 bias = bias_of(block, hidden)
             hidden, bias, _ = block(hidden, None, bias, memory)
-            return (hidden,) if block is decoder.block[-1] else (memory, hidden, bias)
+            return (hidden,) if is_last else (memory, hidden, bias)
 
         first = [decoder.embed_tokens] * (block is decoder.block[0])
         return Layer(run, block, *first, is_block=True)

@@ -1,36 +1,63 @@
-"""A step's time against torch.distributed.pipelining and against one process.
+"""A step's time, eager and compiled, against torch.distributed.pipelining.
 
-    python -m benchmarks.speed [--models distilgpt2 ...] [--rounds 5] [--bundles FOLDER]
+    python -m benchmarks.speed [--models distilgpt2 ...] [--rounds 3] [--bundles FOLDER] [--more]
 
 All contenders run in the same two processes, by turns, in training mode and without an optimizer.
-So all have the allocator's settings that autopart makes. "Limit" is what two processes that
-exchange nothing gain over one, which is under 2 where the cores slow each other down. Only autopart
-adds weight gradients in place, so it can pass that.
+So all have the allocator's settings that autopart makes, and both sides compile with its options
+for inductor. On AMD's processors autopart's compiled code also takes its products from oneDNN.
+"Fusion alone" is the same bundle without that.
+
+--more adds the peer's plainest split and one process. "Limit" is what two processes that exchange
+nothing gain over one, which is under 2 where the cores slow each other down. Only autopart adds
+weight gradients in place, so it can pass that.
 """
 
+import collections
 import functools
+import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import autopart
 from autopart.benchmarking.stand_ins import whole_batch
+from autopart.common import onednn
 from autopart.common.allocator import keep_freed_memory
+from autopart.common.compiled import CPU_OPTIONS
+from autopart.common.compiler_internals import known_options
 from autopart.common.fixed_draws import FixedDraws
 from autopart.launch.job import Job
 from autopart.launch.local import run_locally
 from autopart.models import sources
+from autopart.runtime.bundle import Bundle
 from benchmarks.torch_pipelining import Peer
 from benchmarks.workloads import MICROBATCHES, parser, partition_arguments, print_row, spread
 
 FINALISTS = 2
 TOLERANCE = 1e-3
+# Each column is one contender's time over another's.
+RATIOS = {
+    "Eager against its best": ("peer", "eager"),
+    "Compiled against eager": ("eager", "compiled"),
+    "Compiled against its best, compiled": ("compiled peer", "compiled"),
+}
+FUSION = {
+    "Fusion alone against eager": ("eager", "fused"),
+    "Fusion alone against its best, compiled": ("compiled peer", "fused"),
+}
+MORE = {
+    "Equal blocks, 1F1B": ("equal", "eager"),
+    "One process": ("alone", "eager"),
+    "Limit": ("alone", "shared"),
+    "Generated": ("generated", "original"),
+}
 
 
 def timed(step, holder):
@@ -92,78 +119,116 @@ def is_right(step, holder, expected):
     return bool(((errors >= 0) & (errors <= TOLERANCE)).all())
 
 
-def race(folder, rounds, transport):
-    keep_freed_memory()
+def finalists(peer, choices, expected):
+    """Time each choice once, and return the steps of the fastest that give the right gradients."""
+    steps, seconds = {choice: peer.step_of(choice) for choice in choices}, {}
+    for choice, step in steps.items():
+        timed(step, peer.model)  # to warm up
+        seconds[choice] = timed(step, peer.model)
+        log(f"{choice}: {seconds[choice]:.2f} s")
+    fastest = sorted(steps, key=seconds.__getitem__)
+    right = (choice for choice in fastest if is_right(steps[choice], peer.model, expected))
+    found = {choice: steps[choice] for choice in itertools.islice(right, FINALISTS)}
+    assert found, "none gives the right gradients"
+    return found
+
+
+def log(text):
+    if dist.get_rank() == 0:
+        print(f"  {time.strftime('%X')} {text}", file=sys.stderr, flush=True)
+
+
+def checked_pipeline(folder, transport, batch, expected):
     pipe = autopart.Pipeline(folder, transport=transport)
-    batch = whole_batch(pipe.bundle)
-    model = sources.build(pipe.bundle.source, weights=True).model.train()
+    step = functools.partial(pipe.step, batch)
+    assert is_right(step, pipe, expected), f"{folder.name} gives wrong gradients"
+    log(f"{folder.name} is right")
+    return step, pipe
+
+
+def race(folders, rounds, more, transport):
+    """Return each contender's times, and which choices of the peer's were the best."""
+    keep_freed_memory()
+    bundle = Bundle(folders[0])
+    batch, model = whole_batch(bundle), sources.build(bundle.source, weights=True).model.train()
     model.config.use_cache = False
-    peer, ours = Peer(model, batch), functools.partial(pipe.step, batch)
-    expected, tried = expected_gradients(model, batch), {}
-    assert is_right(ours, pipe, expected)
-    for choice in dict.fromkeys([peer.equal_blocks(), *peer.choices()]):
-        step = peer.step_of(choice)
-        is_valid = is_right(step, model, expected)  # which also warms it up
-        tried[choice] = step, timed(step, model), is_valid
-        if transport.rank == 0:
-            print(
-                f"  {choice}: {tried[choice][1]:.2f} s{', wrong gradients' * (not is_valid)}",
-                file=sys.stderr,
-            )
-    del expected
-    assert tried[peer.equal_blocks()][2]
-    finalists = sorted((c for c in tried if tried[c][2]), key=lambda c: tried[c][1])[:FINALISTS]
-    contenders = {"autopart": (ours, pipe), "equal": (tried[peer.equal_blocks()][0], model)}
-    contenders |= {str(choice): (tried[choice][0], model) for choice in finalists}
-    contenders["alone"] = (lambda: transport.rank or passes(model, batch)), model
-    singles = [model, autopart.load(folder).train()]
-    times = {name: [] for name in [*contenders, "original", "generated"]}
-    for number in range(1 + rounds):
+    expected = expected_gradients(model, batch)
+    ours = functools.partial(checked_pipeline, transport=transport, batch=batch, expected=expected)
+    contenders = {"eager": ours(folders[0]), "compiled": ours(folders[1])}
+    if onednn.is_faster():
+        with mock.patch.object(onednn, "is_faster", lambda: False):  # it is asked while compiling
+            contenders["fused"] = ours(folders[1])
+
+    peer = Peer(model, batch)
+    choices = dict.fromkeys([peer.equal_blocks(), *peer.choices()])
+    rivals = {"peer": finalists(peer, choices, expected)}
+    # A compiled backward cannot be split: each half would compute all of it. So of the schedules
+    # that split it, only the best eager choice is tried.
+    compiled = Peer(model, batch, known_options(CPU_OPTIONS))
+    choices = [*compiled.choices(["1F1B", "Interleaved1F1B"]), next(iter(rivals["peer"]))]
+    choices = filter(compiled.can_run, dict.fromkeys(choices))
+    rivals["compiled peer"] = finalists(compiled, choices, expected)
+    for kind, steps in rivals.items():
+        contenders |= {f"{kind}: {choice}": (step, model) for choice, step in steps.items()}
+    if more:
+        contenders["equal"] = peer.step_of(peer.equal_blocks()), model
+        assert is_right(*contenders["equal"], expected)
+        contenders["alone"] = (lambda: transport.rank or passes(model, batch)), model
+        singles = [model, autopart.load(folders[0]).train()]
+        side_by_side(singles, batch, 0)  # to warm up, as the check did for the others
+    expected.clear()
+
+    times = collections.defaultdict(list)
+    for number in range(rounds):
         for name in list(contenders)[:: -1 if number % 2 else 1]:
             times[name].append(timed(*contenders[name]))
-        original, generated = side_by_side(singles, batch, number)
-        times["original"].append(original)
-        times["generated"].append(generated)
-    times = {name: each[1:] for name, each in times.items()}  # the first round warms up
-    return times, min(map(str, finalists), key=lambda name: statistics.median(times[name]))
+        if more:
+            original, generated = side_by_side(singles, batch, number)
+            times["original"].append(original)
+            times["shared"].append(original / 2)
+            times["generated"].append(generated)
+    best = {}
+    for kind, steps in rivals.items():
+        medians = {choice: statistics.median(times[f"{kind}: {choice}"]) for choice in steps}
+        best[kind] = min(medians, key=medians.__getitem__)
+        times[kind] = times[f"{kind}: {best[kind]}"]
+    return dict(times), best
+
+
+def bundles_of(name, parent):
+    """Return the folders of a model's eager and compiled bundles, which are made if need be."""
+    folders = [parent.resolve() / name, parent.resolve() / f"{name}-compiled"]
+    for folder, flags in zip(folders, ([], ["--compile"]), strict=True):
+        if not folder.exists():
+            command = [sys.executable, "-m", "autopart", *partition_arguments(name, folder), *flags]
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return folders
 
 
 def main():
     options = parser(__doc__)
-    options.add_argument("--rounds", type=int, default=5)
+    options.add_argument("--rounds", type=int, default=3)
     options.add_argument("--bundles", type=Path, help="keep them here, and use those that exist")
+    options.add_argument("--more", action="store_true")
     options, medians = options.parse_args(), []
-    columns = (
-        "Step",
-        "Equal blocks, 1F1B",
-        "Its best",
-        "Which is",
-        "One process",
-        "Limit",
-        "Generated",
-    )
-    print_row("Model", *columns)
-    print_row(*["---"] * (1 + len(columns)))
+    ratios = RATIOS | (FUSION if onednn.is_faster() else {}) | (MORE if options.more else {})
+    columns = ["Model", "Eager step", "Compiled step", *ratios, "Its best", "Its best, compiled"]
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
     for name in options.models:
         with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(options.bundles or temporary, name).resolve()
-            if not folder.exists():
-                command = [sys.executable, "-m", "autopart", *partition_arguments(name, folder)]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            work = functools.partial(race, folder, options.rounds)
+            folders = bundles_of(name, options.bundles or Path(temporary))
+            work = functools.partial(race, folders, options.rounds, options.more)
             times, best = run_locally(Job(work, 2, "cpu", 600, threads=1))
-        pairs = [(other, "autopart") for other in ("equal", best, "alone")]
-        times["shared"] = [seconds / 2 for seconds in times["original"]]
-        ratios = [
+        found = [
             [a / b for a, b in zip(times[over], times[under], strict=True)]
-            for over, under in [*pairs, ("alone", "shared"), ("generated", "original")]
+            for over, under in ratios.values()
         ]
-        medians.append([statistics.median(each) for each in ratios])
-        equal, rival, *others = (spread(each, ".2f") for each in ratios)
-        step = f"{statistics.median(times['autopart']):.2f} s"
-        print_row(name, step, equal, rival, best, *others)
+        medians.append([statistics.median(each) for each in found])
+        steps = (f"{statistics.median(times[kind]):.2f} s" for kind in ("eager", "compiled"))
+        print_row(name, *steps, *(spread(each, ".2f") for each in found), *best.values())
     means = [f"{statistics.geometric_mean(each):.2f}" for each in zip(*medians, strict=True)]
-    print_row("Geometric mean", "", *means[:2], "", *means[2:])
+    print_row("Geometric mean", "", "", *means, "", "")
 
 
 if __name__ == "__main__":

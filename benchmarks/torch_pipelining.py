@@ -51,9 +51,17 @@ class Stage(nn.Module):
 
 
 class Peer:
-    def __init__(self, model, batch):
+    def __init__(self, model, batch, compile_options=None):
+        """With inductor's options, each layer and the loss are compiled, as torchtitan does it."""
         self.model = model
         self._layers, self._first, self._inputs, self._targets, self._loss = rewritten(model, batch)
+        if compile_options is not None:
+            torch.compiler.config.recompile_limit = 64  # all layers share one `forward`
+            torch.compiler.config.fail_on_recompile_limit_hit = True
+            torch._functorch.config.donated_buffer = False  # which its split backward cannot take
+            self._loss = torch.compile(self._loss, dynamic=False, options=compile_options)
+            for layer in self._layers:
+                layer.compile(dynamic=False, options=compile_options)
         self._examples, self._seconds = self._rehearse()
         self._alone, _ = dist.new_subgroups(1)
 
@@ -79,10 +87,10 @@ class Peer:
         blocks = [index for index, layer in enumerate(self._layers) if layer.is_block]
         return Choice("1F1B", (0, 1), (blocks[len(blocks) // 2],))
 
-    def choices(self):
+    def choices(self, names=None):
         """Return what an expert would try: for each schedule, the cuts that share time best."""
         found = []
-        for schedule, ranks in SCHEDULES:
+        for schedule, ranks in (each for each in SCHEDULES if names is None or each[0] in names):
 
             def unevenness(cuts, ranks=ranks):
                 bounds = itertools.pairwise((0, *cuts, len(self._layers)))
@@ -96,12 +104,13 @@ class Peer:
             every = itertools.combinations(range(1, len(self._layers)), len(ranks) - 1)
             tried = 2 if schedule in ("1F1B", "ZBVZeroBubble") else 1
             likely = [Choice(schedule, ranks, cuts) for cuts in sorted(every, key=unevenness)[:8]]
-            splits = "ZeroBubble" in schedule or schedule == "DualPipeV"
-            found += itertools.islice(filter(self._can_split if splits else None, likely), tried)
+            found += itertools.islice(filter(self.can_run, likely), tried)
         return found
 
-    def _can_split(self, choice):
+    def can_run(self, choice):
         """Its split backward raises on some stages of T5, so each rank first tries that alone."""
+        if "ZeroBubble" not in choice.schedule and choice.schedule != "DualPipeV":
+            return True
         stages = self._stages(choice, range(len(choice.ranks)), self._alone)
         rows = len(self._first) // MICROBATCHES
         inputs = {name: tensor[:rows] for name, tensor in self._inputs.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, _inductor, fx
 from torch._dynamo import config as dynamo_config
 from torch._dynamo.exc import ShortenTraceback as CompilerFailure
 from torch._functorch import config as autograd_config
@@ -72,16 +72,18 @@ def add_input(graph: fx.Graph, shape: Sequence[Any], dtype: torch.dtype, like: T
     return node
 
 
+def known_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of inductor's options that this torch has."""
+    known = _inductor.list_options()
+    return {name: setting for name, setting in options.items() if name in known}
+
+
 def with_inductor(
     module: fx.GraphModule, examples: list[Any], options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    """Options that this torch does not know are left out."""
-    from torch import _inductor
-
-    known = options.keys() & _inductor.list_options()
     # Backward runs outside autocast, also where a block turns it off for some of its ops.
     with autograd_config.patch(backward_pass_autocast="off"):
-        return _inductor.compile(module, examples, {k: options[k] for k in known})
+        return _inductor.compile(module, examples, known_options(options))
 
 
 def has_cpp_compiler() -> bool:

@@ -1,7 +1,6 @@
 """A stand-in for inductor, which takes seconds for each graph."""
 
 from autopart.common import compiler_internals
-from autopart.common.fixed_draws import FixedDraws
 
 
 def record_graphs(monkeypatch, backend=lambda module, examples: module.forward):
@@ -13,7 +12,6 @@ def record_graphs(monkeypatch, backend=lambda module, examples: module.forward):
         return backend(module, examples)
 
     monkeypatch.setattr(compiler_internals, "with_inductor", recording)
-    monkeypatch.setattr(FixedDraws, "ignore_compile_internals", classmethod(lambda _: True))
     return graphs
 
 
