@@ -39,9 +39,12 @@ class Compiled:
         self._code_name = f"{function.__name__}_{next(_numbers)}"
         self._variants: dict[Hashable, Callable[..., Any]] = {}
         self._graphs = 0
+        self._call: Any = torch.compiler.disable(self._run)  # for a caller that is itself compiled
 
-    @torch.compiler.disable  # for a caller that is itself compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
         modes = compiler_internals.dispatch_modes_allow_compiling()
         if not all(modes):  # one of them must see every op
             return self._function(*args, **kwargs)

@@ -49,7 +49,7 @@ def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     copies: dict[fx.Node, fx.Node] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     for node in module.graph.find_nodes(op="placeholder"):
-        copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+        copies[node]._dynamo_source = node._dynamo_source
     copy = fx.GraphModule(module, graph)
     # By these the compiler knows which inputs are weights, and can add guards on the others.
     copy.meta.update(module.meta)
@@ -62,7 +62,7 @@ def add_input(graph: fx.Graph, shape: Sequence[Any], dtype: torch.dtype, like: T
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         node = graph.placeholder(f"added_{len(inputs)}")
-    node._dynamo_source = None  # type: ignore[attr-defined]
+    node._dynamo_source = None
     fake_mode = detect_fake_mode()
     assert fake_mode is not None
     with fake_mode:

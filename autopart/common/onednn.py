@@ -15,6 +15,7 @@ from torch import Tensor
 from autopart.common.layers import Convolution, Layer, Product, add_in_pieces
 
 _FEW_ROWS = 32  # up to which adding to the weight's gradient takes longer than the product
+_SMALLEST_WEIGHT = 2**14  # below which the call takes longer than it saves
 _POINTWISE = Convolution(stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1)
 
 
@@ -32,7 +33,7 @@ def is_faster() -> bool:
 def fastest(layer: Layer, weight: Tensor, bias: Tensor | None, result: Tensor) -> Layer:
     """Return the layer to compile in the place of one that gave `result`."""
     is_float32 = weight.is_cpu and weight.dtype == result.dtype == torch.float32
-    if not is_float32 or not is_faster():
+    if not is_float32 or weight.numel() < _SMALLEST_WEIGHT or not is_faster():
         return layer
     if isinstance(layer, Product) and (bias is None or bias.shape == result.shape[-1:]):
         return OneDnnProduct(layer.is_transposed)

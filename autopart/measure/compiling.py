@@ -38,7 +38,8 @@ def measure_compiled(profile: Profile, graph: Graph, walk: Walk) -> Profile:
 
     total = sum(sum(cost_at(index).seconds) for index in range(len(profile.nodes)))
     model_bytes = sum(weight.bytes for weight in profile.weights.values())
-    stopwatch, changed = Stopwatch(machine.local_device(), model_bytes), {}
+    stopwatch = Stopwatch(machine.local_device(), model_bytes)
+    changed: dict[int, Cost] = {}
     for runs in alike.values():
         costs = list(map(cost_at, runs[0]))
         if len(runs) * sum(sum(cost.seconds) for cost in costs) < _LEAST_SHARE * total:

@@ -24,7 +24,10 @@ class _Counter(internals.TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.addmm.dtype_out and args[0].is_meta:
+            result = kwargs["out"]  # torch 2.11 has no meta kernel for it
+        else:
+            result = func(*args, **kwargs or {})
         operands, results = internals.tensors_in((args, kwargs)), internals.tensors_in(result)
         known = {internals.storage_key(operand) for operand in operands}
         fresh = [item for item in results if internals.storage_key(item) not in known]

@@ -29,7 +29,8 @@ def precision_of(trial: Trial, results: list[Any]) -> str:
 
 def float32_precisions() -> tuple[str, str]:
     """Return torch's settings. By default they allow TF32 for convolutions, not for products."""
-    return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return torch.backends.cuda.matmul.fp32_precision, convolutions.fp32_precision
 
 
 def fused_cost(

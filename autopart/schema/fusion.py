@@ -108,7 +108,8 @@ def _in_one_kernel(
     profile: Profile, run: Sequence[int], roots: Mapping[int, int], readers: Mapping[int, set[int]]
 ) -> dict[int, Cost]:
     """Only what enters or leaves a run of such ops touches memory. Backward reads it again."""
-    found, seen, members = {}, set(), set(run)
+    found, members = {}, set(run)
+    seen: set[int] = set()
     for index in run:
         node = profile.nodes[index]
         cost = profile.costs[node.cost]
@@ -136,8 +137,9 @@ def _holding_gradients(
     profile: Profile, costs: Mapping[int, Cost], roots: Mapping[int, int]
 ) -> dict[int, Cost]:
     """A graph gives its weights' gradients, or what they are made from, when its backward ends."""
-    found, held, counted = {}, 0, set()
-    for index, cost in reversed(costs.items()):
+    found, held = {}, 0
+    counted: set[int] = set()
+    for index, cost in reversed(list(costs.items())):
         node = profile.nodes[index]
         found[index] = replace(cost, backward_temporary=cost.backward_temporary + held)
         if cost.deferrable:

@@ -56,6 +56,7 @@ def in_halves(module, given):
 
 def test_inductor_defers_every_weight_and_adds_in_place(monkeypatch):
     monkeypatch.setattr(onednn, "is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(onednn, "_SMALLEST_WEIGHT", 0)
     original = EveryLayer()
     module = as_compiled(copy.deepcopy(original))
     sinks = [in_halves(module, indices(20).flip(axis)) for axis in (0, 1)]

@@ -50,9 +50,7 @@ def stack(tmp_path_factory):
 
 
 def whole_blocks(graphs):
-    return sum(
-        all(part in g for part in ("layer_norm", "l_hidden_ + dropout")) for g in graphs
-    )
+    return sum(all(part in g for part in ("layer_norm", "l_hidden_ + dropout")) for g in graphs)
 
 
 def test_a_pipeline_compiles_a_block_once_on_each_rank(stack, monkeypatch):
