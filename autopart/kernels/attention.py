@@ -24,7 +24,7 @@ from autopart.schema.graph import (
 class Attention(NamedTuple):
     """A call of `scaled_dot_product_attention` with a mask."""
 
-    index: int
+    at: int  # its index among the ops
     mask: int
     decision: Decision | None  # if a batch can do without the mask
     key: Argument  # before any copying of shared heads
@@ -66,7 +66,8 @@ class _SharedHeads(NamedTuple):
 
 def _uncopied(rewrite: Rewrite, argument: Argument, reader: int) -> _SharedHeads | None:
     """Undo `x[:, :, None].expand(batch, heads, n, seq, size).reshape(batch, -1, seq, size)`."""
-    copies, shapes = [], []
+    copies: list[int] = []
+    shapes = []
     for name in ("reshape", "expand", "unsqueeze"):
         op = rewrite.producer(argument)
         if op is None or op.name != name or op.outputs[0] in rewrite.results:
@@ -96,11 +97,11 @@ def drop_needless_masks(rewrite: Rewrite) -> None:
     optional = {mask: _optional(rewrite, mask, decision) for mask, decision in decided.items()}
     for attention in found:
         mask = optional[attention.mask] if attention.decision else attention.mask
-        rewrite.in_place_of[attention.index] = _calls(rewrite, attention, Ref(mask))
+        rewrite.in_place_of[attention.at] = _calls(rewrite, attention, Ref(mask))
         for index in attention.copies:
             rewrite.in_place_of[index] = []
     for mask, decision in decided.items():
-        readers = {each.index for each in found if each.mask == mask and each.decision}
+        readers = {each.at for each in found if each.mask == mask and each.decision}
         _make_only_if_needed(rewrite, mask, decision, readers)
 
 
@@ -124,7 +125,7 @@ def _optional(rewrite: Rewrite, mask: int, decision: Decision) -> int:
 
 
 def _calls(rewrite: Rewrite, attention: Attention, mask: Ref) -> list[Op]:
-    op, before = rewrite.graph.ops[attention.index], []
+    op, before = rewrite.graph.ops[attention.at], []
     arguments = op.arguments | {"attn_mask": mask}
     if attention.decision and attention.decision.is_causal:
         is_causal = rewrite.add(Value("is_causal", "bool", None))

@@ -1,6 +1,7 @@
 """How a graph names the functions of `standalone.py`, and the source that a file needs for them."""
 
 import inspect
+import re
 from collections.abc import Iterable
 
 from autopart.kernels import standalone
@@ -24,4 +25,5 @@ def definitions(ops: Iterable[Op]) -> dict[str, str]:
     """Return the source of all that these ops call, by name."""
     called = sorted({op.name for op in ops if is_standalone(op)})
     names = [name for function in called for name in (*_NEEDS.get(function, ()), function)]
-    return {name: inspect.getsource(getattr(standalone, name)).rstrip() for name in names}
+    sources = {name: inspect.getsource(getattr(standalone, name)) for name in names}
+    return {name: re.sub(r" +# type: .*", "", text).rstrip() for name, text in sources.items()}

@@ -113,7 +113,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return of_hidden.to(hidden.dtype), None, of_bias, None, None, None
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def chunked_cross_entropy(
     hidden: Tensor,
     weight: Tensor,

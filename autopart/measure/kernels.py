@@ -30,9 +30,9 @@ def maskless_attention(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[int,
     faster = {}
     for attention in found:
         if attention.decision and decided.get(attention.decision.needs_mask) is False:
-            op = graph.ops[attention.index]
+            op = graph.ops[attention.at]
             changed = {"attn_mask": None, "is_causal": attention.decision.is_causal}
-            faster[attention.index] = replace(op, arguments=op.arguments | changed)
+            faster[attention.at] = replace(op, arguments=op.arguments | changed)
     return faster
 
 

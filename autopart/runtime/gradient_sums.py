@@ -2,10 +2,15 @@
 
 import contextlib
 from collections.abc import Container, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+
+def is_narrow(weight: Tensor) -> bool:
+    return weight.is_floating_point() and weight.element_size() < 4
 
 
 class GradientSums:
@@ -16,7 +21,7 @@ class GradientSums:
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._narrow = [p for p in parameters if p.is_floating_point() and p.element_size() < 4]
+        self._narrow = list(filter(is_narrow, parameters))
         self._sum_behind = WeakIdKeyDictionary()  # so that clearing `.grad` frees its sum too
 
     @contextlib.contextmanager
@@ -59,3 +64,36 @@ def _replace_gradient(parameter: Tensor, gradient: Tensor | None, dtype: torch.d
     parameter.grad = None  # torch changes `grad_dtype` only while there is none
     parameter.grad_dtype = dtype
     parameter.grad = gradient
+
+
+class SummedUses:
+    """For microbatches that share one backward pass, where autograd adds in the weight's dtype."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._values, self._total = weight.detach(), _Total.apply(weight)
+
+    def another(self) -> Tensor:
+        """Return the weight for one microbatch. All their gradients meet in float32."""
+        return _Use.apply(self._total, self._values)
+
+
+class _Total(torch.autograd.Function):
+    """A float32 stand-in that takes no memory. Autograd casts the gradient on each side of it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        return weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

@@ -13,17 +13,28 @@ from autopart.common.modes import in_mode
 from autopart.errors import AutopartWarning, InputError
 from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, check_device, match, split_rows
+from autopart.runtime.gradient_sums import SummedUses, is_narrow
 from autopart.runtime.ports import call_module, take_totals
 from autopart.runtime.replay import Reusable, Snapshot, recompute_in_backward
 from autopart.runtime.tensors import home_places, slots_of
 
 
 class _Copy(NamedTuple):
-    """A tensor of another device, for the length of one call. Its gradient goes back there."""
+    """Stands in for a weight during one call, as on another device. Its gradient goes back."""
 
     own: dict[str, Any]
     key: str
     tensor: Tensor
+
+
+class _Summed(NamedTuple):
+    own: dict[str, Any]
+    key: str
+    uses: SummedUses
+
+
+def _another(weights: list[_Summed]) -> list[_Copy]:
+    return [_Copy(own, key, uses.another()) for own, key, uses in weights]
 
 
 def moved(value: Any, device: torch.device) -> Any:
@@ -67,11 +78,14 @@ class Overlap:
         totals, rows = totals_of(call), self._rows(call)
         written = {tensors[value] for value in self._manifest.written}
         with contextlib.ExitStack() as arranged:
+            for own in copies:
+                arranged.enter_context(_holding(own))
+            uses = self._summed_uses() if len(rows) > 1 and torch.is_grad_enabled() else {}
             for index, own in enumerate(copies):
                 snapshot = functools.partial(Snapshot, written=written, device=devices[index])
-                arranged.enter_context(_holding(own))
-                arranged.enter_context(self._recomputing(index, snapshot, own))
-            results = self._run(call, rows, totals, devices)
+                as_called = [*own, *_another(uses.get(index, []))]
+                arranged.enter_context(self._recomputing(index, snapshot, as_called))
+            results = self._run(call, rows, totals, devices, uses)
 
         home, variant = next(iter(call.inputs.values())).device, call.variant
 
@@ -113,6 +127,18 @@ class Overlap:
                 copies[-1].append(_Copy(own, key, copy_on(value, device)))
         return copies
 
+    def _summed_uses(self) -> dict[int, list[_Summed]]:
+        """Return each stage's trained 16-bit weights."""
+        shared = functools.cache(SummedUses)
+        return {
+            index: [
+                _Summed(own, key, shared(own[key]))
+                for own, key, _ in slots
+                if own[key].requires_grad and is_narrow(own[key])
+            ]
+            for index, slots in enumerate(self._slots)
+        }
+
     @contextlib.contextmanager
     def _recomputing(
         self, index: int, snapshot: Callable[[nn.Module], Snapshot], copies: list[_Copy]
@@ -142,7 +168,12 @@ class Overlap:
         return [range(call.rows)]
 
     def _run(
-        self, call: Call, rows: list[range], totals: dict[int, Any], devices: list[torch.device]
+        self,
+        call: Call,
+        rows: list[range],
+        totals: dict[int, Any],
+        devices: list[torch.device],
+        uses: Mapping[int, list[_Summed]],
     ) -> list[dict[int, Any]]:
         """Return each microbatch's outputs."""
         stages, outputs = self._manifest.stages, set(call.variant.output.values())
@@ -163,14 +194,15 @@ class Overlap:
                     (index, call.part(own.start, own.stop, devices[index], read), received)
                 )
             for index, part, received in ready:
-                values[tick - index] |= call_module(
-                    self._stages[index],
-                    stages[index],
-                    self._manifest.flags,
-                    part,
-                    received,
-                    devices[index],
-                )
+                with _holding(_another(uses.get(index, []))):
+                    values[tick - index] |= call_module(
+                        self._stages[index],
+                        stages[index],
+                        self._manifest.flags,
+                        part,
+                        received,
+                        devices[index],
+                    )
         return values
 
     def _warn(self, message: str) -> None:

@@ -4,14 +4,14 @@ import math
 
 from autopart.schema.plan import Optimizer
 from autopart.schema.profile import Weight
-from autopart.schema.targets import EXPORTS, OWN_RUNTIME, Target
+from autopart.schema.targets import EXPORTS, ONE_PROCESS, OWN_RUNTIME, Target
 
 KINDS = ("parameters", "gradients", "optimizer", "master copies")
 
 
 def sums_in_float32(target: Target) -> bool:
     """Say whether it keeps a 16-bit weight's gradient in float32."""
-    return target in (OWN_RUNTIME, EXPORTS["megatron"])
+    return target in (OWN_RUNTIME, ONE_PROCESS, EXPORTS["megatron"])
 
 
 def weight_memory(

@@ -93,7 +93,7 @@ def folder(tmp_path, monkeypatch):
     config.save_pretrained("deep")
     profile = Path("bundle/profile.json").read_text()
     Path("cut.json").write_text(profile[:5000])
-    Path("newer.json").write_text(profile.replace('"version": 1', '"version": 99'))
+    Path("newer.json").write_text(profile.replace('"version": 2', '"version": 99'))
     Path("cluster.json").write_text(json.dumps({"hosts": [{"devices": [{"memroy": "1GB"}]}]}))
     return tmp_path
 

@@ -93,6 +93,27 @@ def test_each_way_of_writing_the_loss(tmp_path, loss_of, bias, is_chunked):
     parity.assert_tidy(tmp_path)
 
 
+def test_a_head_that_turns_autocast_off_keeps_its_precision(tmp_path):
+    def in_float32(model, hidden, labels):
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = model.head(hidden.float())
+        return logits, flat(logits, labels)
+
+    model, batch = Language(in_float32), text(1, 40)
+    parity.split(model, batch, tmp_path, 1, autocast="bfloat16")
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**batch)["loss"]
+    loss.backward()
+
+    def work(pipe):
+        with Shapes() as shapes:
+            pipe.step(batch)
+        assert not any(shape[-2:] == (40, WORDS) for _, shape in shapes.made)
+        return parity.gradients(pipe)["head.weight"]
+
+    parity.close(on_ranks(tmp_path, model.state_dict(), work), [model.head.weight.grad])
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     torch.manual_seed(0)

@@ -260,3 +260,16 @@ def test_autocast_is_shown_exported_and_kept_by_an_edit(under_autocast, tmp_path
     path.write_text(json.dumps(fields | {"autocast": "bfloat16"}))
     with pytest.raises(FileError, match="autocast"):
         autopart.api.read_plan(path)
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_one_process_adds_its_microbatches_in_float32_too(recompute):
+    model, row = models.Stack(2).bfloat16(), models.stack_batch(1)
+    options = {"hardware": "t4", "recompute": recompute}
+    spread = autopart.parallelize(model, row, ["cpu", "cpu"], **options)
+    spread(**{name: tensor.repeat(256, 1) for name, tensor in row.items()})["loss"].backward()
+    model(**row)["loss"].backward()
+    for name, parameter in spread.named_parameters():
+        expected = model.get_parameter(name).grad.float()
+        assert parameter.grad.dtype == torch.bfloat16
+        assert (parameter.grad - expected).norm() <= 0.01 * expected.norm(), name

@@ -19,7 +19,7 @@ ORIGIN = made_up(1).origin
         (lambda text: text[:200], "damaged or not JSON"),
         (lambda text: "", "damaged or not JSON"),
         (lambda text: "[]", "not a profile"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "Upgrade autopart"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "Upgrade autopart"),
         (
             lambda text: text.replace("autopart-profile", "autopart-plan"),
             "but an autopart-plan file",
