@@ -57,7 +57,8 @@ class Compiled:
                     check_compiler(device)
                 self._variants[key] = self._variant(*settings)
             try:
-                return self._variants[key](*args, **kwargs)
+                with compiler_internals.hiding_wider_gradients(args):
+                    return self._variants[key](*args, **kwargs)
             except compiler_internals.CompilerFailure as error:
                 cause = getattr(error, "inner_exception", error)
                 raise AutopartError(

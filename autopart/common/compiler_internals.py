@@ -1,12 +1,14 @@
 """Every use of the private API behind `torch.compile`, which is slow to import."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, _inductor, fx
+from torch import Tensor, _inductor, fx, nn
 from torch._dynamo import config as dynamo_config
+from torch._dynamo.callback import callback_handler
 from torch._dynamo.exc import ShortenTraceback as CompilerFailure
 from torch._functorch import config as autograd_config
 from torch._guards import detect_fake_mode
@@ -31,6 +33,38 @@ def tracing_settings() -> Iterator[None]:
         skip_nnmodule_hook_guards=False,
     ):
         yield
+
+
+@contextlib.contextmanager
+def hiding_wider_gradients(arguments: Sequence[Any]) -> Iterator[None]:
+    """Take float32 gradients off 16-bit weights, for as long as dynamo traces.
+
+    It leaves code eager that reads such a weight. `arguments` are modules, tensors and the like.
+    """
+    hidden: list[tuple[Tensor, Tensor]] = []
+    thread = threading.get_ident()
+
+    def hide(_: Any) -> None:
+        for item in arguments if threading.get_ident() == thread else ():
+            for weight in item.parameters() if isinstance(item, nn.Module) else [item]:
+                gradient = weight.grad if isinstance(weight, nn.Parameter) else None
+                if gradient is not None and gradient.dtype != weight.dtype:
+                    hidden.append((weight, gradient))
+                    weight.grad = None
+
+    def restore(_: Any) -> None:
+        while hidden:
+            weight, gradient = hidden.pop()
+            weight.grad = gradient
+
+    callback_handler.register_start_callback(hide)
+    callback_handler.register_end_callback(restore)
+    try:
+        yield
+    finally:
+        callback_handler.remove_start_callback(hide)
+        callback_handler.remove_end_callback(restore)
+        restore(None)
 
 
 def dispatch_modes_allow_compiling() -> list[bool]:

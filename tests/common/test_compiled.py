@@ -12,7 +12,7 @@ from autopart.common.compiled import Compiled
 from autopart.common.weight_gradients import WeightGradients
 from autopart.errors import AutopartError, AutopartWarning
 from autopart.runtime.replay import Snapshot, recompute_in_backward
-from tests.support.compiling import record_graphs
+from tests.support.compiling import having, record_graphs
 from tests.support.memory import LiveBytes
 from tests.support.parity import close, gradients
 
@@ -110,6 +110,21 @@ def test_under_autocast_no_copy_of_a_weight_is_kept(monkeypatch):
     sink.finish()
     assert [tensor.dtype for tensor in saved if tensor.numel() == 256] == [torch.float32]
     torch.testing.assert_close(gradients(module), gradients(original), rtol=0.03, atol=1e-3)
+
+
+def test_16_bit_weights_compile_while_they_hold_float32_sums(monkeypatch):
+    graphs, original = record_graphs(monkeypatch, through_autograd), Small().bfloat16()
+    module = as_compiled(copy.deepcopy(original))
+    for each in (module, original):
+        for parameter in each.parameters():
+            parameter.grad_dtype = torch.float32
+            parameter.grad = torch.ones(parameter.shape)
+        for rows in (2, 3):
+            sink = in_halves(each, torch.ones(rows, 4, dtype=torch.bfloat16))
+            assert sink.pending
+            sink.finish()
+    assert len(graphs) == having(graphs, "tapped_layer") == 2
+    torch.testing.assert_close(gradients(module), gradients(original), rtol=0.02, atol=0.01)
 
 
 def test_hooks_that_come_later_are_called(monkeypatch):
