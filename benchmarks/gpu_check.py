@@ -98,9 +98,7 @@ def nearest_sheet(origin):
     named = [
         name for name in DATA_SHEETS if set(re.sub(r"-\d+gb", "", name).split("-")) <= set(words)
     ]
-    return min(
-        named, key=lambda n: abs(DATA_SHEETS[n].memory_gib * 2**30 - origin.memory), default=None
-    )
+    return min(named, key=lambda n: abs(DATA_SHEETS[n].memory - origin.memory), default=None)
 
 
 def compare_estimate(profile, estimate):

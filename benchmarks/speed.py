@@ -4,8 +4,7 @@
 
 All contenders run in the same two processes, by turns, in training mode and without an optimizer.
 So all have the allocator's settings that autopart makes, and both sides compile with its options
-for inductor. On AMD's processors autopart's compiled code also takes its products from oneDNN.
-"Fusion alone" is the same bundle without that.
+for inductor.
 
 --more adds the peer's plainest split and one process. "Limit" is what two processes that exchange
 nothing gain over one, which is under 2 where the cores slow each other down. Only autopart adds
@@ -21,14 +20,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import autopart
 from autopart.benchmarking.stand_ins import whole_batch
-from autopart.common import onednn
 from autopart.common.allocator import keep_freed_memory
 from autopart.common.compiled import CPU_OPTIONS
 from autopart.common.compiler_internals import known_options
@@ -47,10 +44,6 @@ RATIOS = {
     "Eager against its best": ("peer", "eager"),
     "Compiled against eager": ("eager", "compiled"),
     "Compiled against its best, compiled": ("compiled peer", "compiled"),
-}
-FUSION = {
-    "Fusion alone against eager": ("eager", "fused"),
-    "Fusion alone against its best, compiled": ("compiled peer", "fused"),
 }
 MORE = {
     "Equal blocks, 1F1B": ("equal", "eager"),
@@ -155,9 +148,6 @@ def race(folders, rounds, more, transport):
     expected = expected_gradients(model, batch)
     ours = functools.partial(checked_pipeline, transport=transport, batch=batch, expected=expected)
     contenders = {"eager": ours(folders[0]), "compiled": ours(folders[1])}
-    if onednn.is_faster():
-        with mock.patch.object(onednn, "is_faster", lambda: False):  # it is asked while compiling
-            contenders["fused"] = ours(folders[1])
 
     peer = Peer(model, batch)
     choices = dict.fromkeys([peer.equal_blocks(), *peer.choices()])
@@ -211,7 +201,7 @@ def main():
     options.add_argument("--bundles", type=Path, help="keep them here, and use those that exist")
     options.add_argument("--more", action="store_true")
     options, medians = options.parse_args(), []
-    ratios = RATIOS | (FUSION if onednn.is_faster() else {}) | (MORE if options.more else {})
+    ratios = RATIOS | (MORE if options.more else {})
     columns = ["Model", "Eager step", "Compiled step", *ratios, "Its best", "Its best, compiled"]
     print_row(*columns)
     print_row(*["---"] * len(columns))

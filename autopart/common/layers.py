@@ -81,10 +81,7 @@ class Product(Layer):
         is_first = total is None
         if total is None:
             weight.grad = total = torch.empty_like(weight, dtype=_gradient_dtype(weight))
-        self.add_product(total, *self._factors(operand, gradient), overwrite=is_first)
-
-    def add_product(self, total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
-        add_product(total, left, right, overwrite)
+        add_product(total, *self._factors(operand, gradient), overwrite=is_first)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
@@ -95,22 +92,16 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     elif total.dtype == torch.float32 and _widens(total.device, left.dtype):
         torch.addmm(total, left, right, torch.float32, beta=beta, out=total)
     else:
-        add_in_pieces(total, left, right, overwrite, torch.mm)
+        _add_in_pieces(total, left, right, overwrite)
 
 
-def add_in_pieces(
-    total: Tensor,
-    left: Tensor,
-    right: Tensor,
-    overwrite: bool,
-    multiply: Callable[[Tensor, Tensor], Tensor],
-) -> None:
+def _add_in_pieces(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
     rows = max(1, PIECE // max(1, total.shape[1]))
     for part, factor in zip(total.split(rows), left.split(rows), strict=True):
         if overwrite:
-            part.copy_(multiply(factor, right))
+            part.copy_(factor @ right)
         else:
-            part.add_(multiply(factor, right))
+            part.add_(factor @ right)
 
 
 @functools.cache

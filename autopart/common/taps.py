@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
-from autopart.common import compiler_internals, internals, onednn
+from autopart.common import compiler_internals, internals
 from autopart.common.compiler_internals import example_of
 from autopart.common.layers import RECOGNIZERS, Layer, Use, recognized
 from autopart.common.weight_gradients import WeightGradients, is_plain
@@ -64,10 +64,9 @@ class Taps:
             compiler_internals.add_input(graph, result.shape, result.dtype, result),
         ]
         self.examples += map(example_of, taps)
-        layer = onednn.fastest(use.layer, use.weight, use.bias, result)
-        self._layers.append(_TappedLayer(layer, self._inputs.index(weight)))
+        self._layers.append(_TappedLayer(use.layer, self._inputs.index(weight)))
         bias = None if use.bias is None else examples[id(use.bias)]
-        node.target = _tapped(layer)
+        node.target = _tapped(use.layer)
         node.args, node.kwargs = (examples[id(use.operand)], weight, bias, *taps), {}
 
     def _follows_from_inputs(self, size: Any) -> bool:

@@ -117,7 +117,7 @@ class ClusterFile(Document, frozen=True):
                     if memory < 2**20 and str(entry.memory).replace(".", "").isdecimal():
                         raise AutopartError(f"Give the memory {entry.memory} a unit, as in 11GiB.")
                 elif hardware:
-                    memory = DATA_SHEETS[hardware].memory_gib * 2**30
+                    memory = DATA_SHEETS[hardware].memory
                 else:
                     memory = origin.memory if is_gpu else origin.memory // sharing
                 assumed = ASSUMED_GPU_LINK if is_gpu else ASSUMED_CPU_LINK

@@ -40,7 +40,6 @@ class Work(Record, frozen=True, array_like=True):
 
 
 class DataSheet(NamedTuple):
-    memory_gib: int  # in round numbers
     reported_gib: float  # the capacity that CUDA reports
     memory_gb_per_s: int
     float32_tflops: float
@@ -77,14 +76,14 @@ class DataSheet(NamedTuple):
 
 
 DATA_SHEETS = {
-    "rtx-2080-ti": DataSheet(11, 10.57, 616, 13.4, 0, 53.8, 43.0),  # 80% is assumed
-    "rtx-3090": DataSheet(24, 23.68, 936, 35.6, 35.6, 71.0, 71.0),
-    "rtx-4090": DataSheet(24, 23.51, 1008, 82.6, 82.6, 165.2, 165.2),
-    "t4": DataSheet(15, 14.56, 320, 8.1, 0, 65.0, 42.7),
-    "v100": DataSheet(16, 15.78, 900, 15.7, 0, 125.0, 96.1),
-    "a100-40gb": DataSheet(40, 39.39, 1555, 19.5, 156.0, 312.0, 247.6),
-    "a100-80gb": DataSheet(80, 79.15, 2039, 19.5, 156.0, 312.0, 271.2),
-    "h100": DataSheet(79, 79.11, 3350, 67.0, 494.5, 989.0, 794.5),
+    "rtx-2080-ti": DataSheet(10.57, 616, 13.4, 0, 53.8, 43.0),  # 80% is assumed
+    "rtx-3090": DataSheet(23.68, 936, 35.6, 35.6, 71.0, 71.0),
+    "rtx-4090": DataSheet(23.51, 1008, 82.6, 82.6, 165.2, 165.2),
+    "t4": DataSheet(14.56, 320, 8.1, 0, 65.0, 42.7),
+    "v100": DataSheet(15.78, 900, 15.7, 0, 125.0, 96.1),
+    "a100-40gb": DataSheet(39.39, 1555, 19.5, 156.0, 312.0, 247.6),
+    "a100-80gb": DataSheet(79.15, 2039, 19.5, 156.0, 312.0, 271.2),
+    "h100": DataSheet(79.11, 3350, 67.0, 494.5, 989.0, 794.5),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autopart.common import compiled, compiler_internals, onednn
+from autopart.common import compiled, compiler_internals
 from autopart.common.compiled import Compiled
 from autopart.common.weight_gradients import WeightGradients
 from autopart.errors import AutopartError, AutopartWarning
@@ -54,9 +54,7 @@ def in_halves(module, given):
     return sink
 
 
-def test_inductor_defers_every_weight_and_adds_in_place(monkeypatch):
-    monkeypatch.setattr(onednn, "is_faster", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr(onednn, "_SMALLEST_WEIGHT", 0)
+def test_inductor_defers_every_weight_and_adds_in_place():
     original = EveryLayer()
     module = as_compiled(copy.deepcopy(original))
     sinks = [in_halves(module, indices(20).flip(axis)) for axis in (0, 1)]

@@ -1,6 +1,6 @@
 """What a release has stored or offered must work in every later one.
 
-The files in `version_1` are never written again. A new format gets a folder beside it.
+The files in a version's folder are never written again. A new format gets a folder beside them.
 """
 
 import inspect
@@ -17,6 +17,7 @@ from tests.support.parity import close
 from tests.support.ranks import on_ranks
 
 HERE = Path(__file__).parent
+PLACEMENTS = {"version_1": [0, 1, 1, 0], "version_2": [0, 1]}
 VERSIONS = pytest.mark.parametrize("folder", sorted(HERE.glob("version_*")), ids=lambda p: p.name)
 
 
@@ -24,7 +25,7 @@ VERSIONS = pytest.mark.parametrize("folder", sorted(HERE.glob("version_*")), ids
 @pytest.mark.filterwarnings("error")
 def test_a_profile_a_cluster_and_a_plan_open(folder):
     plan = read_plan(folder / "plan.json")
-    assert (plan.placement, plan.schedule.microbatches) == ([0, 1, 1, 0], 4)
+    assert (plan.placement, plan.schedule.microbatches) == (PLACEMENTS[folder.name], 4)
     assert (
         plan.prediction.step_time
         == json.loads((folder / "plan.json").read_text())["prediction"]["step_time"]
