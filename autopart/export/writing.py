@@ -69,6 +69,13 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
             AutopartWarning,
             stacklevel=3,
         )
+    if plan.compiled and target.name != "torchtitan":
+        warnings.warn(
+            f"This plan is costed for --compile, and {target.title} will run it eagerly. "
+            "Partition without that flag, for its true times and balance.",
+            AutopartWarning,
+            stacklevel=3,
+        )
     if _runs_unscaled(plan, target):
         warnings.warn(
             f"Under {target.title} this plan's float16 steps have no loss scale, so small "

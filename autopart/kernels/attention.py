@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from autopart.kernels import calls
 from autopart.kernels.masks import Decision, Masks
-from autopart.kernels.rewrite import Rewrite
+from autopart.kernels.rewrite import Rewrite, each_variant
 from autopart.schema.graph import (
     EITHER,
     GUARD,
@@ -34,7 +34,7 @@ class Attention(NamedTuple):
 
 
 def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
-    masks, values = Masks(rewrite), rewrite.graph.values
+    masks = Masks(rewrite)
     decisions: dict[int, Decision | None] = {}
     for index, op in enumerate(rewrite.graph.ops):
         mask = op.arguments.get("attn_mask")
@@ -42,12 +42,8 @@ def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
             continue
         if mask.value not in decisions:
             decisions[mask.value] = masks.decision(mask.value)
-        query, key, value = (op.arguments[name] for name in ("query", "key", "value"))
-        lengths = tuple((values[t.value].shape or ())[-2] for t in (query, key))  # type: ignore[union-attr]
-        # A triangle that is broadcast along a length is no longer one.
-        is_as_long = (values[mask.value].shape or ())[-2:] == lengths
-        decision = decisions[mask.value]
-        if op.arguments["is_causal"] or (decision and decision.is_causal and not is_as_long):
+        key, value, decision = op.arguments["key"], op.arguments["value"], decisions[mask.value]
+        if decision and not _can_do_without(rewrite, op, mask.value, decision):
             decision = None
         keys, own_values = _uncopied(rewrite, key, index), _uncopied(rewrite, value, index)
         if decision and keys and own_values and keys.heads == own_values.heads:
@@ -56,6 +52,19 @@ def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
         elif decision or op.arguments["enable_gqa"] is True:
             is_grouped = op.arguments["enable_gqa"] is True
             yield Attention(index, mask.value, decision, key, value, (), is_grouped)
+
+
+def _can_do_without(rewrite: Rewrite, op: Op, mask: int, decision: Decision) -> bool:
+    if op.arguments["is_causal"]:
+        return False
+    operands = [
+        ref.value for name in ("query", "key") if isinstance(ref := op.arguments[name], Ref)
+    ]
+    # A triangle that is broadcast along a length is no longer one.
+    return not decision.is_causal or all(
+        rewrite.shape(mask, variant)[-2:] == tuple(rewrite.shape(v, variant)[-2] for v in operands)
+        for variant in each_variant(op.variants & decision.variants)
+    )
 
 
 class _SharedHeads(NamedTuple):

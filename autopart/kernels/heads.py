@@ -18,6 +18,7 @@ from autopart.schema.graph import (
     Ref,
     TorchName,
     Value,
+    atoms_of,
 )
 from autopart.schema.manifest import LOSS_ONLY
 from autopart.schema.sizes import Size
@@ -139,8 +140,11 @@ def _can_be_bias(rewrite: Rewrite, head: Head, other: Argument, words: int) -> b
 
 def _is_plain_loss(rewrite: Rewrite, op: Op) -> bool:
     arguments, labels = op.arguments, op.arguments["target"]
+    options = (arguments.get(name) for name in ("ignore_index", "label_smoothing"))
     return (
-        isinstance(labels, Ref)
+        not any(isinstance(atom, Ref | Expression) for item in options for atom in atoms_of(item))
+        and isinstance(labels, Ref)
+        and rewrite.values[labels.value].has_known_shape
         and rewrite.values[labels.value].dtype == "int64"
         and arguments["weight"] is None
         and arguments["reduction"] in (_NONE, _SUM)

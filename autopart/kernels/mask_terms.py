@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from autopart.kernels.rewrite import Rewrite
-from autopart.schema.graph import SELECT, TOTAL, Argument, Ref, atoms_of
+from autopart.schema.graph import TOTAL, Argument, Ref, atoms_of
 from autopart.schema.interface import VariantSet
+from autopart.schema.sizes import UNKNOWN
 
 _CONJUNCTIONS = ("__and__", "bitwise_and", "logical_and")
 _SWAPPED = {"ge": "le", "gt": "lt"}
@@ -44,7 +45,9 @@ class MaskReader:
         self._rewrite, self._values, self._variant = rewrite, rewrite.graph.values, variant
 
     def terms(self, value: int) -> Iterator[Term]:
-        if self._rewrite.is_written(value) or self._values[value].dtype != "bool":
+        is_written = self._rewrite.is_written(value)
+        value = self._rewrite.chosen(value, self._variant)
+        if is_written or self._rewrite.is_written(value) or self._values[value].dtype != "bool":
             raise UnknownMaskError
         if not self._spans_both_axes(value):
             yield Term(Rule.ALL_TRUE, (self._checked(value),))
@@ -54,7 +57,7 @@ class MaskReader:
             raise UnknownMaskError
         refs = (a for item in op.arguments.values() for a in atoms_of(item, self._variant))
         operands = [atom.value for atom in refs if isinstance(atom, Ref)]
-        if op.target == SELECT or (op.name in _CONJUNCTIONS and len(operands) == 2):
+        if op.name in _CONJUNCTIONS and len(operands) == 2:
             for operand in operands:
                 yield from self.terms(operand)
         elif op.name == "expand":
@@ -89,6 +92,7 @@ class MaskReader:
         return tuple(map(self._positions, inner.inputs()))
 
     def _positions(self, value: int) -> int:
+        value = self._rewrite.chosen(value, self._variant)
         if self._values[value].dtype not in ("int64", "int32") or self._spans_both_axes(value):
             raise UnknownMaskError
         return self._checked(value)
@@ -103,9 +107,9 @@ class MaskReader:
         return value
 
     def _last_two(self, value: int) -> tuple[int | str, ...]:
-        described = self._values[value]
-        others = (shape for variants, shape in described.other_shapes if variants & self._variant)
-        return (1, 1, *next(others, described.shape or ()))[-2:]
+        if UNKNOWN in (shape := self._rewrite.shape(value, self._variant)):
+            raise UnknownMaskError
+        return (1, 1, *shape)[-2:]
 
     def _spans_both_axes(self, value: int) -> bool:
         return 1 not in self._last_two(value)

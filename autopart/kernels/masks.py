@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from autopart.kernels import calls
 from autopart.kernels.mask_terms import MaskReader, Rule, Term, UnknownMaskError, has_causal_term
-from autopart.kernels.rewrite import Rewrite, narrowed
+from autopart.kernels.rewrite import Rewrite, each_variant, narrowed
 from autopart.schema.graph import SELECT, TOTAL, Argument, Choice, Op, Ref, Value
 from autopart.schema.interface import VariantSet
 
@@ -18,6 +18,7 @@ from autopart.schema.interface import VariantSet
 class Decision(NamedTuple):
     needs_mask: int  # a value: a Python bool, taken over the whole batch
     is_causal: bool  # what stands in for the mask where it is not needed
+    variants: VariantSet  # in which a batch may do without it
 
 
 class Masks:
@@ -28,33 +29,35 @@ class Masks:
     def decision(self, mask: int) -> Decision | None:
         """Add the ops that decide whether a batch needs the mask, if that can be known."""
         maker = self._rewrite.producer(Ref(mask))
-        if maker is None or maker.scope != "local" or self._values[mask].dtype != "bool":
+        if maker is None or maker.scope != "local" or maker.when:
             return None
         known: dict[tuple[Term, ...], VariantSet] = {}
-        for bit in (1 << at for at in range(maker.variants.bit_length())):
+        for bit in each_variant(maker.variants):
             try:
-                if bit & maker.variants:
-                    terms = tuple(MaskReader(self._rewrite, bit).terms(mask))
-                    known[terms] = known.get(terms, 0) | bit
+                terms = tuple(MaskReader(self._rewrite, bit).terms(mask))
             except UnknownMaskError:
                 continue
+            known[terms] = known.get(terms, 0) | bit
         if not known:
             return None
         is_causal = has_causal_term(next(iter(known)))
-        options: list[tuple[VariantSet, Ref | bool]] = [
+        options = [
             (variants, self._test(terms, variants))
             for terms, variants in known.items()
             if has_causal_term(terms) == is_causal
         ]
-        if undecided := maker.variants & ~sum(variants for variants, _ in options):
-            options.append((undecided, False))
+        decided = sum(variants for variants, _ in options)
+        if undecided := maker.variants & ~decided:
+            never = self._emit(SELECT, Value("never", "bool", None), undecided, option=False)
+            options.append((undecided, never))
         holds = options[0][1]
         if len(options) > 1:
             choice = Choice(tuple(options))
             holds = self._emit(SELECT, Value("", "bool", None), maker.variants, option=choice)
         needs_mask = Value("needs_mask", "bool", None)
         negation = self._emit("operator.not_", needs_mask, maker.variants, holds)
-        return Decision(self._emit(TOTAL, needs_mask, maker.variants, of=negation).value, is_causal)
+        total = self._emit(TOTAL, needs_mask, maker.variants, of=negation)
+        return Decision(total.value, is_causal, decided)
 
     def _test(self, terms: tuple[Term, ...], variants: VariantSet) -> Ref:
         tests = [test for term in terms for test in self._term_tests(term, variants)]

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from autopart.schema.graph import Argument, Choice, Graph, Op, Ref, Value
+from autopart.schema.graph import SELECT, Argument, Choice, Graph, Op, Ref, Value
 from autopart.schema.interface import VariantSet
+from autopart.schema.sizes import Size
 
 
 class Rewrite:
@@ -39,6 +40,17 @@ class Rewrite:
             return self.graph.ops[self.producers[argument.value]]
         return None
 
+    def chosen(self, value: int, variant: VariantSet) -> int:
+        """Return what a value stands for in one variant. A select describes only its first."""
+        while (op := self.producer(Ref(value))) and op.target == SELECT and op.inputs(variant):
+            value = op.inputs(variant)[0]
+        return value
+
+    def shape(self, value: int, variant: VariantSet) -> tuple[Size, ...]:
+        described = self.values[self.chosen(value, variant)]
+        others = (shape for variants, shape in described.other_shapes if variants & variant)
+        return next(others, described.shape or ())
+
     def ancestors(self, value: int, variants: VariantSet) -> list[Op]:
         """Return the ops that some variants make a value by, in order."""
         found, pending = set(), [value]
@@ -64,6 +76,10 @@ class Rewrite:
             calls=tuple(self.calls),
         )
         return graph, [offsets[start] for start in self._starts]
+
+
+def each_variant(variants: VariantSet) -> list[VariantSet]:
+    return [1 << at for at in range(variants.bit_length()) if variants >> at & 1]
 
 
 def narrowed(op: Op, variants: VariantSet, others: Mapping[int, int]) -> Op:

@@ -15,7 +15,7 @@ from autopart.kernels.heads import Head, find_heads, is_large, options_of
 from autopart.kernels.rewrite import Rewrite
 from autopart.measure.trial import Operand
 from autopart.measure.walk import Walk
-from autopart.schema.graph import WHOLE, Argument, Expression, Graph, Op, Ref, TorchName
+from autopart.schema.graph import WHOLE, Argument, Expression, Graph, Op, Ref, TorchName, atoms_of
 from autopart.schema.hardware import DATA_SHEETS, Work
 from autopart.schema.kept import Import, KeptCode, Whole
 from autopart.schema.profile import ChunkedLoss, Cost, Profile
@@ -98,12 +98,12 @@ def _as_one_op(rewrite: Rewrite, head: Head, walk: Walk) -> tuple[Op, dict[int, 
 
 
 def _source(argument: Argument) -> str:
-    match argument:
+    match atom := next(atoms_of(argument, 1)):
         case Expression(text):
             return text
         case TorchName(name):
             return f"torch.{name}"
-    return repr(argument)
+    return repr(atom)
 
 
 def with_chunked_loss(profile: Profile, head: Head, cost: Cost) -> Profile:

@@ -113,9 +113,17 @@ def print_verdict(out: Console, verdict: Verdict) -> None:
         print_table(out, headers, [row[: len(headers)] for row in rows])
     if verdict.failure:
         out.print(f"\nA rank failed:\n{verdict.failure}")
-    if verdict.passed:
+    rounded = max(verdict.checks, key=lambda check: check.rounded, default=None)
+    if rounded and rounded.rounded:
         out.print(
-            f"\nPASSED: every relative error is within {verdict.checks[0].tolerance:g}.",
+            f"\n{rounded.rounded} gradients are beyond the tolerance, and within the rounding of "
+            f"16 bits: there the original itself is up to {rounded.rounding:.0%} from its float32 "
+            "result, and the pipeline at most twice as far. For a sharp check, verify in float32."
+        )
+    if verdict.passed:
+        other = "other " if rounded and rounded.rounded else ""
+        out.print(
+            f"\nPASSED: every {other}relative error is within {verdict.checks[0].tolerance:g}.",
             style="bold green",
         )
     else:

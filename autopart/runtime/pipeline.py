@@ -22,7 +22,7 @@ from autopart.runtime.bundle import Bundle
 from autopart.runtime.calls import Call, OutputBuilder, check_device, evenly, match, split_rows
 from autopart.runtime.executor import Executor, Reduce
 from autopart.runtime.gradient_sums import GradientSums
-from autopart.runtime.ports import take_totals
+from autopart.runtime.ports import HostCopies, take_totals
 from autopart.runtime.precision import MixedPrecision
 from autopart.runtime.sharing import (
     SharedGradients,
@@ -118,7 +118,7 @@ class Pipeline:
         self._totals = self.bundle.totals()
         if self._totals:
             tensors.fill(self._totals)
-            self._totals.cpu()  # so that what it decides waits for no GPU
+        self._totals_buffers = HostCopies(self._totals or nn.Module())
         tensors.release_checkpoint()
 
     def _connect(self) -> None:
@@ -259,6 +259,7 @@ class Pipeline:
             warnings.warn(message, AutopartWarning, stacklevel=4)
 
     def _take_totals(self, call: Call) -> dict[int, Any]:
+        self._totals_buffers.refresh()
         return take_totals(self._totals, self._manifest, call, self.device)
 
     def _execute(
@@ -291,7 +292,9 @@ class Pipeline:
     def _pinned(self, call: Call) -> Call:
         """A copy from pageable memory may hold the host up until the GPU's queue has run dry."""
         read = {each for own in self._runners.values() for each in own.ports.arguments.values()}
-        pinned = {n: t.pin_memory() for n, t in call.inputs.items() if n in read and t.is_cpu}
+        pinned = {
+            n: t.contiguous().pin_memory() for n, t in call.inputs.items() if n in read and t.is_cpu
+        }
         return dataclasses.replace(call, inputs=call.inputs | pinned)
 
     def _sum(self, losses: list[Tensor]) -> Tensor:

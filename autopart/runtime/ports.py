@@ -10,6 +10,7 @@ from autopart.common import internals
 from autopart.common.names import dtype_name
 from autopart.errors import FileError
 from autopart.runtime.calls import Call
+from autopart.runtime.tensors import slots_of
 from autopart.schema.manifest import LOSS_ONLY, Manifest, Port, StagePorts
 from autopart.schema.sizes import UNKNOWN, evaluate_shape
 
@@ -25,7 +26,7 @@ def call_module(
     """Call a generated module, and return those of its results that this variant has."""
     named = {"device": device, **call.sizes, **call.inputs}
     named |= {flag: bool(members & call.bit) for flag, members in flags.items()}
-    if LOSS_ONLY in ports.arguments.values():
+    if LOSS_ONLY in flags and LOSS_ONLY in ports.arguments.values():
         # A chunked head adds to its weight's gradient itself, which a hook would not see.
         has_hooks = any(map(internals.has_gradient_hooks, module.parameters()))
         named[LOSS_ONLY] = call.loss_only and not has_hooks
@@ -67,6 +68,22 @@ def take_totals(
         else total
         for value, total in found.items()
     }
+
+
+class HostCopies:
+    """Keeps a module's buffers on the host, so that what it decides waits for no GPU."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._slots = [(own, key, own[key]) for own, key, _ in slots_of(module)]
+        self._versions: list[int] = []
+
+    def refresh(self) -> None:
+        """Copy them again if one has changed, as by `restore`."""
+        versions = [internals.version(buffer) for _, _, buffer in self._slots]
+        if versions != self._versions:
+            self._versions = versions
+            for own, key, buffer in self._slots:
+                own[key] = buffer.cpu()
 
 
 def _check(stage: str, port: Port, result: Any, call: Call) -> None:

@@ -12,11 +12,12 @@ from autopart.schema.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE, Man
 from autopart.schema.plan import Plan, PlanDraft
 from autopart.schema.profile import Profile
 from autopart.schema.schedule import PostOrderError, Schedule
-from autopart.schema.targets import OWN_RUNTIME
+from autopart.schema.targets import OWN_RUNTIME, TARGETS
 from autopart.solve.editing import revised
 from autopart.solve.post_order import in_global_order
 from autopart.solve.shortfall import check_fits
 from autopart.solve.timeline import stored_pipeline
+from autopart.solve.weights import sums_in_float32
 
 
 def read_draft(path: Path) -> PlanDraft:
@@ -57,7 +58,8 @@ def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
         )
     try:
         if not draft.is_edited:
-            return _as_stored(draft)
+            _warn_if_gradients_outgrow(plan := _as_stored(draft), name)
+            return plan
         assert profile is not None
         plan = revised(draft, profile)
     except (ValueError, AutopartError) as error:
@@ -81,6 +83,21 @@ def _as_stored(draft: PlanDraft) -> Plan:
     actions = in_global_order(pipeline, schedule.actions())
     ordered = Schedule.of(schedule.name, schedule.microbatches, actions)
     return replace(draft, schedule=ordered).sealed()
+
+
+def _warn_if_gradients_outgrow(plan: Plan, name: str) -> None:
+    """A plan of format version 1 counts a 16-bit weight's gradient at half its master copy."""
+    if not sums_in_float32(TARGETS[plan.target]):
+        return
+    for place, device in enumerate(plan.prediction.devices):
+        gradients, masters = (device.memory.get(k, 0) for k in ("gradients", "master copies"))
+        if gradients < masters and device.peak_memory + masters // 2 > plan.usable_memory(place):
+            message = (
+                f"{name} counts 16-bit gradients, and they add up in float32, for which device "
+                f"{place} may have no room. Plan it again."
+            )
+            warnings.warn(message, AutopartWarning, stacklevel=4)
+            return
 
 
 def read_bundle(folder: Path) -> tuple[Manifest, Plan]:

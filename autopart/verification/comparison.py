@@ -1,7 +1,7 @@
 """How far the pipeline's tensors are from the original's."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from autopart.schema.verdict import Check
 
 # The largest relative error that a different order of summing can explain.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+# Two right 16-bit runs round differently, so one may be this many times as far from float32.
+_ROUNDING_FACTOR = 2
 
 
 def compare(
@@ -19,8 +21,13 @@ def compare(
     ranks: Sequence[Mapping[str, Any]],
     dtype: str,
     gradients: bool,
+    in_float32: Callable[[], Mapping[str, Any]] = dict,
 ) -> Check:
-    """Compare every copy of every tensor. A tensor that no rank has counts as wrong."""
+    """Compare every copy of every tensor. A tensor that no rank has counts as wrong.
+
+    `in_float32` gives what a 16-bit original does without its rounding. It is called only if a
+    tensor is beyond the tolerance.
+    """
     tolerance = TOLERANCES.get(dtype, TOLERANCES["float32"])
     # A gradient that is zero in theory is rounding noise in practice, so it needs a scale.
     norms = [_norm(item) for item in expected.values() if gradients and isinstance(item, Tensor)]
@@ -33,9 +40,25 @@ def compare(
         for name, item in expected.items()
     }
     errors |= {name: math.inf for rank in ranks for name in rank if name not in expected}
-    worst = max(errors, key=errors.__getitem__, default="")
-    wrong = sum(error > tolerance for error in errors.values())
-    return Check(label, len(errors), wrong, worst, errors.get(worst, 0.0), tolerance)
+    beyond = [name for name, error in errors.items() if error > tolerance]
+    exact, rounded = in_float32() if beyond else {}, {}
+    for name in (name for name in beyond if name in exact and math.isfinite(errors[name])):
+        copies = [expected[name], *(rank[name] for rank in ranks if name in rank)]
+        own, *found = (relative_error(copy.float(), exact[name], floor) for copy in copies)
+        if math.isfinite(own) and max(found) <= _ROUNDING_FACTOR * own:
+            rounded[name] = own
+    wrong = [name for name in beyond if name not in rounded]
+    worst = max(wrong or errors, key=errors.__getitem__, default="")
+    return Check(
+        label,
+        len(errors),
+        len(wrong),
+        worst,
+        errors.get(worst, 0.0),
+        tolerance,
+        rounded=len(rounded),
+        rounding=max(rounded.values(), default=0.0),
+    )
 
 
 def widened(tensors: Mapping[str, Any]) -> dict[str, Any]:

@@ -192,7 +192,24 @@ def _check(
             if bundle.interface.autocast_dtypes:
                 tensors, *copies = map(widened, (tensors, *copies))
             label, dtype = f"{trial.label}: {kind}", conditions.coarsest_dtype
-            yield compare(label, tensors, copies, dtype, kind == "gradients")
+            if kind == "gradients" and dtype in ("float16", "bfloat16"):
+                exact = functools.partial(_float32_gradients, bundle, subject, trial, conditions)
+                yield compare(label, tensors, copies, dtype, True, exact)
+            else:
+                yield compare(label, tensors, copies, dtype, kind == "gradients")
+
+
+def _float32_gradients(
+    bundle: Bundle, subject: Subject, trial: Trial, conditions: Conditions
+) -> dict[str, Any]:
+    """Return nothing if the model runs only in its own dtypes."""
+    wide = copy.copy(subject)
+    wide.model = copy.deepcopy(subject.model).float()
+    try:
+        with quietly(), conditions.kernels():
+            return _expected(bundle, wide, trial, conditions.loss_scale, is_wide=True)["gradients"]
+    except RuntimeError:
+        return {}
 
 
 def _device_of_original(bundle: Bundle) -> str:
@@ -200,7 +217,7 @@ def _device_of_original(bundle: Bundle) -> str:
 
 
 def _expected(
-    bundle: Bundle, subject: Subject, trial: Trial, loss_scale: float
+    bundle: Bundle, subject: Subject, trial: Trial, loss_scale: float, is_wide: bool = False
 ) -> dict[str, dict[str, Any]]:
     model = subject.model.train(trial.training)
     model.zero_grad()
@@ -211,10 +228,12 @@ def _expected(
 
     def run(named: dict[str, Any]) -> tuple[Any, Tensor | None]:
         def moved(_: str, leaf: Any) -> Any:
-            return leaf.to(device) if isinstance(leaf, Tensor) else leaf
+            if not isinstance(leaf, Tensor):
+                return leaf
+            return (leaf.float() if is_wide and leaf.is_floating_point() else leaf).to(device)
 
-        own = copy.deepcopy(named) if device == "cpu" else map_leaves(moved, named)
-        with autocast.Autocast(bundle.interface.autocast, device):
+        own = map_leaves(moved, copy.deepcopy(named))
+        with autocast.Autocast("" if is_wide else bundle.interface.autocast, device):
             return subject.call(own)
 
     with FixedDraws(), torch.set_grad_enabled(trial.backward):

@@ -230,7 +230,10 @@ def test_the_settings_and_the_remedy_carry_autocast_and_compilation(tmp_path):
     split(models.llama(2), models.tokens(2, 8), folder := tmp_path / "b", **options)
     usage = autopart.export_to(folder, "torchtitan").usage
     assert "mixed_precision_param = 'bfloat16'" in usage and "local_compile_regions" in usage
-    with pytest.warns(autopart.AutopartWarning, match="not solved for Megatron"):
+    with (
+        pytest.warns(autopart.AutopartWarning, match="not solved for Megatron"),
+        pytest.warns(autopart.AutopartWarning, match="will run it eagerly"),
+    ):
         assert "--bf16" in autopart.export_to(folder, "megatron").path.read_text().split()
     remedy = partition_command(folder, *read_bundle(folder), EXPORTS["deepspeed"])
     assert "autocast='bfloat16', compile=True" in remedy

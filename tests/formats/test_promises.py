@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 from autopart_cli.main import main
+from msgspec.structs import replace
 
 import autopart
 from autopart.api import read_plan
+from autopart.schema import files
 from tests.support.parity import close
 from tests.support.ranks import on_ranks
 
@@ -53,6 +55,17 @@ def test_a_bundle_resumes_from_its_checkpoint_as_it_did(folder, tmp_path):
     loss = autopart.load(folder / "bundle", folder / "checkpoint")(**batch)["loss"]
     close(loss.detach(), torch.tensor(expected["losses"][0]))
     assert autopart.export_to(folder / "bundle", "torch-pipelining", tmp_path).path.exists()
+
+
+def test_a_plan_without_room_for_float32_gradients_warns(tmp_path):
+    plan = read_plan(HERE / "version_1" / "plan.json")
+    room = plan.usable_memory(0)
+    memory = {"parameters": room // 8, "gradients": room // 8, "master copies": room // 4}
+    full = replace(plan.prediction.devices[0], memory=memory | {"optimizer": room // 2})
+    tight = replace(plan, target="", prediction=replace(plan.prediction, devices=(full, full)))
+    files.write(tight.sealed(), tmp_path / "plan.json")
+    with pytest.warns(autopart.AutopartWarning, match="add up in float32"):
+        read_plan(tmp_path / "plan.json")
 
 
 def offered():

@@ -151,3 +151,31 @@ def test_a_profile_has_the_examples_time_and_a_masks_memory():
     fast, masked = (cost(torch.arange(first, first + 32).repeat(2, 1)) for first in (1, 0))
     assert 2 * fast.work[0].flops == masked.work[0].flops
     assert fast.saved_bytes == masked.saved_bytes > 4 * 2 * 32 * 32
+
+
+class Choosing(Attending):
+    def forward(self, input_ids, kept=None):
+        x = self.embed(input_ids)[:, None]
+        at = torch.arange(input_ids.shape[1])
+        mask = at[None, :] <= at[:, None]
+        if not self.training:
+            mask = 1 / (1 + (at[None, :] - at[:, None]).abs())
+        elif kept is not None:
+            mask = mask & kept[:, None, None, :]
+        return self.out(F.scaled_dot_product_attention(x, x, x, mask)).square().mean()
+
+
+def test_each_variant_is_judged_by_its_own_mask(tmp_path):
+    model, ids = Choosing(None), torch.randint(64, (2, 7))
+    everything = torch.ones_like(ids, dtype=torch.bool)
+    parity.split(model, (ids,), tmp_path, other_batches=[(ids, everything)])
+    loaded = autopart.load(tmp_path, model.state_dict())
+    for training, batch, has_mask in (
+        (True, (ids,), False),
+        (True, (ids, everything), False),
+        (True, (ids, everything & (torch.arange(7) != 3)), True),
+        (False, (ids,), True),
+    ):
+        with AttentionCalls() as spy:
+            parity.close(loaded.train(training)(*batch), model.train(training)(*batch))
+        assert spy.kinds()[0][:2] == (has_mask, not has_mask)

@@ -49,8 +49,8 @@ def flat(logits, labels, **options):
 
 
 def shifted(model, hidden, labels):
-    logits = model.head(hidden)
-    return logits, flat(logits[:, :-1].contiguous(), labels[:, 1:], label_smoothing=0.1)
+    logits, smoothing = model.head(hidden), 0.1 if model.training else 0.0
+    return logits, flat(logits[:, :-1].contiguous(), labels[:, 1:], label_smoothing=smoothing)
 
 
 def capped(model, hidden, labels):
@@ -184,3 +184,13 @@ def test_the_plan_counts_chunks_only_for_a_runtime_that_uses_them():
     logits = 4 * 4096 * WORDS
     assert head_bytes() < 0.5 * logits
     assert head_bytes(target="deepspeed") > 2 * logits
+
+
+def test_an_input_may_have_the_flags_name(tmp_path):
+    class Weighted(Language):
+        def forward(self, input_ids, labels, loss_only):
+            return {"loss": flat(self.head(self.embed(input_ids) * loss_only), labels)}
+
+    model, batch = Weighted(None), text(2, 20) | {"loss_only": torch.rand(2, 20, WIDTH)}
+    parity.split(model, batch, tmp_path)
+    parity.assert_pipeline_matches(tmp_path, model, batch, modes=(True,))

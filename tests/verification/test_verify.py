@@ -19,6 +19,7 @@ from tests.support.parity import split
 from tests.support.processes import torchrun
 
 BUILDER = """
+from autopart.verification.comparison import compare
 from tests.support import models
 def build():
     return models.Stack(tied=True, dropout=0.1), models.stack_batch(2)
@@ -128,3 +129,16 @@ def test_a_model_with_an_rnn_is_verified_without_cudnn(made):
     ):
         with Conditions.of(Bundle(made), model).kernels():
             assert torch.backends.cudnn.enabled == uses_cudnn
+
+
+@pytest.mark.parametrize(
+    ("original", "found", "wrong", "rounded"),
+    [(1.0, 1.05, 0, 0), (1.3, 0.9, 0, 1), (1.3, 2.0, 1, 0), (1.01, 1.3, 1, 0), (1.3, None, 1, 0)],
+)
+def test_only_the_originals_own_rounding_excuses_a_gradient(original, found, wrong, rounded):
+    def gradient(value):
+        return {"weight": None if value is None else torch.full((4,), value)}
+
+    ranks = [gradient(original), gradient(found)]
+    check = compare("", gradient(original), ranks, "bfloat16", True, lambda: gradient(1.0))
+    assert (check.wrong, check.rounded) == (wrong, rounded)
