@@ -7,7 +7,7 @@ Takes    input_ids                  int64 [batch, seq]            from the batch
          decoder_input_ids          int64 [batch, target]         from the batch
 Returns  encoder_last_hidden_state  float32 [batch, seq, 128]     to stage 1 and the caller
          hidden_states              float32 [batch, target, 128]  to stage 1
-718.8K parameters. Predicted: 14.0 ms forward, 9.13 ms backward.
+718.8K parameters. Predicted: 17.2 ms forward, 11.0 ms backward.
 """
 
 import torch

@@ -8,7 +8,7 @@ Takes    encoder_last_hidden_state  float32 [batch, seq, 128]      from stage 0
          label_count                int64 []                       from totals.py
 Returns  logits                     float32 [batch, target, 1000]  to the caller
          loss                       float32 []                     to the caller
-915.8K parameters. Predicted: 15.8 ms forward, 10.4 ms backward.
+915.8K parameters. Predicted: 20.1 ms forward, 13.5 ms backward.
 """
 
 import torch

@@ -1,6 +1,6 @@
-"""What is counted over the whole batch, before it is split into microbatches.
+"""What is counted or decided for the whole batch, before it is split.
 
-Each mean in the loss divides by one of these, so the microbatches' losses add up to the batch's.
+Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's.
 """
 
 from torch import Tensor, nn

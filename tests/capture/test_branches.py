@@ -133,9 +133,11 @@ def small_on_the_inputs(m, x, y):
 @pytest.mark.filterwarnings("error::autopart.AutopartWarning", "ignore:.*memory may run out")
 @pytest.mark.parametrize("function", [on_the_inputs, small_on_the_inputs])
 def test_a_branch_on_the_inputs_is_decided_by_the_whole_batch(function, tmp_path):
-    split(model := Looping(function), shifted(2, 3), tmp_path / "b", 3, **CUTS)
+    # In float64, since the large row's terms cancel, and float32's rounding of them would show.
+    example = tuple(tensor.double() for tensor in shifted(2, 3))
+    split(model := Looping(function).double(), example, tmp_path / "b", 3, **CUTS)
     for sign in (1, -1):
-        x, y = shifted(5, -2)
+        x, y = (tensor.double() for tensor in shifted(5, -2))
         x[0] += 30  # so that most rows alone would go the other way
         assert_pipeline_matches(tmp_path / "b", model, (sign * x, y))
         assert_loaded_matches(tmp_path / "b", model, (sign * x, y))

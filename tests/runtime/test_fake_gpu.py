@@ -48,6 +48,7 @@ MODELS = {
         )
     ),
 }
+CUTS = {"llama": "model.layers.2", "gpt2": "transformer.h.2", "t5": "decoder.block.0"}
 
 
 class OnlyOn(internals.TorchDispatchMode):
@@ -124,7 +125,7 @@ def step_on_fake_gpus(bundle, weights, batch):
 )
 def test_stages_keep_to_their_device_read_nothing_and_suit_flash(tmp_path, request, name, autocast):
     model = MODELS[name]().to(torch.float32 if autocast else torch.bfloat16)
-    options = {"granularity": "block", "schedule": "1f1b", "autocast": autocast}
+    options = {"cut_before": CUTS[name], "schedule": "1f1b", "autocast": autocast}
     parity.split(model, text(2, 40), tmp_path, 2, hardware="a100-40gb", **options)
     request.getfixturevalue("without_driver")
     bundle, batch = Bundle(tmp_path), text(2, 48)
