@@ -161,6 +161,7 @@ def parallelize(
     """
     from torch import nn
 
+    from autopart.common.batches import map_leaves
     from autopart.runtime import drop_in
     from autopart.runtime.bundle import Bundle
 
@@ -187,7 +188,7 @@ def parallelize(
             under_autocast = functools.partial(
                 _same_cuts_under_autocast,
                 drop_in.weightless_copy(model),
-                batch,
+                map_leaves(lambda _, leaf: leaf, batch),  # the caller may change its containers
                 bundle.plan,
                 read_profile(folder),
                 options,

@@ -72,6 +72,8 @@ class Measuring:
     def __post_init__(self) -> None:
         object.__setattr__(self, "hardware", self.hardware and hardware_named(self.hardware))
         _check_counts(self, "threads")
+        if isinstance(self.compile, str):
+            raise AutopartError(f"compile must be True or False, not {self.compile!r}.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,6 +38,7 @@ class TracedDevice:
     def __init__(self, target: str, shown: str | None, outer_autocast: str) -> None:
         """`target` is the type that is planned for, and `shown` the one that the model is told."""
         self.questions: set[Question] = set()
+        self.was_read = False  # whether the user's code has taken a tensor's device
         self._shown, self.outer_autocast = shown, outer_autocast
         # `torch.is_autocast_enabled()` means CUDA's, so that follows where a GPU is meant.
         self._autocast_on = ("cpu", "cuda") if "cuda" in (target, shown) else ("cpu",)
@@ -62,7 +63,19 @@ class TracedDevice:
             Tensor.get_device: lambda _: 0,
             Tensor.cuda: lambda tensor: tensor,
         }
-        return {function: answering(function, answer) for function, answer in on_gpu.items()}
+        handlers = {function: answering(function, answer) for function, answer in on_gpu.items()}
+        return handlers | {Tensor.type: self._type}
+
+    def _type(
+        self, caller: FrameType, tensor: Tensor, dtype: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        """A legacy type's name, such as `torch.cuda.FloatTensor`, holds the device."""
+        if isinstance(dtype, str):
+            dtype = dtype.replace("torch.cuda.", "torch.")
+        if dtype is not None:
+            return tensor.type(dtype, *rest, **options)
+        is_gpu = is_users(caller) and self._ask(Question.DEVICE_TYPE) == "cuda"
+        return tensor.type().replace("torch.", "torch.cuda.") if is_gpu else tensor.type()
 
     def translate(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Send to the CPU whatever is meant for the device that the model was told of."""
@@ -91,6 +104,7 @@ class TracedDevice:
                     caller = caller.f_back
                 if not is_users(caller) or read(tensor) != _CPU:
                     return read(tensor)
+                self.was_read = True
                 return self._unseen if self._shown is None else self._device
 
             return device
@@ -110,6 +124,14 @@ class TracedDevice:
 
             return remember
 
+        def wrap_query(query: Callable[..., bool]) -> Any:
+            def is_enabled(caller: FrameType, device_type: str = "cuda") -> bool:
+                if not is_users(caller) or device_type not in autocast.DEVICE_TYPES:
+                    return query(device_type)
+                return query("cpu") and self._ask(Question.DEVICE_TYPE) == device_type
+
+            return is_enabled
+
         def enter(region: Any) -> Any:
             self._enter(region, sys._getframe(1))
             return region
@@ -118,6 +140,7 @@ class TracedDevice:
             autocast.turned_off(),
             autocast.Autocast(self.outer_autocast, *self._autocast_on),
             patches.device_reads(wrap_read),
+            patches.autocast_queries(wrap_query),
             patches.autocast_regions(wrap_init, enter, lambda *_: self._regions.pop().close()),
         ):
             yield

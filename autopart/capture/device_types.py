@@ -17,8 +17,8 @@ def for_device_type(
     capture: Callable[[TracedDevice], Captured], target: str, autocast: str
 ) -> Captured:
     """Return the target's capture, marked with its type unless the other type's is the same."""
-    with contextlib.suppress(TypeNeeded):
-        return capture(TracedDevice(target, None, autocast))
+    if found := _for_any_type(capture, target, autocast):
+        return found
     other_type = "cpu" if target == "cuda" else "cuda"
     own, other = capture(device := TracedDevice(target, target, autocast)), None
     with contextlib.suppress(CaptureError), warnings.catch_warnings(action="ignore"):
@@ -39,6 +39,27 @@ def for_device_type(
         "What the model computes depends on the type of its device. The stages hold what it does "
         f"on {target}, and run only there.",
     )
+
+
+def _for_any_type(
+    capture: Callable[[TracedDevice], Captured], target: str, autocast: str
+) -> Captured | None:
+    """Return the capture of a model that at most passes its device on."""
+    unseen = TracedDevice(target, None, autocast)
+    try:
+        found = capture(unseen)
+    except TypeNeeded:
+        return None
+    except CaptureError:
+        if unseen.was_read:
+            return None
+        raise
+    if not unseen.was_read:
+        return found
+    # What stood for the device is no `torch.device`, and `isinstance` can tell without a sign.
+    with warnings.catch_warnings(action="ignore"):
+        real = capture(TracedDevice(target, "cpu", autocast))
+    return found if _are_same(found, real) else None
 
 
 def _are_same(first: Captured, second: Captured) -> bool:

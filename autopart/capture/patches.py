@@ -81,6 +81,22 @@ def autocast_regions(wrap_init: Wrap, enter: Any, leave: Any) -> Iterator[None]:
         yield
 
 
+def autocast_queries(wrap: Wrap) -> Patch:
+    """`torch.is_autocast_enabled` passes no mode, and its answer depends on the device's type.
+
+    The replacement takes the caller's frame first.
+    """
+    original, thread = torch.is_autocast_enabled, threading.get_ident()
+    replacement = wrap(original)
+
+    def query(*args: Any, **kwargs: Any) -> bool:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return replacement(sys._getframe(1), *args, **kwargs)
+
+    return mock.patch.object(torch, "is_autocast_enabled", query)
+
+
 @contextlib.contextmanager
 def symbolic_len(model: nn.Module) -> Iterator[None]:
     """Python's own `len` returns a plain int, which would fix the size of `len(x)`."""

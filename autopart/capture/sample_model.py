@@ -36,6 +36,7 @@ class SampleModel(nn.Module):
         except Request:
             self._report("an autograd.Function", True)
         with torch.autocast("cuda", torch.bfloat16):
+            self._report("a question about autocast", not torch.is_autocast_enabled("cpu"))
             result = self.layer(x).t()
         if x.shape[0] == 1 or x.sum() > 0:
             return -result

@@ -19,7 +19,9 @@ from autopart.errors import AutopartError, AutopartWarning, first_line
 
 _MANY_GRAPHS = 32
 _WITHOUT = "or partition without --compile."
-CPU_OPTIONS = {
+# Without it, a fused kernel skips the roundings to 16 bits that the model's own ops make.
+_ROUND_AS_EAGER = {"emulate_precision_casts": True}
+CPU_OPTIONS = _ROUND_AS_EAGER | {
     "fallback_random": True,  # torch's own generator is the faster, and drops what eager code does
     "layout_optimization": False,  # each call would reorder a convolution's weight
     "cpp.use_two_step_variance_threshold": 2**20,  # two passes beat Welford's one
@@ -100,7 +102,7 @@ def _options(examples: list[Any], is_watched: bool) -> dict[str, Any]:
     """Return inductor's settings. With `is_watched`, a dispatch mode must see the random ops."""
     if all(tensor.is_cpu for tensor in internals.tensors_in(examples)):
         return CPU_OPTIONS
-    return {"fallback_random": is_watched}
+    return _ROUND_AS_EAGER | {"fallback_random": is_watched}
 
 
 @functools.cache

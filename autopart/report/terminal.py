@@ -118,7 +118,7 @@ def print_verdict(out: Console, verdict: Verdict) -> None:
         out.print(
             f"\n{rounded.rounded} gradients are beyond the tolerance, and within the rounding of "
             f"16 bits: there the original itself is up to {rounded.rounding:.0%} from its float32 "
-            "result, and the pipeline at most twice as far. For a sharp check, verify in float32."
+            "result, and the pipeline no further. For a sharp check, verify in float32."
         )
     if verdict.passed:
         other = "other " if rounded and rounded.rounded else ""

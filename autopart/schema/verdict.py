@@ -10,7 +10,7 @@ class Check(Record, frozen=True):
     worst: str
     error: float  # the norm of the difference, over that of the original's tensor
     tolerance: float
-    rounded: int = 0  # beyond the tolerance, and about as near to float32 as the original is
+    rounded: int = 0  # beyond the tolerance, and no further from float32 than the original is
     rounding: float = 0.0  # the original's own largest error among those, against float32
 
 

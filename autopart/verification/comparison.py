@@ -11,8 +11,6 @@ from autopart.schema.verdict import Check
 
 # The largest relative error that a different order of summing can explain.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
-# Two right 16-bit runs round differently, so one may be this many times as far from float32.
-_ROUNDING_FACTOR = 2
 
 
 def compare(
@@ -45,7 +43,7 @@ def compare(
     for name in (name for name in beyond if name in exact and math.isfinite(errors[name])):
         copies = [expected[name], *(rank[name] for rank in ranks if name in rank)]
         own, *found = (relative_error(copy.float(), exact[name], floor) for copy in copies)
-        if math.isfinite(own) and max(found) <= _ROUNDING_FACTOR * own:
+        if math.isfinite(own) and max(found) <= own < 1:
             rounded[name] = own
     wrong = [name for name in beyond if name not in rounded]
     worst = max(wrong or errors, key=errors.__getitem__, default="")

@@ -7,7 +7,6 @@ import transformers
 
 import autopart
 from autopart.capture import capture
-from autopart.capture.tracer import Tracer
 from autopart.errors import AutopartError, AutopartWarning, CaptureError
 from autopart.runtime.bundle import Bundle
 from tests.support import models
@@ -39,6 +38,7 @@ def branching(asks):
         lambda x: not x.is_cpu,
         lambda x: is_on_gpu(x.device),
         lambda x: "cuda" in f"{x.device}",
+        lambda x: "cuda" in x.type(),
         lambda x: x.device != torch.device("cpu"),
     ],
 )
@@ -68,16 +68,36 @@ def test_such_a_bundle_runs_on_no_other_type(tmp_path):
     assert autopart.load(tmp_path / "cpu", model.state_dict())(*batch) == model(*batch)
 
 
-def test_passing_a_device_on_costs_no_second_capture(monkeypatch):
+def test_a_model_that_passes_its_device_on_suits_any():
     def function(m, x, y):
         device = x.device
         m.a.to(device)
         return F.mse_loss(m.a(x) + torch.ones(4, device=device), y.to(device))
 
-    captures, build = [], Tracer.__init__
-    monkeypatch.setattr(Tracer, "__init__", lambda *args: captures.append(build(*args)))
     assert not graph_for("cuda", function).interface.device_type
-    assert len(captures) == 1
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda x: not isinstance(x.device, str),
+        lambda x: type(x.device) is torch.device or 1 / 0,
+        lambda x: x.type(x.type()).dim() == 2,
+    ],
+)
+def test_a_device_is_what_it_is_outside_a_trace(asks):
+    graph = graph_for("cuda", branching(asks))
+    assert {op.name for op in graph.ops} & {"sin", "cos"} == {"sin"}
+    assert not graph.interface.device_type
+
+
+@pytest.mark.parametrize(("asked", "side"), [((), "sin"), (("cpu",), "cos")])
+def test_asking_about_autocast_is_asking_for_the_device(asked, side):
+    model = models.Around(branching(lambda x: torch.is_autocast_enabled(*asked)))
+    options = {"inference": True, "device_type": "cuda", "autocast": "bfloat16"}
+    with pytest.warns(AutopartWarning, match="does on cuda"):
+        graph = capture(model, models.pair(2), **options).graph
+    assert {op.name for op in graph.ops} & {"sin", "cos"} == {side}
 
 
 def test_a_question_that_changes_nothing_leaves_the_graph_as_it_was():

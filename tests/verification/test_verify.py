@@ -133,7 +133,14 @@ def test_a_model_with_an_rnn_is_verified_without_cudnn(made):
 
 @pytest.mark.parametrize(
     ("original", "found", "wrong", "rounded"),
-    [(1.0, 1.05, 0, 0), (1.3, 0.9, 0, 1), (1.3, 2.0, 1, 0), (1.01, 1.3, 1, 0), (1.3, None, 1, 0)],
+    [
+        (1.0, 1.05, 0, 0),
+        (1.3, 0.9, 0, 1),
+        (1.3, 0.6, 1, 0),
+        (2.5, 0.0, 1, 0),
+        (1.01, 1.3, 1, 0),
+        (1.3, None, 1, 0),
+    ],
 )
 def test_only_the_originals_own_rounding_excuses_a_gradient(original, found, wrong, rounded):
     def gradient(value):
