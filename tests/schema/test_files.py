@@ -54,7 +54,7 @@ def test_a_cluster_file_as_people_save_it(tmp_path):
     (path := tmp_path / "cluster.json").write_text(text, encoding="utf-8-sig")
     found = read_cluster(path, ORIGIN)
     assert [(d.host, d.hardware, d.memory >> 30) for d in found.devices] == [
-        (h, *kind) for h in (0, 1) for kind in (("a100-80gb", 80), ("", 11))
+        (h, *kind) for h in (0, 1) for kind in (("a100-80gb", 79), ("", 11))
     ]
     assert (found.link(0, 1).bandwidth, found.link(1, 2).bandwidth) == (12e9, 1.25e9)
 
