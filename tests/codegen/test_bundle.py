@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,10 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
+@pytest.mark.skipif(
+    f"transformers=={version('transformers')}" not in (ROOT / "constraints.txt").read_text(),
+    reason="it is of the pinned Transformers' T5",
+)
 def test_the_committed_example_is_current(tmp_path, monkeypatch):
     """`make example` writes it again."""
     (tmp_path / "examples").mkdir()

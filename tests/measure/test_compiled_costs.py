@@ -1,13 +1,13 @@
 """Profiles and plans of compiled code."""
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 import autopart
 from autopart.measure import compiling
 from autopart.schema import fusion
 from autopart.schema.hardware import DATA_SHEETS
-from autopart.schema.profile import ChunkedLoss
+from autopart.schema.profile import ChunkedLoss, Profile
 from autopart.solve.blocks import find_blocks
 from autopart.solve.chain import Chain
 from autopart.solve.costs import CostModel, Piece
@@ -95,4 +95,4 @@ def test_each_distinct_block_is_timed_once_and_its_ops_share_that_time(monkeypat
 @pytest.mark.parametrize(("nodes", "cost"), [((), 0), ((1, 0), 0), ((0, 10**6), 0), ((0,), -1)])
 def test_a_chunked_loss_must_be_of_the_profile(eager, nodes, cost):
     with pytest.raises(ValueError, match="chunked loss"):
-        replace(eager, chunked_losses=(ChunkedLoss(nodes, cost, 0),))
+        Profile(**asdict(eager) | {"chunked_losses": (ChunkedLoss(nodes, cost, 0),)})

@@ -61,7 +61,9 @@ class OnlyOn(internals.TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         self.ops.add(func.overloadpacket.__name__)
-        for tensor in internals.tensors_in(result):
+        # That is how torch 2.11 passes the number in `x[i] = 0`, which it then fills in.
+        is_number = func is torch.ops.aten.lift_fresh.default and not result.dim()
+        for tensor in () if is_number else internals.tensors_in(result):
             assert tensor.device == self.device, func
         return result
 
