@@ -1,20 +1,13 @@
 """The builder under the real torch.distributed.pipelining, on gloo ranks."""
 
-import itertools
-
-import torch
-
 from tests.support.exported import assert_trains, exported
 
 TARGET = "torch-pipelining"
-# As docs/trainers.md says, its pipelining fails on a cut within a rank, and on a frozen stage.
-IS_TORCH_2_11 = torch.__version__ < "2.12"
 
 
 def test_t5_and_tied_gpt2_get_the_unsplit_models_gradients(tmp_path):
     cuts = ["encoder.block.1", "decoder.block.0", "decoder.block.1"]
-    in_turn = {"schedule": "interleaved"} if IS_TORCH_2_11 else {}
-    t5, plan = exported(tmp_path / "a", "t5", TARGET, cut_before=cuts, microbatches=4, **in_turn)
+    t5, plan = exported(tmp_path / "a", "t5", TARGET, cut_before=cuts, microbatches=4)
     assert any(target > source + 1 for source, target in plan.edges)
     gpt2, _ = exported(tmp_path / "b", "gpt2", TARGET, schedule="1f1b", microbatches=3)
     assert '"transformer.wte.weight": (0, 1)' in gpt2.read_text()
@@ -37,9 +30,7 @@ def test_each_schedule_with_skips_frozen_stages_and_recomputation(tmp_path):
     ]
     builders = []
     for number, (schedule, name, options) in enumerate(cases):
-        path, plan = exported(tmp_path / str(number), name, TARGET, **{"microbatches": 4} | options)
+        path, _ = exported(tmp_path / str(number), name, TARGET, **{"microbatches": 4} | options)
         assert f"= {schedule}(" in path.read_text()
-        has_local_cut = any(a == b for a, b in itertools.pairwise(plan.placement))
-        if not (IS_TORCH_2_11 and (has_local_cut or name == "frozen")):
-            builders.append(path)
+        builders.append(path)
     assert_trains(TARGET, 2, *builders)
