@@ -4,13 +4,23 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from autopart.api import export_to, parallelize, partition, plan, profile
+    from autopart.api import (
+        bench,
+        export_to,
+        links,
+        parallelize,
+        partition,
+        plan,
+        profile,
+        run,
+        train,
+        verify,
+    )
     from autopart.errors import AutopartError, AutopartWarning, RankError
-    from autopart.models.empty import without_weights
-    from autopart.running import bench, links, run, train, verify
+    from autopart.frontend.empty_weights import without_weights
+    from autopart.runtime.local.sequential import load
     from autopart.runtime.pipeline import Pipeline
     from autopart.runtime.precision import MixedPrecision
-    from autopart.runtime.single import load
 
 __all__ = [
     "AutopartError",
@@ -35,12 +45,12 @@ __all__ = [
 # Imported on first use, so that the command line starts without torch.
 _HOMES = {
     **dict.fromkeys(("export_to", "parallelize", "partition", "plan", "profile"), "api"),
-    **dict.fromkeys(("bench", "links", "run", "train", "verify"), "running"),
+    **dict.fromkeys(("bench", "links", "run", "train", "verify"), "api"),
     **dict.fromkeys(("AutopartError", "AutopartWarning", "RankError"), "errors"),
     "MixedPrecision": "runtime.precision",
     "Pipeline": "runtime.pipeline",
-    "load": "runtime.single",
-    "without_weights": "models.empty",
+    "load": "runtime.local.sequential",
+    "without_weights": "frontend.empty_weights",
 }
 
 

@@ -32,6 +32,14 @@ class AutopartWarning(UserWarning):
     """The work goes on, but with a consequence that the user should know."""
 
 
+def check_counts(options: object, *names: str) -> None:
+    """Refuse any of these options that is given, and is not a positive whole number."""
+    for name in names:
+        count = getattr(options, name)
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise AutopartError(f"{name} must be 1 or more, not {count!r}.")
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that names the nearest choice, or nothing if none is near."""
     by_lowercase = {choice.lower(): choice for choice in choices}

@@ -28,17 +28,17 @@ import transformers
 from msgspec.structs import replace
 
 import autopart
-from autopart.benchmarking.memory import peak_bytes
-from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
+from autopart.apps.bench.peak_memory import peak_bytes
+from autopart.apps.bench.synthetic import RandomWeights, whole_batch
+from autopart.ir import files
+from autopart.ir.hardware import DATA_SHEETS
 from autopart.report import measured, plans, tables, terminal
-from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import match
-from autopart.runtime.ports import take_totals
-from autopart.runtime.stage import StageRunner
-from autopart.runtime.tensors import Tensors
-from autopart.runtime.timeline import Timeline
-from autopart.schema import files
-from autopart.schema.hardware import DATA_SHEETS
+from autopart.runtime.engine.action_timer import Timeline
+from autopart.runtime.engine.calls import match
+from autopart.runtime.engine.ports import take_totals
+from autopart.runtime.engine.stage_runner import StageRunner
+from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.tensors import Tensors
 from benchmarks.gpu_race import race
 
 SMALL = {"vocab_size": 512, "d_model": 64, "d_kv": 16, "d_ff": 128, "num_heads": 4, "num_layers": 1}

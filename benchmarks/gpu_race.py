@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import autopart
-from autopart.benchmarking.memory import peak_bytes
-from autopart.runtime.timeline import Timeline
+from autopart.apps.bench.peak_memory import peak_bytes
+from autopart.runtime.engine.action_timer import Timeline
 
 # Four layers of Llama 3.2 1B, and a model that a CPU gets through.
 LARGE = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "heads": 32}

@@ -17,14 +17,14 @@ import torch
 import transformers
 
 import autopart
-from autopart.benchmarking.memory import peak_bytes
-from autopart.benchmarking.stand_ins import RandomWeights, whole_batch
-from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import match
-from autopart.runtime.gradient_sums import GradientSums
-from autopart.runtime.ports import take_totals
-from autopart.runtime.stage import StageRunner
-from autopart.runtime.tensors import Tensors
+from autopart.apps.bench.peak_memory import peak_bytes
+from autopart.apps.bench.synthetic import RandomWeights, whole_batch
+from autopart.runtime.engine.calls import match
+from autopart.runtime.engine.gradient_sums import GradientSums
+from autopart.runtime.engine.ports import take_totals
+from autopart.runtime.engine.stage_runner import StageRunner
+from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.tensors import Tensors
 
 
 def head_alone(options, root):

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import networkx as nx
 
-from autopart.solve.placement import Net, place_graph
+from autopart.solve.partition.placement import Net, place_graph
 
 
 def convert(workload):

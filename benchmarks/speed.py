@@ -25,15 +25,15 @@ import torch
 import torch.distributed as dist
 
 import autopart
-from autopart.benchmarking.stand_ins import whole_batch
-from autopart.common.allocator import keep_freed_memory
-from autopart.common.compiled import CPU_OPTIONS
-from autopart.common.compiler_internals import known_options
-from autopart.common.fixed_draws import FixedDraws
-from autopart.launch.job import Job
-from autopart.launch.local import run_locally
-from autopart.models import sources
-from autopart.runtime.bundle import Bundle
+from autopart.apps.bench.synthetic import whole_batch
+from autopart.compat.compiler_internals import known_options
+from autopart.frontend import sources
+from autopart.ops.compiled_function import CPU_OPTIONS
+from autopart.ops.fixed_draws import FixedDraws
+from autopart.process.allocator import keep_freed_memory
+from autopart.runtime.launch.job import Job
+from autopart.runtime.launch.local_ranks import run_locally
+from autopart.runtime.loading.bundle import Bundle
 from benchmarks.torch_pipelining import Peer
 from benchmarks.workloads import MICROBATCHES, parser, partition_arguments, print_row, spread
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 
-from autopart.common.quiet import quietly
+from autopart.process.quiet import quietly
 from benchmarks.by_hand import rewritten
 from benchmarks.workloads import MICROBATCHES
 

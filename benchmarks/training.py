@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from autopart.models.checkpoints import Checkpoint
+from autopart.frontend.checkpoints import Checkpoint
 
 MODEL = "google-t5/t5-small"
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from autopart.errors import AutopartError
-from autopart.schema.targets import EXPORTS, target_named
+from autopart.ir.targets import EXPORTS, target_named
 
 F = TypeVar("F", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)

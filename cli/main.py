@@ -144,9 +144,10 @@ def inspect(
     path: Path, as_json: bool, html: Path | None, trace: Path | None, profile: str | None
 ) -> None:
     """Show what runs where, at what cost, and what holds it back."""
-    from autopart import api, inspection
+    from autopart import api
+    from autopart.api import inspection
     from autopart.report import figures, plans, tables
-    from autopart.solve.shortfall import check_fits
+    from autopart.solve.explain.shortfall import check_fits
 
     inspection.check_destinations(html, trace)
     chosen = api.read_plan(path, profile)
@@ -171,10 +172,10 @@ def inspect(
 @flags.timeout
 def verify(folder: str, **options: Any) -> None:
     """Compare the pipeline with the original model. Exits 1 on a mismatch."""
-    from autopart import running
+    from autopart import api
     from autopart.report import tables, terminal
 
-    verdict = running.verify(folder, progress=True, **options)
+    verdict = api.verify(folder, progress=True, **options)
     terminal.print_verdict(tables.console(), verdict)
     if not verdict.passed:
         sys.exit(_FAILURE)
@@ -196,11 +197,11 @@ def verify(folder: str, **options: Any) -> None:
 @flags.timeout
 def bench(folder: str, as_json: bool, **options: Any) -> None:
     """Time a bundle on real ranks, beside what was predicted."""
-    from autopart import running
+    from autopart import api
     from autopart.report import measured, tables, terminal
 
-    figures = measured.figures(running.bench(folder, progress=True, **options))
-    if not running.is_first_rank():
+    figures = measured.figures(api.bench(folder, progress=True, **options))
+    if not api.is_first_rank():
         return
     if as_json:
         click.echo(json.dumps(figures, indent=2))
@@ -223,11 +224,11 @@ def bench(folder: str, as_json: bool, **options: Any) -> None:
 @flags.timeout
 def links(out: str | None, **options: Any) -> None:
     """Measure the links between ranks, and write a cluster file."""
-    from autopart import running
-    from autopart.schema import files
+    from autopart import api
+    from autopart.ir import files
 
-    described = running.links(out=out, **options)
-    if running.is_first_rank():
+    described = api.links(out=out, **options)
+    if api.is_first_rank():
         click.echo(f"Wrote {out}." if out else files.dumps(described).rstrip())
 
 
@@ -240,9 +241,9 @@ def links(out: str | None, **options: Any) -> None:
 @flags.running
 def train(folder: str, **options: Any) -> None:
     """Fine-tune on a data file, and write a Transformers checkpoint."""
-    from autopart import running
+    from autopart import api
 
-    running.train(folder, **options)
+    api.train(folder, **options)
 
 
 @main.command()
@@ -256,9 +257,9 @@ def train(folder: str, **options: Any) -> None:
 @flags.running
 def run(folder: str, **options: Any) -> None:
     """Write a prediction for each row of a data file, as JSON Lines."""
-    from autopart import running
+    from autopart import api
 
-    running.run(folder, **options)
+    api.run(folder, **options)
 
 
 @main.command()

@@ -1,5 +1,16 @@
+import os
+import tempfile
+
 import pytest
 import torch
+
+
+def pytest_configure(config):
+    # The workers inherit it. See `support/shared.py`.
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="autopart-tests-")
+        os.environ["AUTOPART_TESTS_SHARED"] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.fixture(autouse=True)

@@ -7,19 +7,19 @@ from typing import Any
 
 from torch import Tensor
 
-from autopart.capture.draft import Draft
+from autopart.capture.trace.exporting import Shapes
+from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.capture.tracer import Tracer
-from autopart.capture.tracing import Shapes
-from autopart.common.batches import flatten
-from autopart.common.subject import Subject
 from autopart.errors import AutopartWarning, CaptureError, InputError, suggestion
+from autopart.frontend.batches import flatten
+from autopart.frontend.model_with_loss import ModelWithLoss
 
 _MAX_GUESSES = 24
 
 
 def find_batch_axes(
-    tracer: Tracer, subject: Subject, named: Mapping[str, Any], given: dict[str, int]
-) -> tuple[Shapes, Draft]:
+    tracer: Tracer, subject: ModelWithLoss, named: Mapping[str, Any], given: dict[str, int]
+) -> tuple[Shapes, VariantGraph]:
     """Trace with other sizes along each possible set of axes, until the rows prove independent."""
     tensors, _ = flatten(named, subject.defaults)
     sizes = {size for tensor in tensors.values() for size in tensor.shape}
@@ -28,7 +28,7 @@ def find_batch_axes(
     rows = next(prime for prime in (5, 7, 11, 13, 17, 19, 23, 29, 31, 37) if prime not in sizes)
     guesses = list(itertools.islice(_guesses(tensors, given), _MAX_GUESSES))
 
-    def attempt(axes: dict[str, int]) -> tuple[Shapes, Draft]:
+    def attempt(axes: dict[str, int]) -> tuple[Shapes, VariantGraph]:
         """Fix the lengths, and then keep whole whatever fails, only as far as is needed."""
         keeping = (False, True) if axes in ({}, *guesses[:1]) else (False,)
         for keeps, lengths_vary in itertools.product(keeping, (True, False)):
@@ -39,7 +39,7 @@ def find_batch_axes(
                 failure = error
         raise failure
 
-    found: list[tuple[Shapes, Draft]] = []
+    found: list[tuple[Shapes, VariantGraph]] = []
     fixed = None
     for axes in guesses:
         if found and len(axes) < len(found[0][0].batch_axes):

@@ -4,7 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
-from autopart.schema.graph import Graph
+from autopart.ir.graph import Graph
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from autopart.capture.captured import Captured
-from autopart.capture.device import Question, TracedDevice, TypeNeeded
+from autopart.capture.trace.device import Question, TracedDevice, TypeNeeded
 from autopart.errors import AutopartWarning, CaptureError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopart.capture.keeping import Request
+from autopart.capture.opaque.selection import Request
 
 
 class Unchanged(torch.autograd.Function):

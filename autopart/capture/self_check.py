@@ -4,17 +4,17 @@ import functools
 
 import torch
 
-from autopart.capture.decisions import Outcomes
-from autopart.capture.device import TracedDevice
-from autopart.capture.draft import Draft
-from autopart.capture.keeping import Keeper
-from autopart.capture.reading import Reader
+from autopart.capture.model.state import state_of
+from autopart.capture.opaque.selection import OpaqueModules
 from autopart.capture.sample_model import SampleModel
-from autopart.capture.state import state_of
-from autopart.capture.tracing import Shapes, trace
-from autopart.common.subject import Subject
-from autopart.common.versions import VersionError
+from autopart.capture.trace.decisions import Outcomes
+from autopart.capture.trace.device import TracedDevice
+from autopart.capture.trace.exporting import Shapes, trace
+from autopart.capture.trace.fx_reader import Reader
+from autopart.capture.trace.variant_graph import VariantGraph
+from autopart.compat.versions import VersionError
 from autopart.errors import CaptureError, first_line
+from autopart.frontend.model_with_loss import ModelWithLoss
 
 
 @functools.cache
@@ -39,11 +39,13 @@ def check_torch() -> None:
 
 def _trace_sample(noticed: dict[str, bool]) -> None:
     model, batch = SampleModel(noticed), {"x": torch.empty(3, 2, device="cpu")}
-    keeper, shapes = Keeper(model), Shapes({"x": 0}, 3, ("x",))
+    keeper, shapes = OpaqueModules(model), Shapes({"x": 0}, 3, ("x",))
     keeper.refuse("", "it is the whole model")
     device = TracedDevice("cuda", "cuda", "")
-    traced = trace(Subject(model, None, batch), batch, shapes, True, keeper, Outcomes(), device)
-    draft = Draft(True, {}, {}, [], traced.output)
+    traced = trace(
+        ModelWithLoss(model, None, batch), batch, shapes, True, keeper, Outcomes(), device
+    )
+    draft = VariantGraph(True, {}, {}, [], traced.output)
     reader = Reader(traced, [state for state, _ in state_of(model)[0]], {})
     reader.read(draft, ["x"], shapes.batch_axes, {})
     ops = {op.name: op for op in draft.ops}

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopart.capture.decisions import Outcomes
-from autopart.capture.dependence import mark_gradients
-from autopart.capture.device import TracedDevice
-from autopart.capture.draft import Draft
-from autopart.capture.keeping import Keeper
-from autopart.capture.loss import split_over_microbatches
-from autopart.capture.mutation import version_writes
-from autopart.capture.reading import Reader
-from autopart.capture.routing import clear_routing
-from autopart.capture.sides import Sides
-from autopart.capture.simplify import simplify
-from autopart.capture.state import state_of
-from autopart.capture.tracing import Shapes, keeps_rows_apart, trace
-from autopart.common import operators
-from autopart.common.batches import flatten
-from autopart.common.subject import Subject
+from autopart.capture.control_flow.exploration import BranchExplorer
+from autopart.capture.model.state import state_of
+from autopart.capture.opaque.selection import OpaqueModules
+from autopart.capture.passes.dependence import mark_gradients
+from autopart.capture.passes.loss import split_over_microbatches
+from autopart.capture.passes.mutation import version_writes
+from autopart.capture.passes.routing import clear_routing
+from autopart.capture.passes.simplify import simplify
+from autopart.capture.trace.decisions import Outcomes
+from autopart.capture.trace.device import TracedDevice
+from autopart.capture.trace.exporting import Shapes, keeps_rows_apart, trace
+from autopart.capture.trace.fx_reader import Reader
+from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.errors import CaptureError
-from autopart.schema.graph import GUARD
-from autopart.schema.sizes import BATCH, evaluate, evaluate_shape
+from autopart.frontend.batches import flatten
+from autopart.frontend.model_with_loss import ModelWithLoss
+from autopart.ir.graph import GUARD
+from autopart.ir.sizes import BATCH, evaluate, evaluate_shape
+from autopart.ops import operators
 
 _MOST_OTHER_SIZES = 3
 _LONGER = 64  # how far beyond the example's lengths the guards are tried
@@ -34,15 +34,17 @@ _LONGER = 64  # how far beyond the example's lengths the guards are tried
 
 class Tracer:
     def __init__(self, model: nn.Module, modes: Sequence[bool], device: TracedDevice) -> None:
-        self.modes, self.keeper, self._device = modes, Keeper(model), device
+        self.modes, self.keeper, self._device = modes, OpaqueModules(model), device
         state, self.paths = state_of(model)
         self.constants: dict[str, Tensor] = {}
         self.sizes: dict[str, int] = {}
         self._state = dict(state)
         self._apart: dict[tuple[type, bool], bool] = {}
-        self._made: dict[Hashable, tuple[Any, list[Draft]]] = {}
+        self._made: dict[Hashable, tuple[Any, list[VariantGraph]]] = {}
 
-    def call(self, subject: Subject, named: Mapping[str, Any], like: Shapes) -> list[Draft]:
+    def call(
+        self, subject: ModelWithLoss, named: Mapping[str, Any], like: Shapes
+    ) -> list[VariantGraph]:
         """Return all drafts of a call. An input that is new has its rows where a known one does."""
         tensors, _ = flatten(named, subject.defaults)
         axes = {path: axis for path, axis in like.batch_axes.items() if path in tensors}
@@ -65,21 +67,21 @@ class Tracer:
 
     def drafts(
         self,
-        subject: Subject,
+        subject: ModelWithLoss,
         named: Mapping[str, Any],
         shapes: Shapes,
         training: bool,
         sizes: Mapping[str, int] | None = None,
-    ) -> list[Draft]:
+    ) -> list[VariantGraph]:
         """Return one for each side of the branches on the inputs, first the example's."""
         tensors, constants = flatten(named, subject.defaults)
 
         def key() -> Hashable:
             return id(named), repr(shapes), training, tuple(self.keeper.kept)
 
-        def read(outcomes: Outcomes) -> Draft:
+        def read(outcomes: Outcomes) -> VariantGraph:
             traced = trace(subject, named, shapes, training, self.keeper, outcomes, self._device)
-            draft = Draft(training, {}, constants, [], traced.output)
+            draft = VariantGraph(training, {}, constants, [], traced.output)
             reader = Reader(traced, list(self._state), self.constants)
             reader.read(draft, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
             version_writes(draft)
@@ -96,7 +98,7 @@ class Tracer:
         while key() not in self._made:
             kept = dict(self.keeper.kept)
             with self.keeper.undone_on_error():
-                drafts = Sides(read, self.keeper.stacks).drafts()
+                drafts = BranchExplorer(read, self.keeper.stacks).drafts()
             if kept == self.keeper.kept or not any(draft.sites for draft in drafts):
                 drafts.sort(key=lambda d: len(drafts) == 1 or not self._suits(d, tensors))
                 for draft in drafts:
@@ -106,7 +108,7 @@ class Tracer:
                 self._made[key()] = named, drafts
         return list(self._made[key()][1])
 
-    def _suits(self, draft: Draft, tensors: Mapping[str, Tensor]) -> bool:
+    def _suits(self, draft: VariantGraph, tensors: Mapping[str, Tensor]) -> bool:
         """Say whether the example passes a draft's guards on the inputs."""
         known: dict[int, Any] = {v: tensors[i.path].cpu() for v, i in draft.inputs.items()}
         for value, state in draft.state.items():
@@ -130,10 +132,10 @@ class Tracer:
             return False
 
     def _at_other_sizes(
-        self, subject: Subject, named: Mapping[str, Any], shapes: Shapes, base: Draft
-    ) -> list[Draft]:
+        self, subject: ModelWithLoss, named: Mapping[str, Any], shapes: Shapes, base: VariantGraph
+    ) -> list[VariantGraph]:
         """Trace again where the model branches on a length, as one that pads its inputs does."""
-        found: list[Draft] = []
+        found: list[VariantGraph] = []
         tried: set[Hashable] = set()
         seen = [base.sizes]
         for sizes in _nearby(base.sizes):
@@ -159,7 +161,7 @@ class Tracer:
         return found
 
 
-def _branches(draft: Draft) -> list[str]:
+def _branches(draft: VariantGraph) -> list[str]:
     """Return the model's own branches on sizes. If it pads, torch also asks whether by just 1."""
     pads = any("%" in guard for guard in draft.size_branches)
     on_one = (guard for guard in draft.guards if "%" in guard and guard.endswith("= 1"))

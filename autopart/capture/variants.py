@@ -10,27 +10,27 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from autopart.capture import outputs
 from autopart.capture.batch_axes import find_batch_axes
 from autopart.capture.captured import Captured
-from autopart.capture.device import TracedDevice
 from autopart.capture.device_types import for_device_type
-from autopart.capture.draft import Draft
-from autopart.capture.layers import describe_module
-from autopart.capture.merging import Merger
-from autopart.capture.observer import TooManyOps
+from autopart.capture.model import outputs
+from autopart.capture.model.standard_layers import describe_module
+from autopart.capture.model.state import following_the_mode, state_of
+from autopart.capture.passes.merging import Merger
 from autopart.capture.self_check import check_torch
-from autopart.capture.state import following_the_mode, state_of
+from autopart.capture.trace.device import TracedDevice
+from autopart.capture.trace.exporting import Shapes
+from autopart.capture.trace.observer import TooManyOps
+from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.capture.tracer import Tracer
-from autopart.capture.tracing import Shapes
-from autopart.common.autocast import turned_off
-from autopart.common.batches import Batch, flatten
-from autopart.common.subject import LossFunction, Subject
 from autopart.errors import AutopartError, AutopartWarning, CaptureError
-from autopart.schema.graph import Graph, Module
-from autopart.schema.interface import Interface
-from autopart.schema.profile import MAX_OPS
-from autopart.schema.sizes import BATCH
+from autopart.frontend.batches import Batch, flatten
+from autopart.frontend.model_with_loss import LossFunction, ModelWithLoss
+from autopart.ir.graph import Graph, Module
+from autopart.ir.interface import Interface
+from autopart.ir.profile import MAX_OPS
+from autopart.ir.sizes import BATCH
+from autopart.ops.autocast import turned_off
 
 _MAX_MODULES = 100_000
 
@@ -63,7 +63,7 @@ def capture(
     Each is traced in both modes, or for `inference` in evaluation mode alone. `autocast` is the
     dtype of `torch.autocast` around the model, and `device_type` what it is to run on.
     """
-    subject = Subject(model, loss_fn, batch)
+    subject = ModelWithLoss(model, loss_fn, batch)
     if sum(1 for _ in itertools.islice(model.modules(), _MAX_MODULES + 1)) > _MAX_MODULES:
         raise AutopartError(f"The model has more than the limit of {_MAX_MODULES:,} modules.")
     calls = [subject.named(each) for each in (batch, *other_batches)]
@@ -75,7 +75,7 @@ def capture(
 
 
 def _captured(
-    subject: Subject,
+    subject: ModelWithLoss,
     calls: Sequence[Mapping[str, Any]],
     modes: Sequence[bool],
     batch_axes: Mapping[str, int],
@@ -132,11 +132,11 @@ def _captured(
 
 def _all_drafts(
     tracer: Tracer,
-    subject: Subject,
+    subject: ModelWithLoss,
     named: Mapping[str, Any],
     others: Sequence[Mapping[str, Any]],
     shapes: Shapes,
-) -> list[Draft]:
+) -> list[VariantGraph]:
     drafts = tracer.call(subject, named, shapes)
     for other in others:
         drafts += tracer.call(subject, other, shapes)
@@ -148,7 +148,7 @@ def _all_drafts(
     return drafts
 
 
-def _without_labels(subject: Subject, named: Mapping[str, Any]) -> dict[str, Any] | None:
+def _without_labels(subject: ModelWithLoss, named: Mapping[str, Any]) -> dict[str, Any] | None:
     kept = {name: value for name, value in named.items() if subject.reaches_model(name)}
     labels = {name: kept.pop(name) for name in list(kept) if subject.is_optional_label(name)}
     has_decoder = getattr(subject.config, "is_encoder_decoder", False)

@@ -13,10 +13,11 @@ from autopart.codegen.families import Class, define, reference
 from autopart.codegen.frames import Frame
 from autopart.codegen.functions import FunctionWriter
 from autopart.codegen.statements import as_range
-from autopart.common.names import is_within, quoted, unique
-from autopart.common.source import child_line, indented, tensor_line
-from autopart.schema.graph import Graph
-from autopart.schema.kept import INDEX, is_number
+from autopart.ir.graph import Graph
+from autopart.ir.module_paths import is_number, is_within
+from autopart.ir.opaque import INDEX
+from autopart.pysource.module_lines import child_line, indented, tensor_line
+from autopart.pysource.names import quoted, unique
 
 _LISTS = ("ModuleList", "ModuleDict", "Sequential")
 _HERE = "\0"  # in a line of setup, the module that it is about
@@ -44,9 +45,9 @@ class ClassWriter:
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
         self._classes: dict[tuple[str, str], Class] = {}
-        self._kept = {w.module: w.code for w in graph.wholes if w.module is not None}
+        self._kept = {w.module: w.code for w in graph.opaque_calls if w.module is not None}
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
-        self.kept_code = [op.whole.code for op in root.ops if op.whole]
+        self.kept_code = [op.opaque.code for op in root.ops if op.opaque]
 
         frames = [root, *root.descendants()]
         self._hoisted = {
@@ -54,7 +55,7 @@ class ClassWriter:
         }
         for frame in (frame for frame in frames if frame.path not in self._hoisted):
             self._node(frame.path).frames.append(frame)
-        for path in (op.whole.module for op in root.ops if op.whole and op.whole.module):
+        for path in (op.opaque.module for op in root.ops if op.opaque and op.opaque.module):
             self._node(path)
         self.forward = self._method(root)[1]
         body = self._class_body(self._root)

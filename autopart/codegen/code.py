@@ -4,7 +4,7 @@ import ast
 import dataclasses
 import enum
 
-from autopart.common.names import is_identifier, quoted
+from autopart.pysource.names import is_identifier, quoted
 
 
 class Binding(enum.IntEnum):

@@ -3,11 +3,11 @@
 import itertools
 from collections.abc import Callable
 
-from autopart.common.names import unique
-from autopart.kernels.calls import CHUNKED_CROSS_ENTROPY, definitions
-from autopart.schema.graph import Graph
-from autopart.schema.interface import VariantSet
-from autopart.schema.manifest import LOSS_ONLY
+from autopart.ir.graph import Graph
+from autopart.ir.interface import VariantSet
+from autopart.ir.manifest import LOSS_ONLY
+from autopart.kernels.standalone_calls import CHUNKED_CROSS_ENTROPY, definitions
+from autopart.pysource.names import unique
 
 TRAINING = "training"
 
@@ -47,7 +47,7 @@ class Flags:
         self.presence = self.given | {v: op.variants for op in graph.ops for v in op.outputs}
         self.reserved = {*graph.interface.sizes, *self.sets, "device", "block", "index"}
         self.reserved.update(definitions(graph.ops))
-        for code in (whole.code for whole in graph.wholes):
+        for code in (whole.code for whole in graph.opaque_calls):
             self.reserved |= {"outputs", *dict(code.definitions), *(i.alias for i in code.imports)}
 
     def _facts(self, variant: int) -> list[int]:

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from autopart.errors import AutopartError
-from autopart.schema.graph import GUARD, TOTAL, Graph, Op
-from autopart.schema.plan import Plan
+from autopart.ir.graph import GUARD, TOTAL, Graph, Op
+from autopart.ir.plan import Plan
 
 
 @dataclasses.dataclass

@@ -8,12 +8,12 @@ from autopart.codegen.code import Binding, Code, negated, parsed
 from autopart.codegen.conditions import TRAINING, Flags
 from autopart.codegen.frames import Frame, Item, own_name
 from autopart.codegen.spelling import spell
-from autopart.common.names import quoted
-from autopart.schema import graph as ir
-from autopart.schema.graph import Condition, Graph, Op
-from autopart.schema.interface import VariantSet
-from autopart.schema.kept import Whole
-from autopart.schema.sizes import names_in
+from autopart.ir import graph as ir
+from autopart.ir.graph import Condition, Graph, Op
+from autopart.ir.interface import VariantSet
+from autopart.ir.opaque import OpaqueCall
+from autopart.ir.sizes import names_in
+from autopart.pysource.names import quoted
 
 DEVICE = "device"
 
@@ -50,7 +50,7 @@ class Expressions:
         """Return the values that an item's expression names, once for each time."""
         if isinstance(item, Frame):
             return [need for need in self._parameters(item) if isinstance(need, int)]
-        arguments = (a for name, a in item.arguments.items() if not item.whole or name != "state")
+        arguments = (a for name, a in item.arguments.items() if not item.opaque or name != "state")
         atoms = (atom for argument in arguments for atom in ir.atoms_of(argument))
         return [*(atom.value for atom in atoms if isinstance(atom, ir.Ref)), *item.writes]
 
@@ -71,8 +71,8 @@ class Expressions:
                 method != "forward"
             )
             return Code(f"{callee}({', '.join(map(str, passed))})")
-        if item.whole:
-            return self._kept_call(item, item.whole)
+        if item.opaque:
+            return self._kept_call(item, item.opaque)
         if item.target == ir.EITHER:
             taken, otherwise = (render(option) for option in item.arguments.values())
             if taken.text == otherwise.text:
@@ -83,7 +83,7 @@ class Expressions:
             )
         return spell(item, render, lambda value: self._graph.values[value])
 
-    def _kept_call(self, op: Op, whole: Whole) -> Code:
+    def _kept_call(self, op: Op, whole: OpaqueCall) -> Code:
         fields = {
             name: [str(self.render(atom, op.variants)) for atom in op.arguments[name]]  # type: ignore[union-attr]
             for name in ("tensors", "numbers")

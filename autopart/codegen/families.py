@@ -5,7 +5,7 @@ import dataclasses
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from autopart.common.names import identifier, unique
+from autopart.pysource.names import identifier, unique
 
 _MOST_PARAMETERS = 4
 _CALL = re.compile(r"\x02(\d+)\x02\(([^)]*)\)")

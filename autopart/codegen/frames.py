@@ -9,10 +9,9 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from autopart.codegen.hoisting import hoisted
-from autopart.common.names import is_within
-from autopart.schema.graph import Condition, Graph, Op, united
-from autopart.schema.interface import VariantSet
-from autopart.schema.kept import block_index
+from autopart.ir.graph import Condition, Graph, Op, united
+from autopart.ir.interface import VariantSet
+from autopart.ir.module_paths import block_index, is_list_member, is_within
 
 
 @dataclasses.dataclass(eq=False)
@@ -124,11 +123,11 @@ def _dissolve(graph: Graph, frame: Frame, recomputed: Collection[str]) -> None:
 
 def _says_nothing(graph: Graph, frame: Frame, recomputed: Collection[str]) -> bool:
     ops = frame.ops
-    if any(op.whole and op.whole.module == frame.path for op in ops):
+    if any(op.opaque and op.opaque.module == frame.path for op in ops):
         return True  # its class is the original's
     if len(ops) == 1 and not graph.interface.state.keys() & ops[0].inputs():
         return True
-    is_listed = frame.path.rpartition(".")[2].isdigit()
+    is_listed = is_list_member(frame.path)
     if graph.modules[frame.path].class_name == "Sequential" and not is_listed:
         return frame.path not in recomputed
     if not frame.is_part or frame.path in recomputed:

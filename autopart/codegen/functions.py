@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from autopart.codegen import regions
+from autopart.codegen import autocast_regions
 from autopart.codegen import statements as arranging
 from autopart.codegen.code import Binding, Code, attribute, negated
 from autopart.codegen.conditions import Flags
@@ -12,11 +12,12 @@ from autopart.codegen.frames import Frame, Item, ops_of, own_name
 from autopart.codegen.inlining import choose_inlined
 from autopart.codegen.spelling import as_assignment
 from autopart.codegen.statements import Statement
-from autopart.common.names import identifier, quoted, unique
-from autopart.common.source import indented
-from autopart.schema import graph as ir
-from autopart.schema.graph import EITHER, GUARD, OPTIONAL_TENSOR, SELECT, Graph, Op
-from autopart.schema.kept import ATTRIBUTE, Whole, is_number
+from autopart.ir import graph as ir
+from autopart.ir.graph import EITHER, GUARD, OPTIONAL_TENSOR, SELECT, Graph, Op
+from autopart.ir.module_paths import is_number
+from autopart.ir.opaque import ATTRIBUTE, OpaqueCall
+from autopart.pysource.module_lines import indented
+from autopart.pysource.names import identifier, quoted, unique
 
 _RESIDUAL = "residual"
 
@@ -123,7 +124,7 @@ class FunctionWriter:
                 self._variables[item.outputs[0]] = self._variables[self._updates[item.outputs[0]]]
                 continue
             # Kept code's results are checked against its operands, which must outlast the call.
-            until = at - (isinstance(item, Op) and bool(item.whole))
+            until = at - (isinstance(item, Op) and bool(item.opaque))
             live = {name for v, name in self._variables.items() if last_use.get(v, -1) > until}
             residual = self._residual_of(item, live)
             if residual is not None:
@@ -145,7 +146,7 @@ class FunctionWriter:
             draws = any(op.random for v in frame.results if v in write.inlined for op in frame.ops)
             statements.append(Statement(self._variants, f"return {code}", code=code, draws=draws))
             inlined = (write.inlined[value] for value in frame.results if value in write.inlined)
-            statements[-1].autocast = regions.first_state(map(self._autocast_for, inlined))
+            statements[-1].autocast = autocast_regions.first_state(map(self._autocast_for, inlined))
         return statements
 
     def _returned(self) -> list[Code]:
@@ -167,22 +168,28 @@ class FunctionWriter:
             returned.append(code)
         return returned
 
-    def _autocast_for(self, item: Item) -> regions.State:
+    def _autocast_for(self, item: Item) -> autocast_regions.State:
         inlined = filter(None, map(self._write.inlined.get, self._reads(item)))
-        own = regions.state_for(item, self._graph.interface.autocast)
-        return regions.first_state((own, *map(self._autocast_for, inlined)))
+        own = autocast_regions.state_for(item, self._graph.interface.autocast)
+        return autocast_regions.first_state((own, *map(self._autocast_for, inlined)))
 
     def _in_regions(self, statements: list[Statement]) -> list[str]:
         """Return the lines. A stage sets its autocast, and any other method is called under it."""
         outer = self._graph.interface.autocast
-        needed = regions.state_for(self._frame, outer)
+        needed = autocast_regions.state_for(self._frame, outer)
         if needed is None:
             return self._lines(statements)
         usual, lines = outer if self._is_stage else needed, []
-        for state, run in regions.runs(statements, usual):
+        for state, run in autocast_regions.runs(statements, usual):
             body = self._lines(run)
-            lines += body if state == usual else regions.region(state, self._device(), body)
-        return regions.region(outer, self._device(), lines) if self._is_stage and outer else lines
+            lines += (
+                body if state == usual else autocast_regions.region(state, self._device(), body)
+            )
+        return (
+            autocast_regions.region(outer, self._device(), lines)
+            if self._is_stage and outer
+            else lines
+        )
 
     def _device(self) -> str:
         return self._write.render(ir.RunningDevice(), self._variants).text
@@ -224,8 +231,8 @@ class FunctionWriter:
         targets = [statement.assigns.get(value, "_") for value in item.outputs]
         statement.member = self._member(item)
         statement.draws = self._draws(item)
-        if isinstance(item, Op) and item.whole:
-            statement.text = self._kept_call(item, item.whole, code, targets)
+        if isinstance(item, Op) and item.opaque:
+            statement.text = self._kept_call(item, item.opaque, code, targets)
         elif isinstance(item, Op) and item.writes and item.name.endswith("_"):
             statement.text = (
                 as_assignment(item, lambda a: write.render(a, item.variants)) or code.text
@@ -246,7 +253,7 @@ class FunctionWriter:
         return any(op.random for op in ops_of(item)) or any(map(self._draws, filter(None, inlined)))
 
     def _member(self, item: Item) -> tuple[str, str]:
-        path = item.path if isinstance(item, Frame) else (item.whole and item.whole.module) or ""
+        path = item.path if isinstance(item, Frame) else (item.opaque and item.opaque.module) or ""
         container, _, key = path.rpartition(".")
         if not is_number(key) or len(container) <= len(self._frame.path):
             return "", ""
@@ -254,7 +261,7 @@ class FunctionWriter:
         self._keys[members] = self._modules.siblings(path)
         return (members, key) if self._keys[members] else ("", "")
 
-    def _kept_call(self, op: Op, whole: Whole, call: Code, targets: list[str]) -> str:
+    def _kept_call(self, op: Op, whole: OpaqueCall, call: Code, targets: list[str]) -> str:
         """Return the call, and a check of each shape, which the stages rely on."""
         path, keys = whole.module, [key for key in whole.results if not key.startswith(ATTRIBUTE)]
         several = len(keys) + len(whole.nones) != 1 or not keys

@@ -6,8 +6,8 @@ The first block then shares its classes with the others.
 import collections
 import itertools
 
-from autopart.schema.graph import Graph, Op
-from autopart.schema.kept import is_number
+from autopart.ir.graph import Graph, Op
+from autopart.ir.module_paths import is_list_member
 
 Located = tuple[Op, list[int]]  # with the calls that it is written in
 
@@ -15,8 +15,7 @@ Located = tuple[Op, list[int]]  # with the calls that it is written in
 def hoisted(graph: Graph, ops: list[Op]) -> list[Located]:
     chains = [graph.call_chain(call) for call in range(len(graph.calls))]
     blocks = [
-        next((c for c in chain if is_number(graph.calls[c].path.rpartition(".")[2])), None)
-        for chain in chains
+        next((c for c in chain if is_list_member(graph.calls[c].path)), None) for chain in chains
     ]
     readers = collections.defaultdict(set)
     for op in graph.ops:

@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Callable, Container
 
+from autopart.codegen.autocast_regions import first_state, state_for
 from autopart.codegen.frames import Frame, Item, ops_of
-from autopart.codegen.regions import first_state, state_for
-from autopart.schema.graph import EITHER, Graph, Op
-from autopart.schema.interface import VariantSet
+from autopart.ir.graph import EITHER, Graph, Op
+from autopart.ir.interface import VariantSet
 
 _MOST_OPS_IN_A_LINE = 4
 _CHEAP_TO_READ = ("slice", "select", "unsqueeze")
@@ -55,7 +55,9 @@ def choose_inlined(
             suits &= not any(value in op.writes for op in ops_of(other)) and not _is_merge(other)
         suits &= len({states[at], states[to]} - {None}) < 2
         in_order = not any(writes[at + 1 : to]) and not (draws[at] and any(draws[at + 1 : to]))
-        stands_alone = isinstance(item, Op) and (item.returns_list or item.whole or _is_merge(item))
+        stands_alone = isinstance(item, Op) and (
+            item.returns_list or item.opaque or _is_merge(item)
+        )
         if suits and in_order and not stands_alone and value not in never:
             inlined[value] = item
             size[to] += size[at]

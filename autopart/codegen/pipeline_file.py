@@ -6,13 +6,13 @@ from autopart.codegen.code import parsed
 from autopart.codegen.conditions import TRAINING, Flags
 from autopart.codegen.expressions import DEVICE
 from autopart.codegen.stage_file import Unit
-from autopart.common.formatting import prose
-from autopart.common.names import identifier, quoted, unique
-from autopart.common.source import indented
-from autopart.schema.graph import Graph
-from autopart.schema.interface import Input
-from autopart.schema.manifest import stage_file
-from autopart.schema.sizes import format_shape, names_in
+from autopart.ir.graph import Graph
+from autopart.ir.interface import Input
+from autopart.ir.manifest import stage_file
+from autopart.ir.sizes import format_shape, names_in
+from autopart.pysource.formatting import prose
+from autopart.pysource.module_lines import indented
+from autopart.pysource.names import identifier, quoted, unique
 
 _LOAD_WEIGHTS = '''
 def load_weights(self, tensors: dict[str, Tensor]) -> None:

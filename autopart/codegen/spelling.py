@@ -11,9 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autopart.codegen.code import Binding, Code, binary, negated
-from autopart.common import internals, operators
-from autopart.kernels.calls import is_standalone
-from autopart.schema.graph import (
+from autopart.compat import internals
+from autopart.ir.graph import (
     SELECT,
     TOTAL,
     Argument,
@@ -24,6 +23,8 @@ from autopart.schema.graph import (
     TorchName,
     Value,
 )
+from autopart.kernels.standalone_calls import is_standalone
+from autopart.ops import operators
 
 _END = 2**63 - 1
 _SYMBOLS = {

@@ -9,16 +9,17 @@ from autopart.codegen.classes import ClassWriter
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import Share
 from autopart.codegen.frames import nest
-from autopart.common import internals, operators
-from autopart.common.formatting import prose
+from autopart.compat import internals
 from autopart.errors import CaptureError
-from autopart.kernels.calls import definitions, is_standalone
-from autopart.schema.graph import Graph
-from autopart.schema.kept import Import, Whole
-from autopart.schema.manifest import Port, StagePorts
-from autopart.schema.plan import Plan
-from autopart.schema.sizes import format_shape
-from autopart.schema.units import format_count, format_seconds
+from autopart.ir.graph import Graph
+from autopart.ir.manifest import Port, StagePorts
+from autopart.ir.opaque import Import, OpaqueCall
+from autopart.ir.plan import Plan
+from autopart.ir.sizes import format_shape
+from autopart.ir.units import format_count, format_seconds
+from autopart.kernels.standalone_calls import definitions, is_standalone
+from autopart.ops import operators
+from autopart.pysource.formatting import prose
 
 _WIDTH = 88
 _IMPORTS = (
@@ -74,7 +75,7 @@ class Unit:
             name: graph.inputs.get(need, need) if isinstance(need, int) else need
             for name, need in self.arguments.items()
         }
-        kept = {op.whole.module for op in self.share.ops if op.whole and op.whole.module}
+        kept = {op.opaque.module for op in self.share.ops if op.opaque and op.opaque.module}
         return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(kept)))
 
     def source(self, docstring: str) -> str:
@@ -163,16 +164,16 @@ def stage_docstring(
         f"{format_seconds(figures.forward)} forward"
     )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
-    notes = kept_notes([op.whole for op in unit.share.ops if op.whole], graph)
+    notes = kept_notes([op.opaque for op in unit.share.ops if op.opaque], graph)
     notes += [f"Not standalone: it imports {', '.join(unit.outside)}."] * bool(unit.outside)
     wrapped = [line for note in notes for line in textwrap.wrap(prose(note), _WIDTH)]
     return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *wrapped])
 
 
-def kept_notes(wholes: Sequence[Whole], graph: Graph) -> list[str]:
+def kept_notes(opaque_calls: Sequence[OpaqueCall], graph: Graph) -> list[str]:
     """Return a sentence on each kind of code that is kept whole."""
     kinds: dict[tuple[str, str], dict[str, None]] = {}
-    for whole in wholes:
+    for whole in opaque_calls:
         path = whole.module
         name = whole.code.expression if path is None else graph.modules[path].class_name
         kinds.setdefault((name, whole.code.reason), {}).update({path: None} if path else {})

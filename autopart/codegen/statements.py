@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 
 from autopart.codegen.code import Binding, Code
-from autopart.common.source import indented
-from autopart.schema.graph import Condition
-from autopart.schema.interface import VariantSet
+from autopart.ir.graph import Condition
+from autopart.ir.interface import VariantSet
+from autopart.pysource.module_lines import indented
 
 _WIDTH = 88
 

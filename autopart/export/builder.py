@@ -11,14 +11,14 @@ from typing import Any
 
 import jinja2
 
-from autopart.common.formatting import formatted, prose
 from autopart.errors import FileError
-from autopart.export.job import Job
-from autopart.schema import files
-from autopart.schema.checkpoint import OLD_ENDINGS
-from autopart.schema.interface import Input
-from autopart.schema.manifest import PLAN_FILE, TOTALS_FILE, Manifest, Port, StagePorts, stage_file
-from autopart.schema.sizes import Size, format_shape
+from autopart.export.request import ExportRequest
+from autopart.ir import files
+from autopart.ir.checkpoint import OLD_ENDINGS
+from autopart.ir.interface import Input
+from autopart.ir.manifest import PLAN_FILE, TOTALS_FILE, Manifest, Port, StagePorts, stage_file
+from autopart.ir.sizes import Size, format_shape
+from autopart.pysource.formatting import formatted, prose
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Call:
     crossing: list[tuple[str, str, tuple[Size, ...], bool]]
 
 
-def import_line(job: Job) -> str:
+def import_line(job: ExportRequest) -> str:
     """Return the statement that imports the builder as `split`, from this folder if it can."""
     parts = Path(os.path.relpath(job.out)).with_suffix("").parts
     if not job.out.stem.isidentifier() or job.out.suffix != ".py":
@@ -68,7 +68,7 @@ def relayed_ports(manifest: Manifest) -> dict[int, tuple[int, int, Port]]:
     }
 
 
-def source(job: Job, template: str, title: str, usage: list[str], **extra: Any) -> str:
+def source(job: ExportRequest, template: str, title: str, usage: list[str], **extra: Any) -> str:
     manifest, plan, interface = job.manifest, job.plan, job.manifest.interface
     names, state = _value_names(manifest), interface.state
     places = collections.defaultdict(set)
@@ -147,7 +147,7 @@ def _stage(
     return _Stage(file, class_name, place, takes, returns, sent, list(recomputes))
 
 
-def _stages(job: Job, names: dict[int, str]) -> list[_Stage]:
+def _stages(job: ExportRequest, names: dict[int, str]) -> list[_Stage]:
     relayed = relayed_ports(job.manifest)
     return [
         _stage(

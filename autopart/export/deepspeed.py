@@ -2,10 +2,10 @@
 
 from autopart.errors import AutopartError
 from autopart.export import builder
-from autopart.export.job import Job, Written
+from autopart.export.request import ExportRequest, Written
 
 
-def write(job: Job) -> Written:
+def write(job: ExportRequest) -> Written:
     usage = [
         f"# torchrun --nproc-per-node {len(job.plan.cluster.devices)} train.py",
         builder.import_line(job),
@@ -29,7 +29,7 @@ def write(job: Job) -> Written:
     return Written(text, usage)
 
 
-def _wire_dtype(job: Job) -> str:
+def _wire_dtype(job: ExportRequest) -> str:
     """Return a dtype that holds every value that crosses a cut with a gradient."""
     dtypes = {job.plan.dtype}
     for first, last, port in builder.relayed_ports(job.manifest).values():

@@ -3,12 +3,12 @@
 import json
 
 from autopart.errors import AutopartError
-from autopart.export.job import Job, Written
-from autopart.solve import dispatch
-from autopart.solve.limits import devices_of_ops, divided_calls
+from autopart.export.request import ExportRequest, Written
+from autopart.solve.targets import module_hooks
+from autopart.solve.targets.limits import devices_of_ops, divided_calls
 
 
-def write(job: Job) -> Written:
+def write(job: ExportRequest) -> Written:
     source, recorded = job.manifest.source, job.manifest.pretrained
     usage = [f"device_map = json.loads(Path({str(job.out)!r}).read_text())"]
     if recorded and source.kind in ("hub", "folder"):
@@ -25,7 +25,7 @@ def write(job: Job) -> Written:
     return Written(json.dumps(_device_map(job), indent=2) + "\n", usage)
 
 
-def _device_map(job: Job) -> dict[str, int]:
+def _device_map(job: ExportRequest) -> dict[str, int]:
     """Name the largest modules that are on one device, and then every tensor outside those."""
     chain, state = job.candidate.model.chain, job.manifest.interface.state
     homes, divided = devices_of_ops(job.candidate), divided_calls(job.candidate)
@@ -35,7 +35,7 @@ def _device_map(job: Job) -> dict[str, int]:
     used: dict[int, int] = {}
     placed = {index: homes[at] for at, index in enumerate(chain.indices)}
     for index, node in enumerate(chain.profile.nodes):
-        call = dispatch.hooked_call(chain, node.call, divided)
+        call = module_hooks.hooked_call(chain, node.call, divided)
         device = placed.get(index, homes[chain.spans[call].start if call in chain.spans else 0])
         used |= dict.fromkeys(state.keys() & node.inputs, device)
         if call is not None:
@@ -67,4 +67,6 @@ def _device_map(job: Job) -> dict[str, int]:
 
 
 def _above(path: str, devices: dict[str, int]) -> int | None:
-    return next((devices[parent] for parent in dispatch.parents(path) if parent in devices), None)
+    return next(
+        (devices[parent] for parent in module_hooks.parents(path) if parent in devices), None
+    )

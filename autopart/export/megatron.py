@@ -2,17 +2,17 @@
 
 import shlex
 
-from autopart.export.job import Job, Written
-from autopart.schema.sizes import BATCH
-from autopart.solve.layers import layers_by_stage, tied_head
+from autopart.export.request import ExportRequest, Written
+from autopart.ir.sizes import BATCH
+from autopart.solve.targets.layer_stack import layers_by_stage, tied_head
 
 
-def write(job: Job) -> Written:
+def write(job: ExportRequest) -> Written:
     plan, model = job.plan, job.candidate.model
-    counts = map(len, layers_by_stage(model.chain, model.blocks, job.candidate.pieces))
+    counts = map(len, layers_by_stage(model.chain, model.blocks, job.candidate.specs))
     layout = "E" + "|".join("t" * count if count < 3 else f"t*{count}" for count in counts) + "L"
     flags: dict[str, object] = {
-        "pipeline-model-parallel-size": plan.depth,
+        "pipeline-model-parallel-size": plan.pp_size,
         "pipeline-model-parallel-layout": layout,
         "num-layers": len(model.blocks),
         "micro-batch-size": plan.sizes.get(BATCH, 1),

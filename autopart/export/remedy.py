@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from autopart.schema.manifest import PROFILE_FILE, Manifest
-from autopart.schema.plan import Plan
-from autopart.schema.targets import Target
-from autopart.schema.units import exact_bytes
-from autopart.solve.limits import replica_limit
+from autopart.ir.manifest import PROFILE_FILE, Manifest
+from autopart.ir.plan import Plan
+from autopart.ir.targets import Target
+from autopart.ir.units import exact_bytes
+from autopart.solve.targets.limits import replica_limit
 
 
 def partition_command(folder: Path, manifest: Manifest, plan: Plan, target: Target) -> str:

@@ -4,8 +4,8 @@ import itertools
 import textwrap
 
 from autopart.export import builder
-from autopart.export.job import Job, Written
-from autopart.solve.orders import classic_name, work_in
+from autopart.export.request import ExportRequest, Written
+from autopart.solve.schedule.orders import classic_name, work_in
 
 _CLASSES = {
     "1f1b": "Schedule1F1B",
@@ -14,10 +14,10 @@ _CLASSES = {
 }
 
 
-def write(job: Job) -> Written:
+def write(job: ExportRequest) -> Written:
     pipeline, actions = job.candidate.pipeline, job.candidate.actions
     name = classic_name(pipeline, actions)
-    if name == "1f1b" and pipeline.microbatches < pipeline.depth:
+    if name == "1f1b" and pipeline.microbatches < pipeline.pp_size:
         name = "searched"  # torch's class refuses so few
     usage = [
         f"# torchrun --nproc-per-node {len(job.plan.cluster.devices)} train.py",

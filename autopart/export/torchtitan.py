@@ -3,16 +3,16 @@
 import json
 import math
 
-from autopart.export.job import Job, Written
-from autopart.solve.layers import layers_by_stage
-from autopart.solve.orders import classic_name
+from autopart.export.request import ExportRequest, Written
+from autopart.solve.schedule.orders import classic_name
+from autopart.solve.targets.layer_stack import layers_by_stage
 
 _SCHEDULES = {"1f1b": "1F1B", "gpipe": "GPipe", "interleaved": "Interleaved1F1B"}
 
 
-def write(job: Job) -> Written:
+def write(job: ExportRequest) -> Written:
     plan, candidate = job.plan, job.candidate
-    stages = layers_by_stage(candidate.model.chain, candidate.model.blocks, candidate.pieces)
+    stages = layers_by_stage(candidate.model.chain, candidate.model.blocks, candidate.specs)
     names = [[f"layers.{number}" for number in numbers] for numbers in stages]
     names[0].insert(0, "tok_embeddings")
     names[-1] += ["norm", "lm_head"]
@@ -20,7 +20,7 @@ def write(job: Job) -> Written:
     if schedule == "1f1b" and plan.schedule.microbatches == 1:
         schedule = "gpipe"  # the same order, whose class takes so few
     fields = {
-        "pipeline_parallel_degree": plan.depth,
+        "pipeline_parallel_degree": plan.pp_size,
         "pipeline_parallel_schedule": _SCHEDULES[schedule],
         "pipeline_parallel_module_fqns_per_model_part": names,
         "num_pp_microbatches": plan.schedule.microbatches,

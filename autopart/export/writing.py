@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from autopart.errors import AutopartError, AutopartWarning, FileError
 from autopart.export import deepspeed, device_map, megatron, torch_pipelining, torchtitan
-from autopart.export.job import Job, Written
 from autopart.export.remedy import partition_command
-from autopart.schema import files
-from autopart.schema.manifest import PROFILE_FILE
-from autopart.schema.plan import Plan
-from autopart.schema.profile import Profile
-from autopart.schema.targets import EXPORTS, Target, target_named
-from autopart.schema.units import format_bytes, format_seconds
-from autopart.solve.layers import check_stack
-from autopart.solve.limits import broken_limit
-from autopart.solve.replay import candidate_of, under
+from autopart.export.request import ExportRequest, Written
+from autopart.ir import files
+from autopart.ir.manifest import PROFILE_FILE
+from autopart.ir.plan import Plan
+from autopart.ir.profile import Profile
+from autopart.ir.targets import EXPORTS, Target, target_named
+from autopart.ir.units import format_bytes, format_seconds
+from autopart.solve.explain.resimulation import candidate_of, under
 from autopart.solve.stored import read_bundle
+from autopart.solve.targets.layer_stack import check_stack
+from autopart.solve.targets.limits import broken_limit
 
-_EXPORTERS: dict[str, tuple[Callable[[Job], Written], str]] = {
+_EXPORTERS: dict[str, tuple[Callable[[ExportRequest], Written], str]] = {
     "torch-pipelining": (torch_pipelining.write, ".py"),
     "deepspeed": (deepspeed.write, ".py"),
     "device-map": (device_map.write, ".json"),
@@ -58,7 +58,7 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
 
     write, suffix = _EXPORTERS[target.name]
     path = _destination(folder, out, target.name, suffix)
-    text, usage = write(Job(folder, manifest, plan, candidate, path))
+    text, usage = write(ExportRequest(folder, manifest, plan, candidate, path))
     if path.is_file() and not force and path.read_bytes() not in (b"", text.encode()):
         raise FileError(f"{path} exists and differs. Give another name, or --force to replace it.")
     files.write_text(text, path)

@@ -7,10 +7,10 @@ Read `standalone.py` first: it has the code that ends up in the stage files.
 
 from collections.abc import Sequence
 
+from autopart.ir.graph import Graph
 from autopart.kernels.attention import drop_needless_masks
 from autopart.kernels.heads import chunk_losses
 from autopart.kernels.rewrite import Rewrite
-from autopart.schema.graph import Graph
 
 
 def with_fast_kernels(graph: Graph, starts: Sequence[int]) -> tuple[Graph, list[int]]:

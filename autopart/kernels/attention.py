@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from autopart.kernels import calls
-from autopart.kernels.masks import Decision, Masks
-from autopart.kernels.rewrite import Rewrite, each_variant
-from autopart.schema.graph import (
+from autopart.ir.graph import (
     EITHER,
     GUARD,
     OPTIONAL_TENSOR,
@@ -19,6 +16,9 @@ from autopart.schema.graph import (
     Ref,
     Value,
 )
+from autopart.kernels import standalone_calls
+from autopart.kernels.masks import Decision, Masks
+from autopart.kernels.rewrite import Rewrite, each_variant
 
 
 class Attention(NamedTuple):
@@ -151,7 +151,7 @@ def _calls(rewrite: Rewrite, attention: Attention, mask: Ref) -> list[Op]:
     for name, default in {"dropout_p": 0.0, "is_causal": False, "scale": None}.items():
         if arguments[name] != default:
             given[name] = arguments[name]
-    return [*before, replace(op, target=calls.GROUPED_ATTENTION, arguments=given)]
+    return [*before, replace(op, target=standalone_calls.GROUPED_ATTENTION, arguments=given)]
 
 
 def _make_only_if_needed(

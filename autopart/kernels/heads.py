@@ -6,9 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from autopart.kernels import calls
-from autopart.kernels.rewrite import Rewrite
-from autopart.schema.graph import (
+from autopart.ir.graph import (
     EITHER,
     SELECT,
     Argument,
@@ -20,8 +18,10 @@ from autopart.schema.graph import (
     Value,
     atoms_of,
 )
-from autopart.schema.manifest import LOSS_ONLY
-from autopart.schema.sizes import Size
+from autopart.ir.manifest import LOSS_ONLY
+from autopart.ir.sizes import Size
+from autopart.kernels import standalone_calls
+from autopart.kernels.rewrite import Rewrite
 
 LARGE_VOCABULARY = 4096
 # Chunks cost a second product, which logits that are few and smaller than the head are not worth.
@@ -227,7 +227,9 @@ def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
     wide = "float64" if features.dtype == "float64" else "float32"
     shape = rewrite.values[labels.value].shape or ()  # type: ignore[union-attr]
     found = emit(
-        calls.CHUNKED_CROSS_ENTROPY, Value("", wide, shape), given | options_of(rewrite, head)
+        standalone_calls.CHUNKED_CROSS_ENTROPY,
+        Value("", wide, shape),
+        given | options_of(rewrite, head),
     )
     if loss.arguments["reduction"] == _SUM:
         found = emit("aten.sum.default", Value("", wide, ()), {"self": found})

@@ -4,10 +4,10 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from autopart.ir.graph import TOTAL, Argument, Ref, atoms_of
+from autopart.ir.interface import VariantSet
+from autopart.ir.sizes import UNKNOWN
 from autopart.kernels.rewrite import Rewrite
-from autopart.schema.graph import TOTAL, Argument, Ref, atoms_of
-from autopart.schema.interface import VariantSet
-from autopart.schema.sizes import UNKNOWN
 
 _CONJUNCTIONS = ("__and__", "bitwise_and", "logical_and")
 _SWAPPED = {"ge": "le", "gt": "lt"}

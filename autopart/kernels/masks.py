@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from autopart.kernels import calls
+from autopart.ir.graph import SELECT, TOTAL, Argument, Choice, Op, Ref, Value
+from autopart.ir.interface import VariantSet
+from autopart.kernels import standalone_calls
 from autopart.kernels.mask_terms import MaskReader, Rule, Term, UnknownMaskError, has_causal_term
 from autopart.kernels.rewrite import Rewrite, each_variant, narrowed
-from autopart.schema.graph import SELECT, TOTAL, Argument, Choice, Op, Ref, Value
-from autopart.schema.interface import VariantSet
 
 
 class Decision(NamedTuple):
@@ -61,7 +61,7 @@ class Masks:
 
     def _test(self, terms: tuple[Term, ...], variants: VariantSet) -> Ref:
         tests = [test for term in terms for test in self._term_tests(term, variants)]
-        return self._emit(calls.ALL_HOLD, Value("", "bool", None), variants, *tests)
+        return self._emit(standalone_calls.ALL_HOLD, Value("", "bool", None), variants, *tests)
 
     def _term_tests(self, term: Term, variants: VariantSet) -> list[Ref]:
         operands, truth = (
@@ -81,7 +81,7 @@ class Masks:
             case Rule.ALL_TRUE:
                 return operands
             case Rule.CAUSAL:
-                return [self._emit(calls.IS_CAUSAL_ORDER, truth, variants, *operands)]
+                return [self._emit(standalone_calls.IS_CAUSAL_ORDER, truth, variants, *operands)]
             case Rule.EQ:
                 return [below("le", *operands), below("le", *operands[::-1])]
         return [below(term.rule.name.lower(), *operands)]

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from autopart.schema.graph import SELECT, Argument, Choice, Graph, Op, Ref, Value
-from autopart.schema.interface import VariantSet
-from autopart.schema.sizes import Size
+from autopart.ir.graph import SELECT, Argument, Choice, Graph, Op, Ref, Value
+from autopart.ir.interface import VariantSet
+from autopart.ir.sizes import Size
 
 
 class Rewrite:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from autopart.schema.plan import Plan
-from autopart.schema.schedule import SEND, Event
-from autopart.schema.units import format_seconds
+from autopart.ir.plan import Plan
+from autopart.ir.schedule import SEND, Event
+from autopart.ir.units import format_seconds
 
 _MOST_BOXES = 2500  # beyond these, a timeline is drawn as lines, without a tooltip for each action
 COLUMNS = 2000
@@ -71,7 +71,7 @@ def block_map(plan: Plan) -> list[tuple[str, list[Cell]]]:
 
 
 def tracks(plan: Plan, events: Sequence[Event]) -> list[Track]:
-    by_device: list[list[Event]] = [[] for _ in range(plan.depth)]
+    by_device: list[list[Event]] = [[] for _ in range(plan.pp_size)]
     for event in events:
         if event.action.kind != SEND:
             by_device[event.device].append(event)

@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
+from autopart.ir.plan import Plan
 from autopart.report.words import stages_on
-from autopart.schema.plan import Plan
 
 
 def figures(plan: Plan) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def figures(plan: Plan) -> dict[str, Any]:
     ]
     devices, homes = [], stages_on(plan)
     for rank, device in enumerate(plan.cluster.devices):
-        replica, place = divmod(rank, plan.depth)
+        replica, place = divmod(rank, plan.pp_size)
         predicted = prediction.devices[place]
         devices.append(
             {

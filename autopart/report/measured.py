@@ -4,8 +4,8 @@ from typing import Any
 
 import msgspec
 
-from autopart.schema.measurement import Measurement
-from autopart.schema.plan import COMMUNICATORS
+from autopart.ir.measurement import Measurement
+from autopart.ir.plan import COMMUNICATORS
 
 
 def figures(measured: Measurement) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
             "reserved_memory": rank.reserved_memory,
         }
         for number, rank in enumerate(measured.ranks)
-        for predicted in [prediction.devices[number % plan.depth]]
+        for predicted in [prediction.devices[number % plan.pp_size]]
     ]
     links, cluster = measured.links, plan.cluster
     pairs = {

@@ -8,10 +8,10 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import PythonLexer
 
+from autopart.ir import units
+from autopart.ir.plan import Plan
+from autopart.ir.schedule import WORDS, Event
 from autopart.report import drawing, words
-from autopart.schema import units
-from autopart.schema.plan import Plan
-from autopart.schema.schedule import WORDS, Event
 
 GENERATOR = "autopart-page"
 
@@ -36,7 +36,7 @@ def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str
     }
     devices = plan.prediction.devices
     peak = max(device.peak_memory for device in devices)
-    limit = max(map(plan.usable_memory, range(plan.depth)))
+    limit = max(map(plan.usable_memory, range(plan.pp_size)))
     used = {event.action.kind for event in events}
     is_coloured = sum(map(len, sources.values())) <= _MOST_COLOURED
     return environment.get_template("page.html.jinja").render(

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from rich.console import Console
 
+from autopart.ir.plan import Plan
+from autopart.ir.units import format_bytes, format_count, format_seconds
 from autopart.report import words
 from autopart.report.tables import print_lines, print_table
-from autopart.schema.plan import Plan
-from autopart.schema.units import format_bytes, format_count, format_seconds
 
 _MOVING = ("activations", "transfers", "temporary")
 
@@ -80,7 +80,7 @@ def print_comparison(out: Console, plans: Mapping[int, Plan | str]) -> None:
         rate, baseline = plan.rows / prediction.step_time, prediction.baselines.get("best_blocks")
         rows.append(
             (
-                str(count) + f" ({plan.replicas} x {plan.depth})" * (plan.replicas > 1),
+                str(count) + f" ({plan.replicas} x {plan.pp_size})" * (plan.replicas > 1),
                 str(plan.rows),
                 format_seconds(prediction.step_time),
                 f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}",

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from autopart.schema.measurement import Measurement
-from autopart.schema.plan import Plan
-from autopart.schema.schedule import SEND, WAIT, Event
+from autopart.ir.measurement import Measurement
+from autopart.ir.plan import Plan
+from autopart.ir.schedule import SEND, WAIT, Event
 
 _WORK, _SENDING = 0, 1  # a device's tracks
 
 
 def simulated(plan: Plan, events: Iterable[Event]) -> dict[str, Any]:
-    found = [_named("process_name", place, f"device {place}") for place in range(plan.depth)]
+    found = [_named("process_name", place, f"device {place}") for place in range(plan.pp_size)]
     for track, name in ((_WORK, "work"), (_SENDING, "sending")):
-        found += [_named("thread_name", place, name, track) for place in range(plan.depth)]
+        found += [_named("thread_name", place, name, track) for place in range(plan.pp_size)]
     for device, action, start, stop in events:
         span = _span(str(action), device, start, stop, action.words)
         is_sent = action.kind == SEND

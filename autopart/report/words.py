@@ -3,9 +3,9 @@
 import collections
 from typing import NamedTuple
 
-from autopart.schema.plan import Plan, Stage
-from autopart.schema.targets import TARGETS
-from autopart.schema.units import format_bandwidth, format_bytes, format_seconds
+from autopart.ir.plan import Plan, Stage
+from autopart.ir.targets import TARGETS
+from autopart.ir.units import format_bandwidth, format_bytes, format_seconds
 
 CAUSES = {
     "compute": "the model's own work",
@@ -36,7 +36,7 @@ def link_speed(bandwidth: float, latency: float) -> str:
 
 
 def headline(plan: Plan) -> str:
-    copies = f" ({plan.replicas} replicas of {plan.depth})" * (plan.replicas > 1)
+    copies = f" ({plan.replicas} replicas of {plan.pp_size})" * (plan.replicas > 1)
     title = f"{plan.model} on {counted(len(plan.cluster.devices), 'device')}{copies}"
     return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}"
 
@@ -148,7 +148,7 @@ def listed(numbers: list[int]) -> str:
 
 
 def stages_on(plan: Plan) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in range(plan.depth)]
+    found: list[list[int]] = [[] for _ in range(plan.pp_size)]
     for index, place in enumerate(plan.placement):
         found[place].append(index)
     return found

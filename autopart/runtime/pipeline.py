@@ -10,36 +10,43 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from autopart.common import autocast
-from autopart.common.allocator import keep_freed_memory
-from autopart.common.batches import Batch, as_call
-from autopart.common.names import dtype_named
 from autopart.errors import AutopartError, AutopartWarning, InputError
-from autopart.models.checkpoints import Weights
-from autopart.runtime import saving
-from autopart.runtime.agreement import alike_on_all
-from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import Call, OutputBuilder, check_device, evenly, match, split_rows
-from autopart.runtime.executor import Executor, Reduce
-from autopart.runtime.gradient_sums import GradientSums
-from autopart.runtime.ports import HostCopies, take_totals
-from autopart.runtime.precision import MixedPrecision
-from autopart.runtime.sharing import (
+from autopart.frontend.batches import Batch, as_call
+from autopart.frontend.checkpoints import Weights
+from autopart.ir import schedule
+from autopart.ir.files import StrPath
+from autopart.ir.manifest import Port
+from autopart.ir.sizes import BATCH
+from autopart.ops import autocast
+from autopart.ops.dtypes import dtype_named
+from autopart.process.allocator import keep_freed_memory
+from autopart.runtime.checkpoint import saving
+from autopart.runtime.comm.agreement import alike_on_all
+from autopart.runtime.comm.collectives import OwnDraws, each_anywhere, from_rank, on_all
+from autopart.runtime.comm.sharing import (
     SharedGradients,
     SharedStatistics,
     check_copies_equal,
     communicators_of,
     holders,
 )
-from autopart.runtime.stage import StageRunner
-from autopart.runtime.tensors import Tensors, has_no_weights
-from autopart.runtime.timeline import Timeline
-from autopart.runtime.together import OwnDraws, each_anywhere, from_rank, on_all
-from autopart.runtime.transport import DistributedTransport, Transport
-from autopart.schema import schedule
-from autopart.schema.files import StrPath
-from autopart.schema.manifest import Port
-from autopart.schema.sizes import BATCH
+from autopart.runtime.comm.transport import DistributedTransport, Transport
+from autopart.runtime.engine.action_timer import Timeline
+from autopart.runtime.engine.calls import (
+    MatchedCall,
+    OutputBuilder,
+    check_device,
+    evenly,
+    match,
+    split_rows,
+)
+from autopart.runtime.engine.executor import Executor, Reduce
+from autopart.runtime.engine.gradient_sums import GradientSums
+from autopart.runtime.engine.ports import HostCopies, take_totals
+from autopart.runtime.engine.stage_runner import StageRunner
+from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.tensors import Tensors, has_no_weights
+from autopart.runtime.precision import MixedPrecision
 
 
 class Pipeline:
@@ -84,7 +91,7 @@ class Pipeline:
             from_scratch = True
             self._warn(f"{self.plan.model} holds no weights, so it starts from random values.")
 
-        self._replica, place = divmod(self.rank, self.plan.depth)
+        self._replica, place = divmod(self.rank, self.plan.pp_size)
         self._actions = self.plan.schedule.actions()[place]
         tensors = Tensors(bundle, weights, self.device, seed if from_scratch else None)
         on_all(self.transport, "reading its weights", lambda: self._load(tensors, place))
@@ -177,7 +184,7 @@ class Pipeline:
         self._forward(self._match(batch, "run_forward"), {})
 
     @torch.no_grad()
-    def _forward(self, call: Call, keep: Mapping[int, Reduce | None]) -> dict[int, Tensor]:
+    def _forward(self, call: MatchedCall, keep: Mapping[int, Reduce | None]) -> dict[int, Tensor]:
         variant = call.variant
         can_split = all(v in variant.row_axes or v == variant.loss for v in keep)
         rows = [range(call.rows)]
@@ -193,14 +200,14 @@ class Pipeline:
                 continue
             axis, parts = 0 if reduce else variant.row_axes.get(value, 0), []
             for replica in range(min(self.plan.replicas, len(rows))):
-                source = replica * self.plan.depth + self.plan.placement[stage]
+                source = replica * self.plan.pp_size + self.plan.placement[stage]
                 own = _joined(kept.pop(value), axis) if source == self.rank else None
                 parts.append(from_rank(self.transport, source, own))
             results[value] = _joined(parts, axis)
         self._comparison.finish()
         return results
 
-    def _match(self, batch: Batch, method: str) -> Call:
+    def _match(self, batch: Batch, method: str) -> MatchedCall:
         self.transport.note(f"checking the batch for `{method}`")
         with alike_on_all(
             self.transport,
@@ -227,7 +234,7 @@ class Pipeline:
                 )
         return call
 
-    def _check_trainable(self, call: Call) -> None:
+    def _check_trainable(self, call: MatchedCall) -> None:
         if self.plan.inference:
             raise InputError(
                 "This bundle was planned for inference. "
@@ -258,13 +265,13 @@ class Pipeline:
         if self.rank == 0:
             warnings.warn(message, AutopartWarning, stacklevel=4)
 
-    def _take_totals(self, call: Call) -> dict[int, Any]:
+    def _take_totals(self, call: MatchedCall) -> dict[int, Any]:
         self._totals_buffers.refresh()
         return take_totals(self._totals, self._manifest, call, self.device)
 
     def _execute(
         self,
-        call: Call,
+        call: MatchedCall,
         rows: list[range],
         actions: Sequence[schedule.Action],
         keep: Mapping[int, Reduce | None],
@@ -276,7 +283,7 @@ class Pipeline:
         if self.device.type == "cuda" and torch.cuda.is_available():
             call = self._pinned(call)
         own = [rows[index] for index in evenly(len(rows), self.plan.replicas)[self._replica]]
-        ranks = [self._replica * self.plan.depth + device for device in self.plan.placement]
+        ranks = [self._replica * self.plan.pp_size + device for device in self.plan.placement]
         executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
         resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
         draws = OwnDraws(self.transport)
@@ -289,7 +296,7 @@ class Pipeline:
             draws.advance()
         return executor.kept, present
 
-    def _pinned(self, call: Call) -> Call:
+    def _pinned(self, call: MatchedCall) -> MatchedCall:
         """A copy from pageable memory may hold the host up until the GPU's queue has run dry."""
         read = {each for own in self._runners.values() for each in own.ports.arguments.values()}
         pinned = {

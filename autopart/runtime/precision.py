@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from autopart.common import batched
+from autopart.compat import foreach
 from autopart.errors import InputError
-from autopart.runtime.together import anywhere
+from autopart.runtime.comm.collectives import anywhere
 from autopart.runtime.updates import planned_optimizer, step_in_batches
 
 if TYPE_CHECKING:
@@ -92,13 +92,13 @@ class MixedPrecision(torch.optim.Optimizer):
             gradients.append(master.grad)
         try:
             if scale != 1:
-                batched.divide_(gradients, scale)
+                foreach.divide_(gradients, scale)
             step_in_batches(self.inner, self.inner.step)
         finally:
             for master in self.masters.values():
                 master.grad = None
         narrow = [weight for weight in updated if self.masters[weight] is not weight]
-        batched.copy_(narrow, [self.masters[weight] for weight in narrow])
+        foreach.copy_(narrow, [self.masters[weight] for weight in narrow])
 
 
 def optimizer_for(

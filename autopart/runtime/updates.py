@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopart.schema.plan import Optimizer
+from autopart.ir.plan import Optimizer
 
 
 def step_in_batches(optimizer: torch.optim.Optimizer, step: Callable[[], object]) -> None:

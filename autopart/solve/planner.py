@@ -5,29 +5,35 @@ import dataclasses
 import math
 import time
 
-from autopart.collector import without_collection
 from autopart.errors import AutopartError
-from autopart.schema.cluster import Cluster
-from autopart.schema.plan import Plan, check_size
-from autopart.schema.profile import Profile
-from autopart.schema.targets import TARGETS
-from autopart.schema.units import format_seconds
-from autopart.solve import dispatch
-from autopart.solve.baselines import baselines
-from autopart.solve.blocks import find_blocks
-from autopart.solve.bounds import lower_bound
-from autopart.solve.chain import Chain
-from autopart.solve.costs import CostModel
-from autopart.solve.cuts import CutPoints, find_cut_points
-from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
-from autopart.solve.layers import check_stack
-from autopart.solve.limits import broken_limit, replica_limit
-from autopart.solve.op_times import as_run
-from autopart.solve.options import PlanOptions
-from autopart.solve.replicas import Replicas
+from autopart.ir.cluster import Cluster
+from autopart.ir.plan import Plan, check_size
+from autopart.ir.profile import Profile
+from autopart.ir.targets import TARGETS
+from autopart.ir.units import format_seconds
+from autopart.process.garbage_collection import without_collection
+from autopart.solve.cost.blocks import find_blocks
+from autopart.solve.cost.chain import Chain
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.op_times import as_run
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.explain.baselines import baselines
+from autopart.solve.explain.bounds import lower_bound
+from autopart.solve.explain.shortfall import does_not_fit, larger_counts
+from autopart.solve.explain.summary import to_plan
+from autopart.solve.partition.cuts import CutPoints, find_cut_points
+from autopart.solve.plan_options import PlanOptions
+from autopart.solve.schedule.fitting import (
+    Candidate,
+    ScheduleSettings,
+    fit,
+    rank,
+    with_safety_margin,
+)
 from autopart.solve.search import WORTH_IT, Search, plainest
-from autopart.solve.shortfall import does_not_fit, larger_counts
-from autopart.solve.summary import to_plan
+from autopart.solve.targets import module_hooks
+from autopart.solve.targets.layer_stack import check_stack
+from autopart.solve.targets.limits import broken_limit, replica_limit
 
 _EFFORT = 1_500_000
 _SHALLOW, _DEEP = 16, 64  # the depths up to which planning is quick, and from which it is slow
@@ -134,11 +140,11 @@ class _Planner:
         return lower_bound(self._model, self._cluster, microbatches, replicas.count)
 
     def _search(self, replicas: Replicas, effort: int) -> Candidate:
-        check_size(replicas.depth, replicas.microbatches)
+        check_size(replicas.pp_size, replicas.microbatches)
         if self._target.cuts == "between modules":
             level = self._options.granularity
-            pieces = dispatch.spread(self._model, replicas.cluster, self._cuts, level)
-            return fit(self._model, replicas, pieces, Style("gpipe"), "never")
+            specs = module_hooks.spread(self._model, replicas.cluster, self._cuts, level)
+            return fit(self._model, replicas, specs, ScheduleSettings("gpipe"), "never")
 
         def best_with(options: PlanOptions) -> Candidate:
             search = Search(self._model, replicas, self._cuts, options, effort, self._deadline)
@@ -166,7 +172,7 @@ class _Planner:
         for count in counts:
             replicas = self._replicas(self._cluster, count)
             usable = sum(device.usable_memory for device in replicas.cluster.devices)
-            if replicas.depth > stages and tried:
+            if replicas.pp_size > stages and tried:
                 break
             if usable >= resident or count == counts[-1]:
                 try:
@@ -177,9 +183,9 @@ class _Planner:
                     continue
                 # Depths that suit the hosts can win again after ones that do not.
                 fastest = min(candidate.step_time for candidate in tried)
-                last = tried[-1:] if replicas.depth >= _DEEP else tried[-2:]
+                last = tried[-1:] if replicas.pp_size >= _DEEP else tried[-2:]
                 is_losing = all(candidate.step_time > fastest for candidate in last)
-                if is_losing and replicas.depth >= _SHALLOW:
+                if is_losing and replicas.pp_size >= _SHALLOW:
                     break
         leader = plainest(tried)
         return min(leader, self._search(leader.replicas, _EFFORT), key=rank)
@@ -193,9 +199,9 @@ class _Planner:
                 model, replicas, cuts.between_blocks, options.recompute
             ).items():
                 if baseline:
-                    baseline = steadied(baseline, options.recompute)
+                    baseline = with_safety_margin(baseline, options.recompute)
                     within_limits = (
-                        set(cuts.forced) <= {p.start for p in baseline.pieces[1:]} <= allowed
+                        set(cuts.forced) <= {p.start for p in baseline.specs[1:]} <= allowed
                     )
                     within_limits &= options.schedule in ("auto", "1f1b")
                     # For a device map all cuts are as fast, and the even ones leave most room.
@@ -210,13 +216,13 @@ class _Planner:
 
     def fitting_count(self, nearest: Candidate) -> int | None:
         copies, options = nearest.replicas.count, self._options
-        for depth in larger_counts(self._model, nearest):
-            cluster = self._resized(depth * copies)
-            replicas = self._replicas(cluster, copies, options.microbatches or 4 * depth * copies)
+        for pp_size in larger_counts(self._model, nearest):
+            cluster = self._resized(pp_size * copies)
+            replicas = self._replicas(cluster, copies, options.microbatches or 4 * pp_size * copies)
             with contextlib.suppress(AutopartError):  # too few places to cut, or too large a job
-                check_size(replicas.depth, replicas.microbatches)
+                check_size(replicas.pp_size, replicas.microbatches)
                 if self._fits(replicas):
-                    return depth * copies
+                    return pp_size * copies
         return None
 
     def _fits(self, replicas: Replicas) -> bool:

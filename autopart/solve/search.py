@@ -8,16 +8,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
-from autopart.solve import layouts
-from autopart.solve.costs import CostModel, Piece
-from autopart.solve.cuts import CutPoints
-from autopart.solve.fitting import Candidate, Style, fit, rank, steadied
-from autopart.solve.layouts import Layout
-from autopart.solve.limits import broken_limit
-from autopart.solve.options import PlanOptions
-from autopart.solve.replicas import Replicas
-from autopart.solve.segments import Segments, narrow, thinned
-from autopart.solve.tuning import Estimator, tune
+from autopart.solve.cost.cost_model import CostModel, StageSpec
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.partition import layouts
+from autopart.solve.partition.cuts import CutPoints
+from autopart.solve.partition.layouts import Layout
+from autopart.solve.partition.segments import Segments, narrow, thinned
+from autopart.solve.partition.tuning import Estimator, tune
+from autopart.solve.plan_options import PlanOptions
+from autopart.solve.schedule.fitting import (
+    Candidate,
+    ScheduleSettings,
+    fit,
+    rank,
+    with_safety_margin,
+)
+from autopart.solve.targets.limits import broken_limit
 
 WORTH_IT = 0.99  # a less plain plan must take at most this share of the time
 
@@ -34,11 +40,11 @@ _NUDGES = (
 )
 
 
-class Recipe(NamedTuple):
+class VirtualStageSettings(NamedTuple):
     """How to make a plan with several stages on each device. See `layouts.in_laps`."""
 
     segments: Segments
-    style: Style
+    style: ScheduleSettings
     laps: int
     zigzag: bool
     first_lap: float
@@ -59,8 +65,8 @@ class Search:
     ) -> None:
         self._model, self._replicas, self._options = model, replicas, options
         self._effort, self._deadline, self._forced = effort, deadline, cuts.forced
-        self._estimators: dict[tuple[Segments, Style], Estimator] = {}
-        most = max(600, 6 * replicas.depth)
+        self._estimators: dict[tuple[Segments, ScheduleSettings], Estimator] = {}
+        most = max(600, 6 * replicas.pp_size)
         thinner = (
             thinned(model, replicas.cluster, points, cuts.forced, most)
             for points in cuts.allowed.values()
@@ -69,23 +75,23 @@ class Search:
             self._segments(points) for points in dict.fromkeys(map(tuple, thinner))
         ]  # coarsest first
         self._finest = max(self._levels, key=len)
-        if len(self._finest) < replicas.depth:
+        if len(self._finest) < replicas.pp_size:
             raise AutopartError(
                 f"The model can be cut into at most {len(self._finest)} stages here, too few for "
-                f"{replicas.depth} devices. Use fewer devices, --replicas, a finer --granularity "
+                f"{replicas.pp_size} devices. Use fewer devices, --replicas, a finer --granularity "
                 "or less --keep-whole."
             )
-        target, depth = model.target, replicas.depth
+        target, pp_size = model.target, replicas.pp_size
         self._may_search = options.schedule == "auto" and "searched" in target.schedules
-        if len(cuts.forced) >= depth and not target.loops:
+        if len(cuts.forced) >= pp_size and not target.loops:
             raise AutopartError(
-                f"--cut-before makes {len(cuts.forced) + 1} stages for {depth} devices, and "
+                f"--cut-before makes {len(cuts.forced) + 1} stages for {pp_size} devices, and "
                 f"{target.title} gives each device one. Cut less, or use more devices."
             )
-        must_loop = options.schedule == "interleaved" or len(cuts.forced) >= depth
-        if must_loop and "searched" not in target.schedules and replicas.microbatches % depth:
+        must_loop = options.schedule == "interleaved" or len(cuts.forced) >= pp_size
+        if must_loop and "searched" not in target.schedules and replicas.microbatches % pp_size:
             raise AutopartError(
-                f"For several stages on a device, {target.title} needs a multiple of {depth} "
+                f"For several stages on a device, {target.title} needs a multiple of {pp_size} "
                 "microbatches in each replica. Change --microbatches."
             )
 
@@ -110,7 +116,7 @@ class Search:
                 f"{target.title} {limits[0][1]}. Change the options that ask for that."
             )
         kept = (candidate for candidate, limit in limits if not limit)
-        return [steadied(c, recompute) if self._has_effort() else c for c in kept]
+        return [with_safety_margin(c, recompute) if self._has_effort() else c for c in kept]
 
     def _segments(self, cuts: Sequence[int]) -> Segments:
         return Segments(self._model, self._replicas.cluster, cuts, self._forced)
@@ -120,15 +126,15 @@ class Search:
 
     def _may_loop(self) -> bool:
         is_allowed = self._model.target.loops and self._options.schedule in ("auto", "interleaved")
-        return (is_allowed and self._replicas.depth > 1) or len(
+        return (is_allowed and self._replicas.pp_size > 1) or len(
             self._forced
-        ) >= self._replicas.depth
+        ) >= self._replicas.pp_size
 
-    def _fit(self, segments: Segments, layout: Layout, style: Style) -> Candidate:
+    def _fit(self, segments: Segments, layout: Layout, style: ScheduleSettings) -> Candidate:
         candidate = fit(
             self._model,
             self._replicas,
-            layout.pieces(segments),
+            layout.specs(segments),
             style,
             self._options.recompute,
         )
@@ -141,7 +147,7 @@ class Search:
         self,
         segments: Segments,
         layout: Layout,
-        style: Style,
+        style: ScheduleSettings,
         seed: int = 0,
         after: Candidate | None = None,
     ) -> Layout:
@@ -167,34 +173,34 @@ class Search:
         ]
         return tune(estimator, layout, moves // 4, seed, 0.1, observed, swaps)
 
-    def _styles(self) -> list[Style]:
+    def _styles(self) -> list[ScheduleSettings]:
         """Return the ways to schedule that the options and the memory make worth trying."""
         if not self._model.training:
-            return [Style("greedy", slack=2.0)]
+            return [ScheduleSettings("greedy", slack=2.0)]
         if not self._may_search:
-            return [Style("gpipe" if self._options.schedule == "gpipe" else "1f1b")]
+            return [ScheduleSettings("gpipe" if self._options.schedule == "gpipe" else "1f1b")]
         split = self._model.target.splits_backward
         memory = sum(device.usable_memory for device in self._replicas.cluster.devices)
         spare = (memory - self._finest.resident.sum()) / (self._finest.saved.sum() or 1)
         # At a slack of 1, the average stage holds half as many microbatches as there are devices.
-        affordable = float(0.8 * spare / (self._replicas.depth / 2 + 1))
+        affordable = float(0.8 * spare / (self._replicas.pp_size / 2 + 1))
         if spare > self._replicas.microbatches:
-            return [Style("greedy", split, _UNLIMITED_SLACK)]
+            return [ScheduleSettings("greedy", split, _UNLIMITED_SLACK)]
         if affordable > 2:
-            return [Style("greedy", split, affordable, eager) for eager in (False, True)]
+            return [ScheduleSettings("greedy", split, affordable, eager) for eager in (False, True)]
         return [
-            Style("greedy", split, slack, eager, run_ahead=0.6)
+            ScheduleSettings("greedy", split, slack, eager, run_ahead=0.6)
             for slack, eager in ((1.5, True), (1.7, False))
         ]
 
     def _contiguous(self, segments: Segments) -> Candidate | None:
-        depth, count = self._replicas.depth, self._replicas.microbatches
-        if self._options.schedule == "interleaved" and len(self._finest) >= 2 * depth > 2:
+        pp_size, count = self._replicas.pp_size, self._replicas.microbatches
+        if self._options.schedule == "interleaved" and len(self._finest) >= 2 * pp_size > 2:
             return None
-        in_flight = [min(depth - device, count) for device in range(depth)]
+        in_flight = [min(pp_size - device, count) for device in range(pp_size)]
         start = (
             layouts.contiguous(segments, in_flight, 0.1)
-            or layouts.contiguous(segments, [0] * depth, 0.1)
+            or layouts.contiguous(segments, [0] * pp_size, 0.1)
             or layouts.leanest(segments)
         )
         if start is None:
@@ -202,10 +208,10 @@ class Search:
         styles = self._styles()[:1]
         if self._may_search and self._model.training:
             # Unless backward is split, no other order gains on one stage for each device.
-            styles = [Style("1f1b"), *styles * self._model.target.splits_backward]
+            styles = [ScheduleSettings("1f1b"), *styles * self._model.target.splits_backward]
         found = []
         for style in styles:
-            options = [self._tuned(segments, start, style), *[start] * (depth * count <= 256)]
+            options = [self._tuned(segments, start, style), *[start] * (pp_size * count <= 256)]
             found.append(
                 min(
                     (self._fit(segments, layout, style) for layout in dict.fromkeys(options)),
@@ -216,21 +222,21 @@ class Search:
 
     def _looped(self) -> list[Candidate | None]:
         """Vary one ingredient of a recipe at a time, and then refine the best result."""
-        depth, styles, reserved = self._replicas.depth, self._styles(), 0.65 * self._effort
+        pp_size, styles, reserved = self._replicas.pp_size, self._styles(), 0.65 * self._effort
         modules = self._levels[min(1, len(self._levels) - 1)]
         choices = [narrow(modules, share) for share in _TRANSFER_SHARES] + [modules.points[1:-1]]
         cuts = [
             self._segments(points)
             for points in dict.fromkeys(map(tuple, choices))
-            if len(points) >= 2 * depth
+            if len(points) >= 2 * pp_size
         ]
         cuts = cuts[:2] or [self._finest]
-        least = math.ceil((len(self._forced) + 1) / depth)
-        laps = [n for n in _LAPS if least <= n <= math.ceil(len(cuts[0]) / depth)] or [
+        least = math.ceil((len(self._forced) + 1) / pp_size)
+        laps = [n for n in _LAPS if least <= n <= math.ceil(len(cuts[0]) / pp_size)] or [
             max(least, 2)
         ]
         is_free, is_tight = styles[0].order == "greedy", styles[0].eager
-        best = Recipe(
+        best = VirtualStageSettings(
             cuts[0], styles[0], laps[0], is_free, 0.7 if is_free else 1.0, 0.25 if is_tight else 0.2
         )
         variations: list[tuple[str, Sequence[Any]]] = [
@@ -243,7 +249,7 @@ class Search:
         ]
         cooked = {best: self._cook(best)}
 
-        def score(recipe: Recipe) -> tuple[float, float]:
+        def score(recipe: VirtualStageSettings) -> tuple[float, float]:
             if recipe not in cooked and self._has_effort(reserved):
                 cooked[recipe] = self._cook(recipe)
             found = cooked.get(recipe)
@@ -268,23 +274,25 @@ class Search:
         )
         return [coarser, leader, finer, free]
 
-    def _cook(self, recipe: Recipe) -> Candidate | None:
+    def _cook(self, recipe: VirtualStageSettings) -> Candidate | None:
         segments, style, *shape = recipe
-        layout, depth = layouts.in_laps(segments, *shape), self._replicas.depth  # type: ignore[arg-type]
+        layout, pp_size = layouts.in_laps(segments, *shape), self._replicas.pp_size  # type: ignore[arg-type]
         if layout is None:
             return None
         if style.order == "1f1b" and (
-            self._replicas.microbatches % depth or len(layout.placement) % depth
+            self._replicas.microbatches % pp_size or len(layout.placement) % pp_size
         ):
             if "searched" not in self._model.target.schedules:
                 return None
-            style = Style("greedy", slack=1.5)  # the classic interleaved order needs whole rounds
+            style = ScheduleSettings(
+                "greedy", slack=1.5
+            )  # the classic interleaved order needs whole rounds
         return self._fit(segments, self._tuned(segments, layout, style), style)
 
     def _refined(self, segments: Segments, best: Candidate) -> Candidate:
         """Move the cuts again, now knowing how long each device really waits."""
         for seed in itertools.takewhile(lambda _: self._has_effort(), range(_MOST_REFINEMENTS)):
-            bounds = [segments.points.index(piece.start) for piece in best.pieces]
+            bounds = [segments.points.index(spec.start) for spec in best.specs]
             layout, style = (
                 Layout((*bounds, len(segments)), tuple(best.pipeline.placement)),
                 best.style,
@@ -300,7 +308,7 @@ class Search:
                 best = min(best, self._fit(segments, moved, style), key=rank)
         return best
 
-    def _free(self, recipe: Recipe) -> Candidate | None:
+    def _free(self, recipe: VirtualStageSettings) -> Candidate | None:
         """Try a placement of no fixed pattern, which can suit unequal devices and tied weights."""
         segments, style = recipe.segments, recipe.style
         start = layouts.in_laps(segments, recipe.laps, recipe.zigzag, 1.0, recipe.by_memory)
@@ -319,7 +327,7 @@ class Search:
             starts.append((self._finest, layouts.in_laps(self._finest, 3, True, 1.0, 0.8)))
         styles = self._styles()[:1]
         if self._may_search:
-            styles = [Style("greedy", slack=slack) for slack in (0.8, 0.3, 0.0)]
+            styles = [ScheduleSettings("greedy", slack=slack) for slack in (0.8, 0.3, 0.0)]
         replicas, recompute = self._replicas, self._options.recompute
         if screened:
             replicas = Replicas(
@@ -328,19 +336,19 @@ class Search:
         found = []
         for style in styles[-1:] if screened else styles:
             for segments, layout in starts:
-                if layout and (len(layout.placement) == replicas.depth or style.order != "1f1b"):
+                if layout and (len(layout.placement) == replicas.pp_size or style.order != "1f1b"):
                     for each in dict.fromkeys([layout, self._tuned(segments, layout, style)]):
                         found.append(
-                            fit(self._model, replicas, each.pieces(segments), style, recompute)
+                            fit(self._model, replicas, each.specs(segments), style, recompute)
                         )
             if any(not candidate.shortfall for candidate in found):
                 break
         best = min(found, key=rank, default=None)
         if best is None or not screened:
             return best
-        pieces = [Piece(piece.start, piece.stop, piece.device) for piece in best.pieces]
+        specs = [StageSpec(spec.start, spec.stop, spec.device) for spec in best.specs]
         for style in styles if self._replicas.is_large else styles[-1:]:
-            if not (best := fit(self._model, self._replicas, pieces, style, recompute)).shortfall:
+            if not (best := fit(self._model, self._replicas, specs, style, recompute)).shortfall:
                 break
         return best
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from autopart.errors import AutopartError, AutopartWarning, FileError
-from autopart.schema import files
-from autopart.schema.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE, Manifest
-from autopart.schema.plan import Plan, PlanDraft
-from autopart.schema.profile import Profile
-from autopart.schema.schedule import PostOrderError, Schedule
-from autopart.schema.targets import OWN_RUNTIME, TARGETS
+from autopart.ir import files
+from autopart.ir.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE, Manifest
+from autopart.ir.plan import Plan, PlanDraft
+from autopart.ir.profile import Profile
+from autopart.ir.schedule import PostOrderError, Schedule
+from autopart.ir.targets import OWN_RUNTIME, TARGETS
+from autopart.solve.cost.weights import sums_in_float32
 from autopart.solve.editing import revised
-from autopart.solve.post_order import in_global_order
-from autopart.solve.shortfall import check_fits
-from autopart.solve.timeline import stored_pipeline
-from autopart.solve.weights import sums_in_float32
+from autopart.solve.explain.shortfall import check_fits
+from autopart.solve.explain.timeline import stored_pipeline
+from autopart.solve.schedule.post_order import in_global_order
 
 
 def read_draft(path: Path) -> PlanDraft:

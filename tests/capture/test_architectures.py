@@ -9,12 +9,7 @@ import transformers
 
 import autopart
 from tests.support import models, zoo
-from tests.support.parity import (
-    assert_loaded_matches,
-    assert_pipeline_matches,
-    assert_tidy,
-    split,
-)
+from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, assert_tidy, split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not standalone")
 

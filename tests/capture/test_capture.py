@@ -8,7 +8,7 @@ from torch import nn
 
 import autopart
 from autopart.capture import capture
-from autopart.common import internals
+from autopart.compat import internals
 from autopart.errors import CaptureError, InputError
 from tests.support import models
 from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, close, split

@@ -8,7 +8,7 @@ import transformers
 import autopart
 from autopart.capture import capture
 from autopart.errors import AutopartError, AutopartWarning, CaptureError
-from autopart.runtime.bundle import Bundle
+from autopart.runtime.loading.bundle import Bundle
 from tests.support import models
 from tests.support.parity import split
 from tests.support.ranks import on_ranks

@@ -12,8 +12,9 @@ import pytest
 from autopart_cli.main import main
 from click.testing import CliRunner
 
-from autopart.capture import observer, variants
-from autopart.schema import files
+from autopart.capture import variants
+from autopart.capture.trace import observer
+from autopart.ir import files
 from tests.support import models
 from tests.support.processes import AUTOPART, ROOT, finished, started
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import autopart
 from autopart.errors import AutopartError, FileError
-from autopart.schema import files
+from autopart.ir import files
 from tests.support import models
 from tests.support.parity import assert_loaded_matches, split
 

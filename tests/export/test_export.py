@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import autopart
 from autopart.export.remedy import partition_command
-from autopart.schema.targets import EXPORTS
+from autopart.ir.targets import EXPORTS
 from autopart.solve.stored import read_bundle
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, close, split

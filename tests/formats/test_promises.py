@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import autopart
 from autopart.api import read_plan
-from autopart.schema import files
+from autopart.ir import files
 from tests.support.parity import close
 from tests.support.ranks import on_ranks
 

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 import autopart
+from autopart.ir import files
 from autopart.report import drawing, page
-from autopart.schema import files
-from autopart.solve.timeline import timeline
+from autopart.solve.explain.timeline import timeline
 from tests.support.processes import ROOT
 from tests.support.profiles import made_up
 

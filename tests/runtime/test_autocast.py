@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import autopart
-from autopart.common import autocast, operators
 from autopart.errors import AutopartError, AutopartWarning, InputError
-from autopart.runtime.bundle import Bundle
-from autopart.schema.graph import Op, Ref
+from autopart.ir.graph import Op, Ref
+from autopart.ops import autocast, operators
+from autopart.runtime.loading.bundle import Bundle
 from tests.support import models
 from tests.support.fake_devices import faked
 from tests.support.parity import ESTIMATED, assert_ranks_hold, assert_tidy, close, gradients, split

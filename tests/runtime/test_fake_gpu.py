@@ -7,12 +7,13 @@ import torch
 import transformers
 from torch import nn
 
-from autopart.common import internals, weight_gradients
-from autopart.runtime.bundle import Bundle
-from autopart.runtime.calls import match
-from autopart.runtime.ports import take_totals
-from autopart.runtime.stage import StageRunner
-from autopart.runtime.tensors import Tensors
+from autopart.compat import internals
+from autopart.ops import weight_gradients
+from autopart.runtime.engine.calls import match
+from autopart.runtime.engine.ports import take_totals
+from autopart.runtime.engine.stage_runner import StageRunner
+from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.tensors import Tensors
 from tests.support import fake_gpu, parity
 from tests.support.fake_devices import fake_batch, faked
 from tests.support.spies import AttentionCalls

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import autopart
-from autopart.common import batched
+from autopart.compat import foreach
 from autopart.errors import AutopartWarning, FileError
 from autopart.report import words
 from autopart.report.figures import figures
-from autopart.runtime.gradient_sums import GradientSums
+from autopart.runtime.engine.gradient_sums import GradientSums
 from autopart.runtime.precision import optimizer_for
 from autopart.runtime.updates import planned_optimizer, step_in_batches
 from tests.support import models
@@ -195,8 +195,8 @@ def test_no_batch_of_an_update_outgrows_the_largest_weight_unless_it_is_fused(fu
 
 def test_torch_still_has_its_batched_kernels():
     wide, narrow = [torch.full((2,), 6.0)], [torch.zeros(2, dtype=torch.float16)]
-    batched.divide_(wide, 4)
-    batched.copy_(narrow, wide)
+    foreach.divide_(wide, 4)
+    foreach.copy_(narrow, wide)
     assert narrow[0].tolist() == [1.5, 1.5]
 
 

@@ -7,17 +7,18 @@ from msgspec.structs import replace
 from torch import nn
 
 import autopart
+from autopart.api.options import Devices
 from autopart.errors import InputError
-from autopart.options import Devices
-from autopart.solve import PlanOptions, layouts
-from autopart.solve.blocks import find_blocks
-from autopart.solve.chain import Chain
-from autopart.solve.costs import CostModel
-from autopart.solve.cuts import find_cut_points
-from autopart.solve.fitting import Style, fit
-from autopart.solve.replicas import Replicas
-from autopart.solve.segments import Segments
-from autopart.solve.summary import to_plan
+from autopart.solve import PlanOptions
+from autopart.solve.cost.blocks import find_blocks
+from autopart.solve.cost.chain import Chain
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.explain.summary import to_plan
+from autopart.solve.partition import layouts
+from autopart.solve.partition.cuts import find_cut_points
+from autopart.solve.partition.segments import Segments
+from autopart.solve.schedule.fitting import ScheduleSettings, fit
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, assert_same_outputs, split
 from tests.support.ranks import on_ranks
@@ -32,8 +33,8 @@ def forced_plan(model, batch, devices, laps, style, recompute="never", repeat=Fa
     cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
     segments = Segments(costs, cluster, cuts)
     layout = layouts.in_laps(segments, laps, zigzag=style.order == "greedy")
-    pieces = (layout or layouts.leanest(segments)).pieces(segments)
-    candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), pieces, style, recompute)
+    specs = (layout or layouts.leanest(segments)).specs(segments)
+    candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), specs, style, recompute)
     return to_plan(candidate, PlanOptions(), 1e-9, {}, [])
 
 
@@ -45,11 +46,11 @@ def kinds(plan):
 @pytest.mark.parametrize(
     ("laps", "style", "name"),
     [
-        (1, Style("1f1b"), "1f1b"),
-        (1, Style("gpipe"), "gpipe"),
-        (2, Style("1f1b"), "interleaved"),
-        (1, Style("greedy", split=True, slack=2), "searched, backward split"),
-        (3, Style("greedy", split=True, eager=True), "searched, backward split"),
+        (1, ScheduleSettings("1f1b"), "1f1b"),
+        (1, ScheduleSettings("gpipe"), "gpipe"),
+        (2, ScheduleSettings("1f1b"), "interleaved"),
+        (1, ScheduleSettings("greedy", split=True, slack=2), "searched, backward split"),
+        (3, ScheduleSettings("greedy", split=True, eager=True), "searched, backward split"),
     ],
 )
 def test_gradients_under_each_schedule(laps, style, name, recompute, tmp_path):
@@ -78,7 +79,7 @@ class Deferrable(nn.Module):
 
 def test_every_op_whose_weight_gradient_is_deferred(tmp_path):
     model, example = Deferrable(), (torch.randn(2, 2, 8, 8),)
-    plan = forced_plan(model, example, 2, 1, Style("greedy", split=True, slack=2))
+    plan = forced_plan(model, example, 2, 1, ScheduleSettings("greedy", split=True, slack=2))
     assert {"I", "W"} <= kinds(plan)
     assert "B" not in kinds(plan)
     split(model, example, tmp_path / "b", plan=plan)
@@ -121,7 +122,7 @@ def with_kept_code():
 @pytest.mark.parametrize("build", [Shifted, with_kept_code])
 def test_weight_halves_that_wait_for_several_microbatches(build, tmp_path):
     model, example = build(), (torch.randn(1, 3, 4),)
-    plan = forced_plan(model, example, 1, 1, Style("gpipe"))
+    plan = forced_plan(model, example, 1, 1, ScheduleSettings("gpipe"))
     actions = "F0.0 F0.1 I0.0 I0.1 W0.0 W0.1"
     plan = replace(plan, schedule=replace(plan.schedule, devices=(actions,)))
     profile = autopart.profile(model, example, hardware="t4")
@@ -131,7 +132,9 @@ def test_weight_halves_that_wait_for_several_microbatches(build, tmp_path):
 
 def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
     model, example = models.t5(), models.t5_batch(2, 8)
-    plan = forced_plan(model, example, 3, 2, Style("greedy", split=True), "always", repeat=True)
+    plan = forced_plan(
+        model, example, 3, 2, ScheduleSettings("greedy", split=True), "always", repeat=True
+    )
     assert not any("position_bias" in transfer.values for transfer in plan.transfers)
     split(model, example, tmp_path / "b", 3, plan=plan)
     assert (
@@ -148,7 +151,7 @@ def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
 def test_two_replicas_of_two_devices(rows, tmp_path):
     model = models.Stack(tied=True)
     plan = split(model, models.stack_batch(2), tmp_path / "b", 4, replicas=2)
-    assert (plan.replicas, plan.depth, plan.schedule.microbatches) == (2, 2, 8)
+    assert (plan.replicas, plan.pp_size, plan.schedule.microbatches) == (2, 2, 8)
     assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(rows))
 
 

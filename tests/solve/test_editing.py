@@ -8,7 +8,7 @@ import pytest
 import autopart
 from autopart.api import read_plan
 from autopart.errors import AutopartWarning, FileError
-from autopart.schema import files
+from autopart.ir import files
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, split
 from tests.support.profiles import made_up

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from autopart.errors import AutopartError, DoesNotFitError
-from autopart.schema import files, schedule
-from autopart.schema.cluster import Cluster, Link
+from autopart.ir import files, schedule
+from autopart.ir.cluster import Cluster, Link
 from autopart.solve import PlanOptions, plan
 from tests.support.profiles import MIB, cluster, made_up
 
@@ -153,8 +153,8 @@ def test_where_nothing_fits_the_remedies_work():
     ) as caught:
         planned(made_up(8), cluster(2, 45 * MIB))
     count = int(str(caught.value).split("-n ")[1].partition(":")[0])
-    assert planned(made_up(8), cluster(count, 45 * MIB)).depth == count
-    assert planned(made_up(8), cluster(2, 45 * MIB), optimizer="sgd").depth == 2
+    assert planned(made_up(8), cluster(count, 45 * MIB)).pp_size == count
+    assert planned(made_up(8), cluster(2, 45 * MIB), optimizer="sgd").pp_size == 2
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """A stand-in for inductor, which takes seconds for each graph."""
 
-from autopart.common import compiler_internals
+from autopart.compat import compiler_internals
 
 
 def record_graphs(monkeypatch, backend=lambda module, examples: module.forward):

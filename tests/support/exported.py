@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import autopart
-from autopart.common.fixed_draws import FixedDraws
+from autopart.ops.fixed_draws import FixedDraws
 from examples import prefix_lm
 from tests.support import models
 from tests.support.parity import close, gradients, reference, split

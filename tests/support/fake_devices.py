@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from autopart.common.batches import map_leaves
-from autopart.runtime.tensors import slots_of
+from autopart.frontend.batches import map_leaves
+from autopart.runtime.loading.tensors import slots_of
 
 
 def faked(model, device_of):

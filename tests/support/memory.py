@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from autopart.common.internals import TorchDispatchMode, tree_leaves
+from autopart.compat.internals import TorchDispatchMode, tree_leaves
 
 
 class LiveBytes(TorchDispatchMode):

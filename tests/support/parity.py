@@ -8,10 +8,10 @@ import sys
 import torch
 
 import autopart
-from autopart.common.batches import as_call
-from autopart.common.fixed_draws import FixedDraws
-from autopart.common.subject import Subject
-from autopart.verification.trials import results_of
+from autopart.apps.verify.trials import results_of
+from autopart.frontend.batches import as_call
+from autopart.frontend.model_with_loss import ModelWithLoss
+from autopart.ops.fixed_draws import FixedDraws
 from tests.support.ranks import on_ranks
 
 # Estimated costs give the same plan on every machine.
@@ -56,7 +56,7 @@ def assert_ranks_hold(by_rank, expected):
 
 def reference(model, batch, training, loss_fn=None):
     model = copy.deepcopy(model).train(training)
-    subject = Subject(model, loss_fn, batch)
+    subject = ModelWithLoss(model, loss_fn, batch)
     with FixedDraws():
         output, loss = subject.call(copy.deepcopy(subject.named(batch)))
         loss.backward()

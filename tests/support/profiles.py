@@ -2,8 +2,8 @@
 
 import random
 
-from autopart.schema.cluster import Cluster, Device, Link
-from autopart.schema.profile import Activation, Cost, ModuleCall, Node, Origin, Profile, Weight
+from autopart.ir.cluster import Cluster, Device, Link
+from autopart.ir.profile import Activation, Cost, ModuleCall, Node, Origin, Profile, Weight
 
 MIB = 2**20
 

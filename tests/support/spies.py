@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from autopart.common import internals
+from autopart.compat import internals
 
 _ATTENTION = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 

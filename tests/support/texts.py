@@ -7,8 +7,10 @@ import tokenizers
 import transformers
 
 import autopart
-from autopart.options import grouped
-from autopart.training import loop, options, prediction
+from autopart.api.options import grouped
+from autopart.apps.data import run_options
+from autopart.apps.generate import prediction
+from autopart.apps.train import loop
 from tests.support.parity import ESTIMATED
 from tests.support.ranks import on_transports
 
@@ -57,13 +59,21 @@ def read_rows(path):
 
 def train(folder, data, out, **given):
     """As the command does, on threads. Return the log."""
-    groups = grouped(given, options.Reading, options.Running, options.Recipe, options.Keeping)
+    groups = grouped(
+        given,
+        run_options.DataOptions,
+        run_options.RunOptions,
+        run_options.TrainingOptions,
+        run_options.SavingOptions,
+    )
     on_transports(folder, lambda transport: loop.train(folder, data, out, *groups, transport))
     return read_rows(out / "log.jsonl")
 
 
 def run(folder, data, **given):
-    groups = grouped(given, options.Reading, options.Running, options.Decoding)
+    groups = grouped(
+        given, run_options.DataOptions, run_options.RunOptions, run_options.DecodingOptions
+    )
     out = data.with_name("predictions.jsonl")
     on_transports(folder, lambda transport: prediction.run(folder, data, out, *groups, transport))
     return [row["prediction"] for row in read_rows(out)]

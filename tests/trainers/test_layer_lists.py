@@ -76,10 +76,10 @@ def test_megatrons_parser_validates_the_layout_and_deals_as_planned(devices, opt
         for name, *values in map(shlex.split, text.splitlines())
         if values
     }
-    layout = PipelineParallelLayerLayout(flags["pipeline_model_parallel_layout"], plan.depth)
+    layout = PipelineParallelLayerLayout(flags["pipeline_model_parallel_layout"], plan.pp_size)
     layout.validate_layer_layout(LAYERS, None)
     for index, stage in enumerate(plan.stages):
-        assert layout.layout[stage.device][index // plan.depth].count(LayerType.decoder) == len(
+        assert layout.layout[stage.device][index // plan.pp_size].count(LayerType.decoder) == len(
             layers[index]
         )
     assert flags.pop("global_batch_size") == flags.pop("micro_batch_size") * 4 * devices
@@ -101,8 +101,8 @@ def test_torchtitans_splitter_drops_nothing_and_places_as_planned(devices, optio
         model.state_dict()
     )
     assert [list(map(int, part.layers)) for part in parts] == layers
-    for rank in range(plan.depth):
+    for rank in range(plan.pp_size):
         own = pipeline_parallel._get_pp_rank_to_stage_indices_mapping(
-            rank, plan.depth, parallelism.pipeline_parallel_schedule, len(stages)
+            rank, plan.pp_size, parallelism.pipeline_parallel_schedule, len(stages)
         )
         assert list(own) == [index for index, home in enumerate(plan.placement) if home == rank]

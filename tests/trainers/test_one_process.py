@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import autopart
-from autopart.common.fixed_draws import FixedDraws
+from autopart.ops.fixed_draws import FixedDraws
 from tests.support import models
 from tests.support.parity import ESTIMATED, close
 from tests.support.processes import ROOT

@@ -1,0 +1,54 @@
+"""`autopart.profile`: a model -> what each of its ops costs."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from autopart.api.options import (
+    Capturing,
+    Measuring,
+    Workload,
+    check_devices,
+    grouped,
+    with_autocast,
+)
+from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
+from autopart.ir import files
+from autopart.ir.files import StrPath
+from autopart.ir.profile import Profile
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from autopart.frontend.batches import Batch
+
+
+def profile(
+    model: nn.Module | StrPath,
+    batch: Batch | None = None,
+    out: StrPath | None = None,
+    *,
+    devices: int | None = None,
+    progress: bool = False,
+    cache_graph: bool = False,
+    **options: Any,
+) -> Profile:
+    """Measure each op on this machine, or estimate it for `hardware`. Save the result to `out`.
+
+    `devices` is how many CPU ranks will share a host like this one.
+    """
+    check_devices(devices)
+    workload, capturing, measuring = grouped(with_autocast(options), Workload, Capturing, Measuring)
+    if out is not None:
+        files.check_replaceable(Profile, out)
+
+    from autopart import profiling
+
+    capturing = capturing.aimed_at(profiling.origin(measuring.hardware, measuring.threads).is_gpu)
+    original = original_of(model, batch, workload, capturing, progress)
+    captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
+    warn_about_steps(captured, capturing)
+    costs = profile_of(original, captured, measuring, devices, progress)
+    if out is not None:
+        files.write(costs, out)
+    return costs

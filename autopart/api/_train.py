@@ -1,0 +1,27 @@
+"""`autopart.train`: fine-tuning on a data file."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from autopart.api.options import grouped
+from autopart.api.ranks import on_ranks
+from autopart.ir.files import StrPath
+
+
+def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
+    """Fine-tune on a data file, and write a Transformers checkpoint to `out`.
+
+    It starts the ranks, or under torchrun is one of them. `options` are the flags as keywords.
+    """
+    from autopart.apps.data import run_options as groups
+
+    reading, running, recipe, keeping = grouped(
+        options, groups.DataOptions, groups.RunOptions, groups.TrainingOptions, groups.SavingOptions
+    )
+    from autopart.apps.train.loop import train
+
+    work = functools.partial(train, Path(folder), Path(data), Path(out), reading, running)
+    on_ranks(functools.partial(work, recipe, keeping), folder, [data, keeping.eval_data], running)

@@ -1,0 +1,38 @@
+"""A stored plan -> the files that show it."""
+
+from pathlib import Path
+
+from autopart.errors import FileError
+from autopart.ir import files
+from autopart.ir.manifest import MANIFEST_FILE, Manifest, stage_file
+from autopart.ir.plan import Plan
+from autopart.report import page, traces
+from autopart.solve.explain.timeline import timeline
+
+
+def check_destinations(html: Path | None, trace: Path | None) -> None:
+    if html and trace and html.resolve() == trace.resolve():
+        raise FileError(f"--html and --trace are both {html}. Give two names.")
+    if html:
+        files.check_holds(html, page.GENERATOR, "page of autopart's")
+    if trace:
+        files.check_holds(trace, "traceEvents", "trace")
+
+
+def write(plan: Plan, path: Path, html: Path | None, trace: Path | None) -> None:
+    """`path` is where the plan was read from."""
+    events = timeline(plan) if html or trace else []
+    if html:
+        sources = _sources(plan, path if path.is_dir() else path.parent)
+        files.write_text(page.page(plan, events, sources), html)
+    if trace:
+        files.write_json(traces.simulated(plan, events), trace, indent=None)
+
+
+def _sources(plan: Plan, folder: Path) -> dict[int, str]:
+    """Return the stage files as they are on disk, if they are this plan's."""
+    manifest = folder / MANIFEST_FILE
+    if not manifest.is_file() or files.read(Manifest, manifest).layout != plan.layout:
+        return {}
+    paths = {index: folder / stage_file(index) for index in range(len(plan.stages))}
+    return {i: path.read_text("utf-8", "replace") for i, path in paths.items() if path.is_file()}

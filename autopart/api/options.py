@@ -1,0 +1,128 @@
+"""The commands' options, grouped by the pass that they are for."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from autopart.errors import AutopartError, check_counts, suggestion
+from autopart.ir.cluster import (
+    MAX_DEVICES,
+    Cluster,
+    ClusterFile,
+    DeviceEntry,
+    HostEntry,
+    LinkEntry,
+    read_cluster,
+)
+from autopart.ir.files import StrPath
+from autopart.ir.hardware import hardware_named
+from autopart.ir.profile import Origin
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """For a model given by name."""
+
+    task: str = ""
+    seq_len: int | None = None
+    target_len: int | None = None
+    microbatch_size: int | None = None
+    num_labels: int | None = None
+    dtype: str = ""
+    weights: StrPath = ""
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_counts(self, "seq_len", "target_len", "microbatch_size", "num_labels")
+
+
+@dataclasses.dataclass(frozen=True)
+class Capturing:
+    loss_fn: Callable[..., Any] | None = None
+    batch_axes: Mapping[str, int] | None = None
+    other_batches: Sequence[Any] = ()
+    inference: bool = False
+    autocast: str = ""
+    device_type: str = ""  # that the model is captured for. By default, that of the plan.
+
+    def __post_init__(self) -> None:
+        if self.device_type not in ("", "cpu", "cuda"):
+            raise AutopartError(f"device_type must be cpu or cuda, not {self.device_type!r}.")
+
+    def aimed_at(self, gpus: bool) -> "Capturing":
+        planned = "cuda" if gpus else "cpu"
+        return dataclasses.replace(self, device_type=self.device_type or planned)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measuring:
+    hardware: str = ""
+    threads: int | None = None
+    cache: bool = True
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "hardware", self.hardware and hardware_named(self.hardware))
+        check_counts(self, "threads")
+        if isinstance(self.compile, str):
+            raise AutopartError(f"compile must be True or False, not {self.compile!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    hardware: str = ""
+    memory: str | int | None = None
+    bandwidth: str | float | None = None
+    cluster: StrPath | None = None
+
+    def resolve(self, count: int | None, origin: Origin) -> Cluster:
+        check_devices(count)
+        if self.cluster is None:
+            if count is None:
+                raise AutopartError("Say how many devices to use, with -n N or a --cluster file.")
+            link = None if self.bandwidth is None else LinkEntry(self.bandwidth)
+            host = HostEntry((DeviceEntry(count, self.hardware, self.memory),), link=link)
+            return ClusterFile((host,)).resolve(origin)
+        if self.memory is not None or self.bandwidth is not None:
+            raise AutopartError(
+                "The cluster file sets memory and bandwidth. Leave out --memory and --bandwidth."
+            )
+        whole = read_cluster(self.cluster, origin, self.hardware and hardware_named(self.hardware))
+        if (count or 0) > len(whole.devices):
+            raise AutopartError(
+                f"{self.cluster} has {len(whole.devices)} devices, fewer than the "
+                f"{count} asked for."
+            )
+        return Cluster(whole.devices[:count], whole.network)
+
+
+def check_devices(count: int | None) -> None:
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_DEVICES):
+        raise AutopartError(f"The number of devices must be 1 to {MAX_DEVICES}, not {count!r}.")
+
+
+def with_autocast(options: Mapping[str, Any], stored: str = "") -> dict[str, Any]:
+    """Name the dtype of `autocast`: the option's, or the caller's own, or else a stored one."""
+    given = options.get("autocast")
+    if given is None and "torch" in sys.modules:
+        from autopart.ops.autocast import callers_state
+
+        given = callers_state(options.get("device_type") or "cuda")
+    name = str(given or stored).removeprefix("torch.")
+    if name not in ("", "bfloat16", "float16"):
+        raise AutopartError(f"autocast must be bfloat16 or float16, not {given!r}.")
+    return {**options, "autocast": name}
+
+
+def grouped(options: Mapping[str, Any], *groups: type) -> list[Any]:
+    """Build each group from the options that it has a field for. None stands for the default."""
+    fields = {group: [field.name for field in dataclasses.fields(group)] for group in groups}
+    known = [name for names in fields.values() for name in names]
+    for name in options.keys() - known:
+        raise AutopartError(f"There is no option {name!r} here.{suggestion(name, known)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    return [
+        group(**{name: given[name] for name in names if name in given})
+        for group, names in fields.items()
+    ]

@@ -1,0 +1,190 @@
+"""A model as the user gives it -> its Graph and its Profile, through the caches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from autopart.api.options import Capturing, Measuring, Workload
+from autopart.errors import AutopartError, AutopartWarning, first_line
+from autopart.ir.files import StrPath
+from autopart.ir.hardware import Link
+from autopart.ir.model_source import Source
+from autopart.ir.profile import Origin, Profile
+from autopart.report.progress import step
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from autopart.capture import Captured
+    from autopart.frontend.batches import Batch
+    from autopart.frontend.sources import Original
+
+_LINK_TIMEOUT = 60.0
+
+
+def original_of(
+    model: nn.Module | StrPath,
+    batch: Batch | None,
+    workload: Workload,
+    capturing: Capturing,
+    progress: bool,
+) -> Original:
+    from autopart.frontend import checkpoints, sources
+
+    settings = dataclasses.asdict(workload)
+    settings["remote_code"] = settings.pop("trust_remote_code")
+    if not isinstance(workload.weights, str | os.PathLike):
+        raise AutopartError(
+            "`weights` here is a checkpoint's path, to record. "
+            "Give a state dict to load or Pipeline."
+        )
+    settings["weights"] = os.fspath(workload.weights)
+    checkpoints.check_if_file(workload.weights)
+    if isinstance(model, str | os.PathLike):
+        with step(f"Building {model}", progress):
+            built = sources.build(sources.source_named(os.fspath(model), **settings), weights=False)
+        return dataclasses.replace(
+            built,
+            batch=built.batch if batch is None else batch,
+            other_batches=built.other_batches if batch is None else (),
+            loss_fn=capturing.loss_fn or built.loss_fn,
+            has_given_batch=batch is not None,
+        )
+    if batch is None:
+        raise AutopartError(
+            "Give an example batch with the model: a dict of keyword arguments, or a tuple."
+        )
+    if dataclasses.replace(workload, weights="") != Workload():
+        raise AutopartError(
+            "task, dtype and the sizes are for models given by name. "
+            "Here the model and its batch set them."
+        )
+    return sources.Original(
+        Source("object", type(model).__name__, weights=settings["weights"]),
+        model,
+        batch,
+        capturing.loss_fn,
+    )
+
+
+def captured_from(
+    original: Original, capturing: Capturing, is_cached: bool, progress: bool
+) -> Captured:
+    from autopart.capture import capture, graph_cache
+
+    run = functools.partial(
+        capture,
+        original.model,
+        original.batch,
+        loss_fn=original.loss_fn,
+        batch_axes=capturing.batch_axes,
+        other_batches=[*capturing.other_batches, *original.other_batches],
+        inference=capturing.inference,
+        autocast=capturing.autocast,
+        device_type=capturing.device_type,
+    )
+    # What a user's own code depends on cannot be known, so that is always captured again.
+    source, path = original.source, None
+    is_own = not source.task or source.remote_code or original.loss_fn or capturing.other_batches
+    if is_cached and not is_own and not original.has_given_batch:
+        path = graph_cache.cache_path(original.model, (source, capturing))
+    captured = graph_cache.cached(path) if path else None
+    with step("Using the cached graph" if captured else "Capturing", progress):
+        captured = captured or (graph_cache.storing(path, run) if path else run())
+    primary = captured.graph.interface.variants[0]
+    for given in (given for given in primary.inputs if "float" not in given.dtype):
+        for axis, size in enumerate(given.shape if given.batch_axis is not None else ()):
+            if isinstance(size, int) and size > 1:
+                _warn(f"The model fixes axis {axis} of {given.path} at {size}. No other will do.")
+    for where in captured.assumed:
+        _warn(
+            f"Only one side of the branch on data in {where} is captured, since it spans several "
+            "layers or holds another branch. A batch that takes the other side is an error. "
+            "Join tests with & and |, or move the branch into a module of its own."
+        )
+    return captured
+
+
+def warn_about_steps(captured: Captured, capturing: Capturing) -> None:
+    primary = captured.graph.interface.variants[0]
+    if primary.coupled and not capturing.inference:
+        more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
+        _warn(
+            "Rows of a batch can affect each other in "
+            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
+            "the result of gradient accumulation over its microbatches, not that of "
+            "one large batch."
+        )
+    if primary.loss is None and not capturing.inference:
+        _warn(
+            "The model returns no loss, so Pipeline.step will not work. "
+            "Give a loss_fn, or plan with --inference."
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, AutopartWarning, stacklevel=4)
+
+
+def profile_of(
+    original: Original,
+    captured: Captured,
+    measuring: Measuring,
+    ranks: int | None,
+    progress: bool,
+    needs_link: bool = True,
+) -> Profile:
+    """`ranks` is how many will share a host, if that is known."""
+    from autopart import profiling
+    from autopart.ops import autocast
+    from autopart.profiling import profile_cache
+
+    origin = profiling.origin(measuring.hardware, measuring.threads, ranks)
+    is_measured, label = origin.kind == "measured", original.source.label
+    path = profile_cache.profile_path(captured.graph, origin, measuring.compile)
+    costs = profile_cache.cached(Profile, path) if measuring.cache and is_measured else None
+    doing = f"{'Measuring on' if is_measured else 'Estimating for'} {origin.device}"
+    with (
+        step("Using the cached profile" if costs else doing, progress) as advance,
+        autocast.turned_off(),
+    ):
+        if not costs:
+            tensors = captured.example | captured.constants
+            costs = profiling.profile(
+                captured.graph, tensors, origin, label, advance, measuring.compile
+            )
+            if is_measured:
+                profile_cache.store(path, costs)
+    needs_link &= is_measured and ranks != 1
+    link = _local_link(origin, measuring.cache, progress) if needs_link else None
+    return replace(costs, model=label, task=original.task, origin=replace(origin, link=link))
+
+
+def _local_link(origin: Origin, uses_cache: bool, progress: bool) -> Link | None:
+    import torch
+
+    from autopart.profiling import profile_cache
+    from autopart.profiling.links import survey
+    from autopart.runtime.launch.job import Job
+    from autopart.runtime.launch.local_ranks import run_locally
+
+    if origin.is_gpu and torch.cuda.device_count() < 2:
+        return None
+    path = profile_cache.link_path(origin)
+    if uses_cache and (known := profile_cache.cached(profile_cache.KnownLink, path)):
+        return known.link
+    try:
+        with step("Measuring the link between two ranks", progress):
+            job = Job(survey, 2, "cuda" if origin.is_gpu else "cpu", _LINK_TIMEOUT, threads=1)
+            link: Link = run_locally(job).within[0]
+    except (AutopartError, OSError) as error:
+        _warn(f"The link's speed is assumed, since it could not be measured: {first_line(error)}")
+        return None
+    profile_cache.store(path, profile_cache.KnownLink(link))
+    return link

@@ -1,0 +1,28 @@
+"""What the functions that start ranks have in common."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autopart.ir.files import StrPath
+
+if TYPE_CHECKING:
+    from autopart.apps.data.run_options import RunOptions
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def on_ranks(work: Any, folder: StrPath, data: list[StrPath | None], running: RunOptions) -> None:
+    from autopart.apps.data.lines import check_readable
+    from autopart.runtime.launch.job import Job
+    from autopart.runtime.launch.start import start
+    from autopart.runtime.loading.bundle import Bundle
+
+    ranks = len(Bundle(folder).plan.cluster.devices)
+    for path in filter(None, data):
+        check_readable(Path(path))
+    start(Job(work, ranks, running.device, running.timeout, running.threads))

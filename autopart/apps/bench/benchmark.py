@@ -1,0 +1,84 @@
+"""Running a bundle on real ranks, to set the clock beside the prediction."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from autopart.apps.bench import bench_rank
+from autopart.apps.bench.bench_options import BenchOptions
+from autopart.apps.bench.synthetic import RandomWeights, whole_batch
+from autopart.errors import AutopartError, FileError
+from autopart.frontend.batches import Batch
+from autopart.frontend.checkpoints import Weights, check_if_file
+from autopart.ir import files
+from autopart.ir.manifest import PROFILE_FILE
+from autopart.ir.measurement import LinkSurvey, Measurement
+from autopart.ir.plan import Plan
+from autopart.ir.profile import Origin, Profile
+from autopart.ir.sizes import BATCH
+from autopart.process.threads import cores
+from autopart.runtime.engine.calls import match
+from autopart.runtime.launch.job import Job
+from autopart.runtime.launch.start import start
+from autopart.runtime.loading.bundle import Bundle
+
+
+def bench(
+    bundle: Bundle,
+    example: Batch | None,
+    options: BenchOptions,
+    step: Callable[[str], contextlib.AbstractContextManager[Any]],
+) -> Measurement:
+    plan, source, notes = bundle.plan, bundle.source, []
+    if not plan.inference and bundle.interface.variants[0].loss is None:
+        raise AutopartError(
+            "This model returns no loss, so it has no step to time. "
+            "Partition it with --inference, or with a loss."
+        )
+    if not (bundle.folder / PROFILE_FILE).exists():
+        raise FileError(f"{bundle.folder} has no {PROFILE_FILE}. Run `autopart partition` again.")
+    check_if_file(options.weights)
+    profile = files.read(Profile, bundle.folder / PROFILE_FILE)
+    profiled = profile.origin
+    bundle.pipeline()  # a damaged stage file is reported before any long work
+    with step("Making a batch"):
+        batch = whole_batch(bundle, example)
+        sizes = match(bundle.interface, (), batch, not plan.inference).sizes
+    for name in (name for name in sizes if name != BATCH and sizes[name] != plan.sizes.get(name)):
+        notes.append(f"{name} is {sizes[name]} here, and was planned as {plan.sizes.get(name)}.")
+    weights: Weights | None = options.weights
+    if weights is None and source.kind == "object" and not source.weights:
+        weights = RandomWeights(bundle.interface)
+        notes.append("The weights are random, since the bundle names none.")
+
+    count = len(plan.cluster.devices)
+    device = options.device or (None if profiled.is_gpu else "cpu")
+    work = functools.partial(
+        bench_rank.measure, bundle.folder.resolve(), weights, batch, options.steps
+    )
+    with step(f"Timing {options.steps} step{'s' * (options.steps > 1)}"):
+        job = Job(work, count, device, options.timeout, options.threads or profiled.threads or None)
+        origin, links, ranks = start(job)
+    setting = f"{origin.device}, torch {origin.torch_version}"
+    setting += f", {origin.threads} thread{'s' * (origin.threads > 1)} each" * (not origin.is_gpu)
+    is_adjusted = any(device.hardware or device.speed != 1 for device in plan.cluster.devices)
+    is_alike = (profiled.device, profiled.threads) == (origin.device, origin.threads)
+    if is_adjusted or not is_alike or not plan.has_costs_from(profiled):
+        notes.append(f"The prediction is from costs {plan.origin}.")
+    notes += _differences(plan, origin, links)
+    return Measurement(plan, setting, links, ranks, profile.pace * is_alike, tuple(notes))
+
+
+def _differences(plan: Plan, found: Origin, links: LinkSurvey) -> list[str]:
+    """Say why the prediction cannot be expected to hold."""
+    notes, devices = [], plan.cluster.devices
+    if len({device.host for device in devices}) != len(links.hosts):
+        notes.append("The ranks are not spread over hosts as in the plan.")
+    busy = int(os.environ.get("LOCAL_WORLD_SIZE", len(devices))) * found.threads
+    if busy > cores():
+        notes.append(
+            f"{busy} threads share {cores()} cores here, so the ranks slow each other down."
+        )
+    return notes

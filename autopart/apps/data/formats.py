@@ -1,0 +1,138 @@
+"""The formats of data files. Each turns the next lines into the cells of the wanted columns."""
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autopart.apps.data.columns import (
+    BadRowError,
+    Column,
+    LooseQuotesError,
+    chosen_in,
+    find_header,
+    folded,
+    positions,
+    records,
+)
+from autopart.apps.data.lines import LONGEST_LINE, Lines
+from autopart.errors import FileError
+
+
+class Text:
+    """A row on each line."""
+
+    names = ("text",)
+
+    def cells(self, lines: Lines) -> list[str] | None:
+        return [line] if (line := next(lines).strip()) else None
+
+
+class JsonLines:
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self.names: tuple[str, ...] = ()
+
+    def cells(self, lines: Lines) -> list[str] | None:
+        if not (line := next(lines)).strip():
+            return None
+        try:
+            pairs = json.loads(line, object_pairs_hook=tuple)
+        except json.JSONDecodeError as error:
+            raise BadRowError(
+                f"not JSON: {error.msg} at column {error.pos + 1}. Write one object on each line."
+            ) from None
+        except (ValueError, RecursionError):
+            raise BadRowError("this JSON is nested too deeply, or has too long a number.") from None
+        if not isinstance(pairs, tuple):
+            raise BadRowError("not a JSON object. Write one object on each line.")
+        keys = [key for key, _ in pairs]
+        chosen = chosen_in(keys, self._columns)
+        if not self.names:
+            self.names = tuple(keys[index] for index in chosen)
+            # The first row settles which of the usual names is meant.
+            self._columns = [
+                Column(c.flag, [keys[found[0]]]) if (found := positions(keys, c)) else c
+                for c in self._columns
+            ]
+        if len(chosen) > len(self.names):
+            raise BadRowError(f"this row has {keys[chosen[-1]]!r}, and the first has none.")
+        return [_as_text(*pairs[index]) for index in chosen]
+
+
+def _as_text(key: str, value: Any) -> str:
+    if isinstance(value, tuple | list):
+        raise BadRowError(f"{key!r} holds a list or an object, and must hold text or a number.")
+    if not isinstance(value, str):
+        return "" if value is None or value != value else json.dumps(value)  # NaN is no value
+    if re.search("[\ud800-\udfff]", value):
+        raise BadRowError(f"{key!r} holds half of a character, a lone \\u escape.")
+    return value
+
+
+class Table:
+    """CSV or TSV. It reads past any title to the header, which also shows the delimiter."""
+
+    def __init__(
+        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
+    ) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        self._is_quoted = is_quoted
+        line, self.delimiter, header, _ = find_header(head, columns)
+        for _ in itertools.islice(lines, line):
+            pass
+        self._header = list(map(folded, _trimmed(header)))
+        self._chosen = chosen_in(header, columns)
+        self.names = tuple(header[index] for index in self._chosen)
+
+    def cells(self, lines: Lines) -> list[str] | None:
+        found, width = self._record(lines), len(self._header)
+        is_header = all(folded(a) == b for a, b in zip(found, self._header, strict=False))
+        if not any(found) or (is_header and len(_trimmed(found)) == width):  # of a joined file
+            return None
+        if len(found) < width or any(found[width:]):
+            remedy = f" Put a cell that holds a {self.delimiter!r} in double quotes."
+            raise BadRowError(
+                f"the header has {width} cells, and this row has {len(_trimmed(found))}."
+                + remedy * (len(found) > width)
+            )
+        return [found[index] for index in self._chosen]
+
+    def _record(self, lines: Lines) -> list[str]:
+        if not self._is_quoted:
+            return [cell.strip() for cell in next(lines).split(self.delimiter)]
+        try:
+            found = next(records(lines, self.delimiter, strict=True))
+        except csv.Error as error:
+            raise LooseQuotesError(
+                f"a quotation mark is out of place or never closed ({error}). "
+                'Inside a quoted cell, write it twice: "".'
+            ) from None
+        if self.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in found):
+            raise LooseQuotesError("a quotation mark would join several rows.")
+        return found
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]
+
+
+def reader_for(
+    path: Path, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
+) -> Text | JsonLines | Table:
+    """The file's name decides, or else its first lines."""
+    suffix, first = path.suffix.lower(), "".join(head).lstrip()
+    is_table = suffix in (".csv", ".tsv", ".tab")
+    if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and re.match(r'\{\s*"', first)):
+        if re.match(r"\[|\{\s*\n", first):
+            raise FileError(f"{path} is one JSON value. Write one object on each line instead.")
+        return JsonLines(columns)
+    needs_header = sum(c.is_required for c in columns) > 1 or len(columns[0].names) == 1
+    tabbed = (_trimmed(line.rstrip("\n").split("\t")) for line in head)
+    has_header = any(sum(map(bool, cells)) > 1 and positions(cells, columns[0]) for cells in tabbed)
+    return (
+        Table(lines, head, columns, is_quoted) if is_table or needs_header or has_header else Text()
+    )

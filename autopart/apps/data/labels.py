@@ -1,0 +1,70 @@
+"""The classes of a classification task, as a data file names them."""
+
+import math
+import re
+from typing import Any
+
+from autopart.apps.data.columns import BadRowError
+from autopart.errors import FileError
+
+_WHOLE = re.compile(r"[+-]?\d+(\.0*)?")
+
+
+def _key(text: str) -> str:
+    text = text.strip()
+    return str(int(float(text))) if _WHOLE.fullmatch(text) and len(text) < 16 else text.casefold()
+
+
+class Labels:
+    """A label is one of the model's names or numbers. A new head takes the file's own names."""
+
+    def __init__(self, config: Any, names: list[str] | None = None) -> None:
+        self.names = names or [config.id2label[index] for index in range(config.num_labels)]
+        self.is_number = len(self.names) == 1
+        self._is_open = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
+        self._seen: dict[str, str] = {}
+        self._index()
+
+    def _index(self) -> None:
+        self._classes = {_key(name): index for index, name in enumerate(self.names)}
+        if not any(map(_WHOLE.fullmatch, self.names)):
+            self._classes |= {str(index): index for index in range(len(self.names))}
+
+    def see(self, text: str) -> None:
+        if not self._is_open or self.is_number:
+            self.value(text)
+            return
+        self._seen.setdefault(_key(text), text.strip())
+        if len(self._seen) > len(self.names):
+            raise BadRowError(
+                f"the label {text!r} makes {len(self._seen)} classes, after "
+                f"{', '.join(map(repr, list(self._seen.values())[:-1][:10]))}, and the model has "
+                f"{len(self.names)}. Mend it, or partition with --num-labels."
+            )
+
+    def settle(self) -> None:
+        """Number the names that were seen, in sorted order."""
+        if self._seen.keys() - self._classes.keys():
+            if len(self._seen) < len(self.names):
+                raise FileError(
+                    f"The data has the classes {', '.join(self._seen.values())}, and the model has "
+                    f"{len(self.names)}. Number them from 0, or partition with --num-labels."
+                )
+            is_numeric = all(map(_WHOLE.fullmatch, self._seen))
+            keys = sorted(self._seen, key=float if is_numeric else str)
+            self.names = [key if is_numeric else self._seen[key] for key in keys]
+            self._index()
+        self._is_open = False
+
+    def value(self, text: str) -> int | float:
+        if self.is_number:
+            try:
+                if math.isfinite(number := float(text)):
+                    return number
+            except ValueError:
+                pass
+            raise BadRowError(f"the target {text!r} is not a number, such as 3.5.")
+        if _key(text) not in self._classes:
+            listed = ", ".join(self.names[:10])
+            raise BadRowError(f"the label {text!r} is none of the model's classes: {listed}.")
+        return self._classes[_key(text)]

@@ -1,0 +1,107 @@
+"""The options of `train` and `run`."""
+
+import codecs
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from autopart.errors import AutopartError
+from autopart.ir.files import StrPath
+
+SCHEDULES = ("linear", "cosine", "constant")
+
+
+def _check(options: object, kind: Any, least: float, *names: str, most: float = math.inf) -> None:
+    for name in names:
+        value = getattr(options, name)
+        if value is not None and not (isinstance(value, kind | int) and least <= value < most):
+            noun = "a whole number" if kind is int else "a number"
+            limit = f" and below {most}" * (most < math.inf)
+            raise AutopartError(f"{name} must be {noun}, {least} or more{limit}, not {value!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """How a file becomes batches."""
+
+    input_columns: Sequence[str] = ()
+    target_column: str | None = None
+    prefix: str | None = None
+    max_length: int | None = None
+    encoding: str | None = None
+    tokenizer: StrPath | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        _check(self, int, 1, "batch_size")
+        _check(self, int, 4, "max_length")
+        columns = self.input_columns
+        object.__setattr__(
+            self, "input_columns", [columns] if isinstance(columns, str) else list(columns)
+        )
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise AutopartError(f"There is no encoding {self.encoding!r}.") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunOptions:
+    weights: StrPath | None = None
+    device: str | None = None
+    threads: int | None = None
+    timeout: float = 600.0
+
+    def __post_init__(self) -> None:
+        _check(self, float, 1, "timeout")
+        _check(self, int, 1, "threads")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingOptions:
+    """What decides the weights. None stands for the default, or a resumed run's own setting."""
+
+    steps: int | None = None
+    epochs: int | None = None
+    lr: float | None = None
+    lr_schedule: str | None = None
+    warmup_steps: int | None = None
+    weight_decay: float | None = None
+    clip: float | None = None
+    seed: int | None = None
+    shuffle: bool | None = None
+    dropout: bool | None = None
+
+    def __post_init__(self) -> None:
+        _check(self, int, 1, "steps", "epochs")
+        _check(self, int, 0, "warmup_steps", "seed", most=2**32)
+        _check(self, float, 0, "lr", "weight_decay", "clip")
+        if self.steps and self.epochs:
+            raise AutopartError("Give either --steps or --epochs, not both.")
+        if self.lr_schedule not in (None, *SCHEDULES):
+            raise AutopartError(f"lr_schedule must be one of {', '.join(SCHEDULES)}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class SavingOptions:
+    """Where a run starts, and what it records on its way."""
+
+    from_scratch: bool = False
+    resume: bool = False
+    save_every: int | None = None
+    eval_data: StrPath | None = None
+    eval_every: int | None = None
+
+    def __post_init__(self) -> None:
+        _check(self, int, 1, "save_every", "eval_every")
+        if self.eval_every and not (self.eval_data or self.resume):
+            raise AutopartError("--eval-every needs --eval-data.")
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodingOptions:
+    max_new_tokens: int = 64
+
+    def __post_init__(self) -> None:
+        _check(self, int, 1, "max_new_tokens")

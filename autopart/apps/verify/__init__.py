@@ -1,0 +1,1 @@
+"""Comparing a bundle, run on real processes, with the original model."""

@@ -1,0 +1,89 @@
+"""How far the pipeline's tensors are from the original's."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.ir.verdict import Check
+
+# The largest relative error that a different order of summing can explain.
+TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+def compare(
+    label: str,
+    expected: Mapping[str, Any],
+    ranks: Sequence[Mapping[str, Any]],
+    dtype: str,
+    gradients: bool,
+    in_float32: Callable[[], Mapping[str, Any]] = dict,
+) -> Check:
+    """Compare every copy of every tensor. A tensor that no rank has counts as wrong.
+
+    `in_float32` gives what a 16-bit original does without its rounding. It is called only if a
+    tensor is beyond the tolerance.
+    """
+    tolerance = TOLERANCES.get(dtype, TOLERANCES["float32"])
+    # A gradient that is zero in theory is rounding noise in practice, so it needs a scale.
+    norms = [_norm(item) for item in expected.values() if gradients and isinstance(item, Tensor)]
+    floor = 0.1 * tolerance * max(norms, default=0.0)
+    errors = {
+        name: max(
+            (relative_error(rank[name], item, floor) for rank in ranks if name in rank),
+            default=math.inf,
+        )
+        for name, item in expected.items()
+    }
+    errors |= {name: math.inf for rank in ranks for name in rank if name not in expected}
+    beyond = [name for name, error in errors.items() if error > tolerance]
+    exact, rounded = in_float32() if beyond else {}, {}
+    for name in (name for name in beyond if name in exact and math.isfinite(errors[name])):
+        copies = [expected[name], *(rank[name] for rank in ranks if name in rank)]
+        own, *found = (relative_error(copy.float(), exact[name], floor) for copy in copies)
+        if math.isfinite(own) and max(found) <= own < 1:
+            rounded[name] = own
+    wrong = [name for name in beyond if name not in rounded]
+    worst = max(wrong or errors, key=errors.__getitem__, default="")
+    return Check(
+        label,
+        len(errors),
+        len(wrong),
+        worst,
+        errors.get(worst, 0.0),
+        tolerance,
+        rounded=len(rounded),
+        rounding=max(rounded.values(), default=0.0),
+    )
+
+
+def widened(tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Under autocast, which results have 16 bits differs between a CPU and a GPU."""
+    halves = (torch.float16, torch.bfloat16)
+    return {
+        name: item.float() if isinstance(item, Tensor) and item.dtype in halves else item
+        for name, item in tensors.items()
+    }
+
+
+def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
+    if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
+        return 0.0 if type(found) is type(expected) and found == expected else math.inf
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        return math.inf
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return 0.0 if torch.equal(found, expected) else math.inf
+    # A NaN matches nothing, not even a NaN. Masks' huge values must be equal, and set no scale.
+    ordinary = expected.abs() < torch.finfo(expected.dtype).max / 4
+    if not torch.equal(found[~ordinary], expected[~ordinary]) or not found.isfinite().equal(
+        expected.isfinite()
+    ):
+        return math.inf
+    difference = _norm((found - expected).where(ordinary, 0))
+    return difference and difference / max(_norm(expected.where(ordinary, 0)) + floor, 1e-30)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.abs().nan_to_num(0, 0, 0), dtype=torch.float64))

@@ -1,0 +1,112 @@
+"""What export would drop or freeze without a word."""
+
+import contextlib
+import pickle
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
+from unittest import mock
+
+import numpy as np
+from torch import Tensor, nn
+
+from autopart.compat import internals
+from autopart.errors import CaptureError
+
+Attribute = tuple[nn.Module, str, str]  # its owner, its name and its full path
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def refuse_backward_hooks(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if internals.has_backward_hooks(module):
+            raise CaptureError(
+                f"{path or 'The model'} has a backward hook, which stage files cannot carry. "
+                "Remove it before partitioning."
+            )
+
+
+def refuse_gradient_hook(*args: Any, **kwargs: Any) -> NoReturn:
+    raise CaptureError("A gradient hook on a tensor would be lost. Remove it from `forward`.")
+
+
+@contextlib.contextmanager
+def watching_python_state(
+    model: nn.Module, is_same: Callable[[Tensor, Tensor], bool] = lambda new, old: False
+) -> Iterator[list[Attribute]]:
+    """Wrap one call, and undo its changes. The list that it yields gets what was changed."""
+    modules = list(model.named_modules())
+    generators = _generators()
+    buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]
+    attributes = [own_attributes(module) for _, module in modules]
+    marks = [{name: _mark(item) for name, item in own.items()} for own in attributes]
+    # Hooks and children too, which a model may add on its first call.
+    held_by_all = (item for _, module in modules for item in vars(module).values())
+    contents = [(i, i.copy()) for i in held_by_all if type(i) in (list, dict, OrderedDict)]
+    changed: list[Attribute] = []
+    try:
+        yield changed
+        if _generators() != generators:
+            raise CaptureError(
+                "The model draws from Python's or NumPy's random numbers, and one draw would be "
+                "frozen into the stages. Draw with torch instead."
+            )
+        for (path, module), held, before in zip(modules, buffers, marks, strict=True):
+            for name, buffer in internals.own_tensors(module)[1].items():
+                old = held.get(name)
+                if buffer is not old and (
+                    buffer is None or old is None or not is_same(buffer, old)
+                ):
+                    raise CaptureError(
+                        "The model assigns a new tensor to its buffer "
+                        f"{f'{path}.{name}'.lstrip('.')}, and that update "
+                        "would be lost. Update it in place, as with `copy_`."
+                    )
+            names = [
+                n for n, item in own_attributes(module).items() if before.get(n) != _mark(item)
+            ]
+            changed += [(module, name, f"{path}.{name}".lstrip(".")) for name in names]
+    finally:
+        for (_, module), own in zip(modules, attributes, strict=True):
+            for name in own_attributes(module).keys() - own.keys():
+                del vars(module)[name]
+            vars(module).update(own)
+        for container, items in contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(items)
+
+
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: item for name, item in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def _mark(item: Any) -> Hashable:
+    """Return something that differs if an attribute has been changed."""
+    if type(item) in (list, dict):
+        members = item.values() if isinstance(item, dict) else item
+        return tuple(repr(member) if isinstance(member, int | float) else "" for member in members)
+    if isinstance(item, tuple):
+        return tuple(map(_mark, item))
+    return repr(item) if isinstance(item, int | float | str | None) else id(item)
+
+
+class Unreadable:
+    def __bool__(self, *_: Any) -> NoReturn:
+        raise TypeError("an attribute is read that changes as the model runs")
+
+    __eq__ = __ne__ = __bool__
+    __hash__ = object.__hash__
+
+
+@contextlib.contextmanager
+def unreadable(attributes: Sequence[Attribute]) -> Iterator[None]:
+    """Make any use of these attributes fail. One that is only written to does no harm."""
+    with contextlib.ExitStack() as stack:
+        for module, name, _ in attributes:
+            stack.enter_context(mock.patch.dict(vars(module), {name: Unreadable()}))
+        yield

@@ -1,0 +1,96 @@
+"""The tensors that a model owns, and the stand-ins and modes that it is traced with."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopart.compat import internals
+from autopart.errors import CaptureError
+from autopart.ir.interface import StateTensor
+from autopart.ops.dtypes import dtype_name
+from autopart.ops.modes import in_mode
+
+
+def state_of(model: nn.Module) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
+    """Return each distinct parameter and buffer, and all their names in `state_dict` order."""
+    found: dict[int, tuple[list[str], Any, Tensor]] = {}
+    paths = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        parameters, buffers = internals.own_tensors(module)
+        for name, tensor in (parameters | buffers).items():
+            if tensor is None:
+                continue
+            saved = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
+            kind = "parameter" if name in parameters else saved
+            paths.append(f"{path}.{name}" if path else name)
+            found.setdefault(id(tensor), ([], kind, tensor))[0].append(paths[-1])
+            _check_plain(paths[-1], tensor)
+    state = [
+        (StateTensor(tuple(names), kind, dtype_name(t.dtype), tuple(t.shape), t.requires_grad), t)
+        for names, kind, t in found.values()
+    ]
+    return state, paths
+
+
+def _check_plain(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise CaptureError(f"{name} has no shape yet. Run the model once before partitioning it.")
+    if internals.has_backward_hooks(tensor):
+        raise CaptureError(
+            f"{name} has a gradient hook, which stage files cannot carry. "
+            "Register it on the pipeline's parameter instead."
+        )
+
+
+@contextlib.contextmanager
+def on_fake_tensors(model: nn.Module) -> Iterator[None]:
+    """Stand in for the model's tensors, so that tracing neither needs nor changes their data."""
+    mode = internals.FakeTensorMode()
+    stand_ins: dict[int, Tensor] = {}
+    originals = [
+        (tensors, dict(tensors))
+        for module in model.modules()
+        for tensors in internals.own_tensors(module)
+    ]
+    try:
+        for tensors, before in originals:
+            for name, tensor in before.items():
+                if tensor is not None and id(tensor) not in stand_ins:
+                    with mode:
+                        fake = torch.empty_strided(
+                            tensor.shape, tensor.stride(), dtype=tensor.dtype
+                        )
+                        if isinstance(tensor, nn.Parameter):
+                            fake = nn.Parameter(fake, tensor.requires_grad)
+                    stand_ins[id(tensor)] = fake
+                tensors[name] = stand_ins.get(id(tensor))
+        yield
+    finally:
+        for tensors, before in originals:
+            tensors.clear()
+            tensors.update(before)
+
+
+def following_the_mode(model: nn.Module) -> set[nn.Module]:
+    """Return the modules that train when the model does, and only then."""
+    following = set(model.modules())
+    for training in (True, False):
+        with in_mode(model, training):
+            following = {module for module in following if module.training == training}
+    return following
+
+
+def idle_conversion(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """Stand for `module.to(...)` in `forward`, as long as that changes no tensor's dtype."""
+    dtypes = [getattr(item, "dtype", item) for item in (*args, *kwargs.values())]
+    asked = {dtype for dtype in dtypes if type(dtype) is torch.dtype}
+    for tensor in (*module.parameters(), *module.buffers()):
+        if tensor.is_floating_point() and asked - {tensor.dtype}:
+            raise CaptureError(
+                f"It converts a {type(module).__name__} from {tensor.dtype} to {asked.pop()} "
+                "as it runs. Convert it before partitioning."
+            )
+    return module

@@ -1,0 +1,1 @@
+"""Code that cannot be traced, and is called as it is."""

@@ -1,0 +1,200 @@
+"""Standing in for kept code during a trace."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import Tensor, nn
+
+from autopart.capture.model.effects import Unreadable
+from autopart.capture.opaque import markers
+from autopart.capture.opaque.literals import CannotBeOpaqueError
+from autopart.capture.opaque.probe_operands import Operands
+from autopart.capture.opaque.selection import Callee, OpaqueModules, Request, Retrace, state_within
+from autopart.compat import internals, patches
+from autopart.errors import CaptureError
+from autopart.frontend.batches import map_leaves
+from autopart.ir.opaque import ATTRIBUTE, OpaqueCall, OpaqueCode
+from autopart.ops import autocast
+from autopart.pysource.names import is_identifier, quoted
+
+_ANY_COUNT = 4  # stands for a number that depends on the data
+
+
+class StandIns:
+    """Within one trace, turns each call of kept code into a marker with the right results."""
+
+    def __init__(self, keeper: OpaqueModules) -> None:
+        self.opaque_calls: list[
+            tuple[OpaqueCall, frozenset[str]]
+        ] = []  # each with the buffers it writes
+        self.inputs: list[Any] = []  # the symbolic sizes of the trace's inputs
+        self.rows: list[Any] = []  # those of them that count rows
+        self._keeper = keeper
+
+    def for_functions(self, is_inside_op: Callable[[], bool]) -> patches.Patch:
+        def apply(real_apply_of: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            if is_inside_op():  # a custom op's own backward, which stays with the op
+                return real_apply_of(cls)(*args, **kwargs)
+            try:
+                if cls in self._keeper.refused:
+                    raise CannotBeOpaqueError(self._keeper.refused[cls])
+                name = self._keeper.literals.imported(cls)
+                code = self._keeper.literals.take(f"{name}.apply", "it has its own backward")
+                return self._call(cls, code, args, kwargs)
+            except CannotBeOpaqueError as error:
+                raise CaptureError(
+                    f"{cls.__name__} is a torch.autograd.Function, and its own backward would be "
+                    f"lost: {error}. If it comes from gradient checkpointing, turn that off."
+                ) from error
+
+        return patches.custom_functions(lambda real: functools.partial(apply, real))
+
+    @contextlib.contextmanager
+    def for_modules(self, current_path: Callable[[], str]) -> Iterator[None]:
+        def forward(path: str, /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                if self._keeper.modules[current_path()] is not self._keeper.modules[path]:
+                    raise CannotBeOpaqueError("it is called from outside the module that holds it")
+                return self._call(current_path(), self._keeper.kept[path], args, kwargs)
+            except CannotBeOpaqueError as error:
+                self._keeper.refuse(path, str(error))
+                raise Retrace from error
+
+        with contextlib.ExitStack() as stack:
+            for path in list(self._keeper.kept):
+                module = self._keeper.modules[path]
+                stand_in = functools.wraps(module.forward)(functools.partial(forward, path))
+                stack.enter_context(mock.patch.dict(vars(module), forward=stand_in))
+            yield
+
+    def _call(self, callee: Callee, code: OpaqueCode, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        path = callee if isinstance(callee, str) else None
+        module = nn.Module() if path is None else self._keeper.modules[path]
+        tensors: list[Tensor] = []
+        numbers: list[Any] = []
+        try:
+            texts = [self._written(item, tensors, numbers) for item in args]
+            for name, item in kwargs.items():
+                text = self._written(item, tensors, numbers)
+                texts.append(
+                    f"{name}={text}"
+                    if is_identifier(name)
+                    else f"**{{{{{_escaped(quoted(name))}: {text}}}}}"
+                )
+        finally:
+            more = self._keeper.literals.take("")
+        code = OpaqueCode(
+            code.expression,
+            tuple(dict.fromkeys(code.definitions + more.definitions)),
+            tuple(dict.fromkeys(code.imports + more.imports)),
+            code.reason,
+        )
+        arguments, (operands, example) = ", ".join(texts), self._described(tensors, numbers)
+        formals = inspect.signature(module.forward).parameters
+        named = dict(zip(formals, args, strict=False)) | dict(kwargs)
+        masks = {id(item) for name, item in named.items() if "mask" in name}
+        operands = operands._replace(
+            masks=frozenset(i for i, t in enumerate(tensors) if id(t) in masks),
+            autocast=autocast.state_on("cpu"),
+        )
+        key = (code, arguments, operands, module.training)
+        if (behaviour := self._keeper.behaviours.get(key)) is None:
+            raise Request(callee, key, code, arguments, operands, module.training, example)
+
+        for size in self.inputs:
+            if internals.expression_of(size) in behaviour.fixed:
+                int(size)  # which fixes it in the trace
+        for group in behaviour.equal:
+            linked = [size for size in self.inputs if internals.expression_of(size) in group]
+            for size in linked[1:]:
+                bool(size == linked[0])  # likewise
+        sizes: list[Any] = [size for tensor in tensors for size in tensor.shape]
+        sizes += [number for number in numbers if isinstance(number, torch.SymInt)]
+        like = [
+            torch.empty([rule(sizes) for rule in rules], dtype=dtype)
+            for dtype, rules in behaviour.results.values()
+        ]
+        state = state_within(module)
+        whole = OpaqueCall(
+            code,
+            path,
+            arguments,
+            tuple(behaviour.results),
+            behaviour.nones,
+            tuple(state),
+            behaviour.mixes_rows,
+            behaviour.decides,
+            behaviour.has_shortcuts,
+        )
+        self.opaque_calls.append((whole, frozenset(behaviour.written)))
+        tracks = torch.is_grad_enabled()
+        with torch.enable_grad():  # or the module's tensors would be replaced with detached ones
+            made = markers.whole(
+                len(self.opaque_calls) - 1, tensors, numbers, [*state.values()], like
+            )
+        detached = made if tracks else [tensor.detach() for tensor in made]
+        results = dict(zip(behaviour.results, detached, strict=True))
+        for name in behaviour.assigned:
+            owner, _, attribute = name.rpartition(".")
+            vars(module.get_submodule(owner))[attribute] = results.get(
+                ATTRIBUTE + name, Unreadable()
+            )
+        returned = iter(results.values())
+        return map_leaves(
+            lambda _, leaf: None if leaf is None else next(returned), behaviour.output
+        )
+
+    def _written(self, item: Any, tensors: list[Tensor], numbers: list[Any]) -> str:
+        """Return an argument as source, with a field for each tensor and symbolic number."""
+
+        def inner(child: Any) -> str:
+            return self._written(child, tensors, numbers)
+
+        if isinstance(item, Tensor):
+            tensors.append(item)
+            return f"{{tensors[{len(tensors) - 1}]}}"
+        if isinstance(item, internals.SYMBOLIC):
+            numbers.append(item)
+            return f"{{numbers[{len(numbers) - 1}]}}"
+        if type(item) in (tuple, torch.Size):
+            return f"({', '.join(map(inner, item))}{',' * (len(item) == 1)})"
+        if type(item) is list:
+            if not item:
+                raise CannotBeOpaqueError("it is given an empty list, which it may fill")
+            return f"[{', '.join(map(inner, item))}]"
+        if type(item) is dict:
+            return "{{ " + ", ".join(f"{inner(k)}: {inner(v)}" for k, v in item.items()) + " }}"
+        try:
+            return _escaped(self._keeper.literals.of(item))
+        except CannotBeOpaqueError as error:
+            raise CannotBeOpaqueError(f"it takes a {type(item).__name__}, and {error}") from error
+
+    def _described(
+        self, tensors: list[Tensor], numbers: list[Any]
+    ) -> tuple[Operands, dict[Any, int]]:
+        def expression(size: Any) -> Any:
+            return sympy.Integer(size) if isinstance(size, int) else internals.expression_of(size)
+
+        known = {internals.expression_of(s): internals.example_value(s) or 1 for s in self.inputs}
+        shapes = tuple((t.dtype, tuple(map(expression, t.shape))) for t in tensors)
+        stand_ins = {torch.SymBool: True, torch.SymFloat: 0.5}
+        described = Operands(
+            shapes, tuple(stand_ins.get(type(n)) or expression(n) for n in numbers), frozenset()
+        )
+        symbols = sorted({s for size in described.sizes for s in size.free_symbols}, key=str)
+        rows = {*map(internals.expression_of, self.rows)}
+        rows |= {
+            s for _, shape in shapes for size in shape for s in size.free_symbols
+        } - known.keys()
+        example = {symbol: known.get(symbol, _ANY_COUNT) for symbol in symbols}
+        return described._replace(rows=frozenset(rows & example.keys())), example
+
+
+def _escaped(source: str) -> str:
+    return source.replace("{", "{{").replace("}", "}}")

@@ -1,0 +1,334 @@
+"""One run of torch.export, refused where the graph would silently differ from the model."""
+
+import contextlib
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from autopart.capture.model import effects, outputs
+from autopart.capture.model.state import idle_conversion, on_fake_tensors
+from autopart.capture.opaque.selection import Offer, OpaqueModules, Request, Retrace
+from autopart.capture.opaque.stand_ins import StandIns
+from autopart.capture.trace.decisions import Decisions, Outcomes, Site
+from autopart.capture.trace.device import TracedDevice
+from autopart.capture.trace.hooks import Hooks
+from autopart.capture.trace.observer import Observer
+from autopart.capture.trace.settling import halves_agree
+from autopart.compat import internals, patches, versions
+from autopart.compat.code_origin import is_model_code, is_transformers
+from autopart.errors import AutopartError, CaptureError, first_line
+from autopart.frontend.batches import flatten, map_leaves
+from autopart.frontend.model_with_loss import ModelWithLoss
+from autopart.ir.interface import Output
+from autopart.ir.opaque import OpaqueCall
+from autopart.ops.modes import in_mode
+from autopart.process.garbage_collection import without_collection
+from autopart.process.quiet import quietly
+
+MODEL_PREFIX = "model."
+_ON_DATA = "it depends on the values in a tensor"
+
+
+class TraceError(CaptureError):
+    last_site: Site | None = None  # of the last decision on data before it
+    is_raised_by_model: bool = False  # with `raise` or `assert`
+
+
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The sizes to trace at, and which of them stay symbolic."""
+
+    batch_axes: dict[str, int]
+    rows: int
+    paths: tuple[str, ...]  # of the inputs that these axes were found for
+    lengths_vary: bool = True
+    keeps_any_failure: bool = False  # and not only those that are about data
+    resized: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    def of(self, path: str, tensor: Tensor) -> list[int]:
+        axis, shape = self.batch_axes.get(path), self.resized.get(path, tensor.shape)
+        return [self.rows if index == axis else size for index, size in enumerate(shape)]
+
+
+@dataclasses.dataclass
+class Trace:
+    program: ExportedProgram
+    observer: Observer
+    decisions: list[tuple[Site, bool]]
+    opaque_calls: list[tuple[OpaqueCall, frozenset[str]]]
+    output: Output  # its values index the program's outputs
+    loss: int | None
+    changed: list[effects.Attribute]
+
+
+class _FlatCall(nn.Module):
+    """The model as a function from tensors to tensors, which is all that export need know."""
+
+    def __init__(self, model: nn.Module, run: Callable[[list[Tensor]], list[Tensor]]) -> None:
+        super().__init__()
+        self.model, self.run = model, run
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return self.run(tensors)
+
+
+def trace(
+    subject: ModelWithLoss,
+    named: Mapping[str, Any],
+    shapes: Shapes,
+    training: bool,
+    keeper: OpaqueModules,
+    outcomes: Outcomes,
+    device: TracedDevice,
+) -> Trace:
+    def export(twice: bool = False) -> Trace:
+        while True:
+            try:
+                return _Export(subject, named, shapes, keeper, outcomes, device).run(
+                    training, twice
+                )
+            except Offer as offer:
+                keeper.accept(offer)
+            except Request as request:
+                keeper.probe(request)
+            except Retrace:
+                pass
+
+    def is_harmless(changed: list[effects.Attribute]) -> bool:
+        """The changes are never read, or they set the model up once and alter no result."""
+        with contextlib.suppress(CaptureError), effects.unreadable(changed):
+            export()
+            keeper.write_only.update(path for _, name, path in changed if name[0] != "_")
+            return True
+        with contextlib.suppress(CaptureError):
+            again = export(twice=True)
+            return not again.changed and halves_agree(again.program)
+        return False
+
+    with keeper.undone_on_error():
+        traced = export()
+        if traced.changed and not is_harmless(traced.changed):
+            paths = ", ".join(path for _, _, path in traced.changed[:3])
+            raise CaptureError(
+                f"The model reads and changes its attribute {paths} as it runs, and one value "
+                "would be frozen into the stages. Keep it in a buffer and update that in place, "
+                "or set it before the call."
+            )
+    return traced
+
+
+def keeps_rows_apart(
+    subject: ModelWithLoss,
+    named: Mapping[str, Any],
+    shapes: Shapes,
+    training: bool,
+    keeper: OpaqueModules,
+    path: str,
+    device: TracedDevice,
+) -> bool:
+    """Try a module on real tensors, as it is first called, without keeping it whole."""
+    before = dict(keeper.kept), dict(keeper.refused)
+    try:
+        keeper.accept(Offer([path], ""))
+        if path in keeper.kept:
+            _Export(subject, named, shapes, keeper, Outcomes(), device).run(training)
+    except Request as request:
+        keeper.probe(request)
+        found = keeper.behaviours.pop(request.key, None)
+        is_it = request.callee in keeper.kept.keys() - before[0].keys()
+        return is_it and found is not None and not found.mixes_rows and not found.decides
+    except (Retrace, CaptureError):
+        pass
+    finally:
+        keeper.kept, keeper.refused = before
+    return False
+
+
+class _Export:
+    def __init__(
+        self,
+        subject: ModelWithLoss,
+        named: Mapping[str, Any],
+        shapes: Shapes,
+        keeper: OpaqueModules,
+        outcomes: Outcomes,
+        device: TracedDevice,
+    ) -> None:
+        self._subject, self._named, self._shapes, self._keeper = subject, named, shapes, keeper
+        self._device = device
+        self._tensors, _ = flatten(named, subject.defaults)
+        # Every strided layer rounds an image's sides again, so following them far is of no use.
+        has_images = any(t.is_floating_point() and t.dim() > 3 for t in self._tensors.values())
+        self._observer = Observer(
+            subject.model,
+            list(keeper.kept),
+            self._decide,
+            self._watch_sizes,
+            2 if has_images else 3,
+        )
+        self._decisions = Decisions(outcomes, most=len(keeper.modules) + 32)
+        self._stand_ins = StandIns(keeper)
+        self._lengths: dict[str, Any] = {}  # the sizes that are worth keeping a module whole for
+        self._found: dict[str, Any] = {}
+
+    def run(self, training: bool, twice: bool = False) -> Trace:
+        """With `twice` the graph holds two calls in a row, and `changed` is of the second."""
+        model, shapes, observer = self._subject.model, self._shapes, self._observer
+        examples = [torch.empty(shapes.of(p, t), dtype=t.dtype) for p, t in self._tensors.items()]
+        dynamic = [
+            {
+                axis: Dim.AUTO
+                for axis, size in enumerate(example.shape)
+                if axis == shapes.batch_axes.get(path) or (size > 1 and shapes.lengths_vary)
+            }
+            for path, example in zip(self._tensors, examples, strict=True)
+        ]
+        # A closure, because export copies a module's attributes and restores them afterwards.
+        flat = _FlatCall(model, lambda tensors: self._call(tensors, twice))
+        try:
+            effects.refuse_backward_hooks(model)
+            with (
+                quietly(),
+                without_collection(),
+                torch.enable_grad(),
+                in_mode(model, training),
+                on_fake_tensors(model),
+                self._stand_ins.for_modules(lambda: observer.current_path),
+                observer.observing(),
+            ):
+                program = torch.export.export(
+                    flat, (examples,), dynamic_shapes=(dynamic,), strict=False
+                )
+        except Exception as error:
+            raise self._failure(error) from error
+        finally:
+            self._device.check_answered()
+        return Trace(
+            program, observer, self._decisions.made, self._stand_ins.opaque_calls, **self._found
+        )
+
+    def _call(self, tensors: list[Tensor], twice: bool) -> list[Tensor]:
+        given = dict(zip(self._tensors, tensors, strict=True))
+        for path, tensor in given.items():
+            is_features = tensor.is_floating_point()
+            for axis, size in enumerate(tensor.shape):
+                if isinstance(size, torch.SymInt):
+                    is_rows = axis == self._shapes.batch_axes.get(path)
+                    self._stand_ins.inputs.append(size)
+                    self._stand_ins.rows += [size] * is_rows
+                    if is_rows or not is_features or (tensor.dim() == 3 and axis < 2):
+                        self._lengths[f"axis {axis} of {path}"] = size
+        watching = functools.partial(
+            effects.watching_python_state, self._subject.model, self._observer.is_unconverted
+        )
+        with watching() as self._found["changed"], self._intercepting(tensors):
+            results = self._results(given)
+            if twice:
+                with watching() as self._found["changed"]:
+                    return results + self._results(given)
+        return results + self._decisions.tokens
+
+    @contextlib.contextmanager
+    def _intercepting(self, inputs: list[Tensor]) -> Iterator[None]:
+        observer, device = self._observer, self._device
+        handlers = device.handlers | {
+            Tensor.__bool__: observer.truth_of,
+            Tensor.register_hook: effects.refuse_gradient_hook,
+        }
+        with (
+            observer.watching(inputs),
+            self._stand_ins.for_functions(observer.is_inside_op),
+            patches.module_moves(idle_conversion),
+            patches.symbolic_len(self._subject.model),
+            device.showing(),
+            Hooks(handlers, device.translate),
+        ):
+            yield
+
+    def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
+        output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
+        self._watch_sizes()
+        flat: list[Tensor] = []
+        self._found["output"] = outputs.describe(output, flat)
+        self._found["loss"] = None if loss is None else len(flat)
+        return flat if loss is None else [*flat, loss]
+
+    def _decide(self, condition: Any, frame: FrameType) -> bool:
+        site = Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+        self._keeper.offer(self._observer.current_paths, f"{_ON_DATA} at {site}")
+        return self._decisions.decide(condition, site)
+
+    def _watch_sizes(self) -> None:
+        """Keep a module whole if it fixes a length, as a loop over tokens does."""
+        self._device.check_answered()
+        keeper = self._keeper
+        for axis in [a for a, n in self._lengths.items() if internals.expression_of(n).is_number]:
+            del self._lengths[axis]
+            paths = self._observer.current_paths
+            if axis in keeper.fixed_anyway:
+                continue
+            if not any(path in keeper.kept for path in paths):
+                keeper.offer(paths, f"a trace would fix {axis}", axis)
+            if axis in keeper.for_sizes.values():
+                keeper.give_up_on(axis)
+                raise Retrace
+
+    def _failure(self, error: Exception) -> TraceError:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+        frames = [f for f in frames if not f.filename.endswith("contextlib.py")]
+        paths, last = self._observer.current_paths, next(reversed(frames), None)
+        line = f" at {Path(last.filename).name}:{last.lineno}" if last else ""
+        is_on_data = _is_on_data(error) or isinstance(error, AutopartError)
+        if is_on_data or (self._shapes.keeps_any_failure and not isinstance(error, OverflowError)):
+            reason = _ON_DATA if _is_on_data(error) else "it cannot be traced"
+            self._keeper.offer(paths, reason + line)
+        rows = {f"axis {axis} of {path}" for path, axis in self._shapes.batch_axes.items()}
+        lengths = [a for a in self._lengths if a not in rows | self._keeper.fixed_anyway]
+        if isinstance(error, OverflowError) and lengths:
+            self._keeper.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
+        place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
+        why_not = self._keeper.why_not(paths, is_on_data)
+        cause = _cause(error, last.filename if last else "")
+        failure = TraceError(f"Cannot capture {paths[-1] or 'the model'}.{place}\n{cause}{why_not}")
+        failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)
+        statement = last.line or "" if last else ""
+        failure.is_raised_by_model = statement.startswith(("raise", "assert")) and not is_on_data
+        return failure
+
+
+def _is_on_data(error: Exception) -> bool:
+    signs = ("DataDependent", "data-dependent", ".numpy()", "data pointer")
+    return any(sign in f"{type(error).__name__} {error}" for sign in signs)
+
+
+def _cause(error: Exception, filename: str) -> str:
+    """`filename` is that of the innermost line of the model, if the error arose in one."""
+    if isinstance(error, AutopartError):
+        return str(error)
+    if "fake tensor in the exported program constant" in str(error):
+        return (
+            "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
+        )
+    if "must be Tensor, not" in str(error) and not filename:
+        return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch)."
+    if _is_on_data(error):
+        return (
+            "It needs the values in a tensor. Move those lines into a module of their own, which "
+            "is then kept whole, or write them with tensor ops such as torch.where."
+        )
+    remedy = "Check that the model runs on the example batch."
+    working = versions.WORKING["transformers"]
+    if is_transformers(filename) and (found := versions.installed("transformers")) != working:
+        remedy = (
+            f"That code is of transformers {found}, and autopart is known to work with {working}. "
+            f"If the model runs on the example batch, try: pip install transformers=={working}."
+        )
+    return f"{type(error).__name__}: {first_line(error)}\n{remedy} --debug shows the full trace."

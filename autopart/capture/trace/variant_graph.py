@@ -1,0 +1,111 @@
+"""One variant's ops while the passes of capture work on them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from msgspec.structs import replace
+
+from autopart.capture.model import outputs
+from autopart.capture.trace.decisions import Site
+from autopart.ir.graph import GUARD, Argument, Atom, GraphCall, Op, Ref, Value
+from autopart.ir.interface import Input, Output, StateTensor
+from autopart.ir.sizes import Size
+
+
+@dataclasses.dataclass
+class VariantGraph:
+    training: bool
+    sizes: dict[str, int]  # as traced
+    constants: dict[str, str]
+    guards: list[str]
+    output: Output
+    loss: int | None = None
+    values: list[Value] = dataclasses.field(default_factory=list)
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    calls: list[GraphCall] = dataclasses.field(default_factory=list)
+    inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
+    state: dict[int, StateTensor] = dataclasses.field(default_factory=dict)
+    coupled: list[str] = dataclasses.field(default_factory=list)
+    mixing: set[str] = dataclasses.field(default_factory=set)  # coupled by more than a branch
+    row_axes: dict[int, int] = dataclasses.field(default_factory=dict)
+    sites: list[Site] = dataclasses.field(default_factory=list)  # of each decision on data
+    size_branches: list[str] = dataclasses.field(default_factory=list)  # the model's own guards
+    cases: tuple[str, ...] = ()
+    assumed: list[str] = dataclasses.field(
+        default_factory=list
+    )  # branches of which it has one side
+
+    def add(self, value: Value) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def emit(self, target: str, result: Value, call: int, /, **arguments: Argument) -> Ref:
+        """Append an op with one output."""
+        output = self.add(result)
+        self.ops.append(Op(target, arguments, (output,), call))
+        return Ref(output)
+
+    def shape(self, argument: Argument) -> tuple[Size, ...]:
+        return (self.values[argument.value].shape or ()) if isinstance(argument, Ref) else ()
+
+    def root(self, value: int) -> int:
+        """Return the value that owns the storage that a value views."""
+        while (base := self.values[value].view_of) is not None:
+            value = base
+        return value
+
+    def paths_to(self, call: int) -> list[str]:
+        """Return the modules whose calls enclose one, and its own."""
+        parent = self.calls[call].parent
+        return [*([] if parent is None else self.paths_to(parent)), self.calls[call].path]
+
+    def pass_names_on(self, value: int, successor: int) -> None:
+        if successor != value:
+            name = self.values[successor].name or self.values[value].name
+            self.values[successor] = replace(self.values[successor], name=name)
+            for names in (
+                call.argument_names for call in self.calls if value in call.argument_names
+            ):
+                names.setdefault(successor, names[value])
+
+    def results(self) -> list[int]:
+        return self.output.values() + ([] if self.loss is None else [self.loss])
+
+    def rename_results(self, renamed: Mapping[int, int]) -> None:
+        self.output = outputs.renumber(self.output, renamed)
+        self.loss = None if self.loss is None else renamed.get(self.loss, self.loss)
+
+    def ancestors(self, values: list[int]) -> set[int]:
+        found = set(values)
+        for op in reversed(self.ops):
+            if found.intersection(op.outputs):
+                found.update(op.inputs())
+        return found
+
+    def remove_dead_ops(self) -> None:
+        needed, kept = set(self.results()), []
+        for op in reversed(self.ops):
+            updates_state = any(self.root(value) in self.state for value in op.writes)
+            if updates_state or op.target == GUARD or needed.intersection(op.outputs):
+                needed.update(op.inputs())
+                kept.append(op)
+        self.ops = kept[::-1]
+
+
+def map_atoms(op: Op, function: Callable[[Atom], Atom]) -> Op:
+    def mapped(argument: Argument) -> Argument:
+        if isinstance(argument, tuple):
+            return tuple(map(function, argument))
+        return function(argument)  # type: ignore[arg-type]  # a draft has no Choice
+
+    return replace(op, arguments={name: mapped(item) for name, item in op.arguments.items()})
+
+
+def with_inputs(op: Op, rename: Callable[[int], int]) -> Op:
+    op = map_atoms(op, lambda atom: Ref(rename(atom.value)) if isinstance(atom, Ref) else atom)
+    when = tuple(replace(condition, value=rename(condition.value)) for condition in op.when)
+    return replace(op, writes=tuple(map(rename, op.writes)), when=when)
+
+
+def is_float(value: Value) -> bool:
+    return value.shape is not None and ("float" in value.dtype or "complex" in value.dtype)

@@ -1,0 +1,175 @@
+"""Writing a bundle: all of it or nothing, and never over someone's work."""
+
+import collections
+import shutil
+import uuid
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from autopart.codegen.conditions import Flags
+from autopart.codegen.division import divide, stage_starts
+from autopart.codegen.pipeline_file import pipeline_source, result_names
+from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
+from autopart.errors import AutopartWarning, FileError
+from autopart.frontend.sources import is_bare
+from autopart.ir import files, manifest
+from autopart.ir.graph import Graph
+from autopart.ir.manifest import Manifest, Pretrained
+from autopart.ir.model_source import Source
+from autopart.ir.plan import Plan
+from autopart.ir.profile import Profile
+from autopart.kernels import with_fast_kernels
+from autopart.pysource.formatting import format_folder
+
+_TOTALS_DOCSTRING = """What is counted or decided for the whole batch, before it is split.
+
+Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's."""
+_DATA_FILES = (
+    manifest.MANIFEST_FILE,
+    manifest.PLAN_FILE,
+    manifest.PROFILE_FILE,
+    manifest.CONSTANTS_FILE,
+)
+
+
+def check_destination(folder: Path, force: bool) -> None:
+    """Raise unless writing a bundle there would lose nothing."""
+    if folder.exists() and not folder.is_dir():
+        raise FileError(f"{folder} is a file. Give a folder for the bundle.")
+    files.check_writable(folder.resolve().parent)
+    present = (
+        {p.name for p in folder.iterdir()} - {"__pycache__", ".ruff_cache"}
+        if folder.exists()
+        else set()
+    )
+    written: dict[str, str] = {}
+    if manifest.MANIFEST_FILE in present:
+        try:
+            written = files.read(Manifest, folder / manifest.MANIFEST_FILE).files
+        except FileError as error:
+            if not force:
+                raise FileError(
+                    f"{folder} holds a damaged bundle. Use --force to replace it."
+                ) from error
+            patterns = ("stage_*.py", manifest.PIPELINE_FILE, manifest.TOTALS_FILE)
+            written = {path.name: "" for pattern in patterns for path in folder.glob(pattern)}
+        present -= {*_DATA_FILES, *written}
+    if present:
+        raise FileError(
+            f"{folder} holds other files, such as {min(present)}. "
+            "Move them, or give another folder."
+        )
+    edited = [
+        n for n, was in written.items() if (folder / n).exists() and _fingerprint(folder / n) != was
+    ]
+    if edited and not force:
+        raise FileError(
+            f"{folder / edited[0]} has been edited. "
+            "Give another folder, or --force to overwrite it."
+        )
+
+
+def write_bundle(
+    folder: Path,
+    graph: Graph,
+    constants: Mapping[str, Tensor],
+    profile: Profile,
+    plan: Plan,
+    source: Source,
+    checkpoint_prefix: str,
+    pretrained: Pretrained | None,
+    force: bool,
+) -> None:
+    interface = graph.interface
+    graph, starts = with_fast_kernels(graph, stage_starts(graph, plan))
+    flags = Flags(graph)
+    counting, shares = divide(graph, plan, starts)
+    totals = Unit(graph, flags, counting, "Totals")
+    stages = [Unit(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)]
+    readers = collections.defaultdict(list)
+    for index, stage in enumerate(stages):
+        for need in stage.arguments.values():
+            if isinstance(need, int) and need not in graph.inputs:
+                readers[need].append(index)
+
+    sources = {
+        manifest.stage_file(index): stage.source(stage_docstring(plan, stages, index, readers))
+        for index, stage in enumerate(stages)
+    }
+    sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
+    if counting.ops:
+        sources[manifest.TOTALS_FILE] = totals.source(_TOTALS_DOCSTRING)
+    notes = kept_notes(graph.opaque_calls, graph)
+    if outside := sorted({name for stage in stages for name in stage.outside}):
+        notes.append(f"The stage files are not standalone: they import {', '.join(outside)}.")
+    if notes:
+        warnings.warn(" ".join(notes), AutopartWarning, stacklevel=2)
+
+    check_destination(folder, force)
+    folder = folder.resolve()
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    try:
+        draft.mkdir(parents=True)
+        for name, text in sources.items():
+            (draft / name).write_text(text, encoding="utf-8")
+        format_folder(draft)
+        if constants:
+            stored = {name: tensor.contiguous().clone() for name, tensor in constants.items()}
+            save_file(stored, draft / manifest.CONSTANTS_FILE)
+            shutil.copymode(draft / manifest.PIPELINE_FILE, draft / manifest.CONSTANTS_FILE)
+        described = Manifest(
+            source=source,
+            source_from_bundle=files.relative(source.location, folder)
+            if source.kind in ("folder", "function")
+            else "",
+            weights_from_bundle=files.relative(source.weights, folder),
+            checkpoint_prefix=checkpoint_prefix,
+            is_bare=is_bare(source),
+            pretrained=pretrained,
+            graph=plan.graph,
+            layout=plan.layout,
+            interface=interface,
+            flags=flags.sets,
+            result_names=result_names(graph),
+            written=tuple(value for value, weight in profile.weights.items() if weight.written),
+            totals=totals.ports({}),
+            stages=tuple(stage.ports(readers) for stage in stages),
+            files={name: _fingerprint(draft / name) for name in sources},
+            imports={
+                each.module: (files.relative(each.file, folder), each.file)
+                for stage in stages
+                for each in stage.imports
+                if each.file
+            },
+        )
+        files.write(described, draft / manifest.MANIFEST_FILE)
+        files.write(plan, draft / manifest.PLAN_FILE)
+        files.write(profile, draft / manifest.PROFILE_FILE)
+        _swap(draft, folder)
+    except (OSError, SafetensorError) as error:
+        raise files.unwritable(folder, error) from error
+    except FileError as error:  # it would name the draft
+        raise files.unwritable(folder, error.__cause__ or error) from error  # type: ignore[arg-type]
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _swap(draft: Path, folder: Path) -> None:
+    old = draft.with_name(draft.name + ".old")
+    if folder.exists():
+        folder.rename(old)
+    try:
+        draft.rename(folder)
+    finally:
+        if not folder.exists() and old.exists():
+            old.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _fingerprint(path: Path) -> str:
+    return files.digest(path.read_bytes().replace(b"\r\n", b"\n"))

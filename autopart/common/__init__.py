@@ -1,1 +1,0 @@
-"""What several of the passes that use torch have in common."""

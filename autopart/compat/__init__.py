@@ -1,0 +1,1 @@
+"""Every use of torch's or Transformers' private API."""

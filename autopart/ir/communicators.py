@@ -1,0 +1,37 @@
+"""The communicators that a plan needs. The runtime makes them, and the solver charges for them."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Communicators(NamedTuple):
+    """In the order in which they are made. Besides these, one spans all the ranks."""
+
+    channels: list[tuple[int, int]]  # (sender, receiver); both ways of a pair share a communicator
+    groups: list[tuple[int, ...]]  # that sum gradients
+
+    def of_ranks(self, pp_size: int, replicas: int) -> "Communicators":
+        """Turn one replica's devices into the ranks of the whole job."""
+        firsts = range(0, pp_size * replicas, pp_size)
+        return Communicators(
+            [(first + a, first + b) for first in firsts for a, b in self.channels],
+            [tuple(first + each for first in firsts for each in group) for group in self.groups],
+        )
+
+
+def communicators(
+    placement: Sequence[int],
+    edges: Iterable[tuple[int, int]],
+    holders: Iterable[tuple[int, ...]],
+    replicas: int,
+) -> Communicators:
+    """Return them as one replica's devices. A group includes those devices of every replica.
+
+    `edges` are the stages between which values or gradients flow, and `holders` has for each
+    trained parameter its devices, in ascending order.
+    """
+    pairs = {(placement[source], placement[target]) for source, target in edges}
+    return Communicators(
+        sorted((sender, receiver) for sender, receiver in pairs if sender != receiver),
+        sorted(group for group in set(holders) if len(group) * replicas > 1),
+    )

@@ -1,0 +1,87 @@
+"""A model as its callers see it: the calls it takes, what it returns and the tensors it owns."""
+
+from typing import Literal
+
+from autopart.ir.files import Record
+from autopart.ir.sizes import Size
+
+Constant = bool | int | float | str | None
+VariantSet = int  # bit i stands for variant i
+OtherShapes = tuple[tuple[VariantSet, tuple[Size, ...]], ...]  # where they are not the usual one
+
+
+class Input(Record, frozen=True):
+    name: str  # in generated code
+    path: str  # in the call, such as `extras.mask`
+    dtype: str
+    shape: tuple[Size, ...]
+    batch_axis: int | None
+
+
+class Output(Record, frozen=True):
+    """A tensor, a constant, or a container of further outputs."""
+
+    kind: Literal["value", "constant", "tuple", "list", "dict", "namedtuple", "dataclass"]
+    value: int = -1
+    constant: Constant = None
+    keys: tuple[str | int, ...] = ()
+    items: tuple["Output", ...] = ()
+    type_name: str = ""  # `module:qualified.name`, unless the container is a builtin
+
+    def values(self) -> list[int]:
+        if self.kind == "value":
+            return [self.value]
+        return [value for item in self.items for value in item.values()]
+
+
+class Variant(Record, frozen=True):
+    """One way of calling the model, and all that capture assumed about it."""
+
+    training: bool
+    inputs: tuple[Input, ...]
+    constants: dict[str, str]  # the repr of each argument that is not a tensor, by path
+    guards: tuple[str, ...]  # conditions on the whole batch's sizes
+    output: Output
+    loss: int | None
+    coupled: tuple[str, ...]  # modules in which one row affects another
+    row_axes: dict[int, int]  # for each output whose microbatches can be joined, the axis
+    # What sets it apart from another variant of the same call: a condition on the sizes, or the
+    # file and line of a branch on the inputs.
+    cases: tuple[str, ...] = ()
+
+
+class StateTensor(Record, frozen=True):
+    """A parameter or a buffer. Tied tensors are one `StateTensor` with several names."""
+
+    names: tuple[str, ...]
+    kind: Literal["parameter", "buffer", "unsaved_buffer", "constant"]
+    dtype: str
+    shape: tuple[int, ...]
+    trainable: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def in_checkpoint(self) -> bool:
+        return self.kind in ("parameter", "buffer")
+
+
+class Interface(Record, frozen=True):
+    positional: tuple[str, ...]  # the names that positional arguments bind to
+    named_positional: int  # how many of those the model itself names
+    defaults: dict[str, str]  # the repr of each value that is the same as leaving the argument out
+    variants: tuple[Variant, ...]  # the first is the one that is profiled and planned for
+    sizes: dict[str, int]  # of one planned microbatch
+    state: dict[int, StateTensor]  # by value, in the model's own order
+    paths: tuple[str, ...]  # every name in `state`, in the order of the model's `state_dict`
+    training: bool  # the mode that the model was in
+    unset: tuple[str, ...] = ()  # attributes that the model's `forward` sets, and the stages do not
+    autocast: str = ""  # the dtype of `torch.autocast` around the whole model
+    inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
+    device_type: str = ""  # the only one that the stages hold, if the model tells types apart
+
+    @property
+    def autocast_dtypes(self) -> set[str]:
+        return {self.autocast, *self.inner_autocast} - {""}

@@ -1,0 +1,116 @@
+"""What `bench` saw on real ranks, beside the plan that predicted it."""
+
+import itertools
+import statistics
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from autopart.ir.cluster import ClusterFile, DeviceEntry, HostEntry, LinkEntry
+from autopart.ir.files import Record
+from autopart.ir.hardware import Link
+from autopart.ir.plan import Plan
+from autopart.ir.schedule import FORWARD, TRANSFERS, Action
+from autopart.ir.units import format_bandwidth
+
+EXCHANGE = "exchange"  # summing the loss and shared gradients, after the last action
+
+
+class Span(NamedTuple):
+    name: str  # an action as the schedule writes it, or `EXCHANGE`
+    start: float  # seconds since the step's first action, which all ranks reach together
+    stop: float
+
+    @property
+    def work(self) -> Action | None:
+        """Its action, unless the rank only moved data or waited."""
+        action = None if self.name == EXCHANGE else Action.parse(self.name)
+        return action if action and action.kind not in TRANSFERS else None
+
+
+class TimedStep(Record, frozen=True):
+    seconds: float
+    update_seconds: float  # the optimizer's, which follows the step
+    spans: tuple[Span, ...]
+    pace: float  # as in a profile
+
+
+class RankMeasurement(Record, frozen=True):
+    steps: tuple[TimedStep, ...]
+    peak_memory: int
+    reserved_memory: int  # by a GPU's allocator, or on the CPU the process's peak resident size
+
+
+class LinkSurvey(Record, frozen=True):
+    hosts: tuple[int, ...]  # how many ranks each has, in the ranks' order
+    memory: tuple[int, ...]  # of each rank
+    within: tuple[Link | None, ...]  # each host
+    network: Link | None
+
+    def as_cluster(self) -> ClusterFile:
+        firsts = itertools.accumulate(self.hosts, initial=0)
+        each = [
+            HostEntry(
+                (DeviceEntry(count, memory=f"{self.memory[first] >> 20}MiB"),), 1, _entry(link)
+            )
+            for count, first, link in zip(self.hosts, firsts, self.within, strict=False)
+        ]
+        hosts = (replace(host, count=len(list(alike))) for host, alike in itertools.groupby(each))
+        return ClusterFile(tuple(hosts), _entry(self.network), "Measured by `autopart links`.")
+
+
+def _entry(link: Link | None) -> LinkEntry | None:
+    if link is None:
+        return None
+    rates = [
+        format_bandwidth(rate or link.bandwidth) for rate in (link.bandwidth, link.sum_bandwidth)
+    ]
+    return LinkEntry(rates[0], f"{link.latency * 1e6:.0f}us", rates[1], link.load)
+
+
+class Measurement(Record, frozen=True):
+    plan: Plan
+    setting: str
+    links: LinkSurvey
+    ranks: tuple[RankMeasurement, ...]
+    profiled_pace: float  # zero unless it is of a CPU like this one
+    notes: tuple[str, ...] = ()
+
+    @property
+    def step_times(self) -> list[float]:
+        """Each step's, on the rank that took longest."""
+        by_step = zip(*(rank.steps for rank in self.ranks), strict=True)
+        return [max(own.seconds for own in step) for step in by_step]
+
+    @property
+    def step_time(self) -> float:
+        return statistics.median(self.step_times)
+
+    @property
+    def update_time(self) -> float:
+        return max(statistics.median(s.update_seconds for s in r.steps) for r in self.ranks)
+
+    @property
+    def slowdown(self) -> float | None:
+        """How much longer fixed work took during the steps than while the ops were profiled."""
+        by_step = zip(*(rank.steps for rank in self.ranks), strict=True)
+        paces = [statistics.fmean(own.pace for own in step) for step in by_step]
+        return statistics.median(paces) / self.profiled_pace if self.profiled_pace else None
+
+    def idle_time(self, rank: int) -> float:
+        steps = zip(self.step_times, self.ranks[rank].steps, strict=True)
+        return statistics.median(
+            whole - sum(span.stop - span.start for span in step.spans if span.work)
+            for whole, step in steps
+        )
+
+    def stage_times(self) -> list[tuple[float, float]]:
+        """Return each stage's forward and backward time for a microbatch, with recomputation."""
+        count = len(self.ranks[0].steps)
+        sums = [([0.0] * count, [0.0] * count) for _ in self.plan.stages]
+        for number, step in (pair for rank in self.ranks for pair in enumerate(rank.steps)):
+            for span in step.spans:
+                if action := span.work:
+                    sums[action.stage][action.kind != FORWARD][number] += span.stop - span.start
+        passes = self.plan.schedule.microbatches * self.plan.replicas
+        return [(statistics.median(f) / passes, statistics.median(b) / passes) for f, b in sums]

@@ -1,0 +1,42 @@
+"""Code that cannot be captured, and is called as it is."""
+
+from autopart.ir.files import Record
+
+# In source, this stands for a block's number in its list, so that all blocks can share a class.
+INDEX = "\x01"
+ATTRIBUTE = "@"  # begins a result that is left in an attribute of the module, and not returned
+
+
+class Import(Record, frozen=True):
+    module: str
+    name: str
+    alias: str
+    file: str = ""  # of a module that is not installed
+
+    def __str__(self) -> str:
+        renamed = f" as {self.alias}" * (self.alias != self.name)
+        return f"from {self.module} import {self.name}{renamed}"
+
+
+class OpaqueCode(Record, frozen=True):
+    """Source that stands for a module, or for an `autograd.Function`."""
+
+    expression: str  # builds the module with empty tensors, or names the function
+    definitions: tuple[tuple[str, str], ...]  # by name, what the expression needs
+    imports: tuple[Import, ...]
+    reason: str = ""
+
+
+class OpaqueCall(Record, frozen=True):
+    """One call of kept code. The op has its `tensors`, `numbers`, `state` and `training`."""
+
+    code: OpaqueCode
+    module: str | None  # its path, or None for a function
+    arguments: str  # to be formatted, as in `{tensors[0]}, causal=True`
+    results: tuple[str, ...]  # what follows the call to reach each output, such as `[0]`
+    nones: tuple[str, ...]  # likewise, where it returns None
+    state: tuple[str, ...]  # the name within the module of each tensor in `state`
+    mixes_rows: bool = False
+    decides: bool = False  # on its rows' values, so that a microbatch may go another way
+    # Its flags only say whether its own rows have any work of some kind.
+    has_shortcuts: bool = False

@@ -1,0 +1,290 @@
+"""The cuts, the placement and the schedule, with what the simulator predicts for them."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, Literal
+
+from msgspec import to_builtins
+from msgspec.structs import asdict, replace
+
+from autopart.errors import AutopartError, suggestion
+from autopart.ir import schedule
+from autopart.ir.cluster import Cluster, in_base_units
+from autopart.ir.files import Document, Record, digest, require
+from autopart.ir.profile import Origin
+from autopart.ir.schedule import Action, Schedule
+from autopart.ir.sizes import BATCH
+from autopart.ir.targets import TARGETS
+
+Optimizer = Literal["sgd", "adamw", "adafactor"]
+COMMUNICATORS = "communicators"  # a kind of memory, which only plans for GPUs list
+MAX_MICROBATCHES = 16384
+MAX_SCHEDULE = 2**18  # a replica's devices times its microbatches
+
+
+def describe_costs(origin: Origin, cluster: Cluster) -> str:
+    """Say where a plan's costs come from: its profile, data sheets, or both."""
+    sources = []
+    if any(not device.hardware for device in cluster.devices):
+        sources.append(str(origin))
+    for sheet in sorted({device.hardware for device in cluster.devices} - {""}):
+        sources.append(f"estimated from the {sheet} data sheet")
+    if any(device.speed != 1 for device in cluster.devices):
+        sources.append("scaled by the cluster file's speeds")
+    return "; ".join(dict.fromkeys(sources))
+
+
+def check_size(pp_size: int, microbatches: int) -> None:
+    if microbatches > MAX_MICROBATCHES or pp_size * microbatches > MAX_SCHEDULE:
+        raise AutopartError(
+            f"A pipeline of {pp_size} devices and {microbatches} microbatches is too large. The "
+            f"limits are {MAX_MICROBATCHES:,} microbatches, and {MAX_SCHEDULE:,} for their "
+            "product. Use --replicas, or fewer --microbatches: a step takes any number of rows."
+        )
+
+
+class Anchor(Record, frozen=True):
+    """Names an op: the one at this position among those directly in this module."""
+
+    module: str
+    position: int = 0
+
+
+class Stage(Record, frozen=True):
+    start: Anchor
+    device: int
+    recompute: bool = False  # all of it, as an action of its own
+    recomputed_blocks: tuple[str, ...] = ()  # each inside the backward pass
+
+
+class Transfer(Record, frozen=True):
+    """What one stage hands to another for each microbatch: gradients, if to an earlier one."""
+
+    source: int
+    target: int
+    values: tuple[str, ...]
+    bytes: int
+
+
+class StageFigures(Record, frozen=True):
+    modules: str
+    parameters: int
+    forward: float
+    backward: float
+    recomputation: float
+    saved_bytes: int  # for each microbatch in flight
+    working_bytes: int  # that one pass needs on top of those, with backward unsplit
+    seconds: dict[str, float]  # of each kind of action, with all that the runtime adds
+    parts: dict[str, float]  # the seconds of a microbatch in each block or other outer module
+
+
+class DeviceFigures(Record, frozen=True):
+    parameters: int
+    busy: float
+    memory: dict[str, int]  # by kind, at the peak
+
+    @property
+    def peak_memory(self) -> int:
+        return sum(self.memory.values())
+
+
+class Prediction(Record, frozen=True):
+    step_time: float
+    lower_bound: float
+    balance: float
+    utilization: float
+    stages: tuple[StageFigures, ...]
+    devices: tuple[DeviceFigures, ...]
+    baselines: dict[str, float | None]  # of those that have enough blocks; None does not fit
+    shares: dict[str, float]  # of the mean device's step, by cause
+    bottleneck: str  # one of those causes
+    advice: str
+    relayed: tuple[Transfer, ...] = ()  # the transfers of a target that passes values along
+
+
+class PlanDraft(Document, frozen=True):
+    """A plan as its file has it, whose parts may no longer agree if it has been edited."""
+
+    FORMAT: ClassVar[str] = "plan"
+    VERSION: ClassVar[int] = 2
+    REMEDY: ClassVar[str] = "`autopart plan PROFILE -n N` writes one."
+
+    model: str
+    graph: str  # the profile's fingerprint
+    origin: str  # of the costs
+    dtype: str
+    sizes: dict[str, int]  # of one microbatch
+    optimizer: Optimizer
+    inference: bool
+    replicas: int  # replica r runs on the cluster's r-th run of `pp_size` devices
+    repeat_small_layers: bool  # whether each stage runs the `repeatable` ops that it needs
+    coupled: tuple[str, ...]
+    notes: tuple[str, ...]
+    stages: tuple[Stage, ...]
+    transfers: tuple[Transfer, ...]
+    prediction: Prediction
+    cluster: Cluster
+    schedule: Schedule
+    target: str = ""  # that it was solved for, and that the prediction is for
+    profile: str = ""  # its path as seen from the plan, where it does not lie beside it
+    autocast: str = ""  # as in its profile
+    inner_autocast: tuple[str, ...] = ()  # likewise
+    compiled: bool = False  # whether the stages run under `torch.compile`
+    # Of the actions, the schedule's name and the whole, as it was written.
+    fingerprints: tuple[str, str, str] = ("", "", "")
+
+    @classmethod
+    def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        derived = {
+            "transfers": [],
+            "prediction": to_builtins(Prediction(0, 0, 0, 0, (), (), {}, {}, "", "")),
+        }
+        return (
+            derived
+            | fields
+            | {key: in_base_units(fields[key]) for key in fields.keys() & {"cluster"}}
+        )
+
+    def current_fingerprints(self) -> tuple[str, str, str]:
+        rest = replace(self, profile="", fingerprints=("", "", ""))
+        return (
+            digest([line.split() for line in self.schedule.devices]),
+            digest(self.schedule.name),
+            digest(rest),
+        )
+
+    def sealed(self) -> "Plan":
+        """Return it as a checked plan that does not count as edited."""
+        return Plan(**asdict(replace(self, profile="", fingerprints=self.current_fingerprints())))
+
+    @property
+    def is_edited(self) -> bool:
+        return self.fingerprints != self.current_fingerprints()
+
+    @property
+    def has_edited_actions(self) -> bool:
+        return (
+            bool(self.schedule.devices) and self.fingerprints[0] != self.current_fingerprints()[0]
+        )
+
+    @property
+    def has_edited_name(self) -> bool:
+        return self.fingerprints[1] != self.current_fingerprints()[1]
+
+    def has_costs_from(self, origin: Origin) -> bool:
+        """Say whether a profile of that origin would have given the plan its costs."""
+        return self.origin == describe_costs(origin, self.cluster)
+
+    @property
+    def depth(self) -> int:
+        """Another name for `pp_size`."""
+        return self.pp_size
+
+    @property
+    def pp_size(self) -> int:
+        """The number of devices in one replica."""
+        return len(self.cluster.devices) // self.replicas
+
+    @property
+    def rows(self) -> int:
+        """In a step."""
+        return self.schedule.microbatches * self.replicas * self.sizes.get(BATCH, 1)
+
+    @property
+    def is_half(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
+    @property
+    def needs_loss_scale(self) -> bool:
+        """Whether backward runs in float16, where small gradients vanish."""
+        return "float16" in (self.dtype, self.autocast, *self.inner_autocast)
+
+    @property
+    def placement(self) -> list[int]:
+        return [stage.device for stage in self.stages]
+
+    @property
+    def edges(self) -> list[tuple[int, int]]:
+        return [(transfer.source, transfer.target) for transfer in self.transfers]
+
+    @property
+    def simulated_transfers(self) -> tuple[Transfer, ...]:
+        return self.prediction.relayed or self.transfers
+
+    def usable_memory(self, place: int) -> int:
+        """Return the least that any replica's device has at this place."""
+        return min(device.usable_memory for device in self.cluster.devices[place :: self.pp_size])
+
+    @property
+    def fullest(self) -> int:
+        peaks = [device.peak_memory for device in self.prediction.devices]
+        return max(range(self.pp_size), key=lambda place: peaks[place] / self.usable_memory(place))
+
+    @property
+    def fits(self) -> bool:
+        return self.prediction.devices[self.fullest].peak_memory <= self.usable_memory(self.fullest)
+
+    @property
+    def layout(self) -> str:
+        """A fingerprint of what the stage files depend on."""
+        return digest(
+            [
+                self.graph,
+                self.repeat_small_layers,
+                [(stage.start, stage.recomputed_blocks) for stage in self.stages],
+            ]
+        )
+
+    def check_outline(self) -> None:
+        count = len(self.cluster.devices)
+        require(
+            self.target in TARGETS,
+            f"there is no target {self.target!r}.{suggestion(self.target, TARGETS)}",
+        )
+        require(
+            self.replicas >= 1 and count % self.replicas == 0,
+            f"`replicas` must divide its {count} devices",
+        )
+        require(
+            set(self.placement) == set(range(self.pp_size)),
+            f"its stages must use each device from 0 to {self.pp_size - 1} and no other, since the "
+            f"cluster has {count} and `replicas` is {self.replicas}",
+        )
+        require(
+            1 <= self.schedule.microbatches <= MAX_MICROBATCHES,
+            f"`microbatches` must be 1 to {MAX_MICROBATCHES}",
+        )
+
+    def check_actions(self, edges: Iterable[tuple[int, int]]) -> None:
+        actions, microbatches = self.schedule.actions(), self.schedule.microbatches
+        try:
+            schedule.check(actions, self.placement, edges, microbatches, not self.inference)
+        except schedule.PostOrderError:
+            self._check_recomputation(actions)  # that error promises that all else is sound
+            raise
+        self._check_recomputation(actions)
+
+    def _check_recomputation(self, actions: list[list[Action]]) -> None:
+        microbatches = self.schedule.microbatches
+        recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
+        for stage in recomputes:
+            require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")
+        marked = sum(stage.recompute for stage in self.stages)
+        require(
+            len(recomputes) == marked * microbatches, "a stage marked `recompute` lacks R actions"
+        )
+
+
+class Plan(PlanDraft, frozen=True):
+    """A plan whose parts agree, and whose schedule does all the work and cannot deadlock."""
+
+    def __post_init__(self) -> None:
+        self.check_outline()
+        count, figures = len(self.stages), self.prediction
+        require(all(0 <= end < count for edge in self.edges for end in edge), "a transfer is stray")
+        require(
+            len(figures.stages) == count
+            and len(figures.devices) == len(self.schedule.devices) == self.pp_size,
+            "figures are missing",
+        )
+        require(figures.step_time > 0 and figures.lower_bound > 0, "a time is out of range")
+        self.check_actions(self.edges)

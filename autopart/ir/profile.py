@@ -1,0 +1,183 @@
+"""What each op costs. It holds all that planning needs, so planning needs no model."""
+
+import math
+from collections.abc import Iterable
+from typing import ClassVar, Literal
+
+from msgspec.structs import replace
+
+from autopart.ir import hardware
+from autopart.ir.files import Document, Record, require
+from autopart.ir.hardware import DATA_SHEETS, Link, Work
+
+MOST_JITTER = 0.3
+MAX_OPS = 100_000
+
+
+class Origin(Record, frozen=True):
+    """Where the costs came from."""
+
+    kind: Literal["measured", "estimated"]
+    device: str  # a processor's name, or the key of a data sheet
+    is_gpu: bool
+    memory: int
+    torch_version: str
+    threads: int = 0
+    busy_cores: int = 0  # that were kept at work meanwhile, as other ranks would keep them
+    link: Link | None = None  # between two ranks of that host
+
+    def __str__(self) -> str:
+        if self.kind == "estimated":
+            return f"estimated from the {self.device} data sheet"
+        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
+        threads += f" of {self.threads + self.busy_cores} busy" * bool(self.busy_cores)
+        return f"measured on {self.device}{threads}, torch {self.torch_version}"
+
+
+class Cost(Record, frozen=True):
+    """Of one distinct op and shape. Triples are forward, input half and weight half."""
+
+    seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    work: tuple[Work, Work, Work] = (Work(), Work(), Work())
+    saved_bytes: int = 0  # kept for backward, beside the op's inputs and outputs
+    forward_temporary: int = 0
+    backward_temporary: int = 0
+    deferrable: bool = False  # whether the runtime can leave the weight half for later
+    launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
+    precision: str = ""  # of its products, if not the profile's dtype: a dtype, or "tf32"
+    is_attention: bool = False  # its work is that of a fused kernel
+    starts_graph: bool = False  # the first op of a compiled graph
+
+    def estimated(self, sheet: hardware.DataSheet, dtype: str) -> "Cost":
+        """Return it with the times that follow from its work. `dtype` is the profile's."""
+        seconds = (sheet.seconds(w, self.precision or dtype, self.is_attention) for w in self.work)
+        launches = [work.kernels * hardware.HOST_KERNEL_SECONDS for work in self.work]
+        for phase in (0, 1):
+            launches[phase] += hardware.HOST_LAYER_SECONDS if self.deferrable else 0.0
+            launches[phase] += hardware.HOST_GRAPH_SECONDS if self.starts_graph else 0.0
+        return replace(self, seconds=tuple(seconds), launch_seconds=tuple(launches))
+
+
+class Node(Record, frozen=True, array_like=True):
+    op: str
+    call: int
+    cost: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    saves: tuple[int, ...] = ()  # the inputs and outputs that are kept for backward
+    scope: Literal["placed", "local", "repeatable"] = "placed"
+
+
+class ChunkedLoss(Record, frozen=True):
+    """A head and its cross-entropy as one op, which is how a step of `Pipeline` runs them."""
+
+    nodes: tuple[int, ...]  # from the head's product to the cross-entropy
+    cost: int  # the products' work, all the memory, and all the time if that is measured
+    elementwise_cost: int  # the other kernels' work
+
+
+class Activation(Record, frozen=True, array_like=True):
+    name: str
+    bytes: int
+    needs_grad: bool = False
+    view_of: int | None = None
+    sendable: bool = True
+
+
+class Weight(Record, frozen=True):
+    """A parameter or a buffer."""
+
+    name: str
+    shape: tuple[int, ...]
+    bytes: int
+    is_parameter: bool = True
+    trainable: bool = True
+    written: bool = False  # by the forward pass, so that it can have no copies
+
+
+class ModuleCall(Record, frozen=True, array_like=True):
+    path: str
+    class_name: str
+    parent: int | None
+    divisible: bool = True
+
+
+class Profile(Document, frozen=True):
+    FORMAT: ClassVar[str] = "profile"
+    VERSION: ClassVar[int] = 2
+    REMEDY: ClassVar[str] = "`autopart profile MODEL` writes one."
+
+    model: str
+    graph: str  # a fingerprint of the ops and their sizes
+    origin: Origin
+    dtype: str
+    sizes: dict[str, int]
+    inference: bool
+    coupled: tuple[str, ...]  # modules in which one row affects another
+    calls: tuple[ModuleCall, ...]
+    weights: dict[int, Weight]
+    activations: dict[int, Activation]
+    costs: tuple[Cost, ...]
+    nodes: tuple[Node, ...]
+    pace: float = 0.0  # a fixed product's mean seconds meanwhile, on a CPU with one thread
+    jitter: float = 0.0  # by what share an op's time differs from run to run: a standard deviation
+    task: str = ""  # of a Transformers model, or "other"; empty for a plain one
+    input_bytes: int = 0
+    input_readers: tuple[int, ...] = ()  # the nodes that read the batch itself
+    outputs: tuple[int, ...] = ()  # the activations that the caller gets
+    autocast: str = ""  # the dtype of `torch.autocast` around the whole model
+    inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
+    compiled: bool = False  # whether the costs are those under `torch.compile`
+    chunked_losses: tuple[ChunkedLoss, ...] = ()
+
+    def __post_init__(self) -> None:
+        require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")
+        require(2**20 <= self.origin.memory < 2**60, "the device has no memory")
+        require(self.autocast in ("", "bfloat16", "float16"), "`autocast` is no 16-bit dtype")
+        require(0 <= self.jitter <= MOST_JITTER, "the jitter is out of range")
+        require(_are_amounts([self.pace]), "the pace is out of range")
+        known = self.origin.kind == "measured" or self.origin.device in DATA_SHEETS
+        require(known, f"there is no data sheet for {self.origin.device!r}")
+        require(self.calls and self.calls[0].parent is None, "the model's own call is missing")
+        for index, call in enumerate(self.calls[1:], start=1):
+            require(
+                call.parent is not None and 0 <= call.parent < index, f"call {index} is orphaned"
+            )
+        for cost in self.costs:
+            work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
+            memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
+            amounts = [*cost.seconds, *cost.launch_seconds, *work, *memory]
+            require(_are_amounts(amounts), "a cost is out of range")
+        for weight in self.weights.values():
+            require(_are_amounts([weight.bytes, *weight.shape]), f"{weight.name} has a bad size")
+        require(_are_amounts(a.bytes for a in self.activations.values()), "a size is out of range")
+        require(_are_amounts([self.input_bytes]), "the inputs' size is out of range")
+        require(self.activations.keys() >= set(self.outputs), "an output is unknown")
+        require(any(node.scope == "placed" for node in self.nodes), "there is no op to place")
+
+        made = set(self.weights)
+        for index, node in enumerate(self.nodes):
+            consistent = (
+                0 <= node.call < len(self.calls)
+                and 0 <= node.cost < len(self.costs)
+                and made.issuperset(node.inputs)
+                and made.isdisjoint(node.outputs)
+                and all(value in self.activations for value in node.outputs)
+                and set(node.saves) <= {*node.inputs, *node.outputs}
+                and all(self.activations[v].view_of in (None, *node.inputs) for v in node.outputs)
+            )
+            require(consistent, f"node {index} refers to something that is not there")
+            made.update(node.outputs)
+
+        chunked = [index for loss in self.chunked_losses for index in loss.nodes]
+        require(len(set(chunked)) == len(chunked), "a node is in two chunked losses")
+        for loss in self.chunked_losses:
+            is_there = all(0 <= index < len(self.nodes) for index in loss.nodes)
+            is_ordered = bool(loss.nodes) and list(loss.nodes) == sorted(loss.nodes)
+            has_costs = all(0 <= c < len(self.costs) for c in (loss.cost, loss.elementwise_cost))
+            consistent = is_there and is_ordered and has_costs
+            require(consistent, "a chunked loss refers to something that is not there")
+
+
+def _are_amounts(numbers: Iterable[float]) -> bool:
+    return all(0 <= number < 1e24 and math.isfinite(number) for number in numbers)

@@ -1,5 +1,0 @@
-"""Graph -> Profile, measured on this machine or estimated from a data sheet."""
-
-from autopart.measure.profiler import fingerprint, origin, profile
-
-__all__ = ["fingerprint", "origin", "profile"]

@@ -1,0 +1,1 @@
+"""Running ops and blocks, for the profiler and the runtime alike."""

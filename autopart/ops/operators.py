@@ -1,0 +1,88 @@
+"""Running one op of a Graph."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from autopart.ir import graph
+from autopart.ir.sizes import evaluate
+from autopart.ops import autocast
+from autopart.ops.meta_autocast import with_casts
+from autopart.ops.opaque_code import run_opaque
+
+_PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
+
+
+@functools.cache
+def resolve(target: str) -> Any:
+    namespace, *path = target.split(".")
+    root = _PYTHON_MODULES.get(namespace) or getattr(torch.ops, namespace)
+    return functools.reduce(getattr, path, root)
+
+
+def is_python(target: str) -> bool:
+    """Say whether a target is arithmetic on Python numbers, whose arguments have no names."""
+    return target.partition(".")[0] in _PYTHON_MODULES
+
+
+def run(
+    op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
+) -> list[Any]:
+    """Run an op as the first variant does, and return what stands for each of its outputs."""
+    return bound(op, value_of, sizes, device)()
+
+
+def bound(
+    op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
+) -> Callable[[], list[Any]]:
+    """Return what `run` does, with the arguments worked out beforehand."""
+
+    def concrete(argument: graph.Argument) -> Any:
+        match argument:
+            case graph.Ref(value):
+                return value_of(value)
+            case graph.Expression(text):
+                return evaluate(text, sizes)
+            case graph.TorchName(name):
+                return getattr(torch, name)
+            case graph.RunningDevice():
+                return device
+            case graph.Choice():
+                return concrete(next(graph.atoms_of(argument, 1)))
+            case tuple():
+                return [concrete(atom) for atom in argument]
+        return argument
+
+    arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
+    if op.opaque:
+        if op.autocast and device.type == "meta":
+            raise NotImplementedError("Autocast does not reach kept code on the meta device.")
+        return _under(op.autocast, device, functools.partial(run_opaque, op.opaque, arguments))
+    if op.target in (graph.EITHER, graph.GUARD):
+        return lambda: list(arguments.values())[: len(op.outputs)]
+    if op.target in (graph.SELECT, graph.TOTAL):
+        return lambda: list(arguments.values())
+    args, kwargs = (arguments.values(), {}) if is_python(op.target) else ((), arguments)
+    if op.autocast and device.type == "meta":
+        call = with_casts(resolve(op.target), kwargs, op.autocast)
+    else:
+        call = _under(op.autocast, device, functools.partial(resolve(op.target), *args, **kwargs))
+    if op.writes and op.outputs and op.name.endswith("_"):
+        return lambda: [call(), value_of(op.writes[0])][1:]
+    return (lambda: list(call())) if op.returns_list else (lambda: [call()])
+
+
+def _under(state: str, device: torch.device, call: Callable[[], Any]) -> Callable[[], Any]:
+    if not state:
+        return call
+    region = autocast.Autocast(state, device.type)
+
+    def under_autocast() -> Any:
+        with region:
+            return call()
+
+    return under_autocast

@@ -1,0 +1,95 @@
+"""Ops that a GPU runs as fused kernels, so that counting their steps elsewhere would mislead."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.compat import internals
+from autopart.ir.graph import Ref, atoms_of
+from autopart.ir.hardware import DATA_SHEETS, DataSheet, Work
+from autopart.ir.profile import Cost
+from autopart.ops.dtypes import dtype_name
+from autopart.profiling.counting import dense_bytes
+from autopart.profiling.op_trial import OpTrial
+
+ATTENTION = "scaled_dot_product_attention"
+_LARGEST_FLASH_HEAD = 256
+
+
+def precision_of(trial: OpTrial, results: list[Any]) -> str:
+    """Return what a GPU would take an op's products in, under torch's present settings."""
+    dtypes = (item.dtype for item in internals.tensors_in(results) if item.is_floating_point())
+    dtype = dtype_name(next(dtypes, torch.float32))
+    of_products, of_convolutions = float32_precisions()
+    chosen = of_convolutions if trial.op.name.startswith("conv") else of_products
+    return "tf32" if (dtype, chosen) == ("float32", "tf32") else dtype
+
+
+def float32_precisions() -> tuple[str, str]:
+    """Return torch's settings. By default they allow TF32 for convolutions, not for products."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    return torch.backends.cuda.matmul.fp32_precision, convolutions.fp32_precision
+
+
+def fused_cost(
+    trial: OpTrial, results: list[Any], precision: str, sheet: DataSheet | None
+) -> tuple[Cost, list[int]] | None:
+    """Return the cost without times, and the positions of the operands and results it keeps."""
+    if trial.op.name == ATTENTION:
+        return _attention(trial, results[0]) if _can_fuse(trial, precision, sheet) else None
+    if trial.op.name == "dropout" and _argument(trial, "train") and _argument(trial, "p"):
+        elements = results[0].numel()
+        work = Work(0, 2 * results[0].nbytes + elements, 1)  # the mask takes a byte an element
+        backward = work if trial.inputs else Work()
+        return Cost(work=(work, backward, Work()), saved_bytes=elements * bool(trial.inputs)), []
+    return None
+
+
+def _argument(trial: OpTrial, name: str) -> Any:
+    atom = next(atoms_of(trial.op.arguments[name], 1))
+    return trial.leaves[atom.value] if isinstance(atom, Ref) else atom
+
+
+def _can_fuse(trial: OpTrial, precision: str, sheet: DataSheet | None) -> bool:
+    """Say whether flash or memory-efficient attention runs. With no sheet, on a recent GPU."""
+    query, value, mask = (_argument(trial, name) for name in ("query", "value", "attn_mask"))
+    sheet = sheet or DATA_SHEETS["h100"]
+    if query.dim() != 4 or not sheet.has_fused_attention(precision):
+        return False
+    is_narrow, widths = precision in ("float16", "bfloat16"), {query.shape[-1], value.shape[-1]}
+    has_flash_shape = mask is None and len(widths) == 1 and max(widths) <= _LARGEST_FLASH_HEAD
+    if is_narrow and sheet.has_bfloat16 and has_flash_shape:
+        return True  # it pads a head as it needs
+    alignment = 8 if is_narrow else 4 if sheet.has_bfloat16 else 1
+    return all(width % alignment == 0 for width in widths)
+
+
+def _attention(trial: OpTrial, output: Tensor) -> tuple[Cost, list[int]]:
+    """Memory-efficient attention keeps no scores, and computes them again in backward."""
+    query, key, value, mask = (_argument(trial, n) for n in ("query", "key", "value", "attn_mask"))
+    rows = math.prod(output.shape[:-1])
+    scores = rows * key.shape[-2] // (2 if _argument(trial, "is_causal") else 1)
+    moved = sum(map(dense_bytes, internals.tensors_in([query, key, value, mask, output])))
+    forward = Work(2 * scores * (query.shape[-1] + value.shape[-1]), moved, 1)
+    # A bool mask is turned into one that is added to the scores.
+    converted = 0
+    if mask is not None and not mask.is_floating_point():
+        converted = mask.numel() * output.element_size()
+    # Autocast keeps its own copy of each operand that is wider.
+    floats = [t for t in internals.tensors_in([query, key, value, mask]) if t.is_floating_point()]
+    cast = [tensor for tensor in floats if tensor.dtype != output.dtype]
+    copied = [*cast, mask] if converted else cast
+    converted += sum(tensor.numel() for tensor in cast) * output.element_size()
+    if not trial.inputs and not trial.weights:
+        return Cost(
+            work=(forward, Work(), Work()), forward_temporary=converted, is_attention=True
+        ), []
+    backward = Work(2 * scores * (3 * query.shape[-1] + 2 * value.shape[-1]), 2 * moved, 2)
+    cost = Cost(
+        work=(forward, backward, Work()), saved_bytes=4 * rows + converted, is_attention=True
+    )
+    leaves = enumerate(trial.leaves.values())
+    kept = [position for position, leaf in leaves if not any(leaf is each for each in copied)]
+    return cost, [*kept, len(trial.leaves)]

@@ -1,0 +1,158 @@
+"""A Graph's costs, under the conditions of a run, as a Profile."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.compat import internals
+from autopart.errors import AutopartError
+from autopart.ir import fusion
+from autopart.ir.files import digest
+from autopart.ir.graph import Graph
+from autopart.ir.hardware import DATA_SHEETS
+from autopart.ir.profile import ModuleCall, Origin, Profile, Weight
+from autopart.ops import operators
+from autopart.ops.dtypes import dtype_named
+from autopart.process.allocator import keeping_freed_memory
+from autopart.process.threads import threads_for, using_threads
+from autopart.profiling import fast_kernels, machine, timing
+from autopart.profiling.walk import Walk
+
+
+def fingerprint(graph: Graph) -> str:
+    """Identify what a profile depends on: the ops, their modules and their sizes."""
+    ops = [(op.target, graph.calls[op.call].path, op.inputs(), op.variants) for op in graph.ops]
+    values = [(value.dtype, value.shape, value.needs_grad) for value in graph.values.values()]
+    kept = [(whole.code.definitions, whole.arguments) for whole in graph.opaque_calls]
+    return digest([ops, values, graph.interface.sizes, *kept])
+
+
+def origin(hardware: str | None, threads: int | None, ranks: int | None = None) -> Origin:
+    """Return where the costs will come from, for one of `ranks` that share this host."""
+    if hardware:
+        memory = DATA_SHEETS[hardware].memory
+        return Origin("estimated", hardware, True, memory, torch.__version__.partition("+")[0])
+    threads = threads or (threads_for(ranks) if ranks else 1)
+    return machine.origin_of(machine.local_device(), threads, ranks or 1)
+
+
+def profile(
+    graph: Graph,
+    tensors: Mapping[str, Tensor],
+    origin: Origin,
+    model: str,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    compiled: bool = False,
+) -> Profile:
+    """Cost the graph's first variant. `tensors` holds the example's inputs and the constants."""
+    hardware = origin.device if origin.kind == "estimated" else None
+    _check_kernels(graph, hardware)
+    if compiled and not hardware:
+        from autopart.ops.compiled_function import check_compiler
+
+        check_compiler(machine.local_device().type)  # now, and not after the ops are timed
+    weights, count = _weights(graph), len(graph.ops)
+    with contextlib.ExitStack() as conditions:
+        for condition in _conditions(origin):
+            conditions.enter_context(condition)
+        walk = Walk(graph, tensors, hardware, sum(weight.bytes for weight in weights.values()))
+        maskless = fast_kernels.maskless_attention(graph, tensors)
+        for index, op in enumerate(graph.ops):
+            walk.visit(index, op, maskless.get(index))
+            on_progress(index + 1, count if hardware else 2 * count)
+        heads = list(fast_kernels.visit_chunked_losses(graph, walk))
+        for share in walk.refine():
+            on_progress(count + int(share * count), 2 * count)
+    torch.cuda.empty_cache()  # for the ranks that may be started next
+    costs, nodes = walk.costed()
+    primary, kept = graph.interface.variants[0], {whole.module for whole in graph.opaque_calls}
+    found = Profile(
+        model=model,
+        graph=fingerprint(graph),
+        origin=origin,
+        dtype=walk.dtype,
+        sizes=graph.interface.sizes,
+        inference=not primary.training,
+        coupled=primary.coupled,
+        calls=tuple(
+            ModuleCall(
+                call.path,
+                module.class_name,
+                call.parent,
+                not module.layer and call.path not in kept,
+            )
+            for call in graph.calls
+            for module in [graph.modules[call.path]]
+        ),
+        weights=weights,
+        activations=walk.activations,
+        costs=costs,
+        nodes=nodes,
+        pace=float(f"{walk.pace:.4g}") if origin.threads == 1 else 0.0,
+        jitter=timing.jitter(walk.timers, walk.counts),
+        input_bytes=sum(tensors[given.name].nbytes for given in primary.inputs),
+        input_readers=tuple(
+            i for i, op in enumerate(graph.ops) if graph.inputs.keys() & op.inputs()
+        ),
+        outputs=tuple(value for value in primary.output.values() if value in walk.activations),
+        autocast=graph.interface.autocast,
+        inner_autocast=graph.interface.inner_autocast,
+    )
+    for head, key in heads:
+        found = fast_kernels.with_chunked_loss(found, head, walk.cost(key))
+    return _compiled(found, graph, walk) if compiled else found
+
+
+def _compiled(eager: Profile, graph: Graph, walk: Walk) -> Profile:
+    found = fusion.compiled(eager)
+    if eager.origin.kind == "estimated":
+        return found
+    from autopart.profiling.compiled_blocks import measure_compiled
+
+    with contextlib.ExitStack() as conditions:
+        for condition in _conditions(eager.origin):
+            conditions.enter_context(condition)
+        found = measure_compiled(found, graph, walk)
+    torch.cuda.empty_cache()
+    return found
+
+
+def _conditions(origin: Origin) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    """Yield those under which a rank runs."""
+    yield from (torch.random.fork_rng(), torch.enable_grad(), using_threads(origin.threads or 1))
+    if not origin.is_gpu:
+        yield from (keeping_freed_memory(), machine.beside_busy_cores(origin.busy_cores))
+
+
+def _check_kernels(graph: Graph, hardware: str | None) -> None:
+    """Find the ops that a walk would miss: those of other variants, or of a device not here."""
+    backend = "CUDA" if hardware or machine.local_device().type == "cuda" else "CPU"
+    knows_all = backend == "CPU" or torch.backends.cuda.is_built()
+    for op in graph.ops:
+        if "." not in op.target or operators.is_python(op.target):
+            continue
+        is_known = knows_all or not op.target.startswith(("aten.", "prims.")) or "mkldnn" in op.name
+        if is_known and not internals.has_kernel(operators.resolve(op.target), backend):
+            raise AutopartError(
+                f"{graph.calls[op.call].path or 'The model'} uses {op.target}, which has no kernel "
+                f"for {hardware or backend}. Plan for a device that has one, or replace the op."
+            )
+
+
+def _weights(graph: Graph) -> dict[int, Weight]:
+    written = {graph.root(value) for op in graph.ops for value in op.writes}
+    return {
+        value: Weight(
+            name=state.name,
+            shape=state.shape,
+            bytes=math.prod(state.shape) * dtype_named(state.dtype).itemsize,
+            is_parameter=state.kind == "parameter",
+            trainable=bool(graph.values[value].needs_grad),
+            written=value in written,
+        )
+        for value, state in graph.interface.state.items()
+    }

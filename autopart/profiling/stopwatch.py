@@ -1,0 +1,123 @@
+"""Timing one pass, with the caches in the state that it would find in a step."""
+
+import math
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from autopart.ops.weight_gradients import WeightGradients
+from autopart.profiling.machine import Pace, cache_bytes
+
+_SMALL = 2**16  # bytes that take no noticeable time to fetch
+_INNER_CACHES = 2**21
+_LAUNCH_SECONDS = 1e-3  # for which a GPU is kept busy, while the host queues the pass
+
+
+class Sample(NamedTuple):
+    seconds: float
+    launch: float = 0.0  # the host's time to queue the work for a GPU
+    pace: float = 1.0  # of a CPU at that moment
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device, model_bytes: int) -> None:
+        self.is_gpu = device.type == "cuda"
+        self._ballast = torch.ones(2 * cache_bytes(device) // 4, device=device)
+        self._between_uses = self._ballast[: model_bytes // 2]  # its weights and their gradients
+        self._leaf = nn.Parameter(torch.ones(1, 1, device=device))
+        self._sweeps, self._pace = 1, Pace()
+        self._detour = _detour_seconds(self._leaf)
+        self._paced = self._timed = 0.0
+        if self.is_gpu:
+            self._ballast.sum()
+            self._sweeps = math.ceil(_LAUNCH_SECONDS / self._on_gpu(self._ballast.sum)[1].seconds)
+
+    @property
+    def mean_pace(self) -> float:
+        return self._paced / self._timed if self._timed else 1.0
+
+    def time(
+        self,
+        run: Callable[[], Any],
+        fresh: Sequence[Tensor],
+        stale_bytes: int,
+        bytes_before: int,
+        is_backward: bool,
+    ) -> tuple[Any, Sample]:
+        """Return what a pass gives, and its time without the start-up that a stage pays once.
+
+        Only `fresh` is in the cache. Weights, their gradients and what was saved for backward have
+        long been pushed out, since a whole stage has run since they were last used. The op before
+        it, which moved `bytes_before`, has pushed its code out of the inner caches.
+        """
+        start_up = self._start_engine if is_backward else _enter_scope
+        detour = 0.0 if is_backward else self._detour
+        if self.is_gpu:
+            launch = self._on_gpu(start_up)[1].launch
+            result, sample = self._on_gpu(run, fresh)
+            return result, sample._replace(launch=max(sample.launch - launch - detour, 0.0))
+        pace = self._pace.read() or 1.0
+        if stale_bytes > _SMALL:
+            self._between_uses.sum()
+        self._rehearse()
+        self._ballast[: min(bytes_before, _INNER_CACHES) // 4].sum()
+        start_up()
+        _touch(fresh)
+        before = time.perf_counter()
+        start_up()
+        start = time.perf_counter()
+        result = run()
+        gross = time.perf_counter() - start
+        seconds = max(gross - (start - before) - detour, gross / 10)
+        pace = (pace + (self._pace.read() or 1.0)) / 2
+        self._paced, self._timed = self._paced + seconds, self._timed + seconds / pace
+        return result, Sample(seconds, pace=pace)
+
+    def _rehearse(self) -> None:
+        """Bring back the code that all ops share, which a step uses too often to lose."""
+        with WeightGradients(False) as gradients:
+            product = nn.functional.linear(self._leaf * 2, self._leaf)
+        with gradients.collecting():
+            product.backward()
+
+    def _start_engine(self) -> None:
+        with WeightGradients(False).collecting():
+            torch.autograd.grad([self._leaf], [self._leaf], [self._leaf])
+
+    def _on_gpu(self, run: Callable[[], Any], fresh: Sequence[Tensor] = ()) -> tuple[Any, Sample]:
+        before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # These also hide the time to launch the pass, as the ops before it do in a stage.
+        for _ in range(self._sweeps):
+            self._ballast.sum()
+        _touch(fresh)
+        before.record()
+        start = time.perf_counter()
+        result = run()
+        launch = time.perf_counter() - start
+        after.record()
+        after.synchronize()
+        return result, Sample(max(before.elapsed_time(after) / 1e3, 1e-7), launch)
+
+
+def _detour_seconds(leaf: Tensor) -> float:
+    """Return how much longer a call takes through `torch.ops`, as here, than in a stage file."""
+    calls = lambda: torch.ops.aten.unsqueeze.default(self=leaf, dim=0), lambda: leaf.unsqueeze(0)
+    with WeightGradients(False):
+        by_schema, usual = (min(timeit.repeat(call, number=20, repeat=5)) / 20 for call in calls)
+    return max(by_schema - usual, 0.0)
+
+
+def _enter_scope() -> None:
+    with WeightGradients(False):
+        pass
+
+
+def _touch(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.layout == torch.strided and tensor.numel():
+            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+            whole.set_(tensor.untyped_storage())[::64].max()

@@ -1,0 +1,130 @@
+"""Timing the distinct ops, each as often as its share of a step deserves."""
+
+import collections
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from autopart.compat import internals
+from autopart.ir.profile import MOST_JITTER, Cost
+from autopart.profiling.op_trial import OpTrial
+from autopart.profiling.stopwatch import Sample, Stopwatch
+
+ROUNDS = 4  # over all ops, so that a slow moment of the machine does not fall on a few of them
+_MOST_SECONDS, _MICROBATCHES = 12.0, 20  # the rounds take the time of this many, or less
+_OUTLIER = 2.0  # times the median, at which a sample is capped
+
+_FORWARD, _BACKWARD, _INPUT_HALF, _WEIGHT_HALF = range(4)
+
+
+class OpTimer:
+    """The samples of one op. It holds no tensors between its turns."""
+
+    def __init__(
+        self, cost: Cost, new_trial: Callable[[], OpTrial], has_weights: bool, bytes_before: int
+    ) -> None:
+        self._bytes_before = bytes_before
+        self.cost, self._new_trial, self._has_weights = cost, new_trial, has_weights
+        self._turn = 0.0  # seconds that the last `sample` took
+        self._credit = 0.0  # seconds that it may still take
+        self._samples: dict[int, list[Sample]] = collections.defaultdict(list)
+
+    def sample(self, trial: OpTrial, stopwatch: Stopwatch) -> None:
+        """Time each pass once. The op has been warmed up."""
+        start = time.perf_counter()
+        stored = internals.tensors_in([trial.leaves[value] for value in trial.stored])
+        everything = sum(tensor.nbytes for tensor in internals.tensors_in(trial.leaves))
+
+        def timed(phase: int, run: Callable[[], Any] | None) -> Any:
+            if run is None:
+                return None
+            stale = sum(tensor.nbytes for tensor in stored) if phase == _FORWARD else everything
+            result, sample = stopwatch.time(
+                run, trial.fresh, stale, self._bytes_before, phase in (_BACKWARD, _INPUT_HALF)
+            )
+            self._samples[phase].append(sample)
+            return result
+
+        is_split = self.cost.deferrable
+        for phase in [_INPUT_HALF] * self._has_weights + [_BACKWARD] * (not is_split):
+            results = timed(_FORWARD, trial.prepare_forward(defer=is_split))
+            timed(phase, trial.prepare_backward(results, is_split or phase == _BACKWARD))
+            del results
+        if is_split:
+            timed(_WEIGHT_HALF, trial.prepare_weight_half())
+        self._turn = time.perf_counter() - start
+
+    def sample_for(self, seconds: float, stopwatch: Stopwatch) -> None:
+        """Time that is too short for a sample is saved up."""
+        deadline, trial = time.perf_counter() + self._credit + seconds, None
+        while time.perf_counter() + self._turn / 2 < deadline:
+            self.sample(trial := trial or self._new_trial(), stopwatch)
+        self._credit = deadline - time.perf_counter()
+
+    def result(self, pace: float = 1.0) -> Cost:
+        """Return the cost at one pace, so that ops compare fairly whenever each was timed."""
+        return replace(
+            self.cost,
+            seconds=self._phases(lambda sample: sample.seconds / sample.pace * pace),
+            launch_seconds=self._phases(lambda sample: sample.launch),
+        )
+
+    def variance(self) -> float | None:
+        """Return how the time of a pass varies in relation to its mean, if that shows yet."""
+        passes = [_capped([sample.seconds for sample in each]) for each in self._samples.values()]
+        means = [(each, statistics.fmean(each)) for each in passes if len(each) > 1 and any(each)]
+        if not means:
+            return None
+        weighted = sum(statistics.variance(each) / mean for each, mean in means)
+        return weighted / sum(mean for _, mean in means)
+
+    def _phases(self, figure: Callable[[Sample], float]) -> tuple[float, float, float]:
+        forward, whole, inputs, weights = (
+            _mean([figure(sample) for sample in self._samples[phase]]) for phase in range(4)
+        )
+        if self.cost.deferrable:
+            return forward, inputs, weights
+        # Such an op's halves share work, and never run apart.
+        inputs = min(inputs, whole) if self._has_weights else whole
+        return forward, inputs, whole - inputs
+
+
+def _mean(samples: list[float]) -> float:
+    """A step takes the sum of its ops, so the mean predicts it, and the median would fall short."""
+    return statistics.fmean(_capped(samples)) if samples else 0.0
+
+
+def _capped(samples: list[float]) -> list[float]:
+    most = _OUTLIER * (statistics.median_low(samples or [0.0]) or math.inf)
+    return [min(sample, most) for sample in samples]
+
+
+def jitter(timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int]) -> float:
+    """Return the relative standard deviation of the ops' times, weighted by their load."""
+    pairs = [
+        (variance, counts[key] * sum(timer.result().seconds))
+        for key, timer in timers.items()
+        if (variance := timer.variance()) is not None
+    ]
+    mean = sum(v * load for v, load in pairs) / (sum(load for _, load in pairs) or 1)
+    return min(round(math.sqrt(mean), 3), MOST_JITTER)
+
+
+def turns(
+    timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int], stopwatch: Stopwatch
+) -> Iterator[tuple[Hashable, Callable[[], None]]]:
+    """Yield each op's key with what takes more samples of it, `ROUNDS` times over."""
+    for _ in range(ROUNDS):
+        loads = {
+            key: counts[key] * sum(t.result(stopwatch.mean_pace).seconds)
+            for key, t in timers.items()
+        }
+        total = sum(loads.values()) or 1e-9
+        budget = min(_MOST_SECONDS, _MICROBATCHES * total) / ROUNDS
+        for key, timer in timers.items():
+            yield key, functools.partial(timer.sample_for, budget * loads[key] / total, stopwatch)

@@ -1,0 +1,37 @@
+"""Turning a model's own text into names that are safe in generated code."""
+
+import builtins
+import json
+import keyword
+import re
+from collections.abc import Container
+
+_RESERVED = frozenset(
+    {*dir(builtins), "F", "Tensor", "device", "math", "nn", "operator", "self", "torch", "training"}
+)
+
+
+def is_identifier(text: str) -> bool:
+    """Say whether text can stand after a dot. Two underscores in front would be mangled."""
+    plain = text.isascii() and text.isidentifier() and not text.startswith("__")
+    return plain and not keyword.iskeyword(text)
+
+
+def identifier(text: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")[:48] or "value"
+    if name[0].isdigit():
+        name = f"value_{name}"
+    return f"{name}_" if name in _RESERVED or keyword.iskeyword(name) or name in "lIO" else name
+
+
+def quoted(text: str) -> str:
+    """Return a string literal, whatever the text holds."""
+    return json.dumps(text) if text.isascii() else ascii(text)
+
+
+def unique(name: str, taken: Container[str]) -> str:
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name.rstrip('_')}_{number}"
+    return candidate

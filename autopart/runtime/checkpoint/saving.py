@@ -1,0 +1,196 @@
+"""Checkpoints: one to resume from, and one for Transformers."""
+
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from autopart.errors import FileError, InputError
+from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
+from autopart.ir import files, json_extras
+from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
+from autopart.runtime.checkpoint import optimizer_state
+from autopart.runtime.checkpoint.optimizer_state import NamedOptimizer
+from autopart.runtime.checkpoint.shards import make_shared_folder, write_shards
+from autopart.runtime.comm.collectives import on_all, on_first
+from autopart.runtime.loading.bundle import Bundle
+
+if TYPE_CHECKING:
+    from autopart.runtime.pipeline import Pipeline
+
+
+def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
+    transport, state = pipe.transport, pipe.bundle.interface.state
+    weights = {state[v].name: pipe.tensors[v] for v in _changing(pipe) if v in pipe.led}
+    others = {f"random:{pipe.rank}": torch.get_rng_state()}
+    if pipe.device.type == "cuda":
+        others[f"random:{pipe.rank}:cuda"] = torch.cuda.get_rng_state(pipe.device)
+
+    def describe() -> dict[str, Any] | None:
+        files.check_replaceable(Saved, path / CHECKPOINT_FILE)
+        json_extras.to_json(extra)
+        if optimizer is None:
+            return None
+        named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
+        described, tensors = named.taken_apart(set(weights))
+        others.update(tensors)
+        return described
+
+    parts = [part for part in on_all(transport, "preparing to save", describe) if part]
+    scaling = {}
+    if pipe.precision and pipe.precision.is_scaled:
+        scaling = {"loss_scale": pipe.loss_scale, "clean_steps": pipe.precision.clean_steps}
+    described = optimizer_state.joined(parts, **scaling) if parts else None
+    name = on_first(transport, "preparing to save", lambda: f"state-{uuid.uuid4().hex[:12]}")
+
+    def commit() -> None:
+        saved = Saved(pipe.plan.model, name, transport.size, described, json_extras.to_json(extra))
+        files.write(saved, path / CHECKPOINT_FILE)
+        for old in path.iterdir():
+            if STATE_FOLDER.fullmatch(old.name) and old.name != name:
+                shutil.rmtree(old, ignore_errors=True)
+
+    try:
+        make_shared_folder(transport, path / name)
+        write_shards(transport, path / name, "model", weights.items())
+        write_shards(transport, path / name, "training", others.items())
+    except FileError:
+        shutil.rmtree(path / name, ignore_errors=True)
+        raise
+    on_first(transport, "finishing the save", commit)
+
+
+def _changing(pipe: "Pipeline") -> list[int]:
+    written = pipe.bundle.manifest.written
+    return [v for v, t in pipe.bundle.interface.state.items() if t.in_checkpoint or v in written]
+
+
+def restore(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None) -> Any:
+    """Nothing is changed until every rank has found all that it needs."""
+    loaders: list[Callable[[], None]] = []
+
+    def prepare() -> Any:
+        saved = files.read(Saved, path / CHECKPOINT_FILE)
+        others = Checkpoint(path / saved.folder / "training.safetensors.index.json")
+        loaders.append(_weights_loader(pipe, Checkpoint(path / saved.folder), saved))
+        if optimizer is not None:
+            if saved.optimizer is None:
+                raise InputError(f"{path} was saved without an optimizer. Restore it without one.")
+            named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
+            loaders.append(named.loader(saved.optimizer, others))
+        loaders.append(_random_loader(pipe, others, f"random:{pipe.rank % saved.ranks}"))
+        return saved.extra if pipe.rank == 0 else None
+
+    extra = on_all(pipe.transport, f"reading {path}", prepare)[0]
+    with torch.no_grad():
+        on_all(pipe.transport, f"restoring {path}", lambda: [load() for load in loaders])
+    return json_extras.from_json(extra)
+
+
+def _weights_loader(pipe: "Pipeline", stored: Checkpoint, saved: Saved) -> Callable[[], None]:
+    state = pipe.bundle.interface.state
+    for stray in sorted(set(stored) - set(pipe.bundle.interface.paths)):
+        raise FileError(f"The checkpoint is of {saved.model}, and this model has no {stray}.")
+    found = {v: read_tensor(stored, state[v], "") for v in _changing(pipe) if v in pipe.tensors}
+
+    def load() -> None:
+        for value in list(found):
+            pipe.tensors[value].copy_(found.pop(value))
+        if mixed := pipe.precision:
+            for weight, master in mixed.masters.items():
+                master.copy_(weight)
+            if mixed.is_scaled and saved.optimizer and saved.optimizer.loss_scale:
+                pipe.loss_scale = saved.optimizer.loss_scale
+                mixed.clean_steps = saved.optimizer.clean_steps
+
+    return load
+
+
+def _random_loader(pipe: "Pipeline", stored: Mapping[str, Tensor], key: str) -> Callable[[], None]:
+    if key not in stored:
+        raise FileError("The checkpoint is damaged: it holds no random state.")
+    on_cpu = stored[key].clone()
+
+    def load() -> None:
+        torch.set_rng_state(on_cpu)
+        if pipe.device.type == "cuda" and f"{key}:cuda" in stored:
+            torch.cuda.set_rng_state(stored[f"{key}:cuda"].clone(), pipe.device)
+
+    return load
+
+
+def save_pretrained(pipe: "Pipeline", path: Path) -> None:
+    recorded, transport = pipe.bundle.manifest.pretrained, pipe.transport
+    make_shared_folder(transport, path)
+    if recorded and recorded.adapter_config:
+        _save_adapter(pipe, path, recorded.adapter_names)
+        configs = {"adapter_config.json": recorded.adapter_config}
+    else:
+        write_shards(transport, path, "model", _as_stored(pipe))
+        configs = {
+            "config.json": recorded and recorded.config,  # type: ignore[dict-item]
+            "generation_config.json": recorded and recorded.generation_config,  # type: ignore[dict-item]
+        }
+
+    def describe() -> None:
+        for name, config in configs.items():
+            if config:
+                files.write_json(config, path / name)
+
+    on_first(transport, f"writing to {path}", describe)
+
+
+def _as_stored(pipe: "Pipeline") -> Iterator[tuple[str, Tensor]]:
+    recorded = pipe.bundle.manifest.pretrained
+    for value in sorted(pipe.led):
+        state, tensor = pipe.bundle.interface.state[value], pipe.tensors[value].detach()
+        if not state.in_checkpoint:
+            continue
+        if recorded is None:
+            # `load_state_dict` wants a tied tensor under each of its names.
+            yield from ((name, tensor) for name in state.names)
+        elif state.name in recorded.converted and pipe.bundle.skeleton:
+            from autopart.frontend.conversions import as_stored
+
+            yield from as_stored(pipe.bundle.skeleton, state.name, tensor.cpu()).items()
+        else:
+            names = [name for name in state.names if name not in recorded.tied] or [state.name]
+            yield from ((recorded.renamed.get(name, name), tensor) for name in names)
+
+
+def check_adapter_covers(bundle: Bundle) -> None:
+    recorded = bundle.manifest.pretrained
+    if recorded is None or not recorded.adapter_config:
+        return
+    for tensor in bundle.interface.state.values():
+        if tensor.trainable and not recorded.adapter_names.keys() & tensor.names:
+            raise InputError(
+                f"{tensor.name} is trained but is no part of the adapter, so it would be lost. "
+                "List its module in `modules_to_save`, or freeze it."
+            )
+
+
+def _save_adapter(pipe: "Pipeline", path: Path, names: Mapping[str, str]) -> None:
+    """PEFT reads one file, so rank 0 joins the shards. An adapter is small."""
+    state = pipe.bundle.interface.state
+    check_adapter_covers(pipe.bundle)
+    own = [
+        (names[n], pipe.tensors[v]) for v in sorted(pipe.led) for n in state[v].names if n in names
+    ]
+    draft = path / ".adapter-shards"
+    make_shared_folder(pipe.transport, draft)
+    write_shards(pipe.transport, draft, "model", own)
+
+    def join() -> None:
+        tensors = {name: tensor.clone() for name, tensor in Checkpoint(draft).items()}
+        save_file(tensors, draft / ADAPTER_FILE, {"format": "pt"})
+        shutil.copymode(draft / "model.safetensors.index.json", draft / ADAPTER_FILE)
+        (draft / ADAPTER_FILE).replace(path / ADAPTER_FILE)
+        shutil.rmtree(draft)
+
+    on_first(pipe.transport, f"writing to {path}", join)

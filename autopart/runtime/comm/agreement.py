@@ -1,0 +1,82 @@
+"""Checking that all ranks were given the same thing, without waiting for their devices."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from autopart.errors import InputError
+from autopart.runtime.comm.collectives import gather
+from autopart.runtime.comm.transport import Transport, all_reduce_on_host, as_bytes
+
+_SAMPLED = 2**16  # elements of each tensor
+_MULTIPLIER, _MODULUS = 2654435761, 2**24 - 3  # which scatter the weights of a checksum's bytes
+
+
+class Comparison:
+    """What the ranks compare. Calling it adds some data."""
+
+    def __init__(self, transport: Transport, problem: str) -> None:
+        self._transport, self._problem = transport, problem
+        self._data = bytearray()
+        self._samples: list[Tensor] = []
+        self._is_put_off = False
+
+    def __call__(self, data: bytes) -> None:
+        self._data.extend(data)
+
+    def sample(self, tensors: Iterable[Tensor]) -> None:
+        """Add some of their values. If any rank has one on a GPU, `finish` compares those."""
+        for tensor in tensors if self._transport.size > 1 else ():
+            flat = tensor.detach().flatten()
+            self._samples.append(as_bytes(flat[:: math.ceil(len(flat) / _SAMPLED)]))
+
+    def on_host(self, mistake: InputError | None) -> None:
+        """Raise on all ranks if one of them has met a mistake, or their data differ."""
+        is_on_device = not all(sample.is_cpu for sample in self._samples)
+        data, values = -1 if mistake else zlib.crc32(self._data), 0
+        for sample in () if is_on_device else self._samples:
+            values = zlib.crc32(sample.numpy().data, values)
+        extremes = torch.tensor([data, -data, values, -values, is_on_device], device="cpu")
+        all_reduce_on_host(self._transport, extremes, largest=True)
+        self._is_put_off = bool(extremes[4])
+        if extremes[:2].sum() or (extremes[2:4].sum() and not self._is_put_off):
+            own = mistake and f"On rank {self._transport.rank}: {mistake}"
+            messages = gather(self._transport, own)
+            raise mistake or InputError(next(filter(None, messages), self._problem))
+        if mistake:
+            raise mistake
+
+    def finish(self) -> None:
+        """Compare the values that were put off. It reads the device, so it ends a step."""
+        samples, self._samples = self._samples, []
+        if not self._is_put_off:
+            return
+        device = self._transport.device
+        checksums = torch.stack([_checksum(sample).to(device) for sample in samples])
+        self._transport.all_reduce(extremes := torch.stack([checksums, -checksums]), largest=True)
+        if extremes.sum(0).any():
+            raise InputError(
+                f"{self._problem} A batch on a GPU is compared once the work is done, so clear any "
+                "gradients that this call has left."
+            )
+
+
+def _checksum(sample: Tensor) -> Tensor:
+    """Return a number that is the same on any device."""
+    weights = torch.arange(len(sample), device=sample.device) * _MULTIPLIER % _MODULUS + 1
+    return (sample * weights).sum()
+
+
+@contextlib.contextmanager
+def alike_on_all(transport: Transport, problem: str) -> Iterator[Comparison]:
+    """Raise on all ranks unless they give the same data to what this yields, with no mistake."""
+    comparison, mistake = Comparison(transport, problem), None
+    try:
+        yield comparison
+    except InputError as error:
+        mistake = error
+    comparison.on_host(mistake)

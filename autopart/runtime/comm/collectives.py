@@ -1,0 +1,104 @@
+"""What all ranks do at once, besides running the stages."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from autopart import errors
+from autopart.errors import AutopartError, FileError
+from autopart.ops.dtypes import dtype_name, dtype_named
+from autopart.runtime.comm.transport import Transport, all_reduce_on_host, as_bytes
+
+
+def gather(transport: Transport, item: Any) -> list[Any]:
+    """Return each rank's JSON data."""
+    data = torch.frombuffer(bytearray(json.dumps(item).encode()), dtype=torch.uint8)
+    sizes = torch.zeros(transport.size, dtype=torch.int64, device="cpu")
+    sizes[transport.rank] = len(data)
+    all_reduce_on_host(transport, sizes)
+    joined = torch.zeros(int(sizes.sum()), dtype=torch.uint8, device="cpu")
+    joined.split(sizes.tolist())[transport.rank].copy_(data)
+    all_reduce_on_host(transport, joined)
+    return [json.loads(part.numpy().tobytes()) for part in joined.split(sizes.tolist())]
+
+
+def on_all(transport: Transport, doing: str, work: Callable[[], Any]) -> list[Any]:
+    """Return what `work` gives on each rank. A mistake that one of them meets is raised by all."""
+    transport.note(doing)
+    result, mistake = None, None
+    try:
+        result = work()
+    except AutopartError as error:
+        mistake = error
+    except (OSError, SafetensorError) as error:
+        mistake = FileError(f"Rank {transport.rank} failed while {doing}: {error}")
+    found = gather(transport, [result, mistake and [type(mistake).__name__, str(mistake)]])
+    transport.note(f"after {doing}")
+    if mistake:
+        raise mistake
+    for kind, message in (failure for _, failure in found if failure):
+        raise getattr(errors, kind, AutopartError)(message)
+    return [result for result, _ in found]
+
+
+def on_first(transport: Transport, doing: str, work: Callable[[], Any]) -> Any:
+    return on_all(transport, doing, work if transport.rank == 0 else lambda: None)[0]
+
+
+def anywhere(transport: Transport, holds: bool | Tensor) -> bool:
+    return each_anywhere(transport, [bool(holds)])[0]
+
+
+def each_anywhere(transport: Transport, flags: Sequence[bool]) -> list[bool]:
+    """Say for each flag whether some rank has it set."""
+    all_reduce_on_host(transport, counts := torch.tensor(flags, dtype=torch.int64, device="cpu"))
+    return counts.bool().tolist()
+
+
+def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:
+    """Return the tensor that `source` has, whatever its shape."""
+    own = None if own is None else own.contiguous()
+    described = None if own is None else [own.shape, dtype_name(own.dtype)]
+    shape, dtype = gather(transport, described)[source]
+    if own is None:
+        own = torch.empty(shape, dtype=dtype_named(dtype), device=transport.device)
+    transport.broadcast(as_bytes(own), source)
+    return own
+
+
+class OwnDraws:
+    """Gives this rank random numbers of its own, which follow from torch's global generator.
+
+    That stays in step on ranks with one seed, so their data loaders go on shuffling alike.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport, self.has_drawn = transport, False
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        transport = self._transport
+        if transport.size == 1:
+            yield
+            return
+        gpus = [transport.device] if transport.device.type == "cuda" else []
+        on_gpus = (torch.cuda.default_generators[gpu.index] for gpu in gpus)
+        generators = [torch.default_generator, *on_gpus]
+        key = torch.get_rng_state().numpy().tobytes() + transport.rank.to_bytes(4)
+        seed = int.from_bytes(hashlib.sha256(key).digest()[:7])
+        with torch.random.fork_rng(gpus):
+            # A GPU generator's state is a seed and an offset, which the host holds.
+            before = [generator.manual_seed(seed).get_state() for generator in generators]
+            yield
+            states = zip(generators, before, strict=True)
+            self.has_drawn = any(not each.get_state().equal(state) for each, state in states)
+
+    def advance(self) -> None:
+        """Every rank calls this if any has drawn, so that the next scope has other numbers."""
+        torch.rand((), device="cpu")

@@ -1,0 +1,264 @@
+"""How ranks reach each other."""
+
+import contextlib
+import datetime
+import functools
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopart.errors import AutopartError, RankError, first_line
+from autopart.runtime.comm.network import choose_interface
+from autopart.runtime.comm.watchdog import Watchdog
+
+_NCCL_MARGIN = 30.0  # seconds, so that the cause is shown before NCCL aborts the process
+_LARGE_SUM = 2**23  # elements
+
+
+class Pending(Protocol):
+    def wait(self) -> Any: ...
+
+
+class Transport(Protocol):
+    rank: int
+    size: int
+    device: torch.device
+
+    def connect(
+        self, channels: Iterable[tuple[int, int]], groups: Iterable[tuple[int, ...]]
+    ) -> None:
+        """Prepare these (sender, receiver) pairs and these groups. All ranks pass the same."""
+
+    def send(self, tensor: Tensor, target: int) -> Pending: ...
+    def receive(self, tensor: Tensor, source: int) -> Pending: ...
+
+    def all_reduce(
+        self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
+    ) -> None:
+        """Replace a tensor with its sum, or its maximum, over some ranks or all."""
+
+    def broadcast(self, tensor: Tensor, source: int) -> None: ...
+
+    def note(self, doing: str, is_timed: bool = False) -> None:
+        """Say what this rank does next, should it be the last. `is_timed` holds it to the limit."""
+
+    def fail(self, cause: str) -> None:
+        """Tell the other ranks that this one will not go on."""
+
+
+def all_reduce_on_host(transport: Transport, tensor: Tensor, largest: bool = False) -> None:
+    """As `all_reduce` over all ranks, for a tensor on the CPU.
+
+    A transport with a method of this name does it without waiting for its device.
+    """
+    if on_host := getattr(transport, "all_reduce_on_host", None):
+        on_host(tensor, largest)
+    else:
+        transport.all_reduce(moved := tensor.to(transport.device), largest=largest)
+        tensor.copy_(moved)
+
+
+class DistributedTransport:
+    """torch.distributed, with a process group for each pair of neighbours.
+
+    On NCCL such a group is one communicator and one stream, whether the default group was bound to
+    a device or not. It runs the pair's transfers in turn, so both must post them in one order.
+    NCCL only queues its work, so what the hosts must agree on goes through a gloo group.
+    """
+
+    def __init__(self, expected: int, device: torch.device | str | None, timeout: float) -> None:
+        self.device = _choose_device(device)
+        self._is_gpu = self.device.type == "cuda"
+        if self._is_gpu:
+            torch.cuda.set_device(self.device)
+            # It warns that a group's transfers take turns, which the schedule allows for.
+            os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+        margin = _NCCL_MARGIN if self._is_gpu else 0.0
+        self._timeout = datetime.timedelta(seconds=timeout + margin)
+        self._pairs: dict[frozenset[int], Any] = {}
+        token = torch.tensor(uuid.uuid4().int >> 66, device="cpu")
+        try:
+            choose_interface()
+            if not dist.is_initialized():
+                self._join(expected)
+            # Not the default group, which may have another time-out.
+            self._everyone = self._hosts = dist.new_group(timeout=self._timeout)
+            if self.device.type != "cpu":
+                self._hosts = dist.new_group(timeout=self._timeout, backend="gloo")
+            dist.broadcast(token, 0, self._hosts)
+        except RuntimeError as error:
+            raise RankError(
+                f"The ranks could not all connect within {timeout:g} s: {first_line(error)}\n"
+                "Check that all have started. GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME can name "
+                "the network interface."
+            ) from error
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.size)): self._everyone}
+        store = dist.PrefixStore(f"autopart/{token.item()}", self._hosts.get_group_store())  # type: ignore[attr-defined]
+        self.watch = Watchdog(store, self.rank, self.size, timeout)
+        weakref.finalize(self, self.watch.stop)
+        self.broadcast(torch.zeros(1, device=self.device), 0)
+        self._warm_up(None)
+
+    def _join(self, expected: int) -> None:
+        # Left alone, a recent torch binds the group to a GPU of its own choice.
+        backend, bound = ("nccl", self.device) if self._is_gpu else ("gloo", None)
+        if "RANK" in os.environ:
+            dist.init_process_group(backend, timeout=self._timeout, device_id=bound)
+        elif expected == 1:
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=bound)
+        else:
+            raise AutopartError(
+                f"This bundle runs on {expected} processes. "
+                "Start them with `torchrun --nproc-per-node "
+                f"{expected} SCRIPT`, or use autopart.load to run it in one."
+            )
+
+    def connect(
+        self, channels: Iterable[tuple[int, int]], groups: Iterable[tuple[int, ...]]
+    ) -> None:
+        # NCCL connects on first use and blocks while it does, so each is used here, in one order.
+        for source, target in channels:
+            if (pair := frozenset((source, target))) not in self._pairs:
+                self._pairs[pair] = self._new_group(pair)
+            probe = torch.zeros(1, device=self.device)
+            if self.rank == source:
+                self.send(probe, target).wait()
+            elif self.rank == target:
+                self.receive(probe, source).wait()
+            self._finish()
+        for ranks in groups:
+            if ranks not in self._groups:
+                self._groups[ranks] = self._new_group(ranks)
+                if self.rank in ranks:
+                    self._warm_up(ranks)
+
+    def _new_group(self, ranks: Iterable[int]) -> Any:
+        with self.waiting():
+            return dist.new_group(sorted(ranks), timeout=self._timeout)
+
+    def _warm_up(self, ranks: tuple[int, ...] | None) -> None:
+        """NCCL picks an algorithm by the size of a sum, and connects each when it is first used."""
+        for elements in (1, _LARGE_SUM) if self._is_gpu else (1,):
+            self.all_reduce(torch.zeros(elements, device=self.device), ranks)
+        self._finish()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """In its scope, a transfer that fails raises the first cause and not its own symptom."""
+        if self.watch.cause:
+            raise RankError(f"The pipeline has failed, and cannot go on. {self.watch.cause}")
+        self.watch.waiting_since = time.monotonic()
+        try:
+            yield
+        except RuntimeError as error:
+            raise RankError(self.watch.explain(first_line(error))) from None
+        finally:
+            self.watch.waiting_since = None
+
+    def send(self, tensor: Tensor, target: int) -> Pending:
+        with self.waiting():
+            pair = self._pairs[frozenset((self.rank, target))]
+            return _Transfer(self, dist.isend(tensor, target, pair))
+
+    def receive(self, tensor: Tensor, source: int) -> Pending:
+        with self.waiting():
+            pair = self._pairs[frozenset((self.rank, source))]
+            return _Transfer(self, dist.irecv(tensor, source, pair))
+
+    def all_reduce(
+        self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
+    ) -> None:
+        group = self._everyone if ranks is None else self._groups[ranks]
+        with self.waiting_on_device():
+            dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
+
+    def all_reduce_on_host(self, tensor: Tensor, largest: bool = False) -> None:
+        operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
+        with self.waiting():
+            dist.all_reduce(tensor, operation, self._hosts)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self.waiting_on_device():
+            dist.broadcast(tensor, source, self._everyone)
+
+    @contextlib.contextmanager
+    def waiting_on_device(self) -> Iterator[None]:
+        """On NCCL a wait holds up the stream and not the host, so the watch follows the stream."""
+        with self.waiting():
+            yield
+        if self._is_gpu:
+            passed = torch.cuda.Event(blocking=True)  # so that the watch sleeps, and does not spin
+            passed.record(torch.cuda.current_stream(self.device))
+            self.watch.follow(functools.partial(_wait_for, passed, self.device))
+
+    def _finish(self) -> None:
+        if self._is_gpu:
+            with self.waiting():
+                torch.cuda.current_stream(self.device).synchronize()
+
+    def note(self, doing: str, is_timed: bool = False) -> None:
+        self.watch.note(doing, is_timed and self.size > 1)
+
+    def fail(self, cause: str) -> None:
+        if self.size > 1:
+            self.watch.declare(cause)
+
+    def close(self) -> None:
+        """Leave the process group, once every rank has finished."""
+        self.all_reduce(torch.zeros(1, device=self.device))
+        self._finish()
+        self.watch.stop()
+        dist.destroy_process_group()
+
+
+class _Transfer:
+    def __init__(self, transport: DistributedTransport, work: Any) -> None:
+        self._transport, self._work = transport, work
+
+    def wait(self) -> None:
+        with self._transport.waiting_on_device():
+            self._work.wait()
+
+
+def _wait_for(event: torch.cuda.Event, device: torch.device) -> None:
+    torch.cuda.set_device(device)  # or this thread could open a context on the first GPU
+    event.synchronize()
+
+
+def check_available(kind: str | None) -> None:
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise AutopartError("There is no GPU here that torch can use. Give --device cpu.")
+
+
+def _choose_device(asked: torch.device | str | None) -> torch.device:
+    on_gpu = (
+        "nccl" in dist.get_backend_config() if dist.is_initialized() else torch.cuda.is_available()
+    )
+    device = torch.device(asked or ("cuda" if on_gpu else "cpu"))
+    check_available(device.type)
+    if device.type != "cuda" or device.index is not None:
+        return device
+    if bound := getattr(dist.group.WORLD, "bound_device_id", None):
+        return bound  # every group that is made from the default one has its GPU
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise AutopartError(
+            f"Local rank {index} has no GPU: this host has {torch.cuda.device_count()}. "
+            'Start fewer processes on it, or pass device="cpu".'
+        )
+    return torch.device("cuda", index)
+
+
+def as_bytes(tensor: Tensor, order: Sequence[int] = ()) -> Tensor:
+    """Return a tensor's elements as bytes, axes in this order. Any backend can send those."""
+    dense = (tensor.permute(*order) if order else tensor).detach().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

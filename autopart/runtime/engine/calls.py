@@ -1,0 +1,250 @@
+"""Checking a call against what capture assumed, and giving its results their original form."""
+
+import collections
+import contextlib
+import dataclasses
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.errors import InputError
+from autopart.frontend.batches import by_name, flatten
+from autopart.ir.interface import Interface, Output, Variant
+from autopart.ir.plan import Plan
+from autopart.ir.sizes import BATCH, evaluate, format_shape
+from autopart.ops import autocast
+from autopart.ops.dtypes import dtype_name
+
+
+@dataclasses.dataclass(frozen=True)
+class MatchedCall:
+    variant: Variant
+    bit: int  # the variant, as a member of a `VariantSet`
+    inputs: dict[str, Tensor]
+    sizes: dict[str, int]
+    loss_only: bool = False  # whether the caller has no use for the other outputs
+
+    @property
+    def rows(self) -> int:
+        return self.sizes.get(BATCH, 1)
+
+    def part(
+        self, start: int, stop: int, device: torch.device, read: Container[object]
+    ) -> "MatchedCall":
+        """Return the call for some of the rows, with only the inputs that are `read`."""
+        inputs = {}
+        for given in (given for given in self.variant.inputs if given.name in read):
+            tensor = self.inputs[given.name]
+            if given.batch_axis is not None:
+                tensor = tensor.narrow(given.batch_axis, start, stop - start)
+            # A blocking copy would make the host wait for all that its GPU has queued.
+            inputs[given.name] = tensor.to(device, non_blocking=device.type == "cuda").contiguous()
+        return dataclasses.replace(self, inputs=inputs, sizes=self.sizes | {BATCH: stop - start})
+
+
+def match(
+    interface: Interface,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    training: bool,
+    take_totals: Callable[[MatchedCall], Any] = lambda call: None,
+) -> MatchedCall:
+    """`take_totals` raises where a branch on the inputs goes another way than in the variant."""
+    tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
+    check_autocast(interface)
+    calls, errors = [], []
+    for index in _variants_for(interface, set(tensors), constants, training):
+        try:
+            calls.append(_checked(interface.variants[index], 1 << index, tensors))
+        except InputError as error:
+            errors.append(error)
+    if not calls:
+        raise errors[0]
+    for call in calls[:-1]:
+        with contextlib.suppress(RuntimeError, IndexError):
+            take_totals(call)
+            return call
+    return calls[-1]
+
+
+def check_device(interface: Interface, device: torch.device) -> None:
+    if interface.device_type not in ("", device.type):
+        raise InputError(
+            f"The model computes something else on {device.type}, and the stages hold what it does "
+            f"on {interface.device_type}. Run them there, or partition again for {device.type}."
+        )
+
+
+def check_autocast(interface: Interface) -> None:
+    """The stages set their own autocast, so a caller may leave it off but not change it."""
+    own = interface.autocast
+    for state in {*map(autocast.state_on, autocast.DEVICE_TYPES)} - {"", own}:
+        made = f"with --autocast {own}" if own else "without autocast"
+        raise InputError(
+            f"This call is under torch.autocast to {state}, and the stages were captured {made}. "
+            f"Turn it off, or partition with --autocast {state}."
+        )
+
+
+def split_rows(plan: Plan, rows: int) -> list[range]:
+    """Divide rows into the planned number of microbatches, or more if they would be too large."""
+    planned = plan.schedule.microbatches * plan.replicas
+    count = min(rows, max(planned, math.ceil(rows / plan.sizes.get(BATCH, 1))))
+    return evenly(rows, count)
+
+
+def evenly(total: int, parts: int) -> list[range]:
+    size, extra = divmod(total, parts)
+    bounds = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [range(*pair) for pair in itertools.pairwise(bounds)]
+
+
+def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> MatchedCall:
+    sizes: dict[str, int] = {}
+    for given in variant.inputs:
+        tensor = tensors[given.path]
+        if dtype_name(tensor.dtype) != given.dtype:
+            raise InputError(
+                f"{given.path} is {dtype_name(tensor.dtype)}, and the bundle was made for "
+                f"{given.dtype}."
+            )
+        if tensor.dim() != len(given.shape) or not tensor.numel():
+            raise _misshapen(given.path, tensor, given.shape, {})
+        for size, actual in zip(given.shape, tensor.shape, strict=True):
+            if isinstance(size, str) and size.isidentifier():
+                sizes.setdefault(size, actual)
+    for given in variant.inputs:
+        if tuple(evaluate(size, sizes) for size in given.shape) != tensors[given.path].shape:
+            raise _misshapen(given.path, tensors[given.path], given.shape, sizes)
+    for guard in variant.guards:
+        if not evaluate(guard, sizes):
+            raise InputError(
+                f"The stages hold only where {guard}, and this batch has {_listed(sizes)}. "
+                "Pad or cut the inputs, or partition with an example of these sizes."
+            )
+    return MatchedCall(
+        variant, bit, {given.name: tensors[given.path] for given in variant.inputs}, sizes
+    )
+
+
+def _variants_for(
+    interface: Interface, paths: set[str], constants: dict[str, str], training: bool
+) -> list[int]:
+    calls: dict[str, None] = {}
+    lacking: list[str] = []
+    found = []
+    for index, variant in enumerate(interface.variants):
+        if variant.training == training:
+            own = [given.path for given in variant.inputs]
+            found += [index] * (set(own) == paths and variant.constants == constants)
+            calls[_call_text(own, variant.constants)] = None
+            if variant.constants == constants:
+                lacking += [path for path in own if set(own) - {path} == paths]
+    if found:
+        return found
+    for given in interface.variants[0].inputs:
+        if any(path.startswith(f"{given.path}.") for path in constants):
+            raise InputError(f"{given.path} must be a tensor, and is a list or a dict.")
+    if not calls:
+        raise InputError(
+            "This bundle was made for inference only. "
+            "Call eval(), or partition again without --inference."
+        )
+    remedy = f"Add {lacking[0]}. Or partition" if lacking else "Partition"
+    raise InputError(
+        f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
+        f"It has {' and '.join(calls)}. {remedy} with such a batch, or add one to `other_batches`."
+    )
+
+
+def _call_text(paths: Sequence[str], constants: Mapping[str, str]) -> str:
+    return f"({', '.join([*paths, *(f'{path}={value}' for path, value in constants.items())])})"
+
+
+def _listed(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _misshapen(
+    path: str, tensor: Tensor, shape: Sequence[int | str], sizes: Mapping[str, int]
+) -> InputError:
+    message = (
+        f"{path} has the shape {list(tensor.shape)}, and the bundle needs {format_shape(shape)}"
+    )
+    for axis, size in enumerate(shape if len(shape) == tensor.dim() else ()):
+        if isinstance(size, int) and size != tensor.shape[axis]:
+            return InputError(
+                f"{message}: the model fixes axis {axis} of {path} at {size}. "
+                "Pad or cut to that, or partition again."
+            )
+    return InputError(f"{message}{f' with {_listed(sizes)}' * bool(sizes)}.")
+
+
+class OutputBuilder:
+    def __init__(self) -> None:
+        self._classes: dict[str, Any] = {}
+
+    def build(self, output: Output, value_of: Callable[[int], Any]) -> Any:
+        if output.kind in ("value", "constant"):
+            return value_of(output.value) if output.kind == "value" else output.constant
+        items = [self.build(item, value_of) for item in output.items]
+        if output.kind in ("tuple", "list"):
+            return tuple(items) if output.kind == "tuple" else items
+        fields: dict[Any, Any] = dict(zip(output.keys, items, strict=True))
+        if not output.type_name:
+            return fields
+        if output.type_name not in self._classes:
+            self._classes[output.type_name] = _find_class(output.type_name) or _stand_in(output)
+        cls = self._classes[output.type_name]
+        if output.kind == "dataclass":
+            # Its `__post_init__` ran when it was traced, and the fields hold the result of that.
+            instance = object.__new__(cls)
+            for name, item in fields.items():
+                object.__setattr__(instance, name, item)
+            return instance
+        if output.kind == "namedtuple" or dataclasses.is_dataclass(cls):
+            return cls(**fields)
+        mapping = cls()
+        mapping.update(fields)
+        return mapping
+
+
+def _find_class(type_name: str) -> type | None:
+    module, _, name = type_name.partition(":")
+    if module.partition(".")[0] == "transformers":
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    # A search of what is loaded also finds classes that cannot be imported, such as local ones.
+    found, seen, pending = None, set(), [object]
+    while pending:
+        for cls in type.__subclasses__(pending.pop()):
+            if id(cls) not in seen:
+                seen.add(id(cls))
+                pending.append(cls)
+                if cls.__qualname__ == name and cls.__module__ == module:
+                    found = cls
+    return found
+
+
+def _stand_in(output: Output) -> type:
+    """Return a class of the same name and fields, where the original is not loaded."""
+    name, fields = (
+        output.type_name.replace(":", ".").rpartition(".")[2],
+        list(map(str, output.keys)),
+    )
+    if output.kind == "dataclass":
+        return dataclasses.make_dataclass(name, fields)
+    if output.kind == "namedtuple":
+        return collections.namedtuple(name, fields)
+
+    def field(mapping: dict[str, Any], key: str) -> Any:
+        if key not in mapping:
+            raise AttributeError(key)
+        return mapping[key]
+
+    return type(name, (dict,), {"__getattr__": field})

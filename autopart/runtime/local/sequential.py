@@ -1,0 +1,140 @@
+"""A bundle in one process, as a module that stands in for the original."""
+
+import ast
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from autopart.compat import internals
+from autopart.errors import InputError
+from autopart.frontend.checkpoints import Weights
+from autopart.ir.files import StrPath
+from autopart.ir.interface import Interface
+from autopart.ops.dtypes import dtype_name
+from autopart.runtime.engine.calls import MatchedCall, OutputBuilder, check_device, match
+from autopart.runtime.engine.ports import take_totals
+from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.tensors import Tensors, slots_of
+
+
+def load(
+    folder: StrPath, weights: Weights | None = None, device: torch.device | str = "cpu"
+) -> nn.Module:
+    """Return a module with the original's signature, outputs and parameter names.
+
+    `weights` is a state dict, a checkpoint's path or a hub id, and is copied. By default it is the
+    source that the bundle records. The module starts in the mode that the original was in.
+    """
+    bundle = Bundle(folder)
+
+    def forward(self: Joined, *args: Any, **kwargs: Any) -> Any:
+        return Joined.forward(self, *args, **kwargs)
+
+    forward.__signature__ = _signature(bundle.interface)  # type: ignore[attr-defined]
+    with_signature = type("Joined", (Joined,), {"forward": forward})
+    return with_signature(bundle, Tensors(bundle, weights, torch.device(device)))
+
+
+class Joined(nn.Module):
+    """Holds every tensor under its original name. The stages' layers sit in that tree too."""
+
+    def __init__(self, bundle: Bundle, tensors: Tensors) -> None:
+        super().__init__()
+        pipeline, state = bundle.pipeline(), bundle.interface.state
+        layers: dict[str, list[nn.Module]] = {}
+        slots = []
+        for stage in pipeline.children():
+            tensors.fill(stage)
+            for path, module in stage.named_modules():
+                layers.setdefault(path, []).append(module)
+            slots += [(own, key, tensors.value_named[name]) for own, key, name in slots_of(stage)]
+
+        homes: dict[int, tuple[dict[str, Any], str]] = {}
+        for name in bundle.interface.paths:
+            value = tensors.value_named[name]
+            *path, key = name.split(".")
+            owner = self._owner(path, layers)
+            parameters, buffers = internals.own_tensors(owner)
+            own = parameters if state[value].kind == "parameter" else buffers
+            own.pop(key, None)  # so that the order is the original's
+            if own is parameters:
+                own[key] = tensors.get(value)
+            else:
+                owner.register_buffer(key, tensors.get(value), state[value].in_checkpoint)
+            homes.setdefault(value, (own, key))
+        tensors.release_checkpoint()
+
+        # Kept out of the module tree, and under names that a model is unlikely to use.
+        vars(self)["_autopart_pipeline"] = pipeline
+        self._autopart_manifest = bundle.manifest
+        taken = inspect.signature(pipeline.forward).parameters
+        self._autopart_flags = [flag for flag in bundle.manifest.flags if flag in taken]
+        self._autopart_outputs = OutputBuilder()
+        self._autopart_links = [
+            (own, key, *homes[v], state[v]) for own, key, v in slots if v in homes
+        ]
+        self.train(bundle.interface.training)
+
+    def _owner(self, path: list[str], layers: dict[str, list[nn.Module]]) -> nn.Module:
+        owner: nn.Module = self
+        for depth, key in enumerate(path, start=1):
+            children = internals.own_modules(owner)
+            if key not in children:
+                found = layers.get(".".join(path[:depth]), [])
+                is_layer = len(found) == 1 and not list(found[0].children())
+                children[key] = found[0] if is_layer else nn.Module()
+            owner = children[key]
+        return owner
+
+    def train(self, mode: bool = True) -> Self:
+        self._autopart_pipeline.train(mode)  # type: ignore[union-attr]
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._link()
+        self._autopart_pipeline._apply(fn, recurse)  # type: ignore[union-attr]  # for its constants
+        return self
+
+    def _link(self) -> None:
+        """Hand the stages any tensor that was replaced, as moving to a device replaces buffers."""
+        for own, key, home, home_key, _ in self._autopart_links:
+            own[key] = home[home_key]
+
+    def _take_totals(self, call: MatchedCall) -> None:
+        totals = getattr(self._autopart_pipeline, "totals", None)
+        take_totals(totals, self._autopart_manifest, call, next(iter(call.inputs.values())).device)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        manifest = self._autopart_manifest
+        self._link()
+        call = match(manifest.interface, args, kwargs, self.training, self._take_totals)
+        for own, key, _, _, state in self._autopart_links:
+            check_device(manifest.interface, own[key].device)
+            if dtype_name(own[key].dtype) != state.dtype:
+                raise InputError(
+                    f"{state.name} is no longer {state.dtype}. "
+                    "Partition again with the --dtype you want."
+                )
+        flags = {name: bool(manifest.flags[name] & call.bit) for name in self._autopart_flags}
+        inputs = {name: tensor.contiguous() for name, tensor in call.inputs.items()}
+        results = self._autopart_pipeline(**inputs, **flags)  # type: ignore[operator]
+        return self._autopart_outputs.build(
+            call.variant.output, lambda value: results[manifest.result_names[value]]
+        )
+
+
+def _signature(interface: Interface) -> inspect.Signature:
+    formals = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
+    default: Any = inspect.Parameter.empty
+    for name in interface.positional[: interface.named_positional]:
+        if name in interface.defaults or default is not inspect.Parameter.empty:
+            text = interface.defaults.get(name, "None")
+            default = float(text) if text.lstrip("-") in ("inf", "nan") else ast.literal_eval(text)
+        formals.append(
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+        )
+    return inspect.Signature([*formals, inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)])

@@ -1,0 +1,68 @@
+"""What the user asks of a plan."""
+
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Literal
+
+from autopart.errors import AutopartError, suggestion
+from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
+from autopart.ir.targets import target_named
+
+
+@dataclasses.dataclass(frozen=True)
+class PlanOptions:
+    microbatches: int | None = None  # in a step, over all replicas; by default 4 for each device
+    optimizer: Optimizer = "adamw"
+    inference: bool = False
+    replicas: int | Literal["auto"] = 1
+    granularity: Literal["op", "module", "block"] = "op"
+    keep_whole: Sequence[str] = ()
+    cut_before: Sequence[str] = ()
+    schedule: Literal["auto", "1f1b", "gpipe", "interleaved"] = "auto"
+    recompute: Literal["auto", "always", "never"] = "auto"
+    time_limit: float | None = None
+    target: str = ""  # the flag --for
+    autocast: str = ""
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        for name, hint in typing.get_type_hints(PlanOptions).items():
+            choices, given = typing.get_args(hint), getattr(self, name)
+            if typing.get_origin(hint) is Literal and given not in choices:
+                raise AutopartError(
+                    f"{name} must be one of {', '.join(choices)}, not {given!r}."
+                    + suggestion(str(given), choices)
+                )
+        for name in ("keep_whole", "cut_before"):
+            given = getattr(self, name) or ()
+            names = [given] if isinstance(given, str | type) else given
+            object.__setattr__(self, name, tuple(getattr(item, "__name__", item) for item in names))
+        if self.microbatches is not None and not _is_count(self.microbatches, MAX_MICROBATCHES):
+            raise AutopartError(
+                f"microbatches must be 1 to {MAX_MICROBATCHES}, not {self.microbatches!r}."
+            )
+        if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
+            raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
+        self._suit_target()
+
+    def _suit_target(self) -> None:
+        target = target_named(self.target)
+        conflicts = {
+            "--inference": self.inference and not target.runs_inference,
+            f"--schedule {self.schedule}": self.schedule not in ("auto", *target.schedules),
+            "--microbatches": not target.schedules and self.microbatches not in (None, 1),
+            "--replicas": target.replicas == "none" and self.replicas not in (1, "auto"),
+            "--recompute always": target.recomputes == "nothing" and self.recompute == "always",
+        }
+        for flag in (flag for flag, applies in conflicts.items() if applies):
+            raise AutopartError(f"{flag} is beyond what {target.title} can do. Leave it out.")
+        object.__setattr__(self, "target", target.name)
+        if not target.schedules:
+            object.__setattr__(self, "microbatches", 1)
+        elif len(target.schedules) == 1:
+            object.__setattr__(self, "schedule", target.schedules[0])
+
+
+def _is_count(number: object, most: int) -> bool:
+    return isinstance(number, int) and 1 <= number <= most

@@ -1,0 +1,92 @@
+import pytest
+
+from autopart import solve
+from autopart.ir.schedule import SEND
+from autopart.solve.explain.timeline import timeline
+from tests.support.profiles import MIB, cluster, made_up
+
+
+def planned(profile, devices, **options):
+    return solve.plan(profile, devices, solve.PlanOptions(**options))
+
+
+def rate(plan):
+    return plan.rows / plan.prediction.step_time
+
+
+@pytest.mark.parametrize(
+    ("profile", "devices", "options", "cause", "advice", "followed"),
+    [
+        (
+            made_up(8),
+            cluster(4),
+            {"microbatches": 2},
+            "waiting",
+            "--microbatches 4",
+            {"microbatches": 4},
+        ),
+        (
+            made_up(8),
+            cluster(4),
+            {"microbatches": 8, "schedule": "1f1b"},
+            "waiting",
+            "out --schedule",
+            {"schedule": "auto"},
+        ),
+        (
+            made_up(3),
+            cluster(2),
+            {"granularity": "block"},
+            "imbalance",
+            "out --granularity",
+            {"granularity": "op"},
+        ),
+        (
+            made_up(8),
+            cluster(2),
+            {"recompute": "always"},
+            "recomputation",
+            "out --recompute",
+            {"recompute": "auto"},
+        ),
+        (
+            made_up(2),
+            cluster(2, latency=0.5),
+            {"microbatches": 64},
+            "transfers",
+            "--replicas auto",
+            {"replicas": "auto"},
+        ),
+        (
+            made_up(8),
+            cluster(2, 58 * MIB),
+            {"microbatches": 32},
+            "waiting",
+            "--optimizer adafactor",
+            {"optimizer": "adafactor"},
+        ),
+    ],
+)
+def test_following_the_advice_helps(profile, devices, options, cause, advice, followed):
+    plan = planned(profile, devices, **options)
+    assert plan.prediction.bottleneck == cause
+    assert advice in plan.prediction.advice
+    assert rate(planned(profile, devices, **options | followed)) > 1.03 * rate(plan)
+
+
+def test_a_plan_near_its_bound_is_held_back_by_its_work():
+    assert planned(made_up(8), cluster(2), microbatches=32).prediction.bottleneck == "compute"
+
+
+@pytest.mark.parametrize("target", ["", "torch-pipelining", "deepspeed"])
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_the_shares_and_the_timeline_add_up_to_the_step(target, recompute):
+    devices = cluster(3, bandwidth=1e8, latency=1e-3)
+    plan = planned(made_up(6, 1, skips=3, tied=True), devices, target=target, recompute=recompute)
+    prediction, events = plan.prediction, timeline(plan)
+    assert sum(prediction.shares.values()) == pytest.approx(prediction.step_time)
+    end = max(event.stop for event in events) + prediction.shares["gradient sums"]
+    assert end == pytest.approx(prediction.step_time, rel=1e-2 if target else 1e-9)
+    for place, device in enumerate(prediction.devices):
+        work = [e for e in events if e.device == place and e.action.kind != SEND]
+        assert sum(event.stop - event.start for event in work) == pytest.approx(device.busy)

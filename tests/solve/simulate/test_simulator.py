@@ -1,0 +1,178 @@
+"""Step times and memory that were worked out by hand."""
+
+import dataclasses
+
+import pytest
+from msgspec.structs import replace
+
+from autopart.ir.cluster import Cluster, Device, Link
+from autopart.ir.profile import Weight
+from autopart.ir.schedule import Action
+from autopart.solve.cost.activations import ActivationMemory, activation_memory
+from autopart.solve.cost.chain import Chain
+from autopart.solve.cost.cost_model import CostedPipeline, CostModel, Edge, StageCost, StageSpec
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.cost.weights import weight_memory
+from autopart.solve.schedule import orders
+from autopart.solve.schedule.list_scheduler import ListScheduler
+from autopart.solve.simulate.simulator import simulate
+from tests.support.profiles import MIB, cluster, made_up
+
+STAGE = StageCost(1, 2, weight_half=1, memory=ActivationMemory(saved=100, forward_peak=100))
+
+
+def line(stages, microbatches, size=0, stage=STAGE, **link):
+    edges = {ends: Edge(size) for at in range(stages - 1) for ends in ((at, at + 1), (at + 1, at))}
+    return CostedPipeline(
+        [stage] * stages, range(stages), edges, cluster(stages, **link), microbatches
+    )
+
+
+def played(pipeline, order):
+    return simulate(pipeline, ListScheduler(pipeline, orders.FixedOrder(order(pipeline))).actions())
+
+
+def written(pipeline, *lines):
+    return simulate(pipeline, [[Action.parse(token) for token in line.split()] for line in lines])
+
+
+@pytest.mark.parametrize("order", [orders.gpipe, orders.one_forward_one_backward])
+@pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (4, 8), (4, 2)])
+def test_equal_stages_take_the_textbook_time(order, stages, microbatches):
+    assert played(line(stages, microbatches), order).step_time == 3 * (microbatches + stages - 1)
+
+
+def test_interleaving_halves_the_bubble():
+    pipeline = dataclasses.replace(line(8, 8), placement=[0, 1, 2, 3] * 2, cluster=cluster(4))
+    assert played(pipeline, orders.one_forward_one_backward).step_time == 8 * 6 + 3 * 3
+
+
+def test_a_transfer_takes_its_latency_and_its_bytes():
+    pipeline = line(2, 1, size=10, bandwidth=5, latency=0.25)
+    assert played(pipeline, orders.gpipe).step_time == 1 + 2.25 + 1 + 2 + 2.25 + 2
+
+
+def test_a_slow_link_carries_one_transfer_at_a_time():
+    # Forwards arrive at 5, 9 and 13. The first gradient leaves at 16, and the last arrives at 28.
+    assert played(line(2, 3, size=4, bandwidth=1), orders.gpipe).step_time == 30
+
+
+def test_hosts_share_one_connection():
+    edges = {(0, 2): Edge(4), (1, 3): Edge(4)}
+    lines = (
+        "F0.0 send0>2.0 wait0>2.0",
+        "F1.0 send1>3.0 wait1>3.0",
+        "recv0>2.0 wait0>2.0 F2.0",
+        "recv1>3.0 wait1>3.0 F3.0",
+    )
+    for hosts, expected in (((0, 1, 2, 3), 6), ((0, 0, 1, 1), 10)):
+        devices = tuple(Device(2**30, Link(1e9, 0), host=host) for host in hosts)
+        pipeline = CostedPipeline(
+            [STAGE] * 4, range(4), edges, Cluster(devices, Link(1, 0)), 1, training=False
+        )
+        assert written(pipeline, *lines).step_time == expected
+
+
+def test_a_transfer_waits_for_its_receive_and_halves_overlap():
+    pipeline = line(2, 1, size=1, bandwidth=1)
+    first = "F0.0 send0>1.0 recv1>0.0 wait0>1.0 wait1>0.0 B0.0"
+    assert (
+        written(pipeline, first, "recv0>1.0 wait0>1.0 F1.0 B1.0 send1>0.0 wait1>0.0").step_time == 8
+    )
+    assert (
+        written(pipeline, first, "recv0>1.0 wait0>1.0 F1.0 I1.0 send1>0.0 W1.0 wait1>0.0").step_time
+        == 7
+    )
+    late = "F0.0 send0>1.0 R0.0 R0.0 R0.0 R0.0 recv1>0.0 wait0>1.0 wait1>0.0 B0.0"
+    assert (
+        written(pipeline, late, "recv0>1.0 wait0>1.0 F1.0 I1.0 send1>0.0 W1.0 wait1>0.0").step_time
+        == 8
+    )
+
+
+def test_recomputation_costs_a_forward_and_saves_all_but_one_microbatch():
+    result = played(line(1, 4, stage=dataclasses.replace(STAGE, recompute=True)), orders.gpipe)
+    assert (result.step_time, result.peaks) == (16, [100])
+
+
+def test_microbatches_in_flight():
+    assert played(line(4, 8), orders.gpipe).peaks == [800] * 4
+    for microbatches in (4, 64):
+        assert played(line(4, microbatches), orders.one_forward_one_backward).peaks == [
+            400,
+            300,
+            200,
+            100,
+        ]
+
+
+def test_a_block_that_is_recomputed_keeps_only_its_input():
+    profile = made_up(2)
+    plain = activation_memory(profile, profile.nodes, [5], [None] * 6, True)
+    assert (plain.saved, plain.forward_peak, plain.deferred) == (5 * MIB, 6 * MIB, 11 * MIB)
+    assert activation_memory(profile, profile.nodes, [5], [1, 1, 1, 2, 2, 2], True).saved == MIB
+    assert activation_memory(profile, profile.nodes, [5], [None] * 6, False) == ActivationMemory(
+        forward_peak=2 * MIB
+    )
+
+
+@pytest.mark.parametrize(
+    ("weight", "optimizer", "expected"),
+    [
+        (Weight("w", (10, 20), 800), "sgd", (800, 800, 0, 0)),
+        (Weight("w", (10, 20), 800), "adamw", (800, 800, 1600, 0)),
+        (Weight("w", (10, 20), 800), "adafactor", (800, 800, 120, 0)),
+        (Weight("w", (10, 20), 400), "adamw", (400, 400, 1600, 800)),
+        (Weight("w", (10, 20), 800, trainable=False), "adamw", (800, 0, 0, 0)),
+        (Weight("w", (10, 20), 800), None, (800, 0, 0, 0)),
+    ],
+)
+def test_memory_of_a_weight(weight, optimizer, expected):
+    assert weight_memory(weight, optimizer) == expected
+
+
+def test_a_ring_all_reduce():
+    replicas = Replicas(cluster(8, bandwidth=100, latency=1), 4, 8, lambda _: 0)
+    assert replicas.all_reduce_seconds([0], [400]) == 6 * (1 + 1)
+
+
+def test_jitter_costs_nothing_alone_and_a_wait_where_two_devices_meet():
+    lines = "F0.0 recv1>0.0 wait1>0.0", "F1.0 send1>0.0 wait1>0.0"
+    pipeline = dataclasses.replace(line(2, 1), jitter=0.2)
+    assert written(pipeline, "F0.0 B0.0", "").step_time == pytest.approx(3)
+    # The larger of two uniform draws lies 0.58 standard deviations above their mean.
+    assert written(pipeline, *lines).step_time == pytest.approx(1 + 0.58 * 0.2, abs=0.05)
+
+
+def test_a_margin_posts_receives_sooner_and_waits_for_sends_later():
+    def positions(margin):
+        policy = orders.FixedOrder(orders.gpipe(pipeline := line(2, 6)))
+        first, second = (
+            [*map(str, own)] for own in ListScheduler(pipeline, policy, margin).actions()
+        )
+        return second.index("recv0>1.5") < second.index("F1.3"), first.index(
+            "wait0>1.0"
+        ) > first.index("F0.3")
+
+    assert (positions(0), positions(2.5)) == ((False, False), (True, True))
+
+
+def two_stages(profile, link):
+    model = CostModel(chain := Chain(profile), [], "sgd")
+    replicas = Replicas(Cluster((Device(2**36, link),) * 2), 1, 1, lambda _: 0)
+    return model.pipeline([StageSpec(0, 3, 0), StageSpec(3, len(chain), 1)], replicas)
+
+
+def test_a_processor_that_moves_the_data_itself_is_busy_for_that_time():
+    free, loaded = (
+        played(two_stages(made_up(2), Link(MIB, 0, load=load)), orders.gpipe) for load in (0, 0.5)
+    )
+    assert [b - a for a, b in zip(free.busy, loaded.busy, strict=True)] == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize(("launch", "expected"), [(0.001, (0.03, 0.06)), (0.05, (0.15, 0.3))])
+def test_the_slower_of_a_gpu_and_its_host_sets_the_pace(launch, expected):
+    profile = made_up(2)
+    costs = tuple(replace(cost, launch_seconds=(launch,) * 3) for cost in profile.costs)
+    stage = two_stages(replace(profile, costs=costs), Link(MIB, 0)).stages[0]
+    assert (stage.forward, stage.backward) == pytest.approx(expected)
