@@ -32,7 +32,7 @@ def split_shared(model, batch, folder, devices=2, **options):
     """As `split`, but reuse the capture of any like model, batch and options in this run.
 
     Models are told apart by their classes, configs, shapes, ties, modes and frozen weights. So this
-    is for those of `models.py` and `zoo.py` as they are built: no hooks, and no functions of a test.
+    is for those of `models.py` and `zoo.py` as built: no hooks, and no functions of a test.
     """
     capture = capture_package.capture
 
