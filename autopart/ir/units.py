@@ -79,6 +79,13 @@ def format_bandwidth(rate: float) -> str:
     return f"{rate / 1e9:.3g}GB/s" if rate >= 1e9 else f"{rate / 1e6:.3g}MB/s"
 
 
+def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, as in `1 stage` or `4 microbatches`."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}es" if noun.endswith("ch") else f"{number} {noun}s"
+
+
 def format_count(count: int) -> str:
     for unit, size in (("B", 1e9), ("M", 1e6), ("K", 1e3)):
         if count >= size:

@@ -6,10 +6,10 @@ from typing import Any
 from rich.console import Console
 
 from autopart.ir.profile import Profile
-from autopart.ir.units import format_bytes, format_seconds
+from autopart.ir.units import counted, format_bytes, format_seconds
 from autopart.ir.verdict import Verdict
 from autopart.report.tables import print_lines, print_table
-from autopart.report.words import counted, link_speed
+from autopart.report.words import link_speed
 
 _NOTICEABLE_DRIFT = 0.02
 

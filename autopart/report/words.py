@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autopart.ir.plan import Plan, Stage
 from autopart.ir.targets import TARGETS
-from autopart.ir.units import format_bandwidth, format_bytes, format_seconds
+from autopart.ir.units import counted, format_bandwidth, format_bytes, format_seconds
 
 CAUSES = {
     "compute": "the model's own work",
@@ -25,10 +25,6 @@ class Crossing(NamedTuple):
     values: str
     forward: str
     back: str
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
 
 
 def link_speed(bandwidth: float, latency: float) -> str:
