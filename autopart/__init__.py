@@ -1,4 +1,9 @@
-"""Split an unmodified PyTorch model into the fastest pipeline that fits your devices."""
+"""Split an unmodified PyTorch model into the fastest pipeline that fits your devices.
+
+`partition` takes a model and gives a bundle: a folder with a Python file for each stage.
+`Pipeline` runs a bundle on several processes, and `load` in one. The names in `__all__` are the
+public API. Read `api/_partition.py` first, with docs/contributing.md beside it.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -47,7 +47,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
         (each for each in by_lowercase if each.startswith(word.lower())),
         key=lambda each: (len(each), each),
     )
-    nearest = longer[: len(word) > 2] or difflib.get_close_matches(word.lower(), by_lowercase, n=1)
+    completions = longer if len(word) > 2 else []
+    nearest = completions or difflib.get_close_matches(word.lower(), by_lowercase, n=1)
     return f" Did you mean {by_lowercase[nearest[0]]!r}?" if nearest else ""
 
 

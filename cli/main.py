@@ -35,9 +35,9 @@ def _explained(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted. No file is half written, so the command can be run again."
     if isinstance(error, OSError):
-        place = f"{error.filename}: " if error.filename else ""
+        path = f"{error.filename}: " if error.filename else ""
         return (
-            f"Error: {place}{error.strerror or error}. Check the path, and that the disk has space."
+            f"Error: {path}{error.strerror or error}. Check the path, and that the disk has space."
         )
     return f"Error: {error}"
 

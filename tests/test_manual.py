@@ -4,8 +4,8 @@ import re
 import subprocess
 
 import pytest
-from autopart_cli.main import main
 
+from autopart_cli.main import main
 from tests.support import models, texts
 from tests.support.processes import ROOT
 from tests.support.shown import run_shown

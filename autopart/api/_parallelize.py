@@ -40,9 +40,10 @@ def parallelize(
     out: StrPath | None = None,
     **options: Any,
 ) -> nn.Module:
-    """Return a copy of the model that runs over the devices, by default all GPUs, in this process.
+    """Return a copy of the model that runs over several devices, in this one process.
 
-    `batch` is one microbatch, and `options` are those of `partition`. `weights` replace its own.
+    `batch` is one microbatch. `devices` are by default all GPUs. `weights` replace the model's own,
+    and `out` keeps the bundle. `options` are those of `partition`.
     """
     from torch import nn
 
@@ -96,12 +97,12 @@ def _same_cuts_under_autocast(
     same = replace(plain, autocast=autocast)
     same = replace(same, fingerprints=same.current_fingerprints())
     names = {field.name for group in (Capturing, Measuring) for field in dataclasses.fields(group)}
-    kept = {name: options[name] for name in options.keys() & names}
-    kept["autocast"] = autocast
+    passed_on = {name: options[name] for name in options.keys() & names}
+    passed_on["autocast"] = autocast
     with tempfile.TemporaryDirectory() as folder:
         try:
             with warnings.catch_warnings(action="ignore"):  # they have been given once
-                partition(model, batch, out=folder, profile=costs, plan=same, **kept)
+                partition(model, batch, out=folder, profile=costs, plan=same, **passed_on)
         except AutopartError as error:
             raise AutopartError(
                 "Cannot follow this call's torch.autocast. "

@@ -31,7 +31,11 @@ def plan(
     progress: bool = False,
     **options: Any,
 ) -> Plan:
-    """Find the fastest plan that fits, from a profile alone. Save it to `out`."""
+    """Return the fastest plan that fits `devices` devices, and save it to `out` if it is given.
+
+    It needs only the profile, or a bundle's folder, and neither the model nor torch. `options` are
+    the command's flags as keywords.
+    """
     hardware, planning = grouped(with_autocast(options), Devices, solve.PlanOptions)
     if out is not None:
         files.check_replaceable(Plan, out)

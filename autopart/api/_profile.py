@@ -33,8 +33,9 @@ def profile(
     cache_graph: bool = False,
     **options: Any,
 ) -> Profile:
-    """Measure each op on this machine, or estimate it for `hardware`. Save the result to `out`.
+    """Return what each op of a model costs, and save that to `out` if it is given.
 
+    Ops are measured on this machine, or with `hardware` estimated from that GPU's data sheet.
     `devices` is how many CPU ranks will share a host like this one.
     """
     check_devices(devices)

@@ -15,11 +15,13 @@ def run(folder: StrPath, data: StrPath, out: StrPath | None = None, **options: A
     """Write a prediction for each row of a data file, as JSON Lines, to `out` or stdout."""
     from autopart.apps.data import run_options as groups
 
-    reading, running, decoding = grouped(
+    data_options, run_options, decoding = grouped(
         options, groups.DataOptions, groups.RunOptions, groups.DecodingOptions
     )
     from autopart.apps.generate.prediction import run
 
     target = None if out is None else Path(out)
-    work = functools.partial(run, Path(folder), Path(data), target, reading, running, decoding)
-    on_ranks(work, folder, [data], running)
+    work = functools.partial(
+        run, Path(folder), Path(data), target, data_options, run_options, decoding
+    )
+    on_ranks(work, folder, [data], run_options)

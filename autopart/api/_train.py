@@ -18,10 +18,12 @@ def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
     """
     from autopart.apps.data import run_options as groups
 
-    reading, running, recipe, keeping = grouped(
+    data_options, run_options, training, saving = grouped(
         options, groups.DataOptions, groups.RunOptions, groups.TrainingOptions, groups.SavingOptions
     )
     from autopart.apps.train.loop import train
 
-    work = functools.partial(train, Path(folder), Path(data), Path(out), reading, running)
-    on_ranks(functools.partial(work, recipe, keeping), folder, [data, keeping.eval_data], running)
+    work = functools.partial(train, Path(folder), Path(data), Path(out), data_options, run_options)
+    on_ranks(
+        functools.partial(work, training, saving), folder, [data, saving.eval_data], run_options
+    )

@@ -42,9 +42,13 @@ def verify(
     bundle, original = Bundle(folder), None
     if isinstance(model, str | os.PathLike):
         named = sources.source_named(os.fspath(model))
-        kept = bundle.source if bundle.source.task and named.kind != "function" else named
+        recorded = bundle.source if bundle.source.task and named.kind != "function" else named
         source = replace(
-            kept, kind=named.kind, location=named.location, revision="", dtype=bundle.source.dtype
+            recorded,
+            kind=named.kind,
+            location=named.location,
+            revision="",
+            dtype=bundle.source.dtype,
         )
         original = sources.build(source, weights=True)
     elif model is not None:

@@ -20,7 +20,7 @@ def check_destinations(html: Path | None, trace: Path | None) -> None:
 
 
 def write(plan: Plan, path: Path, html: Path | None, trace: Path | None) -> None:
-    """`path` is where the plan was read from."""
+    """Write the page, the trace or both. `path` is where the plan was read from."""
     events = timeline(plan) if html or trace else []
     if html:
         sources = _sources(plan, path if path.is_dir() else path.parent)

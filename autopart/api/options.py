@@ -22,7 +22,7 @@ from autopart.ir.profile import Origin
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """For a model given by name."""
+    """The task, sizes and dtype to build a model for, if it is given by name."""
 
     task: str = ""
     seq_len: int | None = None
@@ -39,6 +39,8 @@ class Workload:
 
 @dataclasses.dataclass(frozen=True)
 class Capturing:
+    """Which calls of the model to capture, and under what conditions."""
+
     loss_fn: Callable[..., Any] | None = None
     batch_axes: Mapping[str, int] | None = None
     other_batches: Sequence[Any] = ()
@@ -57,6 +59,8 @@ class Capturing:
 
 @dataclasses.dataclass(frozen=True)
 class Measuring:
+    """How to profile: on this machine, or from the data sheet of `hardware`."""
+
     hardware: str = ""
     threads: int | None = None
     cache: bool = True
@@ -71,6 +75,8 @@ class Measuring:
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
+    """The devices to plan for: equal ones on one host, or those of a cluster file."""
+
     hardware: str = ""
     memory: str | int | None = None
     bandwidth: str | float | None = None
@@ -88,13 +94,15 @@ class Devices:
             raise AutopartError(
                 "The cluster file sets memory and bandwidth. Leave out --memory and --bandwidth."
             )
-        whole = read_cluster(self.cluster, origin, self.hardware and hardware_named(self.hardware))
-        if (count or 0) > len(whole.devices):
+        described = read_cluster(
+            self.cluster, origin, self.hardware and hardware_named(self.hardware)
+        )
+        if (count or 0) > len(described.devices):
             raise AutopartError(
-                f"{self.cluster} has {len(whole.devices)} devices, fewer than the "
+                f"{self.cluster} has {len(described.devices)} devices, fewer than the "
                 f"{count} asked for."
             )
-        return Cluster(whole.devices[:count], whole.network)
+        return Cluster(described.devices[:count], described.network)
 
 
 def check_devices(count: int | None) -> None:

@@ -35,6 +35,7 @@ def original_of(
     capturing: Capturing,
     progress: bool,
 ) -> Original:
+    """Return the model with its example batch. One given by name is built without weights."""
     from autopart.frontend import checkpoints, sources
 
     settings = dataclasses.asdict(workload)
@@ -76,6 +77,7 @@ def original_of(
 def captured_from(
     original: Original, capturing: Capturing, is_cached: bool, progress: bool
 ) -> Captured:
+    """Capture the model, or read its graph from the cache, and warn of what capture assumed."""
     from autopart.capture import capture, graph_cache
 
     run = functools.partial(
@@ -112,9 +114,11 @@ def captured_from(
 
 
 def warn_about_steps(captured: Captured, capturing: Capturing) -> None:
+    """Warn if `Pipeline.step` will not work, or will not give the whole batch's result."""
     primary = captured.graph.interface.variants[0]
     if primary.coupled and not capturing.inference:
-        more = f" and {len(primary.coupled) - 1} more modules" * (len(primary.coupled) > 1)
+        others = len(primary.coupled) - 1
+        more = f" and {others} more modules" if others else ""
         _warn(
             "Rows of a batch can affect each other in "
             f"{primary.coupled[0] or 'the model'}{more}. A step gives "
@@ -140,7 +144,10 @@ def profile_of(
     progress: bool,
     needs_link: bool = True,
 ) -> Profile:
-    """`ranks` is how many will share a host, if that is known."""
+    """Measure or estimate a graph's costs, or read them from the cache.
+
+    `ranks` is how many will share a host, if that is known.
+    """
     from autopart import profiling
     from autopart.ops import autocast
     from autopart.profiling import profile_cache

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
 
 
 def is_first_rank() -> bool:
+    """Say whether this process is to print and write: it is alone, or torchrun's rank 0."""
     return os.environ.get("RANK", "0") == "0"
 
 
 def on_ranks(work: Any, folder: StrPath, data: list[StrPath | None], running: RunOptions) -> None:
+    """Run `work(transport)` on each of a bundle's ranks, once the data files are seen to open."""
     from autopart.apps.data.lines import check_readable
     from autopart.runtime.launch.job import Job
     from autopart.runtime.launch.start import start

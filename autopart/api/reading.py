@@ -18,6 +18,7 @@ def read_plan(path: StrPath, profile: StrPath | None = None) -> Plan:
 
 
 def read_profile(given: Profile | StrPath) -> Profile:
+    """Return the profile in a profile file or in a bundle."""
     return given if isinstance(given, Profile) else files.read(Profile, profile_file(given))
 
 

@@ -1,18 +1,22 @@
-"""Whether a stored profile or plan suits the model and the options that it is given with."""
+"""Reusing a stored profile or plan, after checking that it suits the model and the options."""
 
 from __future__ import annotations
 
 import dataclasses
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict, replace
 
-from autopart.api.options import Devices
+from autopart.api.options import Devices, Measuring
+from autopart.api.reading import read_profile
 from autopart.errors import AutopartError
+from autopart.ir.files import StrPath
 from autopart.ir.plan import Anchor, Plan, PlanDraft
-from autopart.ir.profile import Profile
+from autopart.ir.profile import Origin, Profile
 from autopart.ir.sizes import BATCH
-from autopart.solve import PlanOptions
+from autopart.solve import PlanOptions, stored
 from autopart.solve.editing import revised
 from autopart.solve.explain.shortfall import check_fits
 
@@ -20,7 +24,68 @@ if TYPE_CHECKING:
     from autopart.frontend.sources import Original
 
 
-def check_nothing_to_solve(
+class EarlierWork:
+    """The profile and the plan that `partition` is given. Either or both may be absent."""
+
+    def __init__(self, profile: Profile | StrPath | None, plan: Plan | StrPath | None) -> None:
+        self._profile = None if profile is None else read_profile(profile)
+        self.draft: PlanDraft | None = plan if isinstance(plan, Plan) else None
+        if isinstance(plan, str | os.PathLike):
+            self.draft = stored.read_draft(Path(plan))
+            self._profile = self._profile or stored.own_profile(self.draft, Path(plan))
+        self.plan: Plan | None = None  # the draft, once `check_options` has accepted it
+        made = self.draft or self._profile
+        self.autocast = made.autocast if made else ""
+        self.origin: Origin | None = self._profile.origin if self._profile else None
+
+        # `parallelize` asks for a plan's cuts again, under an autocast that its profile lacks.
+        # The model is then profiled afresh, and the cuts are carried over.
+        self._profile_without_autocast = None
+        if self._profile and self.autocast and not self._profile.autocast:
+            self._profile_without_autocast = self._profile
+
+    def check_options(
+        self, devices: int | None, hardware: Devices, planning: PlanOptions, autocast: str
+    ) -> None:
+        if self.draft:
+            _check_nothing_to_solve(self.draft, devices, hardware, planning)
+            self.plan = stored.settled(self.draft, self._profile, "The plan")
+            check_fits(self.plan)
+        for given in self._given():
+            if given is not self._profile_without_autocast:
+                _check_autocast(given, autocast)
+
+    def as_measured(self, measuring: Measuring) -> Measuring:
+        """Return options that estimate a fresh profile for the GPU that the old one was for."""
+        old = self._profile_without_autocast
+        if old and old.origin.kind == "estimated":
+            return dataclasses.replace(measuring, hardware=old.origin.device)
+        return measuring
+
+    def check_model(self, original: Original) -> None:
+        for given in self._given():
+            _check_outline(given, original)
+
+    def profile_for(self, fingerprint: str) -> Profile | None:
+        """Return the profile for the graph with this fingerprint, or None if one must be made."""
+        if self._profile_without_autocast:
+            return None
+        for given in self._given():
+            if given.graph != fingerprint:
+                raise _of_another(given)
+        return self._profile
+
+    def plan_for(self, profile: Profile) -> Plan | None:
+        """Return the plan for this profile, or None if one must be solved for."""
+        if self.plan and self._profile_without_autocast:
+            return _carried_over(self.plan, self._profile_without_autocast, profile)
+        return self.plan
+
+    def _given(self) -> list[Profile | Plan]:
+        return [given for given in (self._profile, self.plan) if given]
+
+
+def _check_nothing_to_solve(
     plan: PlanDraft, devices: int | None, hardware: Devices, planning: PlanOptions
 ) -> None:
     if devices not in (None, len(plan.cluster.devices)):
@@ -39,7 +104,7 @@ def check_nothing_to_solve(
         )
 
 
-def check_autocast(given: Profile | Plan, autocast: str) -> None:
+def _check_autocast(given: Profile | Plan, autocast: str) -> None:
     if given.autocast != autocast:
         made = f"with --autocast {given.autocast}" if given.autocast else "without --autocast"
         raise AutopartError(
@@ -47,7 +112,7 @@ def check_autocast(given: Profile | Plan, autocast: str) -> None:
         )
 
 
-def check_outline(given: Profile | Plan, original: Original) -> None:
+def _check_outline(given: Profile | Plan, original: Original) -> None:
     """Compare what can be known without capturing the model."""
     source, model = original.source, original.model
     if isinstance(given, Profile):
@@ -66,12 +131,7 @@ def check_outline(given: Profile | Plan, original: Original) -> None:
         raise _of_another(given)
 
 
-def check_graph(given: Profile | Plan, fingerprint: str) -> None:
-    if given.graph != fingerprint:
-        raise _of_another(given)
-
-
-def carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
+def _carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
     """Give a plan that was made from a profile without autocast to the profile with it."""
     stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
     draft = replace(PlanDraft(**asdict(plan)), graph=profile.graph, stages=tuple(stages))
@@ -87,7 +147,7 @@ def carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
 
 
 def _moved(start: Anchor, plain: Profile, profile: Profile) -> Anchor:
-    """Under autocast a graph has the same ops, and also conversions that were idle without it."""
+    """Find a cut again in the graph under autocast, which has the same ops and more conversions."""
 
     def paths(of: Profile) -> list[str]:
         return [of.calls[node.call].path for node in of.nodes]

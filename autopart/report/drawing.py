@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from autopart.ir.module_paths import is_list_member
 from autopart.ir.plan import Plan
 from autopart.ir.schedule import SEND, Event
 from autopart.ir.units import format_seconds
@@ -15,12 +16,16 @@ COLUMNS = 2000
 
 
 class Slice(NamedTuple):
+    """The part of a module that one stage runs."""
+
     stage: int
     device: int
     seconds: float
 
 
 class Cell(NamedTuple):
+    """One module in the block map."""
+
     path: str
     label: str
     slices: list[Slice]
@@ -32,6 +37,8 @@ class Cell(NamedTuple):
 
 
 class Box(NamedTuple):
+    """One action in the timeline."""
+
     kind: str
     left: float  # shares of the step
     width: float
@@ -40,6 +47,8 @@ class Box(NamedTuple):
 
 
 class Track(NamedTuple):
+    """One device's row of the timeline: boxes, or lines where they would be too many."""
+
     device: int
     boxes: list[Box]
     lines: dict[str, str]  # an SVG path for each kind of action
@@ -61,8 +70,7 @@ def block_map(plan: Plan) -> list[tuple[str, list[Cell]]]:
     paths = [path for path in slices if path not in parents] or list(slices)
 
     def stack(path: str) -> str:
-        parent, _, key = path.rpartition(".")
-        return parent or "blocks" if key.isdecimal() else ""
+        return (path.rpartition(".")[0] or "blocks") if is_list_member(path) else ""
 
     return [
         (name, [Cell(p, p.rpartition(".")[2] if name else p or "model", slices[p]) for p in run])
@@ -86,7 +94,8 @@ def _box(event: Event, step: float) -> Box:
     tip = f"Stage {action.stage}, {action.words}: {format_seconds(stop - start)}"
     width = (stop - start) / step
     label = str(action.microbatch)
-    return Box(action.kind, start / step, width, label * (width > 0.008 * len(label) + 0.004), tip)
+    has_room = width > 0.008 * len(label) + 0.004
+    return Box(action.kind, start / step, width, label if has_room else "", tip)
 
 
 def _lines(events: Iterable[Event], step: float) -> dict[str, str]:

@@ -22,12 +22,12 @@ def figures(plan: Plan) -> dict[str, Any]:
     ]
     devices, homes = [], stages_on(plan)
     for rank, device in enumerate(plan.cluster.devices):
-        replica, place = divmod(rank, plan.pp_size)
-        predicted = prediction.devices[place]
+        replica, pp_rank = divmod(rank, plan.pp_size)
+        predicted = prediction.devices[pp_rank]
         devices.append(
             {
                 "replica": replica,
-                "stages": homes[place],
+                "stages": homes[pp_rank],
                 **msgspec.structs.asdict(predicted),
                 "peak_memory": predicted.peak_memory,
                 "memory_limit": device.memory,

@@ -19,7 +19,7 @@ _MOST_COLOURED = 2**19  # characters of source; colours make it four times as la
 
 
 def page(plan: Plan, events: Sequence[Event], sources: Mapping[int, str]) -> str:
-    """`sources` are the stage files, where the plan has a bundle."""
+    """Return the page's HTML. `sources` are the stage files, where the plan has a bundle."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("autopart.report"),
         autoescape=True,

@@ -9,7 +9,7 @@ from autopart.ir.units import format_bytes, format_count, format_seconds
 from autopart.report import words
 from autopart.report.tables import print_lines, print_table
 
-_MOVING = ("activations", "transfers", "temporary")
+_WORKING_MEMORY = ("activations", "transfers", "temporary")
 
 
 def print_summary(out: Console, plan: Plan) -> None:
@@ -34,7 +34,7 @@ def _print_stages(out: Console, plan: Plan) -> None:
         (
             index,
             stage.device,
-            figures.modules + f" [{words.recomputed(stage)}]" * bool(words.recomputed(stage)),
+            f"{figures.modules} [{note}]" if (note := words.recomputed(stage)) else figures.modules,
             format_count(figures.parameters),
             format_seconds(figures.forward),
             format_seconds(figures.backward),
@@ -49,13 +49,16 @@ def _print_stages(out: Console, plan: Plan) -> None:
 
 def _print_devices(out: Console, plan: Plan) -> None:
     rows = []
-    for place, (own, figures) in enumerate(
+    for pp_rank, (own, figures) in enumerate(
         zip(words.stages_on(plan), plan.prediction.devices, strict=True)
     ):
-        moving, peak = sum(figures.memory.get(kind, 0) for kind in _MOVING), figures.peak_memory
+        working, peak = (
+            sum(figures.memory.get(kind, 0) for kind in _WORKING_MEMORY),
+            figures.peak_memory,
+        )
         busy = f"{format_seconds(figures.busy)} ({figures.busy / plan.prediction.step_time:.0%})"
-        sizes = map(format_bytes, (peak - moving, moving, peak, plan.usable_memory(place)))
-        rows.append((place, words.listed(own), format_count(figures.parameters), busy, *sizes))
+        sizes = map(format_bytes, (peak - working, working, peak, plan.usable_memory(pp_rank)))
+        rows.append((pp_rank, words.listed(own), format_count(figures.parameters), busy, *sizes))
     headers = ("Device", "Stages", "Params", "Busy", "Resident", "Working", "Peak", "Usable")
     print_table(out, headers, rows)
     if reserve := max(device.reserve for device in plan.cluster.devices):
@@ -80,7 +83,7 @@ def print_comparison(out: Console, plans: Mapping[int, Plan | str]) -> None:
         rate, baseline = plan.rows / prediction.step_time, prediction.baselines.get("best_blocks")
         rows.append(
             (
-                str(count) + f" ({plan.replicas} x {plan.pp_size})" * (plan.replicas > 1),
+                f"{count} ({plan.replicas} x {plan.pp_size})" if plan.replicas > 1 else str(count),
                 str(plan.rows),
                 format_seconds(prediction.step_time),
                 f"{rate:,.{0 if rate >= 100 else 1 if rate >= 10 else 2}f}",

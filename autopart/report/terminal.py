@@ -1,6 +1,7 @@
 """A profile, a measurement and a verdict in the terminal."""
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
@@ -33,11 +34,12 @@ def print_profile(out: Console, profile: Profile) -> None:
 
 
 def print_measurement(out: Console, figures: dict[str, Any]) -> None:
-    """`figures` are those of `bench --json`."""
+    """Print measured beside predicted. `figures` are those of `bench --json`."""
 
-    def beside(item: dict[str, Any], name: str) -> list[str]:
+    def beside(
+        item: dict[str, Any], name: str, formatted: Callable[[Any], str] = format_seconds
+    ) -> list[str]:
         predicted, measured = item[f"predicted_{name}"], item[f"measured_{name}"]
-        formatted = format_bytes if "memory" in name else format_seconds
         error = f"{predicted / measured - 1:+.1%}" if measured else ""
         return [formatted(measured), formatted(predicted), error]
 
@@ -47,7 +49,7 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
     times = figures["step_times"]
     out.print(f"A step takes {measured}, and was predicted to take {predicted} ({error}).")
     spread = f"{format_seconds(min(times))} to {format_seconds(max(times))}"
-    text = f"That is the median of {len(times)}, from {spread}. " * (len(times) > 1)
+    text = f"That is the median of {len(times)}, from {spread}. " if len(times) > 1 else ""
     if update := figures["update_time"]:
         text += f"The optimizer's update adds {format_seconds(update)}."
     if text:
@@ -72,7 +74,7 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
             (
                 rank,
                 *beside(device, "idle_time")[:2],
-                *beside(device, "peak_memory"),
+                *beside(device, "peak_memory", format_bytes),
                 format_bytes(device["reserved_memory"]),
             )
             for rank, device in enumerate(figures["devices"])
@@ -107,9 +109,9 @@ def print_verdict(out: Console, verdict: Verdict) -> None:
         for check in verdict.checks
     ]
     if rows:
-        headers = ("Check", "Tensors", "Largest error", "Result", "Worst")[
-            : 4 if verdict.passed else 5
-        ]
+        headers = ["Check", "Tensors", "Largest error", "Result"]
+        if not verdict.passed:
+            headers.append("Worst")
         print_table(out, headers, [row[: len(headers)] for row in rows])
     if verdict.failure:
         out.print(f"\nA rank failed:\n{verdict.failure}")

@@ -11,9 +11,12 @@ _WORK, _SENDING = 0, 1  # a device's tracks
 
 
 def simulated(plan: Plan, events: Iterable[Event]) -> dict[str, Any]:
-    found = [_named("process_name", place, f"device {place}") for place in range(plan.pp_size)]
+    """Return the trace of one simulated step, with a process for each device."""
+    found = [
+        _named("process_name", pp_rank, f"device {pp_rank}") for pp_rank in range(plan.pp_size)
+    ]
     for track, name in ((_WORK, "work"), (_SENDING, "sending")):
-        found += [_named("thread_name", place, name, track) for place in range(plan.pp_size)]
+        found += [_named("thread_name", pp_rank, name, track) for pp_rank in range(plan.pp_size)]
     for device, action, start, stop in events:
         span = _span(str(action), device, start, stop, action.words)
         is_sent = action.kind == SEND
@@ -22,7 +25,7 @@ def simulated(plan: Plan, events: Iterable[Event]) -> dict[str, Any]:
 
 
 def measured(measurement: Measurement) -> dict[str, Any]:
-    """The timed steps lie end to end."""
+    """Return the trace of the timed steps, laid end to end, with a process for each rank."""
     found = []
     for number, rank in enumerate(measurement.ranks):
         found.append(_named("process_name", number, f"rank {number}"))

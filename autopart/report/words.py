@@ -20,6 +20,8 @@ CAUSES = {
 
 
 class Crossing(NamedTuple):
+    """A row of the table of what stages send each other."""
+
     source: int
     targets: str
     values: str
@@ -32,7 +34,7 @@ def link_speed(bandwidth: float, latency: float) -> str:
 
 
 def headline(plan: Plan) -> str:
-    copies = f" ({plan.replicas} replicas of {plan.pp_size})" * (plan.replicas > 1)
+    copies = f" ({plan.replicas} replicas of {plan.pp_size})" if plan.replicas > 1 else ""
     title = f"{plan.model} on {counted(len(plan.cluster.devices), 'device')}{copies}"
     return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}"
 
@@ -47,7 +49,7 @@ def workload(plan: Plan) -> str:
 
 
 def provenance(plan: Plan) -> list[str]:
-    under = f" for {TARGETS[plan.target].title}" * bool(plan.target)
+    under = f" for {TARGETS[plan.target].title}" if plan.target else ""
     lines = [f"Simulated{under}, with op costs {plan.origin}."]
     if count := len(plan.cluster.devices) - 1:
         links = dict.fromkeys(plan.cluster.link(rank, rank + 1) for rank in range(count))
@@ -73,7 +75,7 @@ def fit(plan: Plan) -> str:
 
 
 def step_times(plan: Plan) -> list[tuple[str, float | None, str, str]]:
-    """Return the plan, the baselines and the bound: name, seconds, and those in two forms."""
+    """Return a row for the plan, each baseline and the bound: name, seconds, time and ratio."""
     prediction = plan.prediction
     times = {
         "this plan": prediction.step_time,
@@ -111,10 +113,10 @@ def notes(plan: Plan) -> list[str]:
 
 
 def recomputed(stage: Stage) -> str:
-    blocks = counted(len(stage.recomputed_blocks), "block") + " "
-    return f"{blocks * bool(stage.recomputed_blocks)}recomputed" * bool(
-        stage.recompute or stage.recomputed_blocks
-    )
+    """Say what a stage recomputes, if anything."""
+    if stage.recomputed_blocks:
+        return f"{counted(len(stage.recomputed_blocks), 'block')} recomputed"
+    return "recomputed" if stage.recompute else ""
 
 
 def crossings(plan: Plan) -> list[Crossing]:
@@ -144,7 +146,8 @@ def listed(numbers: list[int]) -> str:
 
 
 def stages_on(plan: Plan) -> list[list[int]]:
+    """Return the numbers of the stages on each device."""
     found: list[list[int]] = [[] for _ in range(plan.pp_size)]
-    for index, place in enumerate(plan.placement):
-        found[place].append(index)
+    for index, pp_rank in enumerate(plan.placement):
+        found[pp_rank].append(index)
     return found

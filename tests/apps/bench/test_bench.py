@@ -4,13 +4,13 @@ import json
 
 import pytest
 import torch
-from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
 from autopart.apps.bench.peak_memory import peak_bytes
 from autopart.ir.measurement import LinkSurvey, Measurement, RankMeasurement, Span, TimedStep
 from autopart.report import measured
+from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
