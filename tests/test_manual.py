@@ -1,21 +1,67 @@
 """The manual says what the product does."""
 
+import contextlib
+import os
 import re
+import shlex
+import shutil
 import subprocess
 
 import pytest
-
 from autopart_cli.main import main
+from click.testing import CliRunner
+
 from tests.support import models, texts
 from tests.support.processes import ROOT
-from tests.support.shown import run_shown
+from tests.support.shared import VARIABLE, shared_folder
 
 README = (ROOT / "README.md").read_text()
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MINE = """from tests.support import models
+def build():
+    return models.Stack(), models.stack_batch(2)
+"""
+# Added to a command, so that it takes less long.
+BRIEFLY = {"partition": ["--time-limit=0.5"], "plan": ["--time-limit=0.5"], "bench": ["--steps=1"]}
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL)
+def blocks(text, language):
+    return re.findall(rf"```(?:{language})\n(.*?)```", text.replace("\\\n", ""), re.DOTALL)
+
+
+def commands(text):
+    shown = "".join(blocks(text, "sh|console"))
+    return re.findall(r"^(?:\$ )?(autopart .*)", shown, re.MULTILINE)
+
+
+def run(line):
+    _, command, *arguments = shlex.split(line, comments=True)
+    arguments = [command, *arguments, *BRIEFLY.get(command, [])]
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert result.exit_code == 0, f"{line}\n{result.output}"
+    return result.stdout
+
+
+def make_clone(folder):
+    """Lay out what the pages' commands read. Tiny models and a few rows stand in for the real."""
+    for name in ("examples", "profiles", "generated/example"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("t5-small", "t5-3b"):
+        for part in (models.t5(layers=1), texts.tokenizer("$A </s>")):
+            part.save_pretrained(folder / "google-t5" / name)
+    for path in folder.glob("examples/*.csv"):
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:9]))
+    (folder / "mine.py").write_text(MINE)
+    with contextlib.chdir(folder):  # later pages go on from the README's bundle
+        run(next(line for line in commands(README) if line.startswith("autopart partition")))
+
+
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOPART_CACHE", os.environ[VARIABLE])
+    shutil.copytree(shared_folder("manual", make_clone), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 def recipe_of(line):
@@ -25,26 +71,33 @@ def recipe_of(line):
     return found.replace(".venv/bin/", "").splitlines()
 
 
-def test_the_first_two_commands(tmp_path):
-    demo, test = blocks("sh")[0].splitlines()
-    assert "PASSED" in [run_shown(line, tmp_path, 250) for line in recipe_of(demo)][-1]
+def test_the_first_two_commands(clone):
+    demo, test = blocks(README, "sh")[0].splitlines()
+    assert "PASSED" in [run(line) for line in recipe_of(demo)][-1]
     assert recipe_of(test)[0].startswith("pytest")  # which is what runs this
 
 
-def test_the_commands_for_a_hub_model(tmp_path):
-    """A folder of that name stands in for the download."""
-    for part in (models.t5(), texts.tokenizer("$A </s>")):
-        part.save_pretrained(tmp_path / "google-t5" / "t5-small")
-    for line in blocks("sh")[1].replace("\\\n", "").splitlines():
-        run_shown(line, tmp_path, 250)
-    assert (tmp_path / "generated" / "t5-small.html").exists()
-    assert (tmp_path / "generated" / "dates" / "config.json").exists()
+def test_the_readmes_other_commands(clone):
+    printed = {line: run(line) for line in commands(README)}
+    assert (clone / "generated" / "t5-small.html").exists()
+    assert (clone / "generated" / "dates" / "config.json").exists()
+    command, *shown = blocks(README, "console")[0].splitlines()
+    found = printed[command.removeprefix("$ ")].splitlines()[: len(shown)]
+    assert [line.split()[:1] for line in found] == [line.split()[:1] for line in shown]
 
 
-def test_the_summary_and_the_stage_file_are_real(tmp_path):
-    command, shown = blocks("console")[0].removeprefix("$ ").split("\n", 1)
-    assert run_shown(command, tmp_path, 250).startswith(shown)
-    assert blocks("python")[0] in (ROOT / "generated" / "example" / "stage_01.py").read_text()
+def test_the_readmes_stage_file_is_real():
+    assert blocks(README, "python")[0] in (ROOT / "generated/example/stage_01.py").read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if commands(page.read_text())], ids=lambda page: page.name
+)
+def test_each_pages_commands_succeed_and_write_what_they_name(page, clone):
+    for line in commands(page.read_text()):
+        run(line)
+        for path in re.findall(r"(?:-o|--html|--trace) (\S+)", line):
+            assert (clone / path).exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

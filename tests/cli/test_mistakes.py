@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -129,7 +130,10 @@ def test_no_network(folder):
         unanswered.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{unanswered.getsockname()[1]}"
         settings = {"HF_ENDPOINT": address, "HF_HOME": str(folder / "cache"), "no_proxy": "*"}
-        status, out, err = finished(*AUTOPART, "partition", "some/model", "-n", 2, **settings)
+        # The hub's client would sleep for 23 s between its tries.
+        script = "import time, runpy; time.sleep = lambda _: None; runpy.run_module('autopart')"
+        command = sys.executable, "-c", script, "partition", "some/model", "-n", 2
+        status, out, err = finished(*command, **settings)
     assert (status, out) == (2, "")
     assert "Check the id and the network" in err and "Traceback" not in err
 
