@@ -55,7 +55,7 @@ def folder_for(root, name, shape):
 
 
 def check_gradients(model, out, **precision):
-    """On one rank, with three stages, recomputation, and backward both whole and in halves."""
+    """On one rank, with three stages, recomputation, and backward both split and not."""
     cuts = ["decoder.block.0", "lm_head"]
     options = {"cut_before": cuts, "recompute": "always", "schedule": "interleaved", **precision}
     plan = autopart.partition(model, devices=1, out=out, cache_graph=True, **SHORT, **options)
@@ -160,9 +160,9 @@ def try_stage(bundle, index, call, values, device):
 
 
 def compare_stages(bundle, device):
-    whole = match(bundle.interface, (), whole_batch(bundle), training=True)
-    whole = dataclasses.replace(whole, loss_only=True)
-    call = whole.part(0, bundle.plan.sizes["batch"], device, whole.inputs)
+    step = match(bundle.interface, (), whole_batch(bundle), training=True)
+    step = dataclasses.replace(step, loss_only=True)
+    call = step.part(0, bundle.plan.sizes["batch"], device, step.inputs)
     values, errors = take_totals(bundle.totals(), bundle.manifest, call, device), []
     print("\nStage  Forward, ms (error)  Backward, ms (error)  Beside its weights, MiB (error)")
     for index, stage in enumerate(bundle.plan.prediction.stages):
@@ -203,7 +203,7 @@ def profile_and_compare(root, device, sheet, out):
     compare_stages(Bundle(root / "bundle"), device)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -211,7 +211,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("profiles"), help="the profile's folder")
     parser.add_argument("--hardware", choices=DATA_SHEETS, help="if not this GPU's own data sheet")
     parser.add_argument("--cpu", action="store_true", help="tiny models, and no GPU")
-    options, start = parser.parse_args(), time.perf_counter()
+    options, start = parser.parse_args(arguments), time.perf_counter()
     parts = options.parts or PARTS
     for unknown in set(parts) - set(PARTS):
         parser.error(f"there is no part {unknown}. Choose from {', '.join(PARTS)}.")

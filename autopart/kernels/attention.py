@@ -1,23 +1,15 @@
 """Attention that leaves out a mask which the batch does not need, and copies no shared heads."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from autopart.ir.graph import (
-    EITHER,
-    GUARD,
-    OPTIONAL_TENSOR,
-    TOTAL,
-    Argument,
-    Condition,
-    Op,
-    Ref,
-    Value,
-)
+from autopart.ir import graph
+from autopart.ir.graph import Argument, Condition, Op, Ref, Value
 from autopart.kernels import standalone_calls
-from autopart.kernels.masks import Decision, Masks
+from autopart.kernels.masks import MaskDecision, MaskTests
 from autopart.kernels.rewrite import Rewrite, each_variant
 
 
@@ -26,7 +18,7 @@ class Attention(NamedTuple):
 
     at: int  # its index among the ops
     mask: int
-    decision: Decision | None  # if a batch can do without the mask
+    decision: MaskDecision | None  # if a batch can do without the mask
     key: Argument  # before any copying of shared heads
     value: Argument
     copies: tuple[int, ...]  # the ops that copy them
@@ -34,27 +26,24 @@ class Attention(NamedTuple):
 
 
 def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
-    masks = Masks(rewrite)
-    decisions: dict[int, Decision | None] = {}
+    """Yield each attention whose mask a batch may do without, or whose heads share their keys."""
+    decide = functools.cache(MaskTests(rewrite).decision)
     for index, op in enumerate(rewrite.graph.ops):
         mask = op.arguments.get("attn_mask")
         if op.target != "aten.scaled_dot_product_attention.default" or not isinstance(mask, Ref):
             continue
-        if mask.value not in decisions:
-            decisions[mask.value] = masks.decision(mask.value)
-        key, value, decision = op.arguments["key"], op.arguments["value"], decisions[mask.value]
+        key, value, decision = op.arguments["key"], op.arguments["value"], decide(mask.value)
         if decision and not _can_do_without(rewrite, op, mask.value, decision):
             decision = None
         keys, own_values = _uncopied(rewrite, key, index), _uncopied(rewrite, value, index)
         if decision and keys and own_values and keys.heads == own_values.heads:
             copies = keys.copies + own_values.copies
             yield Attention(index, mask.value, decision, keys.base, own_values.base, copies, True)
-        elif decision or op.arguments["enable_gqa"] is True:
-            is_grouped = op.arguments["enable_gqa"] is True
+        elif (is_grouped := op.arguments["enable_gqa"] is True) or decision:
             yield Attention(index, mask.value, decision, key, value, (), is_grouped)
 
 
-def _can_do_without(rewrite: Rewrite, op: Op, mask: int, decision: Decision) -> bool:
+def _can_do_without(rewrite: Rewrite, op: Op, mask: int, decision: MaskDecision) -> bool:
     if op.arguments["is_causal"]:
         return False
     operands = [
@@ -101,6 +90,7 @@ def _uncopied(rewrite: Rewrite, argument: Argument, reader: int) -> _SharedHeads
 
 
 def drop_needless_masks(rewrite: Rewrite) -> None:
+    """Make each such mask only for the batches that need it, and pass None for the others."""
     found = list(find_attention(rewrite))
     decided = {each.mask: each.decision for each in found if each.decision}
     optional = {mask: _optional(rewrite, mask, decision) for mask, decision in decided.items()}
@@ -114,20 +104,15 @@ def drop_needless_masks(rewrite: Rewrite) -> None:
         _make_only_if_needed(rewrite, mask, decision, readers)
 
 
-def _optional(rewrite: Rewrite, mask: int, decision: Decision) -> int:
+def _optional(rewrite: Rewrite, mask: int, decision: MaskDecision) -> int:
     """Return a new value: the mask where it is needed, and otherwise None."""
     index = rewrite.producers[mask]
     maker, name = rewrite.graph.ops[index], rewrite.values[mask].name or "mask"
-    value = rewrite.add(Value(name, OPTIONAL_TENSOR, None))
-    rewrite.in_place_of[index].append(
-        replace(
-            maker,
-            target=EITHER,
-            arguments={"taken": Ref(mask), "otherwise": None},
-            outputs=(value,),
-            when=(Condition(decision.needs_mask, True, maker.variants),),
-        )
-    )
+    value = rewrite.add(Value(name, graph.OPTIONAL_TENSOR, None))
+    options: dict[str, Argument] = {"taken": Ref(mask), "otherwise": None}
+    when = (Condition(decision.needs_mask, True, maker.variants),)
+    either = replace(maker, target=graph.EITHER, arguments=options, outputs=(value,), when=when)
+    rewrite.in_place_of[index].append(either)
     for names in (call.argument_names for call in rewrite.calls if mask in call.argument_names):
         names[value] = names[mask]
     return value
@@ -139,11 +124,8 @@ def _calls(rewrite: Rewrite, attention: Attention, mask: Ref) -> list[Op]:
     if attention.decision and attention.decision.is_causal:
         is_causal = rewrite.add(Value("is_causal", "bool", None))
         operands: dict[str, Argument] = {"0": mask, "1": None}
-        before = [
-            replace(
-                op, target="operator.is_", arguments=operands, outputs=(is_causal,), random=False
-            )
-        ]
+        test = replace(op, target="operator.is_", arguments=operands, outputs=(is_causal,))
+        before = [replace(test, random=False)]
         arguments["is_causal"] = Ref(is_causal)
     if not attention.is_grouped:
         return [*before, replace(op, arguments=arguments)]
@@ -155,12 +137,12 @@ def _calls(rewrite: Rewrite, attention: Attention, mask: Ref) -> list[Op]:
 
 
 def _make_only_if_needed(
-    rewrite: Rewrite, mask: int, decision: Decision, readers: set[int]
+    rewrite: Rewrite, mask: int, decision: MaskDecision, readers: set[int]
 ) -> None:
     """Put under the decision each op whose results serve nothing but these readers of the mask."""
     for index in reversed(range(rewrite.producers[mask] + 1)):
         op = rewrite.graph.ops[index]
-        if op.scope != "local" or op.when or op.writes or op.target in (TOTAL, GUARD):
+        if op.scope != "local" or op.when or op.writes or op.target in (graph.TOTAL, graph.GUARD):
             continue
         own = {reader for value in op.outputs for reader in rewrite.readers[value]}
         if own and own <= readers and rewrite.results.isdisjoint(op.outputs):

@@ -46,6 +46,7 @@ class Head:
 
 
 def find_heads(rewrite: Rewrite) -> Iterator[Head]:
+    """Yield each head that can run in chunks."""
     if LOSS_ONLY in rewrite.graph.inputs.values():  # the model has taken the flag's name
         return
     for index, op in enumerate(rewrite.graph.ops):
@@ -78,6 +79,7 @@ def _product(rewrite: Rewrite, index: int, op: Op) -> Head | None:
 
 
 def _follow_to_loss(rewrite: Rewrite, head: Head) -> bool:
+    """Add the ops after the product to `head`. Say whether all of them can run in chunks."""
     graph = rewrite.graph
     words = graph.interface.state[head.weight.value].shape[0]
     is_reshaped = is_normalised = is_transposed = False
@@ -159,10 +161,12 @@ def is_large(rewrite: Rewrite, head: Head) -> str:
     return f"{' * '.join(sizes)} > {min(width, math.ceil(_FEW_LOGITS / words))}"
 
 
-def options_of(rewrite: Rewrite, head: Head) -> dict[str, Argument]:
-    """Return the keywords for `chunked_cross_entropy`, apart from the bias."""
+def chunked_arguments(rewrite: Rewrite, head: Head, hidden: Ref) -> dict[str, Argument]:
+    """Return the arguments of the op that calls `chunked_cross_entropy`."""
     product, loss = (rewrite.graph.ops[head.indices[at]] for at in (0, -1))
-    options: dict[str, Argument] = {}
+    options: dict[str, Argument] = {"0": hidden, "1": head.weight, "2": loss.arguments["target"]}
+    if head.bias is not None:
+        options["bias"] = head.bias
     if transform := head.transform.removesuffix(".to(torch.float32)"):
         options["transform"] = Expression(f"lambda logits: logits{transform}")
     for name, default in {"ignore_index": -100, "label_smoothing": 0.0}.items():
@@ -175,6 +179,7 @@ def options_of(rewrite: Rewrite, head: Head) -> dict[str, Argument]:
 
 
 def chunk_losses(rewrite: Rewrite) -> None:
+    """Put each head's ops under `if not in_chunks`, and one chunked call in the other branch."""
     for head in list(find_heads(rewrite)):
         product, loss = (rewrite.graph.ops[head.indices[at]] for at in (0, -1))
         in_chunks = rewrite.add(Value("in_chunks", "bool", None))
@@ -183,19 +188,16 @@ def chunk_losses(rewrite: Rewrite) -> None:
             rewrite.in_place_of[index] = [replace(rewrite.graph.ops[index], when=when)]
         test = Expression(f"{LOSS_ONLY} and {is_large(rewrite, head)}")
         decide = replace(product, target=SELECT, arguments={"option": test}, outputs=(in_chunks,))
-        rewrite.in_place_of[head.indices[0]].insert(
-            0, replace(decide, call=_caller(rewrite, product))
-        )
+        decide = replace(decide, call=_caller(rewrite, product))
+        rewrite.in_place_of[head.indices[0]].insert(0, decide)
 
         when = (Condition(in_chunks, True, loss.variants),)
-        whole = rewrite.add(rewrite.values[loss.outputs[0]])
+        plain = rewrite.add(rewrite.values[loss.outputs[0]])
         chunked = _chunked(rewrite, head, replace(loss, when=when))
-        options: dict[str, Argument] = {
-            "taken": Ref(chunked[-1].outputs[0]),
-            "otherwise": Ref(whole),
-        }
+        taken = Ref(chunked[-1].outputs[0])
+        options: dict[str, Argument] = {"taken": taken, "otherwise": Ref(plain)}
         rewrite.in_place_of[head.indices[-1]] = [
-            replace(rewrite.in_place_of[head.indices[-1]][0], outputs=(whole,)),
+            replace(rewrite.in_place_of[head.indices[-1]][0], outputs=(plain,)),
             *chunked,
             replace(loss, target=EITHER, arguments=options, when=when),
         ]
@@ -222,15 +224,10 @@ def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
         shape = (*(rewrite.values[op.outputs[0]].shape or ())[:-1], (features.shape or ())[-1])
         hidden = emit(op.target, Value("", features.dtype, shape), op.arguments | {"self": hidden})
     labels, result = loss.arguments["target"], rewrite.values[loss.outputs[0]]
-    given: dict[str, Argument] = {"0": hidden, "1": head.weight, "2": labels}
-    given |= {} if head.bias is None else {"bias": head.bias}
+    given = chunked_arguments(rewrite, head, hidden)
     wide = "float64" if features.dtype == "float64" else "float32"
     shape = rewrite.values[labels.value].shape or ()  # type: ignore[union-attr]
-    found = emit(
-        standalone_calls.CHUNKED_CROSS_ENTROPY,
-        Value("", wide, shape),
-        given | options_of(rewrite, head),
-    )
+    found = emit(standalone_calls.CHUNKED_CROSS_ENTROPY, Value("", wide, shape), given)
     if loss.arguments["reduction"] == _SUM:
         found = emit("aten.sum.default", Value("", wide, ()), {"self": found})
     if result.dtype != wide:
@@ -240,7 +237,7 @@ def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
 
 
 def _prefer_own_name(rewrite: Rewrite, weight: int, path: str) -> None:
-    """A tied weight is then read from the head, which the stage has anyway."""
+    """Name a tied weight by the head's path first, since the stage has that module anyway."""
     state = rewrite.state[weight]
     names = sorted(state.names, key=lambda name: name.rpartition(".")[0] != path)
     rewrite.state[weight] = replace(state, names=tuple(names))

@@ -15,18 +15,20 @@ from autopart.kernels.mask_terms import MaskReader, Rule, Term, UnknownMaskError
 from autopart.kernels.rewrite import Rewrite, each_variant, narrowed
 
 
-class Decision(NamedTuple):
+class MaskDecision(NamedTuple):
     needs_mask: int  # a value: a Python bool, taken over the whole batch
     is_causal: bool  # what stands in for the mask where it is not needed
     variants: VariantSet  # in which a batch may do without it
 
 
-class Masks:
+class MaskTests:
+    """Adds the ops that test masks to the start of a graph, each op only once."""
+
     def __init__(self, rewrite: Rewrite) -> None:
         self._rewrite, self._values = rewrite, rewrite.graph.values
         self._emitted: dict[str, tuple[int, ...]] = {}
 
-    def decision(self, mask: int) -> Decision | None:
+    def decision(self, mask: int) -> MaskDecision | None:
         """Add the ops that decide whether a batch needs the mask, if that can be known."""
         maker = self._rewrite.producer(Ref(mask))
         if maker is None or maker.scope != "local" or maker.when:
@@ -57,20 +59,17 @@ class Masks:
         needs_mask = Value("needs_mask", "bool", None)
         negation = self._emit("operator.not_", needs_mask, maker.variants, holds)
         total = self._emit(TOTAL, needs_mask, maker.variants, of=negation)
-        return Decision(total.value, is_causal, decided)
+        return MaskDecision(total.value, is_causal, decided)
 
     def _test(self, terms: tuple[Term, ...], variants: VariantSet) -> Ref:
         tests = [test for term in terms for test in self._term_tests(term, variants)]
         return self._emit(standalone_calls.ALL_HOLD, Value("", "bool", None), variants, *tests)
 
     def _term_tests(self, term: Term, variants: VariantSet) -> list[Ref]:
-        operands, truth = (
-            [self._copy(value, variants) for value in term.operands],
-            Value("", "bool", ()),
-        )
+        operands = [self._copy(value, variants) for value in term.operands]
+        truth, position = Value("", "bool", ()), Value("", "int64", ())
 
         def below(name: str, low: Ref, high: Ref) -> Ref:
-            position = Value("", "int64", ())
             most = self._emit("aten.max.default", position, variants, self=low)
             least = self._emit("aten.min.default", position, variants, self=high)
             if term.distance:

@@ -14,15 +14,15 @@ from autopart.ir.sizes import Size
 
 
 class Rewrite:
+    """Collects the changes to a Graph, and answers questions about it as it was before them."""
+
     def __init__(self, graph: Graph, starts: Sequence[int] = (0,)) -> None:
         """`starts` has the index of each stage's first op."""
         self.graph, self._starts = graph, starts
         self.values, self.state = dict(graph.values), dict(graph.interface.state)
         self.calls = [replace(c, argument_names=dict(c.argument_names)) for c in graph.calls]
         self.first: list[Op] = []  # local ops that come before all others
-        self.in_place_of = [[op] for op in graph.ops]
-
-        # Of the graph as it was.
+        self.in_place_of = [[op] for op in graph.ops]  # by the index of the op that they replace
         self.producers, self.results = graph.producers(), set(graph.results())
         self.written = {graph.root(value) for op in graph.ops for value in op.writes}
         self.readers: dict[int, list[int]] = collections.defaultdict(list)

@@ -1,11 +1,15 @@
-"""How a graph names the functions of `standalone.py`, and the source that a file needs for them."""
+"""The ops that call a function of `standalone.py`: their targets, their source, running them."""
 
 import inspect
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from autopart.ir.graph import Op
+import torch
+
+from autopart.ir.graph import Argument, Expression, Op
 from autopart.kernels import standalone
+from autopart.ops import operators
 
 _NAMESPACE = "standalone."
 # An op's arguments go by position if their names are digits, and otherwise by keyword.
@@ -19,6 +23,23 @@ _NEEDS = {"chunked_cross_entropy": ["ChunkedCrossEntropy"]}
 
 def is_standalone(op: Op) -> bool:
     return op.target.startswith(_NAMESPACE)
+
+
+def bound(
+    op: Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
+) -> Callable[[], list[Any]]:
+    """As `operators.bound`, but also for these ops."""
+    if not is_standalone(op):
+        return operators.bound(op, value_of, sizes, device)
+
+    def concrete(argument: Argument) -> Any:
+        if isinstance(argument, Expression):  # a head's `transform`, which is a lambda
+            return eval(argument.text, {"torch": torch})
+        return operators.concrete(argument, value_of, sizes, device)
+
+    args = [concrete(item) for name, item in op.arguments.items() if name.isdigit()]
+    kwargs = {name: concrete(item) for name, item in op.arguments.items() if not name.isdigit()}
+    return lambda: [getattr(standalone, op.name)(*args, **kwargs)]
 
 
 def definitions(ops: Iterable[Op]) -> dict[str, str]:

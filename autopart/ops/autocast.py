@@ -1,5 +1,8 @@
 """Reading and setting `torch.autocast`'s state, which is named by its dtype, or "" if it is off."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from autopart.ops.dtypes import dtype_name, dtype_named
@@ -19,9 +22,9 @@ def callers_state(preferred: str = "cuda") -> str:
 
 
 class Autocast:
-    """Does as `torch.autocast` without its cache of weights, but also for a device that is absent.
+    """`torch.autocast` without its cache of weights, and also for a device that is absent.
 
-    It is quick to enter again, since the profiler's stopwatch runs meanwhile.
+    One object can be entered many times, and quickly, since the profiler times that too.
     """
 
     def __init__(self, state: str, *device_types: str) -> None:
@@ -42,6 +45,17 @@ class Autocast:
         for kind, was_on, dtype in self._before:
             torch.set_autocast_enabled(kind, was_on)
             torch.set_autocast_dtype(kind, dtype)
+
+
+def around(call: Callable[[], Any], state: str, device_type: str) -> Callable[[], Any]:
+    """Return a function that makes a call under autocast. With no state, that is the call."""
+    region = Autocast(state, device_type)
+
+    def under_autocast() -> Any:
+        with region:
+            return call()
+
+    return under_autocast if state else call
 
 
 def turned_off() -> Autocast:

@@ -30,9 +30,9 @@ _numbers = itertools.count()
 
 
 class Compiled:
-    """Compiles for the sizes of its first call, and when one changes, once more for any value.
+    """A function under `torch.compile` whose layers work with `WeightGradients`, as eager ones do.
 
-    In the scope of `WeightGradients`, its layers leave their weights' gradients to that.
+    It compiles for the sizes of its first call. When a size changes, it compiles for any value.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -68,7 +68,8 @@ class Compiled:
                     f"{type(cause).__name__}: {first_line(cause)}\nTry another torch, {_WITHOUT}"
                 ) from error
 
-    def _variant(self, is_tapped: bool, is_watched: bool) -> Callable[..., Any]:
+    def _variant(self, is_tapped: bool, shows_random_ops: bool) -> Callable[..., Any]:
+        """Compile a copy of the function. A dispatch mode may need to see its random ops."""
         original: Any = self._function
         code = original.__code__.replace(co_name=self._code_name)  # which holds the graphs
         copy = types.FunctionType(
@@ -78,7 +79,9 @@ class Compiled:
 
         def backend(module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
             self._count_graph()
-            options = _options(examples, is_watched)
+            is_on_cpu = all(tensor.is_cpu for tensor in internals.tensors_in(examples))
+            gpu_options = _ROUND_AS_EAGER | {"fallback_random": shows_random_ops}
+            options = CPU_OPTIONS if is_on_cpu else gpu_options
             if not is_tapped:
                 return compiler_internals.with_inductor(module, examples, options)
             taps = Taps(module, examples)
@@ -96,13 +99,6 @@ class Compiled:
                 f"shows why. Pad the batches to fewer sizes, {_WITHOUT}"
             )
             warnings.warn(message, AutopartWarning, stacklevel=2)
-
-
-def _options(examples: list[Any], is_watched: bool) -> dict[str, Any]:
-    """Return inductor's settings. With `is_watched`, a dispatch mode must see the random ops."""
-    if all(tensor.is_cpu for tensor in internals.tensors_in(examples)):
-        return CPU_OPTIONS
-    return _ROUND_AS_EAGER | {"fallback_random": is_watched}
 
 
 @functools.cache

@@ -14,14 +14,14 @@ from torch import Tensor, fx, nn
 
 from autopart.compat import compiler_internals, internals
 from autopart.compat.compiler_internals import example_of
-from autopart.ops.split_layers import RECOGNIZERS, Layer, Use, recognized
+from autopart.ops.split_layers import RECOGNIZERS, LayerCall, SplitLayer, recognized
 from autopart.ops.weight_gradients import WeightGradients, is_plain
 
 _INDEX_DTYPE = torch.float64  # a gradient cannot be of integers, and this holds any index exactly
 
 
 class _TappedLayer(NamedTuple):
-    layer: Layer
+    layer: SplitLayer
     position: int  # of its weight among the graph's inputs
 
 
@@ -47,43 +47,42 @@ class Taps:
                 self._tap(graph, node)
         self.module.recompile()
         self._kinds = [(list(map(_expression, e.shape)), e.dtype, e.device) for e in self.examples]
-        self._shapes = functools.lru_cache(maxsize=256)(self._shapes_at)
+        self._kinds_at = functools.lru_cache(maxsize=256)(self._with_sizes)
 
     def _tap(self, graph: fx.Graph, node: fx.Node) -> None:
         examples = {id(example_of(each)): each for each in node.all_input_nodes}
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), example_of)
-        result, use = example_of(node), recognized(node.target, args, kwargs)
-        if use is None or not result.requires_grad or len(examples) < len(node.all_input_nodes):
+        result, call = example_of(node), recognized(node.target, args, kwargs)
+        if call is None or not result.requires_grad or len(examples) < len(node.all_input_nodes):
             return
-        weight, sizes = examples[id(use.weight)], (*use.operand.shape, *result.shape)
+        weight, sizes = examples[id(call.weight)], (*call.operand.shape, *result.shape)
         if weight not in self._parameters or not all(map(self._follows_from_inputs, sizes)):
             return
-        dtype = result.dtype if use.operand.is_floating_point() else _INDEX_DTYPE
+        dtype = result.dtype if call.operand.is_floating_point() else _INDEX_DTYPE
         taps = [
-            compiler_internals.add_input(graph, (1, *use.operand.shape), dtype, result),
+            compiler_internals.add_input(graph, (1, *call.operand.shape), dtype, result),
             compiler_internals.add_input(graph, result.shape, result.dtype, result),
         ]
         self.examples += map(example_of, taps)
-        self._layers.append(_TappedLayer(use.layer, self._inputs.index(weight)))
-        bias = None if use.bias is None else examples[id(use.bias)]
-        node.target = _tapped(use.layer)
-        node.args, node.kwargs = (examples[id(use.operand)], weight, bias, *taps), {}
+        self._layers.append(_TappedLayer(call.layer, self._inputs.index(weight)))
+        bias = None if call.bias is None else examples[id(call.bias)]
+        node.target = _tapped(call.layer)
+        node.args, node.kwargs = (examples[id(call.operand)], weight, bias, *taps), {}
 
     def _follows_from_inputs(self, size: Any) -> bool:
         return isinstance(size, int) or _expression(size).free_symbols <= self._symbols.keys()
 
-    def _shapes_at(self, *sizes: int) -> list[list[int]]:
+    def _with_sizes(self, *sizes: int) -> list[tuple[list[int], torch.dtype, torch.device]]:
         known = dict(zip(self._symbols, sizes, strict=True))
         return [
-            [size if isinstance(size, int) else int(size.subs(known)) for size in shape]
-            for shape, _, _ in self._kinds
+            ([s if isinstance(s, int) else int(s.subs(known)) for s in shape], dtype, device)
+            for shape, dtype, device in self._kinds
         ]
 
     def made_for(self, inputs: Sequence[Any], sink: WeightGradients) -> tuple[Tensor, ...]:
         if not self._layers:
             return ()
-        shapes = self._shapes(*(inputs[position] for position in self._symbols.values()))
-        kinds = [(shape, *kind[1:]) for shape, kind in zip(shapes, self._kinds, strict=True)]
+        kinds = self._kinds_at(*(inputs[position] for position in self._symbols.values()))
         weights = [inputs[position] for _, position in self._layers]
         return _Collect.apply(sink, self._layers, kinds, *weights)
 
@@ -122,22 +121,22 @@ class _Collect(torch.autograd.Function):
         return None, None, None, *found
 
 
-def _tapped(layer: Layer) -> Callable[..., Tensor]:
+def _tapped(layer: SplitLayer) -> Callable[..., Tensor]:
     def tapped_layer(operand: Tensor, weight: Tensor, bias: Tensor | None, *taps: Tensor) -> Tensor:
-        use = Use(layer, operand, weight, bias)
+        call = LayerCall(layer, operand, weight, bias)
         if layer.follows_autocast:
-            use = use.cast(taps[1].dtype)
-        return _Tapped.apply(use.operand, weight.detach(), use.bias, layer, *taps)
+            call = call.cast(taps[1].dtype)
+        return _Tapped.apply(call.operand, weight.detach(), call.bias, layer, *taps)
 
     return tapped_layer
 
 
 class _Tapped(torch.autograd.Function):
-    """Is traced into the graph, in the place of a layer."""
+    """Replaces a layer in the graph. Unlike `_Split` it is traced, so it has no side effects."""
 
     @staticmethod
     def forward(
-        ctx: Any, operand: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer, *taps: Tensor
+        ctx: Any, operand: Tensor, weight: Tensor, bias: Tensor | None, layer: SplitLayer, *_: Any
     ) -> Tensor:
         ctx.save_for_backward(operand, weight)
         ctx.settings = None if bias is None else bias.shape, layer
@@ -159,7 +158,7 @@ class _Tapped(torch.autograd.Function):
 
 
 def _cast_like(weight: Tensor, gradient: Tensor) -> Tensor:
-    """A cast that the compiler cannot take from forward, for each microbatch to keep its own."""
+    """Cast again in backward. The compiler would save a plain cast's copy for each microbatch."""
     return weight.to(gradient.dtype, copy=True)
 
 

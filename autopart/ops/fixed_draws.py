@@ -15,7 +15,7 @@ _CONSTANT_DRAWS = {
 
 
 class FixedDraws(internals.TorchDispatchMode):
-    """Dropout keeps every element but still scales them, so a wrong rate or mode still shows."""
+    """Makes random ops give constants. Dropout drops nothing but scales, so a wrong rate shows."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -36,13 +36,13 @@ class FixedDraws(internals.TorchDispatchMode):
 
 
 def _fused_attention(kernel: Any, arguments: dict[str, Any]) -> Any:
-    """Such a kernel draws inside itself. So it runs without dropout, and is scaled from outside."""
+    """A fused kernel draws inside itself. So it runs without dropout, and is scaled outside."""
     if not (rate := arguments.get("dropout_p")):
         return kernel(**arguments)
-    kept, arguments = 1 - rate, arguments | {"dropout_p": 0.0}
+    surviving, arguments = 1 - rate, arguments | {"dropout_p": 0.0}
     if "backward" not in kernel.overloadpacket.__name__:
         output, *others = kernel(**arguments)
-        return output.div_(kept), *others
+        return output.div_(surviving), *others
     gradient = next(name for name in arguments if name.startswith("grad_out"))
-    unscaled = {gradient: arguments[gradient] / kept, "out": arguments["out"] * kept}
+    unscaled = {gradient: arguments[gradient] / surviving, "out": arguments["out"] * surviving}
     return kernel(**arguments | unscaled)

@@ -1,4 +1,4 @@
-"""Importing and running code that is kept whole."""
+"""Importing and running opaque code, which capture calls as it is and does not look into."""
 
 import contextlib
 import functools
@@ -50,8 +50,7 @@ def module_in(file: Path, name: str) -> types.ModuleType:
             if "." in name or file.name == "__init__.py":
                 return importlib.import_module(name)
             spec = importlib.util.spec_from_file_location(f"{name}_of_autopart", file)
-            assert spec is not None
-            assert spec.loader is not None
+            assert spec is not None and spec.loader is not None
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             try:
                 spec.loader.exec_module(module)
@@ -64,11 +63,11 @@ def module_in(file: Path, name: str) -> types.ModuleType:
 
 
 class ArgumentChangedError(Exception):
-    pass
+    """Opaque code has changed an argument, which its caller on another rank would not see."""
 
 
 class Runnable:
-    """Kept code, built from the same source as the stage files will hold."""
+    """Opaque code, built from the same source as the stage files will hold."""
 
     def __init__(self, code: OpaqueCode, path: str | None, training: bool) -> None:
         self._scope: dict[str, Any] = {"torch": torch, "nn": nn, "F": nn.functional}
@@ -89,6 +88,7 @@ class Runnable:
         numbers: Sequence[Any],
         state: Mapping[str, Tensor],
     ) -> Any:
+        """Call it with `arguments`, a template as in `OpaqueCall`, and `state` as its tensors."""
         given = {"tensors": tensors, "numbers": numbers}
         names = {f"{k}_{i}": item for k, items in given.items() for i, item in enumerate(items)}
         text = arguments.format(**{k: [f"{k}_{i}" for i in range(len(given[k]))] for k in given})
@@ -104,6 +104,7 @@ class Runnable:
 
 
 def _contents(item: Any, depth: int = 8) -> Any:
+    """Describe an argument. pytree would not look into sets or objects, nor stop in a cycle."""
     if isinstance(item, Tensor) or callable(item) or not depth:
         return id(item)
     if isinstance(item, list | tuple | set):
@@ -115,13 +116,13 @@ def _contents(item: Any, depth: int = 8) -> Any:
 _built = functools.lru_cache(maxsize=8)(Runnable)
 
 
-def run_opaque(whole: OpaqueCall, arguments: Mapping[str, Any]) -> list[Tensor]:
-    runnable = _built(whole.code, whole.module, arguments["training"])
-    state = dict(zip(whole.state, arguments["state"], strict=True))
-    output = runnable.call(whole.arguments, arguments["tensors"], arguments["numbers"], state)
+def run_opaque(call: OpaqueCall, arguments: Mapping[str, Any]) -> list[Tensor]:
+    runnable = _built(call.code, call.module, arguments["training"])
+    state = dict(zip(call.state, arguments["state"], strict=True))
+    output = runnable.call(call.arguments, arguments["tensors"], arguments["numbers"], state)
     return [
         operator.attrgetter(key[1:])(runnable.callee)
         if key.startswith(ATTRIBUTE)
         else eval(f"output{key}", {"output": output})
-        for key in whole.results
+        for key in call.results
     ]

@@ -14,6 +14,7 @@ from autopart.ops import autocast
 from autopart.ops.meta_autocast import with_casts
 from autopart.ops.opaque_code import run_opaque
 
+FIRST_VARIANT = 1  # as a `VariantSet`: the one that is profiled and planned for
 _PYTHON_MODULES = {"operator": operator, "math": math, "torch": torch}
 
 
@@ -29,6 +30,34 @@ def is_python(target: str) -> bool:
     return target.partition(".")[0] in _PYTHON_MODULES
 
 
+def is_in_place(op: graph.Op) -> bool:
+    """Say whether an op is one like `add_`, whose result is the operand that it writes to."""
+    return bool(op.writes) and op.name.endswith("_")
+
+
+def concrete(
+    argument: graph.Argument,
+    value_of: Callable[[int], Any],
+    sizes: Mapping[str, int],
+    device: torch.device,
+) -> Any:
+    """Return what an argument stands for in the first variant."""
+    match argument:
+        case graph.Ref(value):
+            return value_of(value)
+        case graph.Expression(text):
+            return evaluate(text, sizes)
+        case graph.TorchName(name):
+            return getattr(torch, name)
+        case graph.RunningDevice():
+            return device
+        case graph.Choice():
+            return concrete(next(graph.atoms_of(argument, FIRST_VARIANT)), value_of, sizes, device)
+        case tuple():
+            return [concrete(atom, value_of, sizes, device) for atom in argument]
+    return argument
+
+
 def run(
     op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
 ) -> list[Any]:
@@ -39,29 +68,14 @@ def run(
 def bound(
     op: graph.Op, value_of: Callable[[int], Any], sizes: Mapping[str, int], device: torch.device
 ) -> Callable[[], list[Any]]:
-    """Return what `run` does, with the arguments worked out beforehand."""
-
-    def concrete(argument: graph.Argument) -> Any:
-        match argument:
-            case graph.Ref(value):
-                return value_of(value)
-            case graph.Expression(text):
-                return evaluate(text, sizes)
-            case graph.TorchName(name):
-                return getattr(torch, name)
-            case graph.RunningDevice():
-                return device
-            case graph.Choice():
-                return concrete(next(graph.atoms_of(argument, 1)))
-            case tuple():
-                return [concrete(atom) for atom in argument]
-        return argument
-
-    arguments = {name: concrete(argument) for name, argument in op.arguments.items()}
+    """Return a function that does what `run` does, with the arguments worked out beforehand."""
+    arguments = {name: concrete(a, value_of, sizes, device) for name, a in op.arguments.items()}
+    call: Callable[[], Any]
     if op.opaque:
         if op.autocast and device.type == "meta":
-            raise NotImplementedError("Autocast does not reach kept code on the meta device.")
-        return _under(op.autocast, device, functools.partial(run_opaque, op.opaque, arguments))
+            raise NotImplementedError("Autocast does not reach opaque code on the meta device.")
+        call = functools.partial(run_opaque, op.opaque, arguments)
+        return autocast.around(call, op.autocast, device.type)
     if op.target in (graph.EITHER, graph.GUARD):
         return lambda: list(arguments.values())[: len(op.outputs)]
     if op.target in (graph.SELECT, graph.TOTAL):
@@ -70,19 +84,8 @@ def bound(
     if op.autocast and device.type == "meta":
         call = with_casts(resolve(op.target), kwargs, op.autocast)
     else:
-        call = _under(op.autocast, device, functools.partial(resolve(op.target), *args, **kwargs))
-    if op.writes and op.outputs and op.name.endswith("_"):
+        call = functools.partial(resolve(op.target), *args, **kwargs)
+        call = autocast.around(call, op.autocast, device.type)
+    if op.outputs and is_in_place(op):
         return lambda: [call(), value_of(op.writes[0])][1:]
     return (lambda: list(call())) if op.returns_list else (lambda: [call()])
-
-
-def _under(state: str, device: torch.device, call: Callable[[], Any]) -> Callable[[], Any]:
-    if not state:
-        return call
-    region = autocast.Autocast(state, device.type)
-
-    def under_autocast() -> Any:
-        with region:
-            return call()
-
-    return under_autocast

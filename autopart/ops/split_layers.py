@@ -1,7 +1,7 @@
-"""The layers whose backward pass comes in two halves: products, convolutions and embeddings.
+"""The layers whose input gradient and weight gradient can be computed apart.
 
-Each computes in the dtype of its input, whatever its weight's, and adds to `weight.grad` in
-`weight.grad_dtype`.
+They are products, convolutions and embeddings. Each computes in the dtype of its input, and adds
+to `weight.grad` in `weight.grad_dtype`. A new one is a `SplitLayer` and an entry in `RECOGNIZERS`.
 """
 
 import abc
@@ -16,11 +16,13 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# Where no kernel adds a product to a sum, it is made in pieces of this many elements.
-PIECE = 2**20
+# Where no kernel adds a product to a sum, it is made in chunks of this many elements.
+CHUNK_ELEMENTS = 2**20
 
 
-class Layer(abc.ABC):
+class SplitLayer(abc.ABC):
+    """A kind of layer. `operand` is its input, and `gradient` is that of its result."""
+
     follows_autocast = True
 
     @abc.abstractmethod
@@ -40,28 +42,24 @@ class Layer(abc.ABC):
         return gradient.sum_to_size(shape)
 
 
-def _like(weight: Tensor, other: Tensor) -> Tensor:
-    return weight if weight.dtype == other.dtype else weight.to(other.dtype)
-
-
 def _gradient_dtype(weight: Tensor) -> torch.dtype:
     return weight.grad_dtype or weight.dtype
 
 
 @dataclasses.dataclass(frozen=True)
-class Product(Layer):
+class Product(SplitLayer):
     is_transposed: bool  # as `nn.Linear` holds its weight
 
     def forward(self, operand: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        weight = _like(weight, operand)
+        weight = weight.to(operand.dtype)
         if self.is_transposed:
             return F.linear(operand, weight, bias).detach()
         assert bias is not None
         return torch.addmm(bias, operand, weight)
 
     def input_gradient(self, operand: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
-        weight = _like(weight, gradient)
-        matrix = weight if self.is_transposed else weight.t()
+        matrix = weight.to(gradient.dtype)
+        matrix = matrix if self.is_transposed else matrix.t()
         if gradient.is_contiguous():
             return gradient @ matrix
         # `matmul` would take one small product for each row of the batch.
@@ -77,31 +75,25 @@ class Product(Layer):
         return torch.mm(*self._factors(operand, gradient))
 
     def add_weight_gradient(self, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
-        total = weight.grad
-        is_first = total is None
-        if total is None:
-            weight.grad = total = torch.empty_like(weight, dtype=_gradient_dtype(weight))
-        add_product(total, *self._factors(operand, gradient), overwrite=is_first)
+        _add_product(weight, *self._factors(operand, gradient))
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
-    """Add `left @ right` to `total`, which may be wider, with no temporary of its size."""
-    beta = 0 if overwrite else 1
+def _add_product(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to `weight.grad`, which may be wider, with no temporary of its size."""
+    total, beta = weight.grad, 1
+    if total is None:
+        weight.grad = total = torch.empty_like(weight, dtype=_gradient_dtype(weight))
+        beta = 0  # what it holds is overwritten
+    if total.dim() > 2:
+        total = total.view(len(total), -1)
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=beta)
     elif total.dtype == torch.float32 and _widens(total.device, left.dtype):
         torch.addmm(total, left, right, torch.float32, beta=beta, out=total)
     else:
-        _add_in_pieces(total, left, right, overwrite)
-
-
-def _add_in_pieces(total: Tensor, left: Tensor, right: Tensor, overwrite: bool) -> None:
-    rows = max(1, PIECE // max(1, total.shape[1]))
-    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        if overwrite:
-            part.copy_(factor @ right)
-        else:
-            part.add_(factor @ right)
+        rows = max(1, CHUNK_ELEMENTS // max(1, total.shape[1]))
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            (part.add_ if beta else part.copy_)(factor @ right)
 
 
 @functools.cache
@@ -117,7 +109,7 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lookup(Layer):
+class Lookup(SplitLayer):
     padding: int
     follows_autocast = False
 
@@ -131,7 +123,7 @@ class Lookup(Layer):
         if weight.grad is None:
             weight.grad = torch.zeros_like(weight, dtype=_gradient_dtype(weight))
         total, indices = weight.grad, operand.flatten().long()
-        rows = _like(gradient.reshape(-1, weight.shape[1]), total)
+        rows = gradient.reshape(-1, weight.shape[1]).to(total.dtype)
         if self.padding >= 0:
             rows = rows.masked_fill((indices == self.padding)[:, None], 0)
         if total.element_size() < 4:
@@ -144,7 +136,7 @@ class Lookup(Layer):
 
 
 def _summed_by_index(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Added one by one in half precision, a frequent index's rows would be rounded away.
+    """Sum each index's rows in float32. Added one by one in 16 bits, they would be rounded away.
 
     The shapes stay, with rows of zeros to spare, so that a GPU's host need not wait for a count.
     """
@@ -155,7 +147,7 @@ def _summed_by_index(indices: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Convolution(Layer):
+class Convolution(SplitLayer):
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -165,10 +157,11 @@ class Convolution(Layer):
         return self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups
 
     def forward(self, operand: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return torch.convolution(operand, _like(weight, operand), bias, *self._settings()).detach()
+        weight = weight.to(operand.dtype)
+        return torch.convolution(operand, weight, bias, *self._settings()).detach()
 
     def _backward(self, operand: Tensor, weight: Tensor, gradient: Tensor, *wanted: bool) -> Any:
-        weight = _like(weight, gradient)
+        weight = weight.to(gradient.dtype)
         return aten.convolution_backward(gradient, operand, weight, None, *self._settings(), wanted)
 
     def input_gradient(self, operand: Tensor, weight: Tensor, gradient: Tensor) -> Tensor:
@@ -189,8 +182,7 @@ class Convolution(Layer):
         if is_simple and gradient.numel() <= len(weight) ** 2:
             patches = F.unfold(operand, weight.shape[2:], self.dilation, self.padding, self.stride)
             filters, patches = (t.transpose(0, 1).flatten(1) for t in (gradient, patches))
-            weight.grad = torch.empty_like(weight, dtype=dtype) if total is None else total
-            add_product(weight.grad.view(len(weight), -1), filters, patches.t(), total is None)
+            _add_product(weight, filters, patches.t())
             return
         computed = self.weight_gradient(weight, operand, gradient)
         if total is not None:
@@ -201,31 +193,33 @@ class Convolution(Layer):
             weight.grad = torch.empty_like(weight, dtype=dtype).copy_(computed)
 
 
-class Use(NamedTuple):
-    """One call of a layer."""
-
-    layer: Layer
+class LayerCall(NamedTuple):
+    layer: SplitLayer
     operand: Tensor
     weight: Tensor
     bias: Tensor | None = None
 
-    def cast(self, dtype: torch.dtype) -> "Use":
+    def cast(self, dtype: torch.dtype) -> "LayerCall":
         """Return the call that computes in `dtype`."""
         bias = None if self.bias is None else self.bias.to(dtype)
-        return Use(self.layer, self.operand.to(dtype), self.weight, bias)
+        return LayerCall(self.layer, self.operand.to(dtype), self.weight, bias)
 
 
 _LINEAR, _ADDMM = Product(is_transposed=True), Product(is_transposed=False)
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Use | None:
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> LayerCall | None:
     if weight.dim() != 2 or (bias is not None and bias.dim() != 1):
         return None
-    return Use(_LINEAR, input, weight, bias)
+    return LayerCall(_LINEAR, input, weight, bias)
 
 
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Use | None:
-    return None if any(scale != 1 for scale in scales.values()) else Use(_ADDMM, mat1, mat2, input)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> LayerCall | None:
+    return (
+        None
+        if any(scale != 1 for scale in scales.values())
+        else LayerCall(_ADDMM, mat1, mat2, input)
+    )
 
 
 def _convolution(
@@ -237,7 +231,7 @@ def _convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Use | None:
+) -> LayerCall | None:
     if isinstance(padding, str) or input.dim() != axes + 2:
         return None
 
@@ -245,10 +239,8 @@ def _convolution(
         numbers = tuple(given) if isinstance(given, Sequence) else (given,)
         return numbers * (axes // len(numbers))
 
-    layer = Convolution(
-        for_each_axis(stride), for_each_axis(padding), for_each_axis(dilation), groups
-    )
-    return Use(layer, input, weight, bias)
+    stride, padding, dilation = map(for_each_axis, (stride, padding, dilation))
+    return LayerCall(Convolution(stride, padding, dilation, groups), input, weight, bias)
 
 
 def _embedding(
@@ -257,13 +249,13 @@ def _embedding(
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Use | None:
+) -> LayerCall | None:
     # A table with fewer rows than are looked up is no slower to make anew. A size that may change
     # is not compared, since compiled code would then hold for one side of the comparison only.
     count = indices.numel()
     if scale_grad_by_freq or sparse or (isinstance(count, int) and count >= len(weight)):
         return None
-    return Use(Lookup(padding_idx), indices, weight)
+    return LayerCall(Lookup(padding_idx), indices, weight)
 
 
 def _functional_embedding(
@@ -274,15 +266,15 @@ def _functional_embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Use | None:
+) -> LayerCall | None:
     if max_norm is not None:
         return None
     padding = -1 if padding_idx is None else padding_idx % len(weight)
     return _embedding(weight, input, padding, scale_grad_by_freq, sparse)
 
 
-# Stage files call the first of each, and the profiler the last.
-RECOGNIZERS: dict[Any, Callable[..., Use | None]] = {
+# By the function that is called: stage files use the first of each kind, and the profiler the last.
+RECOGNIZERS: dict[Any, Callable[..., LayerCall | None]] = {
     F.embedding: _functional_embedding,
     **dict.fromkeys([torch.embedding, aten.embedding.default], _embedding),
     **dict.fromkeys([F.linear, aten.linear.default], _linear),
@@ -295,14 +287,14 @@ RECOGNIZERS: dict[Any, Callable[..., Use | None]] = {
 }
 
 
-def recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Use | None:
+def recognized(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> LayerCall | None:
     """Describe a call of one of `RECOGNIZERS`, unless it is frozen or of a rarer kind."""
     if "out" in kwargs:
         return None
     if "self" in kwargs:
         kwargs = {"input" if name == "self" else name: item for name, item in kwargs.items()}
-    use = RECOGNIZERS[function](*args, **kwargs)
-    if use is None or not (use.weight.requires_grad and use.weight.is_floating_point()):
+    call = RECOGNIZERS[function](*args, **kwargs)
+    if call is None or not (call.weight.requires_grad and call.weight.is_floating_point()):
         return None
-    is_dense = use.weight.layout == use.operand.layout == torch.strided
-    return use if is_dense and use.operand.numel() != 0 else None
+    is_dense = call.weight.layout == call.operand.layout == torch.strided
+    return call if is_dense and call.operand.numel() != 0 else None

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from autopart.compat import internals
 from autopart.errors import AutopartError
-from autopart.ops.split_layers import RECOGNIZERS, Layer, Use, recognized
+from autopart.ops.split_layers import RECOGNIZERS, LayerCall, SplitLayer, recognized
 
 
 class _Entered(threading.local):
@@ -27,13 +27,15 @@ _entered = _Entered()
 
 
 class WeightGradients(TorchFunctionMode):
-    """Run forward in its scope, and backward in that of `collecting`."""
+    """Takes over the weight gradients of the layers that run in its scope.
+
+    Run backward inside `collecting()`. With `defer`, the weights get their gradients in `finish()`.
+    """
 
     def __init__(self, defer: bool) -> None:
-        """With `defer`, the weights get their gradients only from `finish`."""
         super().__init__()
         self.defer, self.is_collecting = defer, False
-        self.pending: list[tuple[Layer, Tensor, Tensor, Tensor, tuple[int, int]]] = []
+        self.pending: list[tuple[SplitLayer, Tensor, Tensor, Tensor, tuple[int, int]]] = []
         self._is_suspended = False
 
     def __enter__(self) -> Self:
@@ -52,7 +54,7 @@ class WeightGradients(TorchFunctionMode):
     @staticmethod
     @contextlib.contextmanager
     def stepping_aside() -> Iterator["WeightGradients | None"]:
-        """Stop watching ops, for compiled code. Yield the scope, if any, that it works for."""
+        """Leave all scopes while compiled code runs. Yield the innermost, if that is active."""
         scopes = list(_entered.scopes)
         for scope in scopes:
             TorchFunctionMode.__exit__(scope, None, None, None)
@@ -73,23 +75,21 @@ class WeightGradients(TorchFunctionMode):
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        """A backward pass outside this, which the model runs itself, is an ordinary one."""
+        """Mark the stage's backward pass. One that the model runs by itself is left to autograd."""
         self.is_collecting = True
         try:
             yield
         finally:
             self.is_collecting = False
 
-    def take(self, layer: Layer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
+    def take(self, layer: SplitLayer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
         """Take over the gradient of a weight, from the layer's input and its result's gradient."""
         if self.defer:
             versions = _versions(operand, gradient)
             self.pending.append((layer, weight, operand.detach(), gradient, versions))
-        elif torch.is_grad_enabled():
-            with torch.no_grad():
-                _add(layer, weight, operand, gradient)
         else:
-            _add(layer, weight, operand, gradient)
+            with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+                _add(layer, weight, operand, gradient)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -109,9 +109,9 @@ class WeightGradients(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in RECOGNIZERS and self._is_active():
-            use = recognized(func, args, kwargs)
-            if use is not None and is_plain(use.weight) and (use := _as_autocast_runs(use)):
-                return _Split.apply(use.operand, use.weight, use.bias, use.layer, self)
+            call = recognized(func, args, kwargs)
+            if call is not None and is_plain(call.weight) and (call := _as_autocast_runs(call)):
+                return _Split.apply(call.operand, call.weight, call.bias, call.layer, self)
         return func(*args, **kwargs)
 
 
@@ -119,31 +119,31 @@ def _versions(operand: Tensor, gradient: Tensor) -> tuple[int, int]:
     return internals.version(operand), internals.version(gradient)
 
 
-def _add(layer: Layer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
+def _add(layer: SplitLayer, weight: Tensor, operand: Tensor, gradient: Tensor) -> None:
     if (total := weight.grad) is not None and total.is_sparse:
         weight.grad = total.to_dense()
     layer.add_weight_gradient(weight, operand, gradient)
 
 
 def is_plain(weight: Tensor) -> bool:
-    """Hooks and subclasses are left to autograd."""
+    """Say whether a weight's gradient can be taken over. Hooks and subclasses need autograd."""
     return type(weight) is nn.Parameter and not internals.has_gradient_hooks(weight)
 
 
-def _as_autocast_runs(use: Use) -> Use | None:
+def _as_autocast_runs(call: LayerCall) -> LayerCall | None:
     """Cast all but the weight. Return None if the dtypes differ, for torch to refuse them.
 
     A layer casts its weight in each pass. Autocast would keep a copy for each microbatch in flight.
     """
-    layer, operand, weight, _ = use
+    layer, operand, weight, _ = call
     if not layer.follows_autocast:
-        return use
+        return call
     device = "cuda" if weight.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device) or weight.dtype == torch.float64:
-        return use if operand.dtype == weight.dtype else None
+        return call if operand.dtype == weight.dtype else None
     if operand.dtype == torch.float64 or not operand.is_floating_point():
         return None
-    return use.cast(torch.get_autocast_dtype(device))
+    return call.cast(torch.get_autocast_dtype(device))
 
 
 class _Split(torch.autograd.Function):
@@ -155,7 +155,7 @@ class _Split(torch.autograd.Function):
         operand: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        layer: Layer,
+        layer: SplitLayer,
         sink: WeightGradients,
     ) -> Tensor:
         ctx.save_for_backward(operand)

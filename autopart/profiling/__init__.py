@@ -1,4 +1,8 @@
-"""Graph -> Profile, measured on this machine or estimated from a data sheet."""
+"""Takes a Graph, and gives its Profile: measured on this machine, or estimated from a data sheet.
+
+Read `profiler.py` first, and then `walk.py`. For each distinct op, `op_cost.py` counts the work
+and the memory, and `timing.py` takes the time. `links.py` measures the links between ranks.
+"""
 
 from autopart.profiling.profiler import fingerprint, origin, profile
 

@@ -7,14 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.flop_counter import flop_registry
 
 from autopart.compat import internals
+from autopart.compat.op_accounting import flops_of
 from autopart.ir.hardware import Work
 
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 _SCATTERS = ("index_add_", "index_put_")  # which touch only as many elements as they are given
-_OUT_OF_PLACE = {"addmm_": torch.ops.aten.addmm}
 
 
 class _Counter(internals.TorchDispatchMode):
@@ -24,10 +23,11 @@ class _Counter(internals.TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if func is torch.ops.aten.addmm.dtype_out and args[0].is_meta:
             result = kwargs["out"]  # torch 2.11 has no meta kernel for it
         else:
-            result = func(*args, **kwargs or {})
+            result = func(*args, **kwargs)
         operands, results = internals.tensors_in((args, kwargs)), internals.tensors_in(result)
         known = {internals.storage_key(operand) for operand in operands}
         fresh = [item for item in results if internals.storage_key(item) not in known]
@@ -37,15 +37,13 @@ class _Counter(internals.TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
         name = func.overloadpacket.__name__
-        if (fresh or name.endswith("_") or "out" in (kwargs or {})) and "empty" not in name:
+        writes = fresh or name.endswith("_") or "out" in kwargs
+        if writes and "empty" not in name:
             written = sum(map(dense_bytes, operands[-1:] if name in _SCATTERS else results))
-            sources = operands[:-1] if "out" in (kwargs or {}) else operands
+            sources = operands[:-1] if "out" in kwargs else operands
             read = written if name in _GATHERS else sum(map(dense_bytes, sources))
             read = 2 * written if name in _SCATTERS else read
-            formula = flop_registry.get(_OUT_OF_PLACE.get(name, func.overloadpacket))
-            args = args[:3] if name == "addmm" else args  # its formula knows no `out_dtype`
-            flops = formula(*args, **kwargs or {}, out_val=result) if formula else 0
-            self.work += Work(int(flops), read + written, 1)
+            self.work += Work(flops_of(func, args, kwargs, result), read + written, 1)
         return result
 
     def _free(self, size: int) -> None:

@@ -8,116 +8,77 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from autopart.ir.graph import WHOLE, Argument, Expression, Graph, Op, Ref, TorchName, atoms_of
+from autopart.ir.graph import Op, Ref
 from autopart.ir.hardware import DATA_SHEETS, Work
-from autopart.ir.opaque import Import, OpaqueCall, OpaqueCode
 from autopart.ir.profile import ChunkedLoss, Cost, Profile
 from autopart.ir.sizes import evaluate
-from autopart.kernels import standalone, standalone_calls
+from autopart.kernels import standalone_calls
 from autopart.kernels.attention import find_attention
-from autopart.kernels.heads import Head, find_heads, is_large, options_of
+from autopart.kernels.heads import Head, chunked_arguments, find_heads, is_large
 from autopart.kernels.rewrite import Rewrite
-from autopart.ops import operators
+from autopart.ops.dtypes import dtype_named
+from autopart.ops.operators import FIRST_VARIANT
 from autopart.profiling.op_trial import Operand
 from autopart.profiling.walk import Walk
 
 
-def maskless_attention(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[int, Op]:
+def maskless_attention(rewrite: Rewrite, tensors: Mapping[str, Tensor]) -> dict[int, Op]:
     """Return, by index, each attention as it runs if the example does not need its mask."""
-    rewrite = Rewrite(graph)
-    found = [attention for attention in find_attention(rewrite) if attention.decision]
-    decided = _on_example(graph, rewrite.first, tensors)
-    faster = {}
+    found = list(find_attention(rewrite))
+    decided, faster = _on_example(rewrite, tensors), {}
     for attention in found:
         if attention.decision and decided.get(attention.decision.needs_mask) is False:
-            op = graph.ops[attention.at]
+            op = rewrite.graph.ops[attention.at]
             changed = {"attn_mask": None, "is_causal": attention.decision.is_causal}
             faster[attention.at] = replace(op, arguments=op.arguments | changed)
     return faster
 
 
-def _on_example(graph: Graph, ops: list[Op], tensors: Mapping[str, Tensor]) -> dict[int, Any]:
-    """Return those results of some local ops that follow from the example and the constants."""
-    names = graph.inputs | {value: state.name for value, state in graph.interface.state.items()}
+def _on_example(rewrite: Rewrite, tensors: Mapping[str, Tensor]) -> dict[int, Any]:
+    """Run the masks' tests, as far as they follow from the example and the constants."""
+    names = rewrite.graph.inputs | {value: state.name for value, state in rewrite.state.items()}
     known: dict[int, Any] = {v: tensors[name].cpu() for v, name in names.items() if name in tensors}
-    for op in (op for op in ops if op.variants & 1 and known.keys() >= set(op.inputs(1))):
-        if standalone_calls.is_standalone(op):
-            operands = (known[ref.value] for ref in op.arguments.values() if isinstance(ref, Ref))
-            results = [getattr(standalone, op.name)(*operands)]
-        else:
-            sizes = graph.interface.sizes
-            results = operators.run(op, known.__getitem__, sizes, torch.device("cpu"))
-        known |= zip(op.outputs, results, strict=True)
+    sizes, cpu = rewrite.graph.interface.sizes, torch.device("cpu")
+    for op in rewrite.first:
+        if op.variants & FIRST_VARIANT and known.keys() >= set(op.inputs(FIRST_VARIANT)):
+            results = standalone_calls.bound(op, known.__getitem__, sizes, cpu)()
+            known |= zip(op.outputs, results, strict=True)
     return known
 
 
-def visit_chunked_losses(graph: Graph, walk: Walk) -> Iterator[tuple[Head, Hashable]]:
+def visit_chunked_losses(rewrite: Rewrite, walk: Walk) -> Iterator[tuple[Head, Hashable]]:
     """Yield each head that a planned microbatch runs in chunks, with its key in the walk."""
-    rewrite = Rewrite(graph)
+    interface = rewrite.graph.interface
     for head in find_heads(rewrite):
-        is_planned = graph.interface.variants[0].training and walk.visits.keys() >= {*head.indices}
-        if is_planned and evaluate(is_large(rewrite, head), graph.interface.sizes):
-            yield head, walk.visit_apart(*_as_one_op(rewrite, head, walk))
+        is_planned = interface.variants[0].training and walk.visits.keys() >= {*head.indices}
+        if is_planned and evaluate(is_large(rewrite, head), interface.sizes):
+            yield head, walk.visit_extra(*_as_one_op(rewrite, head, walk))
 
 
 def _as_one_op(rewrite: Rewrite, head: Head, walk: Walk) -> tuple[Op, dict[int, Operand]]:
     loss = rewrite.graph.ops[head.indices[-1]]
+    arguments = chunked_arguments(rewrite, head, head.hidden)
+    op = Op(standalone_calls.CHUNKED_CROSS_ENTROPY, arguments, loss.outputs, loss.call)
     seen = {v: each for index in head.indices for v, each in walk.visits[index].operands.items()}
     labels, hidden = loss.arguments["target"], seen[head.hidden.value]
     assert isinstance(labels, Ref)
-    words, width = rewrite.state[head.weight.value].shape
-    dtype = getattr(torch, rewrite.values[head.weight.value].dtype)
+    weight, shape = rewrite.values[head.weight.value], rewrite.state[head.weight.value].shape
     tokens = math.prod(seen[labels.value].sample.shape)
-    operands = {
-        head.hidden.value: Operand(
-            torch.empty(tokens, width, dtype=hidden.sample.dtype, device="meta"),
-            hidden.needs_grad,
-            is_weight=False,
-        ),
-        head.weight.value: Operand(
-            torch.empty(words, width, dtype=dtype, device="meta"),
-            bool(rewrite.values[head.weight.value].needs_grad & 1),
-            is_weight=True,
-        ),
-        labels.value: seen[labels.value],
-    }
-    if isinstance(head.bias, Ref):
-        operands[head.bias.value] = seen[head.bias.value]
-    given = [f"{{tensors[{position}]}}" for position in range(len(operands))]
-    given += [f"{name}={_source(item)}" for name, item in options_of(rewrite, head).items()]
-    name = standalone.chunked_cross_entropy.__name__
-    code = OpaqueCode(name, (), (Import(standalone.__name__, name, name),))
-    arguments: dict[str, Argument] = {
-        "tensors": tuple(map(Ref, operands)),
-        "numbers": (),
-        "state": (),
-        "training": True,
-    }
-    whole = OpaqueCall(code, None, ", ".join(given), results=("",), nones=(), state=())
-    return Op(WHOLE, arguments, loss.outputs, loss.call, opaque=whole), operands
-
-
-def _source(argument: Argument) -> str:
-    match atom := next(atoms_of(argument, 1)):
-        case Expression(text):
-            return text
-        case TorchName(name):
-            return f"torch.{name}"
-    return repr(atom)
+    features = torch.empty(tokens, shape[1], dtype=hidden.sample.dtype, device="meta")
+    matrix = torch.empty(shape, dtype=dtype_named(weight.dtype), device="meta")
+    seen[head.hidden.value] = Operand(features, hidden.needs_grad, is_weight=False)
+    seen[head.weight.value] = Operand(matrix, bool(weight.needs_grad & FIRST_VARIANT), True)
+    return op, {value: seen[value] for value in op.inputs(FIRST_VARIANT)}
 
 
 def with_chunked_loss(profile: Profile, head: Head, cost: Cost) -> Profile:
     """Record a head's cost in chunks, and rule out the cuts that would part it from its loss."""
     product = profile.costs[profile.nodes[head.indices[0]].cost]
-    # As two costs, since a data sheet would let the products hide the other kernels' traffic.
-    parts = [
-        replace(
-            cost,
-            work=tuple(Work(work.flops, 0, work.kernels) for work in cost.work),
-            precision=product.precision,
-        ),
-        Cost(work=tuple(Work(0, work.bytes, 0) for work in cost.work)),  # type: ignore[arg-type]
-    ]
+    # The format has two costs. A data sheet takes the larger of one cost's arithmetic and traffic,
+    # which suits one kernel. Here the products and the elementwise kernels run one after another.
+    arithmetic: Any = tuple(Work(work.flops, 0, work.kernels) for work in cost.work)
+    traffic: Any = tuple(Work(0, work.bytes, 0) for work in cost.work)
+    parts = [replace(cost, work=arithmetic, precision=product.precision), Cost(work=traffic)]
     if profile.origin.kind == "estimated":
         sheet = DATA_SHEETS[profile.origin.device]
         parts = [part.estimated(sheet, profile.dtype) for part in parts]

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from autopart.compat import internals
-from autopart.ir.graph import Ref, atoms_of
 from autopart.ir.hardware import DATA_SHEETS, DataSheet, Work
 from autopart.ir.profile import Cost
 from autopart.ops.dtypes import dtype_name
@@ -36,25 +36,20 @@ def float32_precisions() -> tuple[str, str]:
 def fused_cost(
     trial: OpTrial, results: list[Any], precision: str, sheet: DataSheet | None
 ) -> tuple[Cost, list[int]] | None:
-    """Return the cost without times, and the positions of the operands and results it keeps."""
+    """Return a fused op's cost without times, and what it saves, as in `OpOutcome`."""
     if trial.op.name == ATTENTION:
         return _attention(trial, results[0]) if _can_fuse(trial, precision, sheet) else None
-    if trial.op.name == "dropout" and _argument(trial, "train") and _argument(trial, "p"):
+    if trial.op.name == "dropout" and trial.argument("train") and trial.argument("p"):
         elements = results[0].numel()
         work = Work(0, 2 * results[0].nbytes + elements, 1)  # the mask takes a byte an element
-        backward = work if trial.inputs else Work()
-        return Cost(work=(work, backward, Work()), saved_bytes=elements * bool(trial.inputs)), []
+        backward, saved_bytes = (work, elements) if trial.inputs else (Work(), 0)
+        return Cost(work=(work, backward, Work()), saved_bytes=saved_bytes), []
     return None
-
-
-def _argument(trial: OpTrial, name: str) -> Any:
-    atom = next(atoms_of(trial.op.arguments[name], 1))
-    return trial.leaves[atom.value] if isinstance(atom, Ref) else atom
 
 
 def _can_fuse(trial: OpTrial, precision: str, sheet: DataSheet | None) -> bool:
     """Say whether flash or memory-efficient attention runs. With no sheet, on a recent GPU."""
-    query, value, mask = (_argument(trial, name) for name in ("query", "value", "attn_mask"))
+    query, value, mask = map(trial.argument, ("query", "value", "attn_mask"))
     sheet = sheet or DATA_SHEETS["h100"]
     if query.dim() != 4 or not sheet.has_fused_attention(precision):
         return False
@@ -68,9 +63,9 @@ def _can_fuse(trial: OpTrial, precision: str, sheet: DataSheet | None) -> bool:
 
 def _attention(trial: OpTrial, output: Tensor) -> tuple[Cost, list[int]]:
     """Memory-efficient attention keeps no scores, and computes them again in backward."""
-    query, key, value, mask = (_argument(trial, n) for n in ("query", "key", "value", "attn_mask"))
+    query, key, value, mask = map(trial.argument, ("query", "key", "value", "attn_mask"))
     rows = math.prod(output.shape[:-1])
-    scores = rows * key.shape[-2] // (2 if _argument(trial, "is_causal") else 1)
+    scores = rows * key.shape[-2] // (2 if trial.argument("is_causal") else 1)
     moved = sum(map(dense_bytes, internals.tensors_in([query, key, value, mask, output])))
     forward = Work(2 * scores * (query.shape[-1] + value.shape[-1]), moved, 1)
     # A bool mask is turned into one that is added to the scores.
@@ -82,14 +77,11 @@ def _attention(trial: OpTrial, output: Tensor) -> tuple[Cost, list[int]]:
     cast = [tensor for tensor in floats if tensor.dtype != output.dtype]
     copied = [*cast, mask] if converted else cast
     converted += sum(tensor.numel() for tensor in cast) * output.element_size()
+    cost = Cost(work=(forward, Work(), Work()), is_attention=True)
     if not trial.inputs and not trial.weights:
-        return Cost(
-            work=(forward, Work(), Work()), forward_temporary=converted, is_attention=True
-        ), []
+        return replace(cost, forward_temporary=converted), []
     backward = Work(2 * scores * (3 * query.shape[-1] + 2 * value.shape[-1]), 2 * moved, 2)
-    cost = Cost(
-        work=(forward, backward, Work()), saved_bytes=4 * rows + converted, is_attention=True
-    )
+    cost = replace(cost, work=(forward, backward, Work()), saved_bytes=4 * rows + converted)
     leaves = enumerate(trial.leaves.values())
-    kept = [position for position, leaf in leaves if not any(leaf is each for each in copied)]
-    return cost, [*kept, len(trial.leaves)]
+    saved = [position for position, leaf in leaves if not any(leaf is each for each in copied)]
+    return cost, [*saved, len(trial.leaves)]

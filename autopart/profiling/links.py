@@ -55,6 +55,7 @@ def _link(transport: Transport, first: int, second: int) -> Link:
 
 
 def _figures(transport: Transport, first: int, second: int) -> list[float]:
+    """Return the bandwidth, latency, all-reduce bandwidth and load that this end sees."""
     other = first + second - transport.rank
 
     def round_trip(data: torch.Tensor) -> None:

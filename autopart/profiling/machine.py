@@ -23,7 +23,7 @@ def local_device() -> torch.device:
 
 
 def origin_of(device: torch.device, threads: int, ranks: int) -> Origin:
-    """`ranks` is how many will share this host."""
+    """Describe a device that costs are measured on. `ranks` is how many will share its host."""
     version = torch.__version__.partition("+")[0]
     if device.type == "cuda":
         found = torch.cuda.get_device_properties(device)
@@ -81,7 +81,7 @@ class Pace:
 
 @contextlib.contextmanager
 def beside_busy_cores(count: int) -> Iterator[None]:
-    """Stand in for the other ranks, which compete for the cache and the memory's bandwidth."""
+    """Keep `count` cores at work, as other ranks would. They compete for cache and bandwidth."""
     if not count:
         yield
         return

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from torch import Tensor
 
 from autopart.compat import internals
@@ -14,22 +14,22 @@ from autopart.profiling.gpu_kernels import ATTENTION, fused_cost, precision_of
 from autopart.profiling.op_trial import OpTrial
 
 
-class Outcome(NamedTuple):
+class OpOutcome(NamedTuple):
     cost: Cost
-    kept: list[int]  # positions among the operands, then the results
-    samples: list[Any]
+    saved: list[int]  # for backward: positions among the operands, and then the results
+    samples: list[Any]  # of the results, for the ops that read them
 
 
-def cost_of(trial: OpTrial, sheet: DataSheet | None, dtype: str) -> Outcome:
+def cost_of(trial: OpTrial, sheet: DataSheet | None, dtype: str) -> OpOutcome:
     """Count the op's work and memory, and with a data sheet estimate its time."""
-    results, kept, saved_bytes = trial.saved_for_backward()
+    results, saved, saved_bytes = trial.saved_for_backward()
     samples = [_sample(result) for result in results]
     precision = precision_of(trial, results)
     fused = fused_cost(trial, results, precision, sheet)
     is_unfused = trial.op.name == ATTENTION and not fused
     del results
     if sheet and fused:
-        cost, kept = fused
+        cost, saved = fused
     else:
         cost = replace(_counted(trial, samples, saved_bytes), saved_bytes=saved_bytes)
         if fused:
@@ -38,7 +38,7 @@ def cost_of(trial: OpTrial, sheet: DataSheet | None, dtype: str) -> Outcome:
         precision = "float32"  # to which it widens its operands
     if precision != dtype and any(work.flops for work in cost.work):
         cost = replace(cost, precision=precision)
-    return Outcome(cost.estimated(sheet, dtype) if sheet else cost, kept, samples)
+    return OpOutcome(cost.estimated(sheet, dtype) if sheet else cost, saved, samples)
 
 
 def _counted(trial: OpTrial, samples: list[Any], saved_bytes: int) -> Cost:
@@ -47,18 +47,15 @@ def _counted(trial: OpTrial, samples: list[Any], saved_bytes: int) -> Cost:
 
     forward, forward_peak = count(trial.prepare_forward())
     both, backward_peak = backward(weights=True, defer=False)
-    input_half = backward(weights=True, defer=True)[0] if trial.weights else both
+    of_inputs = backward(weights=True, defer=True)[0] if trial.weights else both
     is_deferrable = bool(trial.gradients.pending)
     if trial.weights and not is_deferrable:
-        input_half, _ = backward(weights=False, defer=False)
-    weight_half = Work(
-        max(both.flops - input_half.flops, 0),
-        max(both.bytes - input_half.bytes, 0),
-        max(both.kernels - input_half.kernels, 0),
-    )
+        of_inputs, _ = backward(weights=False, defer=False)
+    figures = zip(astuple(both), astuple(of_inputs), strict=True)
+    of_weights = Work(*(max(total - part, 0) for total, part in figures))
     produced = sum(tensor.nbytes for tensor in internals.tensors_in(samples))
     return Cost(
-        work=(forward, input_half, weight_half),
+        work=(forward, of_inputs, of_weights),
         forward_temporary=max(forward_peak - produced - saved_bytes, 0),
         backward_temporary=max(backward_peak - sum(leaf.nbytes for leaf in trial.inputs), 0),
         deferrable=is_deferrable,

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from autopart.compat import internals
 from autopart.ir.graph import Op
-from autopart.ops import operators
-from autopart.ops.autocast import Autocast
+from autopart.kernels import standalone_calls
+from autopart.ops import autocast, operators
 from autopart.ops.dtypes import dtype_named
 from autopart.ops.split_layers import RECOGNIZERS
 from autopart.ops.weight_gradients import WeightGradients
@@ -28,7 +29,7 @@ class Operand:
 
 
 class OpTrial:
-    """Each `prepare` method returns a pass. Whatever it does before is not part of the cost."""
+    """Each `prepare_` method sets up one pass, and returns the function whose cost counts."""
 
     def __init__(
         self,
@@ -36,8 +37,9 @@ class OpTrial:
         operands: Mapping[int, Operand],
         sizes: Mapping[str, int],
         device: torch.device,
+        function: Callable[..., list[Any]] | None = None,  # of the operands, to run in its place
     ) -> None:
-        self.op, self.device, self._sizes = op, device, sizes
+        self.op, self.device, self._sizes, self._function = op, device, sizes, function
         self.leaves = {value: _materialise(operand, device) for value, operand in operands.items()}
         trained = [value for value, operand in operands.items() if operand.needs_grad]
         self.weights = [self.leaves[value] for value in trained if operands[value].is_weight]
@@ -51,10 +53,15 @@ class OpTrial:
         self.gradients = WeightGradients(defer=False)
         self.fresh: list[Tensor] = []  # what the op before the next pass would just have written
 
+    def argument(self, name: str) -> Any:
+        given = self.op.arguments[name]
+        return operators.concrete(given, self.leaves.get, self._sizes, self.device)
+
     def prepare_forward(self, defer: bool = False) -> Callable[[], list[Any]]:
         self.operands, self.gradients = dict(self.leaves), WeightGradients(defer)
         if self.op.writes or self.op.name.endswith("_"):
-            for value in {*self.op.writes, *self.op.inputs()[: not self.op.opaque]}:
+            first = [] if self.op.opaque else self.op.inputs()[:1]
+            for value in {*self.op.writes, *first}:
                 self.operands[value] = self.leaves[value].clone()
         self.fresh = internals.tensors_in(
             [operand for value, operand in self.operands.items() if value not in self.stored]
@@ -68,31 +75,26 @@ class OpTrial:
         return forward
 
     def _bound(self) -> Callable[[], list[Any]]:
-        def bound(op: Op) -> Callable[[], list[Any]]:
-            return operators.bound(op, self.operands.__getitem__, self._sizes, self.device)
-
-        op = self.op
-        if op.opaque or not op.autocast or self.device.type != "meta" or not self.weights:
-            return bound(op)
-        # On the meta device the operands are cast beforehand, which would hide a layer's weight.
-        call, region = bound(replace(op, autocast="")), Autocast(op.autocast, "cpu")
-
-        def as_a_layer() -> list[Any]:
-            with region:
-                return call()
-
-        if operators.resolve(op.target) in RECOGNIZERS:
+        if self._function:
+            return functools.partial(self._function, *self.operands.values())
+        op, context = self.op, (self.operands.__getitem__, self._sizes, self.device)
+        is_cast_on_meta = op.autocast and self.device.type == "meta" and not op.opaque
+        if is_cast_on_meta and self.weights and operators.resolve(op.target) in RECOGNIZERS:
+            # `operators` would cast the weight first, and hide the layer from `WeightGradients`.
+            # That does its own casts, if it takes the call.
+            plain = operators.bound(replace(op, autocast=""), *context)
+            call = autocast.around(plain, op.autocast, "cpu")
             with contextlib.suppress(RuntimeError), WeightGradients(defer=False):
-                if as_a_layer()[0].dtype == dtype_named(op.autocast):
-                    return as_a_layer
-        return bound(op)
+                if call()[0].dtype == dtype_named(op.autocast):
+                    return call
+        return standalone_calls.bound(op, *context)
 
     def prepare_backward(self, results: list[Any], weights: bool) -> Callable[[], Any] | None:
         """`results` are the last forward pass's. Return None if there is nothing to do."""
-        if self.op.writes and self.op.name.endswith("_"):
+        if operators.is_in_place(self.op):
             results = [self.operands[self.op.inputs()[0]]]
         results = [result for result in internals.tensors_in(results) if result.requires_grad]
-        wanted = self.inputs + self.weights * weights
+        wanted = self.inputs + self.weights if weights else self.inputs
         if not wanted or not results:
             return None
         self.fresh = seeds = [torch.ones_like(result) for result in results]
@@ -108,12 +110,12 @@ class OpTrial:
 
         return backward
 
-    def prepare_weight_half(self) -> Callable[[], None]:
+    def prepare_weight_gradient(self) -> Callable[[], None]:
         self.fresh = []
         return self.gradients.finish
 
     def saved_for_backward(self) -> tuple[list[Any], list[int], int]:
-        """Return the results, which operands and results autograd keeps, and the other bytes."""
+        """Return the results, which operands and results autograd saves, and its other bytes."""
         saved: list[Tensor] = []
         forward = self.prepare_forward()
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: torch.empty(0)):
@@ -124,22 +126,18 @@ class OpTrial:
             for position, item in reversed(list(enumerate(own)))
             if isinstance(item, Tensor)
         }
-        kept = {
-            internals.storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in saved
-        }
+        sizes = {internals.storage_key(t): t.untyped_storage().nbytes() for t in saved}
         saved.clear()  # the graph holds this list, and the list the graph
-        others = sum(size for key, size in kept.items() if key not in positions)
-        return results, sorted(positions[key] for key in kept if key in positions), others
+        others = sum(size for key, size in sizes.items() if key not in positions)
+        return results, sorted(positions[key] for key in sizes if key in positions), others
 
 
 def _materialise(operand: Operand, device: torch.device) -> Any:
     sample = operand.sample
     if not isinstance(sample, Tensor):
         return sample
-    span = 1 + sum(
-        (size - 1) * step for size, step in zip(sample.shape, sample.stride(), strict=True)
-    )
-    span *= bool(sample.numel())
+    reach = ((size - 1) * step for size, step in zip(sample.shape, sample.stride(), strict=True))
+    span = 1 + sum(reach) if sample.numel() else 0
     storage = torch.empty(span, dtype=sample.dtype, device=device)
     if not sample.is_meta:
         storage.copy_(sample.as_strided(storage.shape, (1,)))

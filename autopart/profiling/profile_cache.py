@@ -14,7 +14,7 @@ from autopart.ir.hardware import Link
 from autopart.ir.profile import Origin
 from autopart.profiling.gpu_kernels import float32_precisions
 
-_METHOD = 4  # raise it whenever the way of measuring changes
+_METHOD = 5  # raise it whenever the way of measuring changes
 _LINK_SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_")
 
 
@@ -27,16 +27,9 @@ class KnownLink(files.Document, frozen=True):
 
 def profile_path(graph: Graph, origin: Origin, compiled: bool = False) -> Path:
     interface = graph.interface
-    described = (
-        graph.ops,
-        graph.values,
-        graph.calls,
-        graph.modules,
-        interface.state,
-        interface.sizes,
-        float32_precisions(),
-    )
-    return files.cache_folder() / f"{files.digest([_METHOD, *described, origin, compiled])}.json"
+    model = [graph.ops, graph.values, graph.calls, graph.modules, interface.state, interface.sizes]
+    key = [_METHOD, *model, float32_precisions(), origin, compiled]
+    return files.cache_folder() / f"{files.digest(key)}.json"
 
 
 def link_path(origin: Origin) -> Path:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from autopart.ir.files import digest
 from autopart.ir.graph import Graph
 from autopart.ir.hardware import DATA_SHEETS
 from autopart.ir.profile import ModuleCall, Origin, Profile, Weight
+from autopart.kernels.rewrite import Rewrite
 from autopart.ops import operators
 from autopart.ops.dtypes import dtype_named
 from autopart.process.allocator import keeping_freed_memory
@@ -27,8 +27,8 @@ def fingerprint(graph: Graph) -> str:
     """Identify what a profile depends on: the ops, their modules and their sizes."""
     ops = [(op.target, graph.calls[op.call].path, op.inputs(), op.variants) for op in graph.ops]
     values = [(value.dtype, value.shape, value.needs_grad) for value in graph.values.values()]
-    kept = [(whole.code.definitions, whole.arguments) for whole in graph.opaque_calls]
-    return digest([ops, values, graph.interface.sizes, *kept])
+    opaque = [(call.code.definitions, call.arguments) for call in graph.opaque_calls]
+    return digest([ops, values, graph.interface.sizes, *opaque])
 
 
 def origin(hardware: str | None, threads: int | None, ranks: int | None = None) -> Origin:
@@ -52,24 +52,22 @@ def profile(
     hardware = origin.device if origin.kind == "estimated" else None
     _check_kernels(graph, hardware)
     if compiled and not hardware:
-        from autopart.ops.compiled_function import check_compiler
+        from autopart.ops.compiled_function import check_compiler  # these are slow to import
+        from autopart.profiling import compiled_blocks
 
         check_compiler(machine.local_device().type)  # now, and not after the ops are timed
-    weights, count = _weights(graph), len(graph.ops)
-    with contextlib.ExitStack() as conditions:
-        for condition in _conditions(origin):
-            conditions.enter_context(condition)
+    weights, count, rewrite = _weights(graph), len(graph.ops), Rewrite(graph)
+    with _as_on_a_rank(origin):
         walk = Walk(graph, tensors, hardware, sum(weight.bytes for weight in weights.values()))
-        maskless = fast_kernels.maskless_attention(graph, tensors)
+        maskless = fast_kernels.maskless_attention(rewrite, tensors)
         for index, op in enumerate(graph.ops):
             walk.visit(index, op, maskless.get(index))
             on_progress(index + 1, count if hardware else 2 * count)
-        heads = list(fast_kernels.visit_chunked_losses(graph, walk))
+        heads = list(fast_kernels.visit_chunked_losses(rewrite, walk))
         for share in walk.refine():
             on_progress(count + int(share * count), 2 * count)
-    torch.cuda.empty_cache()  # for the ranks that may be started next
     costs, nodes = walk.costed()
-    primary, kept = graph.interface.variants[0], {whole.module for whole in graph.opaque_calls}
+    primary = graph.interface.variants[0]
     found = Profile(
         model=model,
         graph=fingerprint(graph),
@@ -78,16 +76,7 @@ def profile(
         sizes=graph.interface.sizes,
         inference=not primary.training,
         coupled=primary.coupled,
-        calls=tuple(
-            ModuleCall(
-                call.path,
-                module.class_name,
-                call.parent,
-                not module.layer and call.path not in kept,
-            )
-            for call in graph.calls
-            for module in [graph.modules[call.path]]
-        ),
+        calls=tuple(_module_calls(graph)),
         weights=weights,
         activations=walk.activations,
         costs=costs,
@@ -104,32 +93,34 @@ def profile(
     )
     for head, key in heads:
         found = fast_kernels.with_chunked_loss(found, head, walk.cost(key))
-    return _compiled(found, graph, walk) if compiled else found
-
-
-def _compiled(eager: Profile, graph: Graph, walk: Walk) -> Profile:
-    found = fusion.compiled(eager)
-    if eager.origin.kind == "estimated":
-        return found
-    from autopart.profiling.compiled_blocks import measure_compiled
-
-    with contextlib.ExitStack() as conditions:
-        for condition in _conditions(eager.origin):
-            conditions.enter_context(condition)
-        found = measure_compiled(found, graph, walk)
-    torch.cuda.empty_cache()
+    if compiled:
+        found = fusion.compiled(found)
+    if compiled and not hardware:
+        with _as_on_a_rank(origin):
+            found = compiled_blocks.measure_compiled(found, rewrite, walk)
     return found
 
 
-def _conditions(origin: Origin) -> Iterator[contextlib.AbstractContextManager[Any]]:
-    """Yield those under which a rank runs."""
-    yield from (torch.random.fork_rng(), torch.enable_grad(), using_threads(origin.threads or 1))
-    if not origin.is_gpu:
-        yield from (keeping_freed_memory(), machine.beside_busy_cores(origin.busy_cores))
+@contextlib.contextmanager
+def _as_on_a_rank(origin: Origin) -> Iterator[None]:
+    """Set up a rank's threads and allocator, and leave the caller's random state as it was."""
+    allocator = contextlib.nullcontext() if origin.is_gpu else keeping_freed_memory()
+    threads, busy = using_threads(origin.threads or 1), machine.beside_busy_cores(origin.busy_cores)
+    with torch.random.fork_rng(), torch.enable_grad(), threads, allocator, busy:
+        yield
+    torch.cuda.empty_cache()  # for the ranks that may be started next
+
+
+def _module_calls(graph: Graph) -> Iterator[ModuleCall]:
+    opaque = {call.module for call in graph.opaque_calls}
+    for call in graph.calls:
+        module = graph.modules[call.path]
+        is_divisible = not module.layer and call.path not in opaque
+        yield ModuleCall(call.path, module.class_name, call.parent, is_divisible)
 
 
 def _check_kernels(graph: Graph, hardware: str | None) -> None:
-    """Find the ops that a walk would miss: those of other variants, or of a device not here."""
+    """Refuse an op that the device lacks, also if its variant or that device is not run here."""
     backend = "CUDA" if hardware or machine.local_device().type == "cuda" else "CPU"
     knows_all = backend == "CPU" or torch.backends.cuda.is_built()
     for op in graph.ops:

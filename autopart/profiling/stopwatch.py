@@ -20,21 +20,21 @@ _LAUNCH_SECONDS = 1e-3  # for which a GPU is kept busy, while the host queues th
 class Sample(NamedTuple):
     seconds: float
     launch: float = 0.0  # the host's time to queue the work for a GPU
-    pace: float = 1.0  # of a CPU at that moment
+    pace: float = 1.0  # of a CPU at that moment: see `Pace`
 
 
 class Stopwatch:
     def __init__(self, device: torch.device, model_bytes: int) -> None:
         self.is_gpu = device.type == "cuda"
-        self._ballast = torch.ones(2 * cache_bytes(device) // 4, device=device)
-        self._between_uses = self._ballast[: model_bytes // 2]  # its weights and their gradients
+        self._cache_filler = torch.ones(2 * cache_bytes(device) // 4, device=device)
+        self._between_uses = self._cache_filler[: model_bytes // 2]  # weights and their gradients
         self._leaf = nn.Parameter(torch.ones(1, 1, device=device))
         self._sweeps, self._pace = 1, Pace()
-        self._detour = _detour_seconds(self._leaf)
+        self._call_overhead = _call_overhead(self._leaf)
         self._paced = self._timed = 0.0
         if self.is_gpu:
-            self._ballast.sum()
-            self._sweeps = math.ceil(_LAUNCH_SECONDS / self._on_gpu(self._ballast.sum)[1].seconds)
+            (sweep := self._cache_filler.sum)()
+            self._sweeps = math.ceil(_LAUNCH_SECONDS / self._on_gpu(sweep)[1].seconds)
 
     @property
     def mean_pace(self) -> float:
@@ -55,16 +55,16 @@ class Stopwatch:
         it, which moved `bytes_before`, has pushed its code out of the inner caches.
         """
         start_up = self._start_engine if is_backward else _enter_scope
-        detour = 0.0 if is_backward else self._detour
+        overhead = 0.0 if is_backward else self._call_overhead
         if self.is_gpu:
             launch = self._on_gpu(start_up)[1].launch
             result, sample = self._on_gpu(run, fresh)
-            return result, sample._replace(launch=max(sample.launch - launch - detour, 0.0))
+            return result, sample._replace(launch=max(sample.launch - launch - overhead, 0.0))
         pace = self._pace.read() or 1.0
         if stale_bytes > _SMALL:
             self._between_uses.sum()
-        self._rehearse()
-        self._ballast[: min(bytes_before, _INNER_CACHES) // 4].sum()
+        self._warm_shared_code()
+        self._cache_filler[: min(bytes_before, _INNER_CACHES) // 4].sum()
         start_up()
         _touch(fresh)
         before = time.perf_counter()
@@ -72,12 +72,12 @@ class Stopwatch:
         start = time.perf_counter()
         result = run()
         gross = time.perf_counter() - start
-        seconds = max(gross - (start - before) - detour, gross / 10)
+        seconds = max(gross - (start - before) - overhead, gross / 10)
         pace = (pace + (self._pace.read() or 1.0)) / 2
         self._paced, self._timed = self._paced + seconds, self._timed + seconds / pace
         return result, Sample(seconds, pace=pace)
 
-    def _rehearse(self) -> None:
+    def _warm_shared_code(self) -> None:
         """Bring back the code that all ops share, which a step uses too often to lose."""
         with WeightGradients(False) as gradients:
             product = nn.functional.linear(self._leaf * 2, self._leaf)
@@ -92,7 +92,7 @@ class Stopwatch:
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # These also hide the time to launch the pass, as the ops before it do in a stage.
         for _ in range(self._sweeps):
-            self._ballast.sum()
+            self._cache_filler.sum()
         _touch(fresh)
         before.record()
         start = time.perf_counter()
@@ -103,7 +103,7 @@ class Stopwatch:
         return result, Sample(max(before.elapsed_time(after) / 1e3, 1e-7), launch)
 
 
-def _detour_seconds(leaf: Tensor) -> float:
+def _call_overhead(leaf: Tensor) -> float:
     """Return how much longer a call takes through `torch.ops`, as here, than in a stage file."""
     calls = lambda: torch.ops.aten.unsqueeze.default(self=leaf, dim=0), lambda: leaf.unsqueeze(0)
     with WeightGradients(False):
@@ -119,5 +119,5 @@ def _enter_scope() -> None:
 def _touch(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if tensor.layout == torch.strided and tensor.numel():
-            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-            whole.set_(tensor.untyped_storage())[::64].max()
+            raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+            raw.set_(tensor.untyped_storage())[::64].max()

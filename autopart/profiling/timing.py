@@ -1,11 +1,10 @@
 """Timing the distinct ops, each as often as its share of a step deserves."""
 
 import collections
-import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ ROUNDS = 4  # over all ops, so that a slow moment of the machine does not fall o
 _MOST_SECONDS, _MICROBATCHES = 12.0, 20  # the rounds take the time of this many, or less
 _OUTLIER = 2.0  # times the median, at which a sample is capped
 
-_FORWARD, _BACKWARD, _INPUT_HALF, _WEIGHT_HALF = range(4)
+_FORWARD, _BACKWARD, _OF_INPUTS, _OF_WEIGHTS = range(4)  # the passes that are timed
 
 
 class OpTimer:
@@ -28,8 +27,8 @@ class OpTimer:
     def __init__(
         self, cost: Cost, new_trial: Callable[[], OpTrial], has_weights: bool, bytes_before: int
     ) -> None:
-        self._bytes_before = bytes_before
-        self.cost, self._new_trial, self._has_weights = cost, new_trial, has_weights
+        self.cost, self._new_trial = cost, new_trial
+        self._has_weights, self._bytes_before = has_weights, bytes_before
         self._turn = 0.0  # seconds that the last `sample` took
         self._credit = 0.0  # seconds that it may still take
         self._samples: dict[int, list[Sample]] = collections.defaultdict(list)
@@ -45,22 +44,23 @@ class OpTimer:
                 return None
             stale = sum(tensor.nbytes for tensor in stored) if phase == _FORWARD else everything
             result, sample = stopwatch.time(
-                run, trial.fresh, stale, self._bytes_before, phase in (_BACKWARD, _INPUT_HALF)
+                run, trial.fresh, stale, self._bytes_before, phase in (_BACKWARD, _OF_INPUTS)
             )
             self._samples[phase].append(sample)
             return result
 
         is_split = self.cost.deferrable
-        for phase in [_INPUT_HALF] * self._has_weights + [_BACKWARD] * (not is_split):
+        phases = [_OF_INPUTS] if self._has_weights else []
+        for phase in phases if is_split else [*phases, _BACKWARD]:
             results = timed(_FORWARD, trial.prepare_forward(defer=is_split))
             timed(phase, trial.prepare_backward(results, is_split or phase == _BACKWARD))
             del results
         if is_split:
-            timed(_WEIGHT_HALF, trial.prepare_weight_half())
+            timed(_OF_WEIGHTS, trial.prepare_weight_gradient())
         self._turn = time.perf_counter() - start
 
     def sample_for(self, seconds: float, stopwatch: Stopwatch) -> None:
-        """Time that is too short for a sample is saved up."""
+        """Take samples for about this long. Time that is too short for one counts next time."""
         deadline, trial = time.perf_counter() + self._credit + seconds, None
         while time.perf_counter() + self._turn / 2 < deadline:
             self.sample(trial := trial or self._new_trial(), stopwatch)
@@ -75,7 +75,7 @@ class OpTimer:
         )
 
     def variance(self) -> float | None:
-        """Return how the time of a pass varies in relation to its mean, if that shows yet."""
+        """Return the variance of a pass's time over its squared mean, if it has two samples."""
         passes = [_capped([sample.seconds for sample in each]) for each in self._samples.values()]
         means = [(each, statistics.fmean(each)) for each in passes if len(each) > 1 and any(each)]
         if not means:
@@ -84,14 +84,19 @@ class OpTimer:
         return weighted / sum(mean for _, mean in means)
 
     def _phases(self, figure: Callable[[Sample], float]) -> tuple[float, float, float]:
-        forward, whole, inputs, weights = (
+        forward, both, inputs, weights = (
             _mean([figure(sample) for sample in self._samples[phase]]) for phase in range(4)
         )
         if self.cost.deferrable:
             return forward, inputs, weights
-        # Such an op's halves share work, and never run apart.
-        inputs = min(inputs, whole) if self._has_weights else whole
-        return forward, inputs, whole - inputs
+        # This op's two gradients share work, and never run apart.
+        inputs = min(inputs, both) if self._has_weights else both
+        return forward, inputs, both - inputs
+
+
+def rounded(seconds: Iterable[float]) -> Any:
+    """Return times as a profile stores them, with four digits."""
+    return tuple(float(f"{each:.4g}") for each in seconds)
 
 
 def _mean(samples: list[float]) -> float:
@@ -115,16 +120,11 @@ def jitter(timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int]) -
     return min(round(math.sqrt(mean), 3), MOST_JITTER)
 
 
-def turns(
-    timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int], stopwatch: Stopwatch
-) -> Iterator[tuple[Hashable, Callable[[], None]]]:
-    """Yield each op's key with what takes more samples of it, `ROUNDS` times over."""
-    for _ in range(ROUNDS):
-        loads = {
-            key: counts[key] * sum(t.result(stopwatch.mean_pace).seconds)
-            for key, t in timers.items()
-        }
-        total = sum(loads.values()) or 1e-9
-        budget = min(_MOST_SECONDS, _MICROBATCHES * total) / ROUNDS
-        for key, timer in timers.items():
-            yield key, functools.partial(timer.sample_for, budget * loads[key] / total, stopwatch)
+def next_round(
+    timers: Mapping[Hashable, OpTimer], counts: Mapping[Hashable, int], pace: float
+) -> dict[Hashable, float]:
+    """Return the seconds that each op gets in one of the `ROUNDS`."""
+    loads = {key: counts[key] * sum(timer.result(pace).seconds) for key, timer in timers.items()}
+    total = sum(loads.values()) or 1e-9
+    budget = min(_MOST_SECONDS, _MICROBATCHES * total) / ROUNDS
+    return {key: budget * load / total for key, load in loads.items()}

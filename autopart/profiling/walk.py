@@ -3,21 +3,23 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from autopart.compat.op_accounting import is_out_of_memory
 from autopart.errors import AutopartError, first_line
 from autopart.ir.graph import EITHER, GUARD, SELECT, TOTAL, Graph, Op, Ref, atoms_of
 from autopart.ir.hardware import DATA_SHEETS
 from autopart.ir.profile import Activation, Cost, Node
 from autopart.ops import operators
 from autopart.ops.dtypes import dtype_named
+from autopart.ops.operators import FIRST_VARIANT, is_in_place
 from autopart.profiling import machine, timing
-from autopart.profiling.op_cost import Outcome, cost_of
+from autopart.profiling.op_cost import OpOutcome, cost_of
 from autopart.profiling.op_trial import Operand, OpTrial
 from autopart.profiling.stopwatch import Stopwatch
 from autopart.profiling.timing import OpTimer
@@ -27,13 +29,13 @@ _NARROW = ("float16", "bfloat16")
 
 
 class Visit(NamedTuple):
-    """Of an op that ran."""
-
     key: Hashable  # equal for ops that cost the same
     operands: dict[int, Operand]
 
 
 class Walk:
+    """Costs a Graph's ops as `visit` gets them in order, and each distinct one only once."""
+
     def __init__(
         self, graph: Graph, tensors: Mapping[str, Tensor], hardware: str | None, model_bytes: int
     ) -> None:
@@ -41,7 +43,7 @@ class Walk:
         self.activations: dict[int, Activation] = {}
         self.visits: dict[int, Visit] = {}
         self._graph, self._sheet = graph, DATA_SHEETS[hardware] if hardware else None
-        self._outcomes: dict[Hashable, Outcome] = {}
+        self._outcomes: dict[Hashable, OpOutcome] = {}
         self.timers: dict[Hashable, OpTimer] = {}
         self.counts: collections.Counter[Hashable] = collections.Counter()
         self._memory_of: dict[Hashable, Cost] = {}
@@ -54,41 +56,42 @@ class Walk:
 
         given = {value: tensors.get(name) for value, name in graph.inputs.items()}
         self._samples: dict[int, Any] = {v: t.cpu() for v, t in given.items() if t is not None}
-        elements: dict[str, int] = {}
+        elements: collections.Counter[str] = collections.Counter()
         for value, state in graph.interface.state.items():
             stand_in = torch.empty(state.shape, dtype=dtype_named(state.dtype), device=_META)
             self._samples[value] = stand_in if state.in_checkpoint else tensors[state.name]
             if stand_in.is_floating_point():
-                elements[state.dtype] = elements.get(state.dtype, 0) + stand_in.numel()
+                elements[state.dtype] += stand_in.numel()
         self.dtype = max(elements, key=elements.__getitem__, default="float32")
 
     def visit(self, index: int, op: Op, faster: Op | None = None) -> None:
-        """`faster` runs in its place on the example. Other batches still need the op's memory."""
+        """Add an op. With `faster`, it has that op's time, and still its own memory."""
         graph = self._graph
-        outcome = Outcome(Cost(), [], [None] * len(op.outputs))
+        outcome = OpOutcome(Cost(), [], [None] * len(op.outputs))
         parts: list[Hashable] = []
-        if op.variants & 1:
+        if op.variants & FIRST_VARIANT:
             with self._naming(op):
                 outcome = self._outcome(index, op, parts)
                 if faster:
-                    operands = {v: self.visits[index].operands[v] for v in faster.inputs(1)}
+                    seen = self.visits[index].operands
+                    operands = {value: seen[value] for value in faster.inputs(FIRST_VARIANT)}
                     parts[0] = self._costed_once(faster, operands)
                     self._memory_of[parts[0]] = outcome.cost
         self._samples |= zip(op.outputs, outcome.samples, strict=False)
 
         # The batch and its totals are on every device already.
         inputs = [v for v in op.inputs() if v not in graph.inputs and op.target != TOTAL]
-        own = [*op.inputs(1), *op.outputs]
-        saves = [own[p] for p in outcome.kept if p < len(own) and own[p] not in graph.inputs]
+        own = [*op.inputs(FIRST_VARIANT), *op.outputs]
+        saves = [own[p] for p in outcome.saved if p < len(own) and own[p] not in graph.inputs]
         node = Node(op.name, op.call, 0, tuple(inputs), op.outputs, tuple(saves), op.scope)
         self._nodes.append((node, parts))
         self.counts.update(parts)
         self._bytes_before = outcome.cost.work[0].bytes if parts else self._bytes_before
         for value in op.outputs:
             described, sample = graph.values[value], self._samples[value]
-            base = op.writes[0] if op.writes and op.name.endswith("_") else described.view_of
+            base = op.writes[0] if is_in_place(op) else described.view_of
             if op.target in (SELECT, EITHER):
-                base = next(iter(op.inputs(1)), None)
+                base = next(iter(op.inputs(FIRST_VARIANT)), None)
             self.activations[value] = Activation(
                 described.name or op.name,
                 sample.nbytes if isinstance(sample, Tensor) else 0,
@@ -100,7 +103,7 @@ class Walk:
             if self._last_read[value] == index:
                 self._samples.pop(value, None)
 
-    def visit_apart(self, op: Op, operands: dict[int, Operand]) -> Hashable:
+    def visit_extra(self, op: Op, operands: dict[int, Operand]) -> Hashable:
         """Cost an op that is not the graph's, and return its key for `cost`."""
         with self._naming(op):
             self.counts[key := self._costed_once(op, operands)] += 1
@@ -124,32 +127,31 @@ class Walk:
         """Time the ops that matter more closely, and yield the share of that which is done."""
         if self._stopwatch is None:
             return
-        for done, (key, turn) in enumerate(
-            timing.turns(self.timers, self.counts, self._stopwatch), 1
-        ):
-            with self._naming(self._first[key]):
-                turn()
-            yield done / len(self.timers) / timing.ROUNDS
+        for done in range(timing.ROUNDS):
+            budgets = timing.next_round(self.timers, self.counts, self.pace)
+            for count, (key, seconds) in enumerate(budgets.items(), 1):
+                with self._naming(self._first[key]):
+                    self.timers[key].sample_for(seconds, self._stopwatch)
+                yield (done + count / len(budgets)) / timing.ROUNDS
 
     def costed(self) -> tuple[tuple[Cost, ...], tuple[Node, ...]]:
+        """Return the distinct costs, and a node for each op that was visited."""
         known = {key: self.cost(key) for key in self._outcomes}
         costs, nodes = {Cost(): 0}, []
         for node, parts in self._nodes:
-            cost = _in_all(*(known[part] for part in parts)) if parts else Cost()
+            cost = _with_additions(*(known[part] for part in parts)) if parts else Cost()
             nodes.append(replace(node, cost=costs.setdefault(cost, len(costs))))
         return tuple(costs), tuple(nodes)
 
-    def _outcome(self, index: int, op: Op, parts: list[Hashable]) -> Outcome:
-        graph, sizes = self._graph, self._graph.interface.sizes
+    def _outcome(self, index: int, op: Op, parts: list[Hashable]) -> OpOutcome:
+        """Cost an op, and add the keys of all that it causes to `parts`."""
+        weights, sizes = self._graph.interface.state, self._graph.interface.sizes
         if op.target in (SELECT, TOTAL, EITHER, GUARD) or operators.is_python(op.target):
-            return Outcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
+            return OpOutcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
+        has_gradient = any(map(self._needs_grad, op.outputs))
         operands = {
-            value: Operand(
-                self._samples[value],
-                bool(graph.values[value].needs_grad & 1) and self._has_gradient(op),
-                value in graph.interface.state,
-            )
-            for value in op.inputs(1)
+            v: Operand(self._samples[v], has_gradient and self._needs_grad(v), v in weights)
+            for v in op.inputs(FIRST_VARIANT)
         }
         parts.append(self._costed_once(op, operands))
         outcome = self._outcomes[parts[0]]
@@ -169,8 +171,8 @@ class Walk:
             return outcome._replace(samples=samples)
         return outcome
 
-    def _has_gradient(self, op: Op) -> bool:
-        return any(self._graph.values[value].needs_grad & 1 for value in op.outputs)
+    def _needs_grad(self, value: int) -> bool:
+        return bool(self._graph.values[value].needs_grad & FIRST_VARIANT)
 
     def _costed_once(self, op: Op, operands: dict[int, Operand]) -> Hashable:
         if (key := _key(op, operands)) in self._outcomes:
@@ -183,10 +185,9 @@ class Walk:
                 # A GPU widens such a weight's gradient in one kernel, and a CPU in many.
                 work = cost_of(on(_META), None, self.dtype).cost.work
                 outcome = outcome._replace(cost=replace(outcome.cost, work=work))
-            self.timers[key] = OpTimer(
-                outcome.cost, new_trial, bool(trial.weights), self._bytes_before
-            )
-            self.timers[key].sample(trial, self._stopwatch)
+            timer = OpTimer(outcome.cost, new_trial, bool(trial.weights), self._bytes_before)
+            timer.sample(trial, self._stopwatch)
+            self.timers[key] = timer
         else:
             try:
                 outcome = cost_of(on(_META), self._sheet, self.dtype)
@@ -201,7 +202,7 @@ class Walk:
             yield
         except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
             where = f"{op.name} in {self._graph.calls[op.call].path or 'the model'}"
-            if isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            if is_out_of_memory(error):
                 raise AutopartError(
                     f"{where} does not fit on the device by itself. Use a smaller microbatch."
                 ) from error
@@ -217,18 +218,18 @@ def _addition(reader: Op, like: Tensor) -> tuple[Op, dict[int, Operand]]:
     return op, {0: operand, 1: operand}
 
 
-def _in_all(cost: Cost, *additions: Cost) -> Cost:
-    """Count some additions into an op's input half, and round its times."""
+def _with_additions(cost: Cost, *additions: Cost) -> Cost:
+    """Count some additions into an op's input gradient, and round its times."""
 
-    def rounded(times: tuple[float, float, float], added: Iterable[float]) -> Any:
-        return tuple(float(f"{each:.4g}") for each in (times[0], sum(added, times[1]), times[2]))
+    def added(figures: Callable[[Cost], Any]) -> Any:
+        forward, of_inputs, of_weights = figures(cost)
+        return forward, sum((figures(each)[0] for each in additions), of_inputs), of_weights
 
-    forward, input_half, weight_half = cost.work
     return replace(
         cost,
-        seconds=rounded(cost.seconds, (each.seconds[0] for each in additions)),
-        launch_seconds=rounded(cost.launch_seconds, (each.launch_seconds[0] for each in additions)),
-        work=(forward, sum((each.work[0] for each in additions), input_half), weight_half),
+        seconds=timing.rounded(added(lambda each: each.seconds)),
+        launch_seconds=timing.rounded(added(lambda each: each.launch_seconds)),
+        work=added(lambda each: each.work),
     )
 
 
@@ -241,9 +242,9 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
             sample = sample.shape, sample.stride(), sample.dtype
         return list(operands).index(atom.value), sample, operand.needs_grad, operand.is_weight
 
-    arguments = [tuple(map(described, atoms_of(item, 1))) for item in op.arguments.values()]
-    kept = op.opaque and (op.opaque.code, op.opaque.arguments)
-    return op.target, op.autocast, kept, *arguments, *(described(Ref(value)) for value in op.writes)
+    arguments = [tuple(map(described, atoms_of(a, FIRST_VARIANT))) for a in op.arguments.values()]
+    code = op.opaque and (op.opaque.code, op.opaque.arguments)
+    return op.target, op.autocast, code, *arguments, *(described(Ref(value)) for value in op.writes)
 
 
 def _unsendable(graph: Graph) -> set[int]:
@@ -252,11 +253,9 @@ def _unsendable(graph: Graph) -> set[int]:
     tests = {condition.value for op in graph.ops for condition in op.when}
     for op in reversed(graph.ops):
         if tests.intersection(op.outputs):  # a test on data stays with its branch
-            tests.update(
-                value for value in op.inputs() if set(graph.values[value].shape or ()) <= {1}
-            )
+            tests.update(v for v in op.inputs() if set(graph.values[v].shape or ()) <= {1})
         found.update(op.outputs if op.conditions else ())
-        is_bound = op.name == "as_strided" or (op.writes and op.name.endswith("_"))
+        is_bound = op.name == "as_strided" or is_in_place(op)
         value = op.inputs()[0] if is_bound else None
         while value is not None and graph.values[value].view_of is not None:
             found.add(value)

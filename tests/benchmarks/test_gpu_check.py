@@ -1,18 +1,18 @@
 import re
-import sys
 
 import pytest
 
 import autopart
 from autopart.ir.profile import Origin
-from benchmarks.gpu_check import nearest_sheet
-from tests.support.processes import finished
+from benchmarks.gpu_check import main, nearest_sheet
 
 
-def test_its_cpu_mode_runs_ranks_a_race_and_a_profile(tmp_path):
-    options = "ranks", "eager", "profile", "--cpu", "--hardware", "t4", "--out", tmp_path
-    status, out, err = finished(sys.executable, "-m", "benchmarks.gpu_check", *options)
-    assert status == 0, err
+def test_its_cpu_mode_runs_ranks_a_race_and_a_profile(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that it is restored
+    with pytest.raises(SystemExit) as ended:
+        main(["ranks", "eager", "profile", "--cpu", "--hardware", "t4", "--out", str(tmp_path)])
+    out, err = capsys.readouterr()
+    assert ended.value.code == 0, err
     assert out.count("PASSED") == 1
     assert re.findall(r"eager, (\w+) .*\dx", out) == ["unpadded", "padded"]
     assert "estimated from the t4 data sheet" in out

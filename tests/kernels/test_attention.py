@@ -88,7 +88,8 @@ def test_one_process_does_the_same(llama):
 
 
 def test_a_window_needs_its_mask_only_when_the_text_is_longer(tmp_path):
-    config = transformers.MistralConfig(**GROUPED, sliding_window=8, use_cache=False)
+    shape = GROUPED | {"num_hidden_layers": 1}
+    config = transformers.MistralConfig(**shape, sliding_window=8, use_cache=False)
     model = transformers.MistralForCausalLM(config)
     parity.split(model, unpadded(2, 12), tmp_path, granularity="block")
     for length, kind in ((8, CAUSAL_GROUPED), (9, MASKED)):

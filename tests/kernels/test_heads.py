@@ -121,7 +121,7 @@ def llama(tmp_path_factory):
         vocab_size=WORDS,
         hidden_size=WIDTH,
         intermediate_size=WIDTH,
-        num_hidden_layers=2,
+        num_hidden_layers=1,
         num_attention_heads=2,
         tie_word_embeddings=True,
     )

@@ -46,7 +46,7 @@ def indices(length):
     return torch.randint(200, (2, length), generator=torch.Generator().manual_seed(length))
 
 
-def in_halves(module, given):
+def with_deferral(module, given):
     torch.manual_seed(0)
     with WeightGradients(defer=True) as sink:
         loss = module(given).float().sin().mean()
@@ -55,10 +55,12 @@ def in_halves(module, given):
     return sink
 
 
-def test_inductor_defers_every_weight_and_adds_in_place():
+def test_inductor_defers_every_weight_and_adds_in_place(monkeypatch):
+    # Trying out the processor's vector units would start a process for each kind.
+    monkeypatch.setitem(compiled_function.CPU_OPTIONS, "cpp.vec_isa_ok", False)
     original = EveryLayer()
     module = as_compiled(copy.deepcopy(original))
-    sinks = [in_halves(module, indices(20).flip(axis)) for axis in (0, 1)]
+    sinks = [with_deferral(module, indices(20).flip(axis)) for axis in (0, 1)]
     waiting = [name for name, gradient in gradients(module).items() if gradient is None]
     assert waiting == ["matrix", "table.weight", "wide.weight", "image.weight", "points.weight"]
     sinks[0].finish()
@@ -102,9 +104,9 @@ def test_under_autocast_no_copy_of_a_weight_is_kept(monkeypatch):
     module = as_compiled(copy.deepcopy(original))
     keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with torch.autocast("cpu", torch.bfloat16):
-        in_halves(original, given).finish()
+        with_deferral(original, given).finish()
         with keeping:
-            sink = in_halves(module, given)
+            sink = with_deferral(module, given)
     assert module.layer.weight.grad is None
     sink.finish()
     assert [tensor.dtype for tensor in saved if tensor.numel() == 256] == [torch.float32]
@@ -119,7 +121,7 @@ def test_16_bit_weights_compile_while_they_hold_float32_sums(monkeypatch):
             parameter.grad_dtype = torch.float32
             parameter.grad = torch.ones(parameter.shape)
         for rows in (2, 3):
-            sink = in_halves(each, torch.ones(rows, 4, dtype=torch.bfloat16))
+            sink = with_deferral(each, torch.ones(rows, 4, dtype=torch.bfloat16))
             assert sink.pending
             sink.finish()
     assert len(graphs) == having(graphs, "tapped_layer") == 2
@@ -129,19 +131,19 @@ def test_16_bit_weights_compile_while_they_hold_float32_sums(monkeypatch):
 def test_hooks_that_come_later_are_called(monkeypatch):
     record_graphs(monkeypatch)
     module, seen = as_compiled(Small()), []
-    in_halves(module, torch.ones(2, 4))
+    with_deferral(module, torch.ones(2, 4))
     module.layer.weight.register_hook(lambda gradient: seen.append("weight"))
     module.layer.register_forward_hook(lambda *_: seen.append("layer"))
-    assert not in_halves(module, torch.ones(2, 4)).pending
+    assert not with_deferral(module, torch.ones(2, 4)).pending
     assert seen == ["layer", "weight"]
 
 
 def test_a_dispatch_mode_that_must_see_every_op_does_not_end_compiling(monkeypatch):
     graphs, module = record_graphs(monkeypatch), as_compiled(Small())
     with LiveBytes():
-        assert in_halves(module, torch.ones(2, 4)).pending
+        assert with_deferral(module, torch.ones(2, 4)).pending
     assert not graphs
-    assert in_halves(module, torch.ones(2, 4)).pending
+    assert with_deferral(module, torch.ones(2, 4)).pending
     assert len(graphs) == 1
 
 

@@ -136,7 +136,7 @@ def test_a_frequent_index_keeps_its_gradient_in_half_precision():
     assert module.weight.grad[:, 0].tolist() == [{3: 400, 7: 1200}.get(i, 0) for i in range(2000)]
 
 
-def test_an_input_that_changes_before_the_weight_half_is_an_error():
+def test_an_input_that_changes_before_the_weight_gradient_is_an_error():
     with WeightGradients(True) as sink:
         output = nn.Linear(2, 2)(features := torch.ones(1, 2))
     with sink.collecting():
@@ -170,7 +170,7 @@ WIDENED = ["linear", "addmm", "transposed", "embedding", "conv2d", "patches", "c
 @pytest.mark.parametrize("case", WIDENED)
 @pytest.mark.parametrize("how", ["autocast", "grad_dtype"])
 def test_16_bit_gradients_are_deferred_and_add_up_in_float32(case, how, monkeypatch):
-    monkeypatch.setattr(split_layers, "PIECE", 8)
+    monkeypatch.setattr(split_layers, "CHUNK_ELEMENTS", 8)
     build, shape, _ = CASES[case]
     dtype = torch.float32 if how == "autocast" else torch.bfloat16
     original = copy.deepcopy(module := build().to(dtype))

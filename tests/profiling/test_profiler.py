@@ -17,14 +17,14 @@ def cost_of(profile, op, position=0):
     return node, profile.costs[node.cost]
 
 
-def test_each_half_of_backward_is_timed_only_where_it_runs():
+def test_each_gradient_is_timed_only_where_it_is_computed():
     model = models.Around(lambda m, x, y: m.c(m.b(m.a(x))).mean(), width=256)
     model.c.requires_grad_(False)
     profile = autopart.profile(model, (torch.randn(64, 256), None), devices=1)
     assert profile.origin.kind == "measured"
     costs = [cost_of(profile, "linear", at)[1] for at in range(3)]
-    halves = [[work.flops > 0 for work in cost.work] for cost in costs]
-    assert halves == [[True, False, True], [True, True, True], [True, True, False]]
+    passes = [[work.flops > 0 for work in cost.work] for cost in costs]
+    assert passes == [[True, False, True], [True, True, True], [True, True, False]]
     assert [cost.seconds[2] > 0 for cost in costs] == [True, True, False]
 
 

@@ -47,8 +47,8 @@ def test_a_gpu_s_ops_are_timed_by_events_and_their_launch_by_the_host(events, mo
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(ticks) ** 2))
 
     def on_events(*arguments):
-        (watch := Stopwatch(*arguments)).is_gpu = True
-        return watch
+        (timer := Stopwatch(*arguments)).is_gpu = True
+        return timer
 
     monkeypatch.setattr(walk, "Stopwatch", on_events)
     profile = profile_of()

@@ -4,6 +4,7 @@ import json
 import random
 
 import tokenizers
+import torch
 import transformers
 
 import autopart
@@ -11,8 +12,10 @@ from autopart.api.options import grouped
 from autopart.apps.data import run_options
 from autopart.apps.generate import prediction
 from autopart.apps.train import loop
+from tests.support import models
 from tests.support.parity import ESTIMATED
 from tests.support.ranks import on_transports
+from tests.support.shared import shared_folder
 
 WORDS = [f"w{number}" for number in range(30)]
 
@@ -40,6 +43,18 @@ def bundle_of(model, template, root, devices=2, **settings):
     settings = {"seq_len": 16, "microbatch_size": 2, "microbatches": 2, **ESTIMATED, **settings}
     autopart.partition(root / "model", devices=devices, out=root / "b", **settings)
     return root / "b"
+
+
+def causal_bundle():
+    """Return the bundle of a GPT-2 that all tests share. Its model is in `model` beside it."""
+
+    def make(root):
+        torch.manual_seed(0)
+        model = models.gpt2(1)
+        model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[*range(35, 40)])
+        bundle_of(model, "$A", root)
+
+    return shared_folder("causal-text", make) / "b"
 
 
 def sentences(count, seed=0):

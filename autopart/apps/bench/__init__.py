@@ -1,1 +1,1 @@
-"""Real ranks against the clock: a bundle beside its prediction, and the links between them."""
+"""`autopart bench`: a bundle -> a Measurement of its steps. Read `benchmark.py` first."""

@@ -28,7 +28,7 @@ _WARM_UP = 2  # steps: the first makes the optimizer's state, and the second all
 
 
 class _PacedTimeline(Timeline):
-    """Also reads a CPU's pace between actions, seldom enough to add at most 0.5% to the step."""
+    """Also samples the CPU's speed between actions, seldom enough to add 0.5% to a step at most."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -49,6 +49,7 @@ class _PacedTimeline(Timeline):
 def measure(
     folder: Path, weights: Weights | None, batch: dict[str, Any], steps: int, transport: Transport
 ) -> tuple[Origin, LinkSurvey, tuple[RankMeasurement, ...]]:
+    """Time `steps` steps. Return the device, the links and the figures of every rank."""
     links = survey(transport)
     pipe = Pipeline(folder, weights, transport=transport)
     optimizer = None if pipe.plan.inference else _optimizer(pipe)
@@ -85,14 +86,14 @@ def _timed(
         optimizer.step()
     if pipe.device.type == "cuda":
         torch.cuda.synchronize(pipe.device)
-    update = (time.perf_counter() - stop) * bool(optimizer)
+    update = time.perf_counter() - stop if optimizer else 0.0
     return TimedStep(stop - start, update, tuple(spans), statistics.fmean(timeline.paces or [0.0]))
 
 
 def _peak_memory(
     pipe: Pipeline, step: Callable[[], object], optimizer: torch.optim.Optimizer | None
 ) -> int:
-    """Of a step that adds to earlier gradients, as the plan allows for, and of its update."""
+    """Return the peak of a step and its update. As planned, it adds to earlier gradients."""
     states = list(optimizer.state.values()) if optimizer else []
     masters = list(pipe.precision.masters.values()) if pipe.precision else []
     pipe.zero_grad()

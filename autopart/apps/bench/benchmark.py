@@ -6,18 +6,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from autopart.apps.bench import bench_rank
 from autopart.apps.bench.bench_options import BenchOptions
+from autopart.apps.bench.bench_rank import measure
 from autopart.apps.bench.synthetic import RandomWeights, whole_batch
 from autopart.errors import AutopartError, FileError
 from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights, check_if_file
 from autopart.ir import files
 from autopart.ir.manifest import PROFILE_FILE
-from autopart.ir.measurement import LinkSurvey, Measurement
-from autopart.ir.plan import Plan
-from autopart.ir.profile import Origin, Profile
+from autopart.ir.measurement import Measurement
+from autopart.ir.profile import Profile
 from autopart.ir.sizes import BATCH
+from autopart.ir.units import counted
 from autopart.process.threads import cores
 from autopart.runtime.engine.calls import match
 from autopart.runtime.launch.job import Job
@@ -31,6 +31,7 @@ def bench(
     options: BenchOptions,
     step: Callable[[str], contextlib.AbstractContextManager[Any]],
 ) -> Measurement:
+    """Time a bundle's steps on `example`, or on a synthetic batch. `step` shows the progress."""
     plan, source, notes = bundle.plan, bundle.source, []
     if not plan.inference and bundle.interface.variants[0].loss is None:
         raise AutopartError(
@@ -46,8 +47,9 @@ def bench(
     with step("Making a batch"):
         batch = whole_batch(bundle, example)
         sizes = match(bundle.interface, (), batch, not plan.inference).sizes
-    for name in (name for name in sizes if name != BATCH and sizes[name] != plan.sizes.get(name)):
-        notes.append(f"{name} is {sizes[name]} here, and was planned as {plan.sizes.get(name)}.")
+    for name, size in sizes.items():
+        if name != BATCH and size != plan.sizes.get(name):
+            notes.append(f"{name} is {size} here, and was planned as {plan.sizes.get(name)}.")
     weights: Weights | None = options.weights
     if weights is None and source.kind == "object" and not source.weights:
         weights = RandomWeights(bundle.interface)
@@ -55,30 +57,20 @@ def bench(
 
     count = len(plan.cluster.devices)
     device = options.device or (None if profiled.is_gpu else "cpu")
-    work = functools.partial(
-        bench_rank.measure, bundle.folder.resolve(), weights, batch, options.steps
-    )
-    with step(f"Timing {options.steps} step{'s' * (options.steps > 1)}"):
+    work = functools.partial(measure, bundle.folder.resolve(), weights, batch, options.steps)
+    with step(f"Timing {counted(options.steps, 'step')}"):
         job = Job(work, count, device, options.timeout, options.threads or profiled.threads or None)
         origin, links, ranks = start(job)
     setting = f"{origin.device}, torch {origin.torch_version}"
-    setting += f", {origin.threads} thread{'s' * (origin.threads > 1)} each" * (not origin.is_gpu)
+    setting += "" if origin.is_gpu else f", {counted(origin.threads, 'thread')} each"
     is_adjusted = any(device.hardware or device.speed != 1 for device in plan.cluster.devices)
     is_alike = (profiled.device, profiled.threads) == (origin.device, origin.threads)
     if is_adjusted or not is_alike or not plan.has_costs_from(profiled):
         notes.append(f"The prediction is from costs {plan.origin}.")
-    notes += _differences(plan, origin, links)
-    return Measurement(plan, setting, links, ranks, profile.pace * is_alike, tuple(notes))
-
-
-def _differences(plan: Plan, found: Origin, links: LinkSurvey) -> list[str]:
-    """Say why the prediction cannot be expected to hold."""
-    notes, devices = [], plan.cluster.devices
-    if len({device.host for device in devices}) != len(links.hosts):
+    if len({device.host for device in plan.cluster.devices}) != len(links.hosts):
         notes.append("The ranks are not spread over hosts as in the plan.")
-    busy = int(os.environ.get("LOCAL_WORLD_SIZE", len(devices))) * found.threads
-    if busy > cores():
+    if (busy := int(os.environ.get("LOCAL_WORLD_SIZE", count)) * origin.threads) > cores():
         notes.append(
             f"{busy} threads share {cores()} cores here, so the ranks slow each other down."
         )
-    return notes
+    return Measurement(plan, setting, links, ranks, profile.pace if is_alike else 0.0, tuple(notes))

@@ -1,5 +1,6 @@
 """The most bytes of live tensors on a device, as its allocator counts them."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -11,17 +12,22 @@ from torch import Tensor
 
 from autopart.compat import internals
 
+_LOG_LEVEL = "KINETO_LOG_LEVEL"
+
 
 def peak_bytes(work: Callable[[], object], held: Iterable[Tensor], device: torch.device) -> int:
-    """`held` is what exists before the work and outlasts it, which only the CPU must be told."""
+    """Run `work`, and return the peak. On the CPU, older tensors count only if they are `held`."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         work()
         return torch.cuda.max_memory_allocated(device)
     before = sum({internals.storage_key(t): t.untyped_storage().nbytes() for t in held}.values())
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces itself
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-        work()
+    with contextlib.ExitStack() as scope:
+        if _LOG_LEVEL not in os.environ:
+            os.environ[_LOG_LEVEL] = "6"  # or the profiler announces itself on stderr
+            scope.callback(os.environ.pop, _LOG_LEVEL)
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+            work()
     return max(itertools.accumulate(internals.allocations(profiler), initial=before))
 
 
@@ -30,22 +36,12 @@ def reserved_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if sys.platform == "win32":
-        counters, read = _MemoryCounters(), ctypes.windll.kernel32.K32GetProcessMemoryInfo
-        this_process = ctypes.c_void_p(-1)
-        read(this_process, ctypes.byref(counters), ctypes.sizeof(counters))
-        return counters.peak_working_set
+        # A PROCESS_MEMORY_COUNTERS: its size and a count, then eight amounts, the peak first.
+        counters, this_process = (ctypes.c_uint64 * 9)(), ctypes.c_void_p(-1)
+        read = ctypes.windll.kernel32.K32GetProcessMemoryInfo
+        read(this_process, counters, ctypes.sizeof(counters))
+        return int(counters[1])
     import resource
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-class _MemoryCounters(ctypes.Structure):
-    """Windows's PROCESS_MEMORY_COUNTERS."""
-
-    _fields_ = (
-        ("size", ctypes.c_uint32),
-        ("page_faults", ctypes.c_uint32),
-        ("peak_working_set", ctypes.c_size_t),
-        ("others", ctypes.c_size_t * 7),
-    )

@@ -24,13 +24,13 @@ def whole_batch(bundle: Bundle, example: Any = None) -> dict[str, Any]:
     if example is None and source.kind != "object":
         example = sources.build(source, weights=False).batch
     if example is None:
-        named = _made_up(interface)
+        named = _synthetic_batch(interface)
     else:
         named = by_name(*as_call(example), interface.positional)
     return in_plain_containers(with_rows(interface, named, bundle.plan.rows))
 
 
-def _made_up(interface: Interface) -> dict[str, Any]:
+def _synthetic_batch(interface: Interface) -> dict[str, Any]:
     """Ones suit masks, indices and labels alike, and numbers from 0 to 1 suit most losses."""
     variant, draw = interface.variants[0], torch.Generator().manual_seed(0)
     named = {path: _literal(path, text) for path, text in variant.constants.items()}
@@ -51,7 +51,7 @@ def _literal(path: str, text: str) -> Any:
 
 
 class RandomWeights(Mapping[str, Tensor]):
-    """Each is drawn when it is read, alike on every rank, at a scale that keeps values finite."""
+    """A state dict that draws each tensor as it is read: small, and alike on every rank."""
 
     def __init__(self, interface: Interface) -> None:
         self._state = {t.name: t for t in interface.state.values() if t.in_checkpoint}

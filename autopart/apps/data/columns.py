@@ -12,13 +12,13 @@ _DELIMITERS = "\t,;|"
 
 
 class Column(NamedTuple):
-    flag: str
+    flag: str  # by which the user can name it
     names: Sequence[str]  # the one that was given, or the usual ones
     is_required: bool = True
 
 
 class BadRowError(Exception):
-    """Its reader adds the file, and the line unless it is given."""
+    """A fault in one row. `Rows` adds the file's name, and the line unless that is given."""
 
     def __init__(self, problem: str, line: int = 0) -> None:
         super().__init__(problem)
@@ -26,7 +26,7 @@ class BadRowError(Exception):
 
 
 class LooseQuotesError(BadRowError):
-    """The quotation marks are not those of CSV."""
+    """A tab-separated file's quotation marks are not those of CSV, so they must be text."""
 
 
 def folded(name: str) -> str:
@@ -41,6 +41,7 @@ def positions(header: Sequence[str], column: Column) -> list[int]:
 
 
 def chosen_in(header: Sequence[str], columns: Sequence[Column]) -> list[int]:
+    """Return where each column stands in a header. Raise if one is missing or ambiguous."""
     chosen = []
     for column in columns:
         found = positions(header, column)
@@ -102,7 +103,7 @@ def find_header(head: Sequence[str], columns: Sequence[Column]) -> Header:
 
 
 def _split(number: int, line: str, columns: Sequence[Column]) -> Header:
-    """With one column there is no delimiter to see. A tab is assumed, so that commas are text."""
+    """Split a line at the delimiter that fits best. A tie goes to the tab, so commas stay text."""
     ways = [(each, next(records([line], each, False), [])) for each in _DELIMITERS]
     headers = (
         Header(number, each, cells, sum(bool(positions(cells, column)) for column in columns))

@@ -5,8 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from autopart.apps.data.columns import (
     BadRowError,
@@ -22,19 +21,38 @@ from autopart.apps.data.lines import LONGEST_LINE, Lines
 from autopart.errors import FileError
 
 
-class Text:
+class Reader(Protocol):
+    """Parses one format. It gets the file at its start, and a copy of the first lines as `head`."""
+
+    names: tuple[str, ...]  # of the wanted columns, as the file spells them
+
+    def __init__(
+        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
+    ) -> None: ...
+
+    def cells(self, lines: Lines) -> list[str] | None:
+        """Read one row, in any order of rows. Return None for a line that holds none."""
+
+
+class Text(Reader):
     """A row on each line."""
 
-    names = ("text",)
+    def __init__(self, *_: object) -> None:
+        self.names = ("text",)
 
     def cells(self, lines: Lines) -> list[str] | None:
         return [line] if (line := next(lines).strip()) else None
 
 
-class JsonLines:
-    def __init__(self, columns: Sequence[Column]) -> None:
-        self._columns = columns
-        self.names: tuple[str, ...] = ()
+class JsonLines(Reader):
+    def __init__(
+        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
+    ) -> None:
+        if re.match(r"\s*(\[|\{\s*\n)", "".join(head)):
+            raise FileError(
+                f"{lines.path} is one JSON value. Write one object on each line instead."
+            )
+        self._columns, self.names = columns, ()
 
     def cells(self, lines: Lines) -> list[str] | None:
         if not (line := next(lines)).strip():
@@ -73,7 +91,7 @@ def _as_text(key: str, value: Any) -> str:
     return value
 
 
-class Table:
+class Table(Reader):
     """CSV or TSV. It reads past any title to the header, which also shows the delimiter."""
 
     def __init__(
@@ -94,11 +112,10 @@ class Table:
         if not any(found) or (is_header and len(_trimmed(found)) == width):  # of a joined file
             return None
         if len(found) < width or any(found[width:]):
-            remedy = f" Put a cell that holds a {self.delimiter!r} in double quotes."
-            raise BadRowError(
-                f"the header has {width} cells, and this row has {len(_trimmed(found))}."
-                + remedy * (len(found) > width)
-            )
+            problem = f"the header has {width} cells, and this row has {len(_trimmed(found))}."
+            if len(found) > width:
+                problem += f" Put a cell that holds a {self.delimiter!r} in double quotes."
+            raise BadRowError(problem)
         return [found[index] for index in self._chosen]
 
     def _record(self, lines: Lines) -> list[str]:
@@ -107,7 +124,8 @@ class Table:
         try:
             found = next(records(lines, self.delimiter, strict=True))
         except csv.Error as error:
-            raise LooseQuotesError(
+            kind = LooseQuotesError if self.delimiter == "\t" else BadRowError
+            raise kind(
                 f"a quotation mark is out of place or never closed ({error}). "
                 'Inside a quoted cell, write it twice: "".'
             ) from None
@@ -120,19 +138,19 @@ def _trimmed(cells: list[str]) -> list[str]:
     return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]
 
 
-def reader_for(
-    path: Path, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
-) -> Text | JsonLines | Table:
-    """The file's name decides, or else its first lines."""
-    suffix, first = path.suffix.lower(), "".join(head).lstrip()
-    is_table = suffix in (".csv", ".tsv", ".tab")
-    if suffix in (".jsonl", ".ndjson", ".json") or (not is_table and re.match(r'\{\s*"', first)):
-        if re.match(r"\[|\{\s*\n", first):
-            raise FileError(f"{path} is one JSON value. Write one object on each line instead.")
-        return JsonLines(columns)
+READERS: dict[str, type[Reader]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonLines),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), Table),
+}
+
+
+def format_of(suffix: str, head: Sequence[str], columns: Sequence[Column]) -> type[Reader]:
+    """Choose a file's reader by the suffix of its name, or else by its first lines."""
+    if suffix.lower() in READERS:
+        return READERS[suffix.lower()]
+    if re.match(r'\s*\{\s*"', "".join(head)):
+        return JsonLines
     needs_header = sum(c.is_required for c in columns) > 1 or len(columns[0].names) == 1
     tabbed = (_trimmed(line.rstrip("\n").split("\t")) for line in head)
     has_header = any(sum(map(bool, cells)) > 1 and positions(cells, columns[0]) for cells in tabbed)
-    return (
-        Table(lines, head, columns, is_quoted) if is_table or needs_header or has_header else Text()
-    )
+    return Table if needs_header or has_header else Text

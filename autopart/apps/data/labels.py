@@ -7,31 +7,32 @@ from typing import Any
 from autopart.apps.data.columns import BadRowError
 from autopart.errors import FileError
 
-_WHOLE = re.compile(r"[+-]?\d+(\.0*)?")
+_INTEGER = re.compile(r"[+-]?\d+(\.0*)?")
 
 
 def _key(text: str) -> str:
-    text = text.strip()
-    return str(int(float(text))) if _WHOLE.fullmatch(text) and len(text) < 16 else text.casefold()
+    is_integer = _INTEGER.fullmatch(text := text.strip()) and len(text) < 16
+    return str(int(float(text))) if is_integer else text.casefold()
 
 
 class Labels:
-    """A label is one of the model's names or numbers. A new head takes the file's own names."""
+    """Turns a file's labels into targets. A new head has no class names, and takes the file's."""
 
     def __init__(self, config: Any, names: list[str] | None = None) -> None:
         self.names = names or [config.id2label[index] for index in range(config.num_labels)]
-        self.is_number = len(self.names) == 1
-        self._is_open = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
+        self.is_regression = len(self.names) == 1
+        self._takes_new_names = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
         self._seen: dict[str, str] = {}
         self._index()
 
     def _index(self) -> None:
         self._classes = {_key(name): index for index, name in enumerate(self.names)}
-        if not any(map(_WHOLE.fullmatch, self.names)):
+        if not any(map(_INTEGER.fullmatch, self.names)):
             self._classes |= {str(index): index for index in range(len(self.names))}
 
     def see(self, text: str) -> None:
-        if not self._is_open or self.is_number:
+        """Check one label of the file. Call `settle` after the last."""
+        if not self._takes_new_names or self.is_regression:
             self.value(text)
             return
         self._seen.setdefault(_key(text), text.strip())
@@ -50,14 +51,14 @@ class Labels:
                     f"The data has the classes {', '.join(self._seen.values())}, and the model has "
                     f"{len(self.names)}. Number them from 0, or partition with --num-labels."
                 )
-            is_numeric = all(map(_WHOLE.fullmatch, self._seen))
+            is_numeric = all(map(_INTEGER.fullmatch, self._seen))
             keys = sorted(self._seen, key=float if is_numeric else str)
             self.names = [key if is_numeric else self._seen[key] for key in keys]
             self._index()
-        self._is_open = False
+        self._takes_new_names = False
 
     def value(self, text: str) -> int | float:
-        if self.is_number:
+        if self.is_regression:
             try:
                 if math.isfinite(number := float(text)):
                     return number

@@ -1,4 +1,4 @@
-"""A text file's lines, with the place of each, so that any can be read again."""
+"""A text file's lines, with the byte offset of each, so that any can be read again."""
 
 import codecs
 import io
@@ -14,6 +14,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
 }
+# These two would count a byte order mark in the length of every line.
+_WITHOUT_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le"}
 _BINARY = (".xlsx", ".xls", ".ods", ".parquet", ".arrow", ".gz", ".zip", ".zst", ".bz2", ".xz")
 _UNDECODED = "autopart-undecoded"
 codecs.register_error(_UNDECODED, lambda error: ("\0", error.end))
@@ -29,18 +31,15 @@ def check_readable(path: Path) -> None:
 
 
 class Lines(Iterator[str]):
-    """Each ends in a plain newline. `offset` and `number` are those of the next one."""
+    """Decoded lines that end in a plain newline. `offset` and `number` are the next line's."""
 
     def __init__(self, path: Path, encoding: str | None, offset: int = 0, number: int = 1) -> None:
-        self._path, self.number = path, number
+        self.path, self.number = path, number
         file = path.open("rb")
         head = file.read(3)
         mark = next((mark for mark in _MARKS if head.startswith(mark)), b"")
         named = codecs.lookup(encoding or "utf-8").name
-        # These two would count a mark in the length of every line.
-        self._encoding = _MARKS.get(mark) or {"utf-8-sig": "utf-8", "utf-16": "utf-16-le"}.get(
-            named, named
-        )
+        self._encoding = _MARKS.get(mark) or _WITHOUT_MARK.get(named, named)
         self.offset = file.seek(offset or len(mark))
         self._file = io.TextIOWrapper(file, self._encoding, errors=_UNDECODED, newline="")
 
@@ -50,11 +49,11 @@ class Lines(Iterator[str]):
             raise StopIteration
         if "\0" in line:
             raise FileError(
-                f"{self._path}, line {self.number}: this is not {self._encoding.upper()} text. "
+                f"{self.path}, line {self.number}: this is not {self._encoding.upper()} text. "
                 "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
             )
         if len(line) == LONGEST_LINE:
-            raise FileError(f"{self._path}, line {self.number}: over 64 million characters long.")
+            raise FileError(f"{self.path}, line {self.number}: over 64 million characters long.")
         self.offset += len(line.encode(self._encoding))
         self.number += 1
         # Files that were joined have a byte order mark at each seam.

@@ -17,7 +17,7 @@ def _check(options: object, kind: Any, least: float, *names: str, most: float = 
         value = getattr(options, name)
         if value is not None and not (isinstance(value, kind | int) and least <= value < most):
             noun = "a whole number" if kind is int else "a number"
-            limit = f" and below {most}" * (most < math.inf)
+            limit = f" and below {most}" if most < math.inf else ""
             raise AutopartError(f"{name} must be {noun}, {least} or more{limit}, not {value!r}.")
 
 
@@ -36,10 +36,8 @@ class DataOptions:
     def __post_init__(self) -> None:
         _check(self, int, 1, "batch_size")
         _check(self, int, 4, "max_length")
-        columns = self.input_columns
-        object.__setattr__(
-            self, "input_columns", [columns] if isinstance(columns, str) else list(columns)
-        )
+        names = [self.input_columns] if isinstance(self.input_columns, str) else self.input_columns
+        object.__setattr__(self, "input_columns", list(names))
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -48,6 +46,8 @@ class DataOptions:
 
 @dataclasses.dataclass(frozen=True)
 class RunOptions:
+    """Where the ranks run, and with which weights."""
+
     weights: StrPath | None = None
     device: str | None = None
     threads: int | None = None

@@ -1,1 +1,1 @@
-"""`autopart run`."""
+"""`autopart run`: a bundle and a data file -> predictions. Read `prediction.py` first."""

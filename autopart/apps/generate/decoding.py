@@ -18,11 +18,11 @@ _UNSUPPORTED = ("guidance_scale", "watermarking_config", "stop_strings", "token_
 def greedy(
     pipe: Pipeline, model: TextModel, encoder: Encoder, prompts: Sequence[list[int]], most: int
 ) -> list[list[int]]:
-    """Return each prompt's new tokens. Each one costs a pass over all before it."""
+    """Return up to `most` new tokens for each prompt. Each costs a pass over all before it."""
     settings = transformers.GenerationConfig.from_dict(model.generation or {})
     has_decoder = model.task == SEQ2SEQ
-    for name in (name for name in _UNSUPPORTED if getattr(settings, name, None)):
-        raise AutopartError(f"The model's generation config sets {name}, which `run` lacks.")
+    if lacking := [name for name in _UNSUPPORTED if getattr(settings, name, None)]:
+        raise AutopartError(f"The model's generation config sets {lacking[0]}, which `run` lacks.")
     ends = settings.eos_token_id
     ends = [] if ends is None else [ends] if isinstance(ends, int) else list(ends)
     first = settings.decoder_start_token_id
@@ -32,8 +32,8 @@ def greedy(
     texts = [[first] if has_decoder else list(prompt) for prompt in prompts]
     starts = [len(text) for text in texts]
     limits = [min(start + most, (model.positions or start + most) + 1) for start in starts]
-    rules = [
-        _rules(settings, ends, prompt, start, start + most)
+    processors = [
+        _processors(settings, ends, prompt, start, start + most)
         for prompt, start in zip(prompts, starts, strict=True)
     ]
     unfinished = list(range(len(prompts)))
@@ -41,18 +41,15 @@ def greedy(
     def next_tokens(logits: Tensor, rows: range) -> Tensor:
         chosen = []
         for own, index in zip(logits, (unfinished[row] for row in rows), strict=True):
-            scores = own[len(texts[index]) - 1].float().cpu()
-            chosen.append(rules[index](torch.tensor([texts[index]]), scores[None]).argmax())
+            scores = own[None, len(texts[index]) - 1].float().cpu()
+            chosen.append(processors[index](torch.tensor([texts[index]]), scores).argmax())
         return torch.stack(chosen).to(logits.device)
 
     while unfinished:
-        rows = [
-            {"input_ids": prompts[i], "decoder_input_ids": texts[i]}
-            if has_decoder
-            else {"input_ids": texts[i]}
-            for i in unfinished
-        ]
-        tokens = pipe.select(encoder.padded(rows, False), "logits", next_tokens)
+        rows = [{"input_ids": texts[i]} for i in unfinished]
+        if has_decoder:
+            rows = [{"input_ids": prompts[i], "decoder_input_ids": texts[i]} for i in unfinished]
+        tokens = pipe.select(encoder.padded(rows, training=False), "logits", next_tokens)
         for index, token in zip(unfinished, tokens.tolist(), strict=True):
             texts[index].append(token)
         unfinished[:] = [
@@ -61,11 +58,12 @@ def greedy(
     return [text[start:] for text, start in zip(texts, starts, strict=True)]
 
 
-def _rules(settings: Any, ends: list[int], prompt: list[int], start: int, limit: int) -> Any:
+def _processors(settings: Any, ends: list[int], prompt: list[int], start: int, limit: int) -> Any:
     """Return one row's logits processors, in the order of `generate`."""
     source = torch.tensor([prompt])
     shortest = start + settings.min_new_tokens if settings.min_new_tokens else settings.min_length
-    is_forced = settings.forced_bos_token_id is not None and start == 1
+    first_free = 2 if settings.forced_bos_token_id is not None and start == 1 else start
+    forced_end = settings.forced_eos_token_id
     candidates = (
         ("SequenceBias", settings.sequence_bias, ()),
         ("EncoderRepetitionPenalty", _unless(1, settings.encoder_repetition_penalty), (source,)),
@@ -75,14 +73,10 @@ def _rules(settings: Any, ends: list[int], prompt: list[int], start: int, limit:
         ("NoBadWords", settings.bad_words_ids, (ends or None,)),
         ("MinLength", _unless(0, shortest) if ends else None, (ends,)),
         ("ForcedBOSToken", settings.forced_bos_token_id, ()),
-        (
-            "ForcedEOSToken",
-            None if settings.forced_eos_token_id is None else limit,
-            (settings.forced_eos_token_id,),
-        ),
+        ("ForcedEOSToken", None if forced_end is None else limit, (forced_end,)),
         ("ExponentialDecayLengthPenalty", settings.exponential_decay_length_penalty, (ends, start)),
         ("SuppressTokens", settings.suppress_tokens, ()),
-        ("SuppressTokensAtBegin", settings.begin_suppress_tokens, (start + is_forced,)),
+        ("SuppressTokensAtBegin", settings.begin_suppress_tokens, (first_free,)),
     )
     return transformers.LogitsProcessorList(
         (getattr(transformers, f"{name}LogitsProcessor", None) or getattr(transformers, name))(
@@ -93,5 +87,5 @@ def _rules(settings: Any, ends: list[int], prompt: list[int], start: int, limit:
     )
 
 
-def _unless(idle: float, setting: Any) -> Any:
-    return None if setting == idle else setting
+def _unless(neutral: float, setting: Any) -> Any:
+    return None if setting == neutral else setting

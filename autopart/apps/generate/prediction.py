@@ -5,7 +5,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -32,33 +32,32 @@ def run(
     folder: Path,
     data: Path,
     out: Path | None,
-    reading: DataOptions,
-    running: RunOptions,
+    data_options: DataOptions,
+    run_options: RunOptions,
     decoding: DecodingOptions,
     transport: Transport,
 ) -> None:
-    bundle, is_first = Bundle(folder), transport.rank == 0
-    if running.weights is None and has_no_weights(bundle):
+    """Predict each row of `data`. Rank 0 writes the results to `out`, or else to stdout."""
+    bundle, is_first, weights = Bundle(folder), transport.rank == 0, run_options.weights
+    if weights is None and has_no_weights(bundle):
         raise AutopartError(f"{bundle.plan.model} holds no weights. Give some with --weights.")
     if out is not None:
         on_first(transport, f"checking {out}", lambda: _check_replaceable(out))
     transport.note(f"reading {data}")
-    model = TextModel(bundle, running.weights, reading)
+    model = TextModel(bundle, weights, data_options)
     predictor = Predictor(model, decoding)
     with step(f"Reading {data}", is_first):
-        rows = Rows(data, model.columns(with_target=False), reading.encoding, predictor.check)
-    if predictor.cut and is_first:
-        message = (
-            f"Rows cut to --max-length: {len(predictor.cut):,}, from line {min(predictor.cut)}."
-        )
+        rows = Rows(data, model.columns(with_target=False), data_options.encoding, predictor.check)
+    if (cut := predictor.cut_lines) and is_first:
+        message = f"Rows cut to --max-length: {len(cut):,}, from line {min(cut)}."
         warnings.warn(message, AutopartWarning, stacklevel=2)
     with step("Loading the weights", is_first):
-        pipe = Pipeline(folder, running.weights, transport=transport).eval()
+        pipe = Pipeline(folder, weights, transport=transport).eval()
     # A bar would mix with predictions on the same terminal.
     has_bar = is_first and (out is not None or not sys.stdout.isatty())
     with _output(out, is_first) as file, step(f"Predicting {len(rows):,} rows", has_bar) as advance:
         done = 0
-        for batch in rows.in_batches(reading.batch_size or bundle.plan.rows):
+        for batch in rows.in_batches(data_options.batch_size or bundle.plan.rows):
             pairs = zip(batch, predictor.predict(pipe, batch), strict=True)
             records = [{"line": row.line, **found} for row, found in pairs]
             if anywhere(transport, file is not None and not _written(records, file)):
@@ -69,12 +68,10 @@ def run(
 
 
 def _written(records: Sequence[dict[str, Any]], file: TextIO) -> bool:
-    """Say whether anyone still reads, which after `| head` nobody does."""
-    escapes = file.encoding.lower() != "utf-8"
+    """Write the records. Return False if the reader has gone, as after `| head`."""
+    lines = (json.dumps(r, ensure_ascii=file.encoding.lower() != "utf-8") for r in records)
     try:
-        print(
-            *(json.dumps(r, ensure_ascii=escapes) for r in records), sep="\n", file=file, flush=True
-        )
+        print(*lines, sep="\n", file=file, flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())  # closing it would raise again
         return False
@@ -91,26 +88,25 @@ def _check_replaceable(out: Path) -> None:
             raise FileError(f"{out} exists and holds no predictions. Give another name.")
 
 
-@contextlib.contextmanager
-def _output(out: Path | None, is_first: bool) -> Iterator[TextIO | None]:
-    if not is_first or out is None:
-        yield sys.stdout if is_first else None
-    else:
-        with files.replacing(out) as file:
-            yield file
+def _output(out: Path | None, is_first: bool) -> contextlib.AbstractContextManager[TextIO | None]:
+    if is_first and out is not None:
+        return files.replacing(out)
+    return contextlib.nullcontext(sys.stdout if is_first else None)
 
 
 class Predictor:
+    """Turns rows into the predictions of the model's task."""
+
     def __init__(self, model: TextModel, decoding: DecodingOptions) -> None:
         self._model, self._encoder, self._decoding = model, Encoder(model), decoding
-        self.cut: set[int] = set()  # the lines of rows that are too long
+        self.cut_lines: set[int] = set()  # of rows that are too long
         if model.task == CAUSAL:
             model.tokenizer.truncation_side = "left"  # a prompt goes on from its end
 
     def _tokens(self, row: Row) -> Tokens:
-        tokens, is_cut = self._encoder.inputs_of(row.cells, self._model.reading.max_length)
+        tokens, is_cut = self._encoder.inputs_of(row.cells, self._model.options.max_length)
         if is_cut:
-            self.cut.add(row.line)
+            self.cut_lines.add(row.line)
         return tokens
 
     def check(self, row: Row) -> None:
@@ -127,11 +123,12 @@ class Predictor:
     def predict(self, pipe: Pipeline, rows: Sequence[Row]) -> list[dict[str, Any]]:
         model, each = self._model, [self._tokens(row) for row in rows]
         if model.task == CLASSIFICATION:
-            logits = pipe.select(self._encoder.padded(each, False), "logits", lambda own, _: own)
+            batch = self._encoder.padded(each, training=False)
+            logits = pipe.select(batch, "logits", lambda own, _: own)
             return [self._classified(own.float()) for own in logits]
         prompts = [tokens["input_ids"] for tokens in each]
         if model.task == MASKED:
-            batch = self._encoder.padded(each, False)
+            batch = self._encoder.padded(each, training=False)
             best = pipe.select(batch, "logits", lambda own, _: own.argmax(-1)).cpu()
             is_masked = batch["input_ids"] == model.tokenizer.mask_token_id
             filled = torch.where(is_masked, best, batch["input_ids"]).tolist()

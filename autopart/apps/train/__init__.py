@@ -1,1 +1,1 @@
-"""`autopart train` and `autopart run`: data files, and the loops over them."""
+"""`autopart train`: a bundle and a data file -> a checkpoint and a log. Read `loop.py` first."""

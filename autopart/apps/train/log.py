@@ -18,11 +18,12 @@ from autopart.ir import files
 
 LOG_FILE = "log.jsonl"
 _SECONDS_BETWEEN_LINES = 10
+_SCORES = ("eval_loss", "eval_accuracy")
 
 
 @contextlib.contextmanager
-def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yield what takes each step's record. Earlier ones after step `done` are dropped."""
+def open_log(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Yield a function that logs and shows a step's record. Old records past `done` are dropped."""
     _keep_until(path, done)
     console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
     columns = (
@@ -34,8 +35,7 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
     bar = progress.Progress(
         *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
     )
-    task, last_shown = bar.add_task("", total=steps, completed=done), -math.inf
-    skipped = 0
+    task, last_shown, skipped = bar.add_task("", total=steps, completed=done), -math.inf, 0
 
     def add(record: dict[str, Any]) -> None:
         nonlocal last_shown, skipped
@@ -47,9 +47,9 @@ def logging(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, A
             raise FileError(f"Cannot write {path}: {error.strerror}.") from error
         text = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
         skipped += record.get("skipped", 0)
-        text += f"  {skipped} skipped" * bool(skipped)
+        text += f"  {skipped} skipped" if skipped else ""
         bar.update(task, completed=record["step"], description=text)
-        scores = [f"  {key} {value:.4f}" for key, value in record.items() if key.startswith("eval")]
+        scores = [f"  {key} {record[key]:.4f}" for key in _SCORES if key in record]
         is_due = time.monotonic() - last_shown > _SECONDS_BETWEEN_LINES or record["step"] == steps
         if scores or (is_due and not console.is_terminal):
             last_shown = time.monotonic()
@@ -73,8 +73,8 @@ def is_log(path: Path) -> bool:
 
 
 def _keep_until(path: Path, done: int) -> None:
-    with files.replacing(path) as kept, contextlib.suppress(FileNotFoundError), path.open() as old:
+    with files.replacing(path) as new, contextlib.suppress(FileNotFoundError), path.open() as old:
         for line in old:
             with contextlib.suppress(ValueError, KeyError, TypeError):  # cut off by a kill
                 if json.loads(line)["step"] <= done:
-                    print(line.rstrip(), file=kept)
+                    print(line.rstrip(), file=new)

@@ -19,31 +19,31 @@ CHECKPOINT_FOLDER = "checkpoint"
 Options = TypeVar("Options", DataOptions, SavingOptions)
 
 
-class Progress(Record, frozen=True):
-    step: int
+class RunRecord(Record, frozen=True):
+    step: int  # the last that is done
     settings: Settings
-    reading: dict[str, Any]
-    keeping: dict[str, Any]
+    data_options: dict[str, Any] = msgspec.field(name="reading")
+    saving_options: dict[str, Any] = msgspec.field(name="keeping")
     lengths: tuple[int, int]  # that inputs and targets are cut to, which another plan may not share
     classes: list[str] | None
     generation: dict[str, Any] | None
 
 
 def overlaid(options: Options, earlier: dict[str, Any]) -> Options:
+    """Return the earlier run's options, except where one is given again."""
     given = {key: value for key, value in vars(options).items() if value not in (None, [])}
     return type(options)(**earlier | given)
 
 
 def earlier_run(out: Path, resume: bool) -> Any:
-    """Return the `Progress` in `out` as JSON data, if any. Raise if a run there would lose work."""
+    """Return the `RunRecord` in `out` as JSON data, if any. Raise if work there would be lost."""
     if out.is_file():
         raise FileError(f"{out} is a file. Give a folder for the result.")
-    present = {path.name for path in out.glob("*") if not path.name.startswith(".")}
     has_checkpoint = (out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).exists()
     if has_checkpoint and resume:
         extra = files.read(Saved, out / CHECKPOINT_FOLDER / CHECKPOINT_FILE).extra
         try:
-            msgspec.convert(extra, Progress)
+            msgspec.convert(extra, RunRecord)
         except msgspec.ValidationError as error:
             raise FileError(
                 f"The checkpoint in {out} is not of `autopart train`: {error}. "
@@ -52,8 +52,9 @@ def earlier_run(out: Path, resume: bool) -> Any:
         return extra
     if has_checkpoint:
         raise FileError(f"{out} holds an earlier run. Add --resume, or give another folder.")
-    if others := present - {CHECKPOINT_FOLDER, LOG_FILE * is_log(out / LOG_FILE)}:
-        remedy = "It has no checkpoint to resume from. " * resume
+    ours = {CHECKPOINT_FOLDER, LOG_FILE} if is_log(out / LOG_FILE) else {CHECKPOINT_FOLDER}
+    if others := {path.name for path in out.glob("[!.]*")} - ours:
+        remedy = "It has no checkpoint to resume from. " if resume else ""
         raise FileError(f"{out} already holds {min(others)}. {remedy}Give another folder.")
     if resume:
         message = f"{out} holds no checkpoint yet, so the run starts from its first step."

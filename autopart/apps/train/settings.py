@@ -3,14 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 
 from autopart.apps.data.rows import Rows
-from autopart.apps.data.run_options import DataOptions, TrainingOptions
 from autopart.errors import AutopartError
 from autopart.ir.plan import Plan
 from autopart.runtime.pipeline import Pipeline
@@ -23,8 +21,10 @@ _FIXED = ("batch_size", "seed", "shuffle")
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """All that decides a run's weights. Steps count from 0 here."""
+
     rows: int
-    checksum: int
+    checksum: int  # of the rows
     batch_size: int
     steps: int
     lr: float
@@ -37,24 +37,16 @@ class Settings:
     dropout: bool = True
 
     @classmethod
-    def of(
-        cls,
-        plan: Plan,
-        rows: Rows,
-        reading: DataOptions,
-        recipe: TrainingOptions,
-        earlier: Mapping[str, Any],
-    ) -> "Settings":
-        """What is not given is as in the run that this resumes, or else the default."""
-        asked = dataclasses.asdict(recipe) | {"batch_size": reading.batch_size}
+    def of(cls, plan: Plan, rows: Rows, asked: dict[str, Any], earlier: dict[str, Any]) -> Self:
+        """Take the options that are not None, then a resumed run's settings, then the defaults."""
         given = {name: value for name, value in asked.items() if value is not None}
         if earlier.get("checksum", rows.checksum) != rows.checksum:
             raise AutopartError(
                 f"The run was started on other rows than those of {rows.path}. "
                 "To go on with new data, start a new run with the checkpoint as --weights."
             )
-        for name in (name for name in _FIXED if name in given and name in earlier):
-            if given[name] != earlier[name]:
+        for name in _FIXED:
+            if name in given and name in earlier and given[name] != earlier[name]:
                 flag = f"--{name.replace('_', '-')} {earlier[name]}"
                 if name == "shuffle":
                     flag = "shuffling" if earlier[name] else "--no-shuffle"
@@ -70,7 +62,7 @@ class Settings:
         return math.ceil(self.rows / self.batch_size)
 
     def indices(self, step: int) -> list[int]:
-        """Return the rows of a step, counted from 0. An epoch's last batch may be smaller."""
+        """Return the rows of a step. An epoch's last batch may be smaller."""
         epoch, index = divmod(step, self.steps_in_epoch)
         start = index * self.batch_size
         if not self.shuffle:
@@ -85,7 +77,7 @@ class Settings:
         return self.lr * shares[self.lr_schedule]
 
     def optimizer(self, pipe: Pipeline) -> torch.optim.Optimizer:
-        """Build the one that was planned for, in a form that needs no more memory than planned."""
+        """Build the planned optimizer, with one group for the matrices and one for the rest."""
         trained = [parameter for parameter in pipe.parameters() if parameter.requires_grad]
         groups = [
             {"params": [p for p in trained if (p.dim() > 1) == is_matrix]}
@@ -93,7 +85,7 @@ class Settings:
         ]
         return optimizer_for(pipe, groups, self.lr)
 
-    def apply(self, optimizer: torch.optim.Optimizer, step: int) -> None:
+    def prepare_update(self, optimizer: torch.optim.Optimizer, step: int) -> None:
         for group, decay in zip(optimizer.param_groups, (self.weight_decay, 0.0), strict=True):
             group["lr"], group["weight_decay"] = self.rate(step), decay
 

@@ -1,1 +1,1 @@
-"""Comparing a bundle, run on real processes, with the original model."""
+"""`autopart verify`: a bundle and its original model -> a Verdict. Read `verifier.py` first."""

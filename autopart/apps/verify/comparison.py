@@ -18,18 +18,18 @@ def compare(
     expected: Mapping[str, Any],
     ranks: Sequence[Mapping[str, Any]],
     dtype: str,
-    gradients: bool,
+    are_gradients: bool,
     in_float32: Callable[[], Mapping[str, Any]] = dict,
 ) -> Check:
-    """Compare every copy of every tensor. A tensor that no rank has counts as wrong.
+    """Compare each rank's copy of each tensor with the original's. One that no rank has is wrong.
 
-    `in_float32` gives what a 16-bit original does without its rounding. It is called only if a
-    tensor is beyond the tolerance.
+    `in_float32` gives the results of a 16-bit original without its rounding. A tensor beyond the
+    tolerance is excused if it is no further from those than the original's own.
     """
     tolerance = TOLERANCES.get(dtype, TOLERANCES["float32"])
     # A gradient that is zero in theory is rounding noise in practice, so it needs a scale.
-    norms = [_norm(item) for item in expected.values() if gradients and isinstance(item, Tensor)]
-    floor = 0.1 * tolerance * max(norms, default=0.0)
+    norms = (_norm(item) for item in expected.values() if isinstance(item, Tensor))
+    floor = 0.1 * tolerance * max(norms, default=0.0) if are_gradients else 0.0
     errors = {
         name: max(
             (relative_error(rank[name], item, floor) for rank in ranks if name in rank),
@@ -43,32 +43,25 @@ def compare(
     for name in (name for name in beyond if name in exact and math.isfinite(errors[name])):
         copies = [expected[name], *(rank[name] for rank in ranks if name in rank)]
         own, *found = (relative_error(copy.float(), exact[name], floor) for copy in copies)
-        if math.isfinite(own) and max(found) <= own < 1:
+        if max(found) <= own < 1:
             rounded[name] = own
     wrong = [name for name in beyond if name not in rounded]
     worst = max(wrong or errors, key=errors.__getitem__, default="")
-    return Check(
-        label,
-        len(errors),
-        len(wrong),
-        worst,
-        errors.get(worst, 0.0),
-        tolerance,
-        rounded=len(rounded),
-        rounding=max(rounded.values(), default=0.0),
-    )
+    error, rounding = errors.get(worst, 0.0), max(rounded.values(), default=0.0)
+    return Check(label, len(errors), len(wrong), worst, error, tolerance, len(rounded), rounding)
 
 
 def widened(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Under autocast, which results have 16 bits differs between a CPU and a GPU."""
-    halves = (torch.float16, torch.bfloat16)
+    """Cast 16-bit tensors to float32, since a CPU's and a GPU's autocast narrow different ones."""
+    narrow = (torch.float16, torch.bfloat16)
     return {
-        name: item.float() if isinstance(item, Tensor) and item.dtype in halves else item
+        name: item.float() if isinstance(item, Tensor) and item.dtype in narrow else item
         for name, item in tensors.items()
     }
 
 
 def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
+    """Return |found - expected| / (|expected| + floor), or infinity if they differ in kind."""
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
         return 0.0 if type(found) is type(expected) and found == expected else math.inf
     if found.shape != expected.shape or found.dtype != expected.dtype:
@@ -77,12 +70,11 @@ def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
         return 0.0 if torch.equal(found, expected) else math.inf
     # A NaN matches nothing, not even a NaN. Masks' huge values must be equal, and set no scale.
     ordinary = expected.abs() < torch.finfo(expected.dtype).max / 4
-    if not torch.equal(found[~ordinary], expected[~ordinary]) or not found.isfinite().equal(
-        expected.isfinite()
-    ):
+    is_finite_alike = torch.equal(found.isfinite(), expected.isfinite())
+    if not is_finite_alike or not torch.equal(found[~ordinary], expected[~ordinary]):
         return math.inf
     difference = _norm((found - expected).where(ordinary, 0))
-    return difference and difference / max(_norm(expected.where(ordinary, 0)) + floor, 1e-30)
+    return difference / max(_norm(expected.where(ordinary, 0)) + floor, 1e-30)
 
 
 def _norm(tensor: Tensor) -> float:

@@ -15,7 +15,7 @@ _FLOAT16_SCALE = 2.0**8  # lifts small gradients out of underflow, and is far fr
 
 @dataclasses.dataclass(frozen=True)
 class Conditions:
-    coarsest_dtype: str
+    coarsest_dtype: str  # which sets the tolerance
     loss_scale: float
     uses_cudnn: bool
 
@@ -32,5 +32,5 @@ class Conditions:
         )
 
     def kernels(self) -> contextlib.AbstractContextManager[None]:
-        """TF32 is off, since the other side may be a CPU."""
+        """Return a scope that sets cuDNN up. TF32 is off, since the other side may be a CPU."""
         return torch.backends.cudnn.flags(enabled=self.uses_cudnn, allow_tf32=False)

@@ -7,12 +7,14 @@ from torch import Tensor
 from autopart.frontend.batches import flatten, map_leaves
 from autopart.ir.interface import Interface
 
+Results = dict[str, dict[str, Any]]  # by kind, such as "gradients", and then by name
+
 
 class Trial(NamedTuple):
     label: str
     training: bool
-    backward: bool
-    named: dict[str, Any]
+    backward: bool  # whether it is a step, and not only a forward pass
+    inputs: dict[str, Any]
 
 
 def trials_for(interface: Interface, named: dict[str, Any], inference: bool) -> list[Trial]:
@@ -23,18 +25,14 @@ def trials_for(interface: Interface, named: dict[str, Any], inference: bool) -> 
     trials = []
     for variant in interface.variants:
         wanted = {*(given.path for given in variant.inputs), *variant.constants}
-        chosen = {
-            name: item
-            for name, item in offered.items()
-            if name in {path.partition(".")[0] for path in wanted}
-        }
+        arguments = {path.partition(".")[0] for path in wanted}
+        chosen = {name: item for name, item in offered.items() if name in arguments}
         tensors, constants = flatten(chosen, interface.defaults)
         if {*tensors, *constants} != wanted or constants != variant.constants:
             continue
         missing = [name for name in named if name not in chosen and isinstance(named[name], Tensor)]
-        label = (
-            "training" if variant.training else "evaluation"
-        ) + f" without {', '.join(missing)}" * bool(missing)
+        label = "training" if variant.training else "evaluation"
+        label += f" without {', '.join(missing)}" if missing else ""
         steps = variant.loss is not None and not inference
         if not variant.training or not (steps or missing):
             trials.append(Trial(label, variant.training, False, chosen))
@@ -47,8 +45,18 @@ def trials_for(interface: Interface, named: dict[str, Any], inference: bool) -> 
 def results_of(output: Any) -> dict[str, Any]:
     """Return an output's leaves by their paths."""
     leaves: dict[str, Any] = {}
-    map_leaves(lambda path, leaf: leaves.setdefault(path or "output", leaf), output)
+    map_leaves(lambda path, leaf: leaves.setdefault(path or "output", _on_cpu(leaf)), output)
+    return leaves
+
+
+def step_results(loss: Any, model: Any) -> Results:
+    """Return what a step leaves behind in a model or a `Pipeline`."""
     return {
-        path: leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf
-        for path, leaf in leaves.items()
+        "loss": {"loss": _on_cpu(loss)},
+        "gradients": {name: _on_cpu(each.grad) for name, each in model.named_parameters()},
+        "buffers": {name: _on_cpu(buffer) for name, buffer in model.named_buffers()},
     }
+
+
+def _on_cpu(leaf: Any) -> Any:
+    return leaf.detach().cpu() if isinstance(leaf, Tensor) else leaf

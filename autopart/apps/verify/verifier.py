@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autopart.apps.verify.comparison import compare, widened
 from autopart.apps.verify.run_conditions import Conditions
-from autopart.apps.verify.trials import Trial, results_of, trials_for
+from autopart.apps.verify.trials import Results, Trial, results_of, step_results, trials_for
 from autopart.apps.verify.verify_rank import run_trials
 from autopart.errors import AutopartError, RankError, first_line
 from autopart.frontend import sources
@@ -24,8 +24,9 @@ from autopart.frontend.example_batches import in_plain_containers, rows_of, with
 from autopart.frontend.model_with_loss import ModelWithLoss
 from autopart.frontend.sources import Original
 from autopart.ir.sizes import BATCH, evaluate
+from autopart.ir.units import counted
 from autopart.ir.verdict import Check, Verdict
-from autopart.ops import autocast
+from autopart.ops.autocast import Autocast
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.process.quiet import quietly
 from autopart.process.threads import threads_for, using_threads
@@ -46,7 +47,7 @@ def verify(
     timeout: float,
     step: Callable[[str], contextlib.AbstractContextManager[Any]],
 ) -> Verdict:
-    """Compare outputs, loss, gradients and buffers. `original` defaults to the bundle's source."""
+    """Compare a bundle with `original`, or with its recorded source. `step` shows the progress."""
     ranks = len(bundle.plan.cluster.devices)
     if ranks > _MOST_RANKS:
         raise AutopartError(
@@ -61,19 +62,18 @@ def verify(
             f"host has {torch.cuda.device_count()}."
         )
     bundle.pipeline()  # a damaged stage file is reported before any long work
-    # Where the bundle names a checkpoint the ranks read that themselves, as they will in a real
-    # run.
+    # The ranks read a checkpoint that the bundle names by themselves, as they will in a real run.
     has_checkpoint = sources.has_own_weights(bundle.source) or bool(bundle.source.weights)
     reads_checkpoint = has_checkpoint and original is None and not weights
     with step("Building the original model"):
         original = _with_weights(bundle, original, weights)
-        subject = ModelWithLoss(original.model, original.loss_fn, original.batch)
-        fullest = subject.named(next(iter(original.other_batches), original.batch))
-        trials = _trials(bundle, fullest, made_up=bool(original.source.task))
-    call, *_ = (match(bundle.interface, (), trial.named, trial.training) for trial in trials)
+        model = ModelWithLoss(original.model, original.loss_fn, original.batch)
+        fullest = model.named(next(iter(original.other_batches), original.batch))
+        trials = _trials(bundle, fullest, is_synthetic=bool(original.source.task))
+    call, *_ = (match(bundle.interface, (), trial.inputs, trial.training) for trial in trials)
 
     conditions = Conditions.of(bundle, original.model)
-    facts = [f"{ranks} rank{'s' * (ranks > 1)} on {'NCCL' if on_gpu else 'gloo'}"]
+    facts = [f"{counted(ranks, 'rank')} on {'NCCL' if on_gpu else 'gloo'}"]
     facts += [f"{name} {size}" for name, size in call.sizes.items()]
     if original.source.kind == "folder" and not (
         sources.has_own_weights(original.source) or original.source.weights or weights
@@ -83,7 +83,7 @@ def verify(
         folder, saved = Path(temporary), None
         if not reads_checkpoint:
             torch.save(original.model.state_dict(), saved := folder / "weights.pt")
-        plain = [trial._replace(named=in_plain_containers(trial.named)) for trial in trials]
+        plain = [trial._replace(inputs=in_plain_containers(trial.inputs)) for trial in trials]
         work = functools.partial(
             run_trials, bundle.folder.resolve(), saved, plain, folder, conditions
         )
@@ -94,12 +94,11 @@ def verify(
             return Verdict(", ".join(facts), (), str(error))
         # Another thread count rounds differently, which BatchNorm on few rows magnifies.
         with step("Comparing with the original"), using_threads(threads_for(ranks)):
-            original.model.to(_device_of_original(bundle))
-            checks = [
-                c
-                for number, trial in enumerate(trials)
-                for c in _check(bundle, subject, trial, conditions, folder, number)
-            ]
+            reference, checks = _Reference(bundle, model, conditions), list[Check]()
+            for number, trial in enumerate(trials):
+                paths = (folder / f"{number}.{rank}.pt" for rank in range(ranks))
+                found = [torch.load(path, mmap=True, weights_only=True) for path in paths]
+                checks += reference.checks(trial, found)
     return Verdict(", ".join(facts), tuple(checks))
 
 
@@ -113,11 +112,11 @@ def _is_coupled(bundle: Bundle) -> bool:
     return any(variant.coupled for variant in bundle.interface.variants)
 
 
-def _trials(bundle: Bundle, named: dict[str, Any], made_up: bool) -> list[Trial]:
+def _trials(bundle: Bundle, named: dict[str, Any], is_synthetic: bool) -> list[Trial]:
     interface = bundle.interface
     call = match(interface, (), named, interface.variants[0].training)
     if BATCH in call.sizes:
-        if _is_coupled(bundle) and made_up:
+        if _is_coupled(bundle) and is_synthetic:
             # Gradient accumulation is the oracle only if the microbatches have as many labels each.
             named = rows_of(interface, named, range(min(call.rows, interface.sizes[BATCH])))
         named = with_rows(interface, named, _rows(bundle))
@@ -161,97 +160,72 @@ def _short(bundle: Bundle, name: str, planned: int | None) -> int | None:
     guards = [guard for variant in bundle.interface.variants for guard in variant.guards]
     if planned is None or sizes.get(name) != planned or planned <= _SHORT[name]:
         return planned
-    return (
-        _SHORT[name]
-        if all(evaluate(guard, sizes | {name: _SHORT[name]}) for guard in guards)
-        else planned
-    )
+    is_taken = all(evaluate(guard, sizes | {name: _SHORT[name]}) for guard in guards)
+    return _SHORT[name] if is_taken else planned
 
 
-def _check(
-    bundle: Bundle,
-    subject: ModelWithLoss,
-    trial: Trial,
-    conditions: Conditions,
-    folder: Path,
-    number: int,
-) -> Iterator[Check]:
-    try:
-        with quietly(), conditions.kernels():
-            expected = _expected(bundle, subject, trial, conditions.loss_scale)
-    except Exception as error:
-        raise AutopartError(
-            f"The original model fails on the test batch: {first_line(error)}"
-        ) from error
-    files = [folder / f"{number}.{index}.pt" for index in range(len(bundle.plan.cluster.devices))]
-    found = [torch.load(path, mmap=True, weights_only=True) for path in files]
-    for kind, tensors in expected.items():
-        # Each replica keeps statistics of its own rows.
-        if tensors and (kind != "buffers" or (trial.training and bundle.plan.replicas == 1)):
-            copies = [results[kind] for results in found if kind in results]
-            if bundle.interface.autocast_dtypes:
+class _Reference:
+    """The original model, which runs each trial in this process."""
+
+    def __init__(self, bundle: Bundle, model: ModelWithLoss, conditions: Conditions) -> None:
+        self._interface, self._plan = bundle.interface, bundle.plan
+        self._model, self._conditions = model, conditions
+        self._device = bundle.interface.device_type or "cpu"
+        model.model.to(self._device)
+
+    def checks(self, trial: Trial, by_rank: list[Results]) -> Iterator[Check]:
+        try:
+            expected = self._results(self._model, trial, in_float32=False)
+        except Exception as error:
+            raise AutopartError(
+                f"The original model fails on the test batch: {first_line(error)}"
+            ) from error
+        if not trial.training or self._plan.replicas > 1:
+            expected.pop("buffers", None)  # each replica keeps statistics of its own rows
+        for kind, tensors in expected.items():
+            if not tensors:
+                continue
+            copies = [results[kind] for results in by_rank if kind in results]
+            if self._interface.autocast_dtypes:
                 tensors, *copies = map(widened, (tensors, *copies))
-            label, dtype = f"{trial.label}: {kind}", conditions.coarsest_dtype
-            if kind == "gradients" and dtype in ("float16", "bfloat16"):
-                exact = functools.partial(_float32_gradients, bundle, subject, trial, conditions)
-                yield compare(label, tensors, copies, dtype, True, exact)
-            else:
-                yield compare(label, tensors, copies, dtype, kind == "gradients")
+            dtype, are_gradients = self._conditions.coarsest_dtype, kind == "gradients"
+            may_excuse = are_gradients and dtype in ("float16", "bfloat16")
+            exact = functools.partial(self._float32_gradients, trial) if may_excuse else dict
+            yield compare(f"{trial.label}: {kind}", tensors, copies, dtype, are_gradients, exact)
 
+    def _float32_gradients(self, trial: Trial) -> dict[str, Any]:
+        wide = copy.copy(self._model)
+        wide.model = copy.deepcopy(wide.model).float()
+        try:
+            return self._results(wide, trial, in_float32=True)["gradients"]
+        except RuntimeError:  # the model runs only in its own dtypes
+            return {}
 
-def _float32_gradients(
-    bundle: Bundle, subject: ModelWithLoss, trial: Trial, conditions: Conditions
-) -> dict[str, Any]:
-    """Return nothing if the model runs only in its own dtypes."""
-    wide = copy.copy(subject)
-    wide.model = copy.deepcopy(subject.model).float()
-    try:
-        with quietly(), conditions.kernels():
-            return _expected(bundle, wide, trial, conditions.loss_scale, is_wide=True)["gradients"]
-    except RuntimeError:
-        return {}
+    def _results(self, model: ModelWithLoss, trial: Trial, in_float32: bool) -> Results:
+        model.model.train(trial.training).zero_grad()
+        call = match(self._interface, (), trial.inputs, trial.training)
+        if call.variant.loss is None:
+            model = model.without_loss()
 
-
-def _device_of_original(bundle: Bundle) -> str:
-    return bundle.interface.device_type or "cpu"
-
-
-def _expected(
-    bundle: Bundle, subject: ModelWithLoss, trial: Trial, loss_scale: float, is_wide: bool = False
-) -> dict[str, dict[str, Any]]:
-    model = subject.model.train(trial.training)
-    model.zero_grad()
-    call = match(bundle.interface, (), trial.named, trial.training)
-    if call.variant.loss is None:
-        subject = subject.without_loss()
-    device = _device_of_original(bundle)
-
-    def run(named: dict[str, Any]) -> tuple[Any, Tensor | None]:
         def moved(_: str, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
                 return leaf
-            return (leaf.float() if is_wide and leaf.is_floating_point() else leaf).to(device)
+            is_widened = in_float32 and leaf.is_floating_point()
+            return (leaf.float() if is_widened else leaf).to(self._device)
 
-        own = map_leaves(moved, copy.deepcopy(named))
-        with autocast.Autocast("" if is_wide else bundle.interface.autocast, device):
-            return subject.call(own)
+        def run(inputs: dict[str, Any]) -> tuple[Any, Any]:
+            with Autocast("" if in_float32 else self._interface.autocast, self._device):
+                return model.call(map_leaves(moved, copy.deepcopy(inputs)))
 
-    with FixedDraws(), torch.set_grad_enabled(trial.backward):
-        if not trial.backward:
-            return {"outputs": results_of(run(trial.named)[0])}
-        losses = []
-        for rows in (
-            split_rows(bundle.plan, call.rows) if call.variant.coupled else [range(call.rows)]
-        ):
-            loss = run(rows_of(bundle.interface, trial.named, rows))[1]
-            assert loss is not None
-            losses.append(loss * len(rows) / call.rows)
-            if loss.requires_grad:
-                (losses[-1] * loss_scale).backward()
-    return {
-        "loss": results_of({"loss": sum(losses)}),
-        "gradients": {
-            n: p.grad if p.grad is None else p.grad.cpu() for n, p in model.named_parameters()
-        },
-        "buffers": {name: buffer.cpu() for name, buffer in model.named_buffers()},
-    }
+        grad_mode = torch.set_grad_enabled(trial.backward)
+        with grad_mode, quietly(), self._conditions.kernels(), FixedDraws():
+            if not trial.backward:
+                return {"outputs": results_of(run(trial.inputs)[0])}
+            # Where rows affect each other, a step is gradient accumulation over its microbatches.
+            is_coupled, losses = call.variant.coupled, []
+            for rows in split_rows(self._plan, call.rows) if is_coupled else [range(call.rows)]:
+                _, loss = run(rows_of(self._interface, trial.inputs, rows))
+                losses.append(loss * len(rows) / call.rows)
+                if loss.requires_grad:
+                    (losses[-1] * self._conditions.loss_scale).backward()
+        return step_results(sum(losses), model.model)

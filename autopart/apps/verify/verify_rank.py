@@ -2,12 +2,11 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from autopart.apps.verify.run_conditions import Conditions
-from autopart.apps.verify.trials import Trial, results_of
+from autopart.apps.verify.trials import Results, Trial, results_of, step_results
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.pipeline import Pipeline
@@ -21,30 +20,19 @@ def run_trials(
     conditions: Conditions,
     transport: Transport,
 ) -> None:
-    warnings.simplefilter("ignore")
-    pipeline = Pipeline(bundle, weights, transport=transport)
-    pipeline.loss_scale = conditions.loss_scale
-    with conditions.kernels():
+    """Run each trial, and save its results in `folder` as TRIAL.RANK.pt."""
+    with warnings.catch_warnings(action="ignore"), conditions.kernels():
+        pipeline = Pipeline(bundle, weights, transport=transport)
+        pipeline.loss_scale = conditions.loss_scale
         for number, trial in enumerate(trials):
             torch.save(_results(pipeline, trial), folder / f"{number}.{pipeline.rank}.pt")
 
 
-def _results(pipeline: Pipeline, trial: Trial) -> dict[str, dict[str, Any]]:
-    pipeline.train(trial.training)
-    pipeline.zero_grad()
+def _results(pipeline: Pipeline, trial: Trial) -> Results:
+    pipeline.train(trial.training).zero_grad()
     with FixedDraws():
-        if not trial.backward:
-            outputs = results_of(pipeline.predict(trial.named))
-            return (
-                {"outputs": outputs}
-                if pipeline.rank in (0, len(pipeline.plan.cluster.devices) - 1)
-                else {}
-            )
-        loss = pipeline.step(trial.named)
-    return {
-        "loss": results_of({"loss": loss}),
-        "gradients": {
-            n: p.grad if p.grad is None else p.grad.cpu() for n, p in pipeline.named_parameters()
-        },
-        "buffers": {name: buffer.cpu() for name, buffer in pipeline.named_buffers()},
-    }
+        if trial.backward:
+            return step_results(pipeline.step(trial.inputs), pipeline)
+        outputs = results_of(pipeline.predict(trial.inputs))
+    # Every rank gets the same outputs, and they are large.
+    return {"outputs": outputs} if pipeline.rank in (0, pipeline.transport.size - 1) else {}

@@ -1,20 +1,26 @@
 """`bench` and `links` on real ranks. No test here depends on how long anything takes."""
 
+import functools
 import json
+import os
 
 import pytest
 import torch
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
 from autopart.apps.bench.peak_memory import peak_bytes
 from autopart.ir.measurement import LinkSurvey, Measurement, RankMeasurement, Span, TimedStep
 from autopart.report import measured
-from autopart_cli.main import main
+from autopart.runtime.launch.job import Job
+from autopart.runtime.launch.local_ranks import run_locally
 from tests.support import models
+from tests.support.benching import bench_each
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
 from tests.support.profiles import made_up
+from tests.support.shared import split_shared
 
 CPU = torch.device("cpu")
 
@@ -26,9 +32,9 @@ def run(*arguments):
 @pytest.mark.skipif(
     torch.cuda.device_count() == 1, reason="a GPU profile needs a GPU for each rank"
 )
-def test_a_model_from_memory_is_timed_with_a_batch_and_weights_that_are_made_up(tmp_path):
-    model = models.Stack(width=128, vocabulary=2000, dropout=0.1, tied=True)
-    plan = autopart.partition(model, models.stack_batch(4, 64), 2, tmp_path / "b")
+def test_a_model_from_memory_is_timed_with_a_synthetic_batch_and_weights(tmp_path):
+    model = models.Stack(blocks=2, width=32, dropout=0.1, tied=True)
+    plan = autopart.partition(model, models.stack_batch(4), 2, tmp_path / "b", microbatches=4)
     assert plan.cluster.devices[0].link.source == "measured"
     result = run("bench", tmp_path / "b", "--json", "--steps=2", "--trace", tmp_path / "t.json")
     figures = json.loads(result.stdout)
@@ -44,28 +50,28 @@ def test_a_model_from_memory_is_timed_with_a_batch_and_weights_that_are_made_up(
         assert names == [*actions.split(), "exchange"] * 2
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"optimizer": "sgd", "recompute": "always"},
-        {"optimizer": "adafactor", "schedule": "gpipe", "dtype": torch.bfloat16},
-        {"inference": True},
-        {"tied": True},
-    ],
-    ids=str,
-)
-def test_peak_memory_is_as_predicted(options, tmp_path):
-    options, batch = dict(options), models.stack_batch(2, 64)
-    model = models.Stack(width=128, vocabulary=1000, tied=options.pop("tied", False))
-    model.to(options.pop("dtype", torch.float32))
-    split(model, batch, tmp_path / "b", **options)
-    found = autopart.bench(tmp_path / "b", batch, weights=model.state_dict(), steps=1, device="cpu")
-    for device in measured.figures(found)["devices"]:
-        assert 0.95 <= device["predicted_peak_memory"] / device["measured_peak_memory"] <= 1.15
+def test_peak_memory_is_as_predicted(tmp_path):
+    cases = {
+        "recomputed": (torch.float32, False, {"optimizer": "sgd", "recompute": "always"}),
+        "bfloat16": (torch.bfloat16, False, {"optimizer": "adafactor", "schedule": "gpipe"}),
+        "inference": (torch.float32, False, {"inference": True}),
+        "tied": (torch.float32, True, {}),
+    }
+    batch, calls = models.stack_batch(2, 64), []
+    for name, (dtype, tied, options) in cases.items():
+        model = models.Stack(width=128, vocabulary=1000, tied=tied).to(dtype)
+        split(model, batch, tmp_path / name, **options)
+        given = {"weights": model.state_dict(), "steps": 1, "device": "cpu"}
+        calls.append({"folder": tmp_path / name, "batch": batch, **given})
+    results = run_locally(Job(functools.partial(bench_each, calls), 2, "cpu", 120, threads=1))
+    for name, found in zip(cases, results, strict=True):
+        for device in measured.figures(found)["devices"]:
+            ratio = device["predicted_peak_memory"] / device["measured_peak_memory"]
+            assert 0.95 <= ratio <= 1.15, name
 
 
 def test_an_estimated_plan_under_torchrun_says_that_it_is_for_other_devices(tmp_path):
-    split(models.Stack(), models.stack_batch(2), tmp_path / "b")
+    split_shared(models.Stack(), models.stack_batch(2), tmp_path / "b")
     command = "-m", "autopart", "bench", tmp_path / "b", "--steps=1", "--device=cpu"
     status, out, err = finished(*torchrun(2), *command)
     assert status == 0, err
@@ -92,7 +98,7 @@ def test_another_kind_of_file_is_not_overwritten(command, tmp_path):
 
 def test_mistakes_are_named_before_any_rank_starts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    split(models.Stack(), models.stack_batch(2), "b")
+    split_shared(models.Stack(), models.stack_batch(2), "b")
     with pytest.warns(match="no loss"):
         split(torch.nn.Linear(4, 4), torch.ones(2, 4), "lossless", 1)
     (tmp_path / "junk.pt").write_text("junk\n")
@@ -120,6 +126,16 @@ def test_the_allocator_counts_what_is_live_and_not_what_has_been_freed():
         return torch.empty(1200)
 
     assert peak_bytes(work, [held, held[:5]], CPU) == 4 * (100 + 1500)
+
+
+@pytest.mark.parametrize("level", [None, "5"])
+def test_measuring_memory_leaves_the_environment_as_it_was(level, monkeypatch):
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    if level:
+        monkeypatch.setenv("KINETO_LOG_LEVEL", level)
+    during = []
+    peak_bytes(lambda: during.append(os.getenv("KINETO_LOG_LEVEL")), [], CPU)
+    assert (during, os.getenv("KINETO_LOG_LEVEL")) == ([level or "6"], level)
 
 
 def test_figures_follow_from_the_spans():

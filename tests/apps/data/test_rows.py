@@ -7,6 +7,7 @@ import types
 
 import pytest
 
+from autopart.apps.data import formats
 from autopart.apps.data.columns import Column
 from autopart.apps.data.labels import Labels
 from autopart.apps.data.rows import Rows
@@ -46,6 +47,18 @@ def read(tmp_path, name, content, columns=COLUMNS, encoding=None):
 )
 def test_files_as_people_save_them(name, content, tmp_path):
     assert read(tmp_path, name, content) == ROWS
+
+
+def test_a_new_format_is_a_reader_and_an_entry_in_the_table(tmp_path, monkeypatch):
+    class Arrows(formats.Reader):
+        def __init__(self, lines, head, columns, is_quoted):
+            self.names = ("text", "label")
+
+        def cells(self, lines):
+            return next(lines).strip().split(" -> ")
+
+    monkeypatch.setitem(formats.READERS, ".arrows", Arrows)
+    assert read(tmp_path, "a.arrows", "".join(f"{a} -> {b}\n" for a, b in ROWS)) == ROWS
 
 
 def test_loose_quotes_in_tsv_join_no_rows(tmp_path):

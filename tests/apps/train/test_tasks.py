@@ -64,11 +64,9 @@ def test_sequence_to_sequence(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def causal(tmp_path_factory):
-    torch.manual_seed(0)
-    root, model = tmp_path_factory.mktemp("causal"), models.gpt2(1)
-    model.generation_config.update(repetition_penalty=1.5, suppress_tokens=[*range(35, 40)])
-    return texts.bundle_of(model, "$A", root), root / "model"
+def causal():
+    folder = texts.causal_bundle()
+    return folder, folder.with_name("model")
 
 
 @pytest.mark.parametrize("has_target", [False, True])
@@ -83,10 +81,10 @@ def test_causal(has_target, causal, tmp_path):
 
     def batch_of(rows):
         pairs = zip(SOURCES[rows], TARGETS[rows], strict=True)
-        whole = [f"{source} {target * has_target} </s>" for source, target in pairs]
+        whole = [f"{source} {target if has_target else ''} </s>" for source, target in pairs]
         batch = tokenizer(whole, padding=True, return_tensors="pt", return_token_type_ids=False)
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
-        for row, source in enumerate(SOURCES[rows] * has_target):
+        for row, source in enumerate(SOURCES[rows] if has_target else ()):
             labels[row, : len(source.split())] = -100
         return {**batch, "labels": labels}
 
@@ -97,6 +95,7 @@ def test_causal(has_target, causal, tmp_path):
 def test_classification_of_pairs_with_a_new_head(tmp_path):
     template, names = "<s> $A </s>", ["maybe", "no", "yes"]
     (config := zoo.build("masked-lm", "bert").config).initializer_range = 0.2
+    config.num_hidden_layers = 1
     options = {"task": "classification", "num_labels": 3}
     folder = texts.bundle_of(transformers.BertForMaskedLM(config), template, tmp_path, **options)
     classes, columns = torch.arange(1, 11) % 3, {"input_columns": ["first", "second"]}
@@ -132,7 +131,8 @@ def test_classification_of_pairs_with_a_new_head(tmp_path):
 
 
 def test_masked_words_are_learned_from_scratch_in_bfloat16(tmp_path):
-    model = zoo.build("masked-lm", "distilbert")
+    (config := zoo.build("masked-lm", "distilbert").config).n_layers = 1
+    model = transformers.DistilBertForMaskedLM(config)
     folder = texts.bundle_of(model, "<s> $A </s>", tmp_path, dtype="bfloat16")
     (data := tmp_path / "a.txt").write_text("w1 w2 w3\n" * 8)
     options = {"steps": 60, "lr": 0.01, "batch_size": 8, "dropout": False, "from_scratch": True}
@@ -183,7 +183,9 @@ def test_the_weights_own_tokenizer_and_settings_hold_also_after_a_resume(causal,
     resumed = texts.train(folder, data, out, steps=4, resume=True)
     assert [row["loss"] for row in resumed] == [row["loss"] for row in whole]
     assert resumed[-1]["eval_loss"] == whole[-1]["eval_loss"]
-    assert json.loads((out / "checkpoint" / "checkpoint.json").read_text())["extra"]["step"] == 4
+    stored = json.loads((out / "checkpoint" / "checkpoint.json").read_text())["extra"]
+    assert stored["step"] == 4
+    assert (stored["reading"]["tokenizer"], stored["keeping"]["save_every"]) == (str(weights), 2)
     assert transformers.GenerationConfig.from_pretrained(out).no_repeat_ngram_size == 1
 
     tokenizer.add_tokens([f"new{number}" for number in range(9)])
@@ -216,13 +218,14 @@ def test_padding_that_the_model_would_read_is_refused(tmp_path):
         texts.run(tmp_path / "b", data, tokenizer=tmp_path / "words")
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "sgd"])
-def test_float16_says_what_it_skips_and_then_learns(optimizer, tmp_path):
+def test_float16_says_what_it_skips_and_then_learns(tmp_path):
     model = models.gpt2(1)
     model.transformer.ln_f.weight.data *= 30
-    folder = texts.bundle_of(model, "$A", tmp_path, dtype="float16", optimizer=optimizer)
     data = texts.write_rows(tmp_path / "a.jsonl", text=SOURCES[:4])
-    with pytest.warns(match="of 20 steps overflowed"):
-        log = texts.train(folder, data, tmp_path / "out", steps=20, dropout=False)
-    assert (log[0]["skipped"], log[1]["loss_scale"]) == (True, 2**14)
-    assert log[-1]["loss"] < 0.9 * log[0]["loss"]
+    for optimizer in ("adafactor", "sgd"):
+        options = {"dtype": "float16", "optimizer": optimizer, "cache_graph": True}
+        folder = texts.bundle_of(model, "$A", tmp_path, **options)
+        with pytest.warns(match="of 20 steps overflowed"):
+            log = texts.train(folder, data, tmp_path / optimizer, steps=20, dropout=False)
+        assert (log[0]["skipped"], log[1]["loss_scale"]) == (True, 2**14), optimizer
+        assert log[-1]["loss"] < 0.9 * log[0]["loss"], optimizer

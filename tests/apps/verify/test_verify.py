@@ -1,25 +1,26 @@
-"""These start real gloo ranks."""
+"""`verify` on real gloo ranks, or on threads where only its comparison is the point."""
 
 import math
 import shutil
-import subprocess
-import sys
+import warnings
 
 import pytest
 import torch
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
+from autopart.apps.verify import verifier
 from autopart.apps.verify.comparison import compare
 from autopart.apps.verify.run_conditions import Conditions
 from autopart.runtime.loading.bundle import Bundle
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import split
-from tests.support.processes import torchrun
+from tests.support.processes import finished, torchrun
+from tests.support.ranks import on_transports
+from tests.support.shared import split_shared
 
 BUILDER = """
-from autopart.verification.comparison import compare
 from tests.support import models
 def build():
     return models.Stack(tied=True, dropout=0.1), models.stack_batch(2)
@@ -62,12 +63,31 @@ def test_an_untouched_bundle_passes(made, tmp_path):
         ("training=self.training", "training=False", "training: loss", "evaluation: gradients"),
     ],
 )
-def test_a_tampered_stage_fails(made, tmp_path, old, new, wrong, right):
+def test_a_tampered_stage_fails(made, tmp_path, monkeypatch, old, new, wrong, right):
+    def on_threads(job):
+        # Threads leave their scopes in any order, so one around them all restores the process's.
+        with warnings.catch_warnings(), torch.backends.cudnn.flags():
+            on_transports(made, job.work)
+
+    monkeypatch.setattr(verifier, "run_locally", on_threads)
     result = verified(made, tmp_path, old, new)
     assert result.exit_code == 1
     rows = {line.split("  ")[0]: line for line in result.stdout.splitlines()}
     assert "wrong" in rows[wrong]
     assert right is None or rows[right].endswith("ok")
+
+
+def test_a_rank_leaves_the_warning_filters_as_they_were(tmp_path, monkeypatch):
+    model, batch = models.Stack(), models.stack_batch(2)
+    split_shared(model, batch, tmp_path, 1)
+
+    def on_a_thread(job):
+        before = list(warnings.filters)
+        on_transports(tmp_path, job.work)
+        assert warnings.filters == before
+
+    monkeypatch.setattr(verifier, "run_locally", on_a_thread)
+    assert autopart.verify(tmp_path, model, batch)
 
 
 def test_a_stage_that_raises_ends_all_ranks_and_is_named(made, tmp_path):
@@ -83,7 +103,7 @@ def test_a_stage_that_does_not_parse_is_a_mistake(made, tmp_path):
 
 def test_two_replicas_of_a_model_in_memory(tmp_path):
     model, batch = models.Stack(tied=True), models.stack_batch(2)
-    split(model, batch, tmp_path / "b", 4, replicas=2, schedule="gpipe")
+    split_shared(model, batch, tmp_path / "b", 4, replicas=2, schedule="gpipe")
     assert autopart.verify(tmp_path / "b", model, batch, timeout=60)
 
 
@@ -99,11 +119,8 @@ def test_a_script_under_torchrun(made, tmp_path):
         "    optimizer.step()\n"
         "assert losses[0] > losses[1] > losses[2]\n"
     )
-    subprocess.run(
-        [*torchrun(2), "--no-python", sys.executable, "-c", script.read_text()],
-        check=True,
-        timeout=200,
-    )
+    status, _, err = finished(*torchrun(2), script)
+    assert status == 0, err
 
 
 @pytest.mark.parametrize(

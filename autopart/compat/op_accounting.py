@@ -1,0 +1,22 @@
+"""What torch knows of an op's cost, and offers through no documented API."""
+
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry
+
+_OUT_OF_PLACE = {torch.ops.aten.addmm_: torch.ops.aten.addmm}
+
+
+def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Return the FLOPs of one call. Only products, convolutions and attention have any."""
+    packet = _OUT_OF_PLACE.get(operator.overloadpacket, operator.overloadpacket)
+    if packet is torch.ops.aten.addmm:
+        args = args[:3]  # its formula knows no `out_dtype`
+    formula = flop_registry.get(packet)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain RuntimeError, so only its message can tell."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from autopart.compat.op_accounting import flops_of, is_out_of_memory
+
+aten = torch.ops.aten
+
+
+def test_a_product_counts_alike_in_each_of_its_forms():
+    total, left, right = torch.ones(2, 5), torch.ones(2, 3), torch.ones(3, 5)
+    for operator, args in (
+        (aten.mm.default, (left, right)),
+        (aten.addmm_.default, (total, left, right)),
+        (aten.addmm.dtype, (total, left, right, torch.float32)),
+    ):
+        assert flops_of(operator, args, {}, total) == 2 * 2 * 3 * 5
+    assert flops_of(aten.tanh.default, (total,), {}, total) == 0
+
+
+@pytest.mark.parametrize(("size", "is_lack_of_memory"), [(2**60, True), (-1, False)])
+def test_a_failed_allocation_on_the_cpu_is_told_from_other_errors(size, is_lack_of_memory):
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(size, dtype=torch.uint8)
+    assert is_out_of_memory(raised.value) == is_lack_of_memory
