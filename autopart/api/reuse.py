@@ -13,7 +13,7 @@ from autopart.api.options import Devices, Measuring
 from autopart.api.reading import read_profile
 from autopart.errors import AutopartError
 from autopart.ir.files import StrPath
-from autopart.ir.plan import Anchor, Plan, PlanDraft
+from autopart.ir.plan import Anchor, Plan, UncheckedPlan
 from autopart.ir.profile import Origin, Profile
 from autopart.ir.sizes import BATCH
 from autopart.solve import PlanOptions, stored
@@ -29,9 +29,9 @@ class EarlierWork:
 
     def __init__(self, profile: Profile | StrPath | None, plan: Plan | StrPath | None) -> None:
         self._profile = None if profile is None else read_profile(profile)
-        self.draft: PlanDraft | None = plan if isinstance(plan, Plan) else None
+        self.draft: UncheckedPlan | None = plan if isinstance(plan, Plan) else None
         if isinstance(plan, str | os.PathLike):
-            self.draft = stored.read_draft(Path(plan))
+            self.draft = stored.read_unchecked(Path(plan))
             self._profile = self._profile or stored.own_profile(self.draft, Path(plan))
         self.plan: Plan | None = None  # the draft, once `check_options` has accepted it
         made = self.draft or self._profile
@@ -49,7 +49,7 @@ class EarlierWork:
     ) -> None:
         if self.draft:
             _check_nothing_to_solve(self.draft, devices, hardware, planning)
-            self.plan = stored.settled(self.draft, self._profile, "The plan")
+            self.plan = stored.checked(self.draft, self._profile, "The plan")
             check_fits(self.plan)
         for given in self._given():
             if given is not self._profile_without_autocast:
@@ -86,7 +86,7 @@ class EarlierWork:
 
 
 def _check_nothing_to_solve(
-    plan: PlanDraft, devices: int | None, hardware: Devices, planning: PlanOptions
+    plan: UncheckedPlan, devices: int | None, hardware: Devices, planning: PlanOptions
 ) -> None:
     if devices not in (None, len(plan.cluster.devices)):
         raise AutopartError(
@@ -134,7 +134,7 @@ def _check_outline(given: Profile | Plan, original: Original) -> None:
 def _carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
     """Give a plan that was made from a profile without autocast to the profile with it."""
     stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
-    draft = replace(PlanDraft(**asdict(plan)), graph=profile.graph, stages=tuple(stages))
+    draft = replace(UncheckedPlan(**asdict(plan)), graph=profile.graph, stages=tuple(stages))
     try:
         moved = revised(draft, profile)
     except ValueError as error:

@@ -321,7 +321,7 @@ class FunctionWriter:
             else:
                 default = item.path.rpartition(".")[2] if isinstance(item, Frame) else item.name
                 default = (
-                    "output" if default in (ir.WHOLE, EITHER) or default.isdigit() else default
+                    "output" if default in (ir.OPAQUE, EITHER) or default.isdigit() else default
                 )
                 self._declare(value, "" if values[value].name else default, live)
             live.add(self._variables[value])

@@ -33,10 +33,9 @@ def _device_map(job: ExportRequest) -> dict[str, int]:
         return {"": 0}
     found: dict[str, int] = {}
     used: dict[int, int] = {}
-    placed = {index: homes[at] for at, index in enumerate(chain.indices)}
-    for index, node in enumerate(chain.profile.nodes):
-        call = module_hooks.hooked_call(chain, node.call, divided)
-        device = placed.get(index, homes[chain.spans[call].start if call in chain.spans else 0])
+    hooks = module_hooks.hooked_nodes(chain, divided)
+    for node, (call, position) in zip(chain.profile.nodes, hooks, strict=True):
+        device = homes[position]
         used |= dict.fromkeys(state.keys() & node.inputs, device)
         if call is not None:
             found.setdefault(chain.profile.calls[call].path, device)

@@ -32,7 +32,7 @@ class Saved(Document, frozen=True):
     REMEDY: ClassVar[str] = "`Pipeline.save` and `autopart train --save-every` write one."
 
     model: str
-    folder: str  # that holds the tensors. Each save has a new one, so the last stays whole.
+    folder: str  # of the tensors. Each save makes a new one, so a crash cannot damage the last.
     ranks: int
     optimizer: OptimizerState | None
     extra: Any

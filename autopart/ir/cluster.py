@@ -12,8 +12,6 @@ from autopart.ir.profile import Origin
 from autopart.ir.units import parse_bandwidth, parse_bytes, parse_seconds
 
 MAX_DEVICES = 4096
-
-
 ASSUMED_GPU_LINK = Link(12e9, 20e-6, source="assumed")  # PCIe 3.0 x16
 ASSUMED_CPU_LINK = Link(2e9, 100e-6, source="assumed")  # gloo over loopback
 ASSUMED_NETWORK_LATENCY = 100e-6
@@ -47,6 +45,8 @@ class Device(Record, frozen=True):
 
 
 class Cluster(Record, frozen=True):
+    """Every device of a job, in the order of the ranks."""
+
     devices: tuple[Device, ...]
     network: Link | None = None  # each host's connection to the others
 
@@ -84,6 +84,8 @@ class HostEntry(Record, frozen=True):
 
 
 class ClusterFile(Document, frozen=True):
+    """A cluster as people write it: with counts, units and defaults."""
+
     FORMAT: ClassVar[str] = "cluster"
     REMEDY: ClassVar[str] = "docs/clusters.md describes the format."
 
@@ -124,9 +126,8 @@ class ClusterFile(Document, frozen=True):
                 assumed = origin.link if origin.link and not hardware else assumed
                 link = _link(host.link, assumed.latency) or assumed
                 reserve = min(2**29 + memory // 25, memory // 5) if is_gpu else 0
-                devices += [
-                    Device(memory, link, reserve, hardware, entry.speed, number)
-                ] * entry.count
+                device = Device(memory, link, reserve, hardware, entry.speed, number)
+                devices += [device] * entry.count
         return Cluster(tuple(devices), _link(self.network, ASSUMED_NETWORK_LATENCY))
 
 

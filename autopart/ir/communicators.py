@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Communicators(NamedTuple):
-    """In the order in which they are made. Besides these, one spans all the ranks."""
+    """A job's process groups, in the order in which they are made. One more spans all ranks."""
 
     channels: list[tuple[int, int]]  # (sender, receiver); both ways of a pair share a communicator
     groups: list[tuple[int, ...]]  # that sum gradients
@@ -25,10 +25,10 @@ def communicators(
     holders: Iterable[tuple[int, ...]],
     replicas: int,
 ) -> Communicators:
-    """Return them as one replica's devices. A group includes those devices of every replica.
+    """Return the communicators of a placement, with devices numbered within one replica.
 
     `edges` are the stages between which values or gradients flow, and `holders` has for each
-    trained parameter its devices, in ascending order.
+    trained parameter its devices, in ascending order. A group spans its devices in all replicas.
     """
     pairs = {(placement[source], placement[target]) for source, target in edges}
     return Communicators(

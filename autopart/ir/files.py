@@ -1,6 +1,7 @@
 """Reading and writing records as versioned JSON."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -22,7 +23,7 @@ StrPath = str | os.PathLike[str]
 
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """An immutable piece of data."""
+    """Immutable data that can be stored as JSON. A field at its default is not written."""
 
 
 class Document(Record, frozen=True):
@@ -30,10 +31,11 @@ class Document(Record, frozen=True):
 
     FORMAT: ClassVar[str]
     VERSION: ClassVar[int] = 1
-    REMEDY: ClassVar[str]
+    REMEDY: ClassVar[str]  # ends every error about such a file
 
     @classmethod
     def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Convert the quantities that people may type, such as `11 GB`, before validation."""
         return fields
 
 
@@ -111,16 +113,15 @@ def _is_stream(path: Path) -> bool:
 
 def sync(path: Path) -> None:
     """Wait until a file's content or a folder's names are on the disk, in case of a power cut."""
-    if path.is_dir():
-        with contextlib.suppress(OSError):  # not every system can
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-    else:
+    if not path.is_dir():
         with path.open("ab") as file:
-            os.fsync(file.fileno())
+            return os.fsync(file.fileno())
+    with contextlib.suppress(OSError):  # not every system can
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def check_replaceable(kind: type[Document], path: StrPath) -> None:
@@ -144,8 +145,9 @@ def check_writable(folder: Path) -> None:
 
 def unwritable(path: Path, error: Exception) -> FileError:
     cause = getattr(error, "strerror", None) or first_line(error)
-    is_full = any(word in cause.lower() for word in ("space", "quota", "too large"))
-    remedy = "Free some space, or give" if is_full else "Give"
+    # Other libraries' errors have no number, and space is what most often runs out midway.
+    may_be_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)
+    remedy = "Free some space, or give" if may_be_full else "Give"
     return FileError(f"Cannot write {path}: {cause}. {remedy} another path.")
 
 
@@ -187,9 +189,8 @@ def read(kind: type[D], path: StrPath, *, lenient: bool = False, needs_header: b
     try:
         return msgspec.convert(kind.in_base_units(fields), kind, str_keys=True, strict=not lenient)
     except (msgspec.ValidationError, AutopartError, RecursionError) as error:
-        unknown = re.search(
-            r"(?:unknown field|enum value) [`'](.*?)[`']", problem := str(error).rstrip(".")
-        )
+        problem = str(error).rstrip(".")  # msgspec names the misspelt word nowhere else
+        unknown = re.search(r"(?:unknown field|enum value) [`'](.*?)[`']", problem)
         nearest = suggestion(unknown[1], _words_of(kind)) if unknown else ""
         raise FileError(
             f"{path} is not a valid {kind.FORMAT}: {problem}.{nearest} {kind.REMEDY}"

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from autopart.ir.graph import OPAQUE
 from autopart.ir.hardware import DATA_SHEETS, Work
 from autopart.ir.module_paths import list_members
 from autopart.ir.profile import Cost, Node, Profile
@@ -24,7 +25,7 @@ _FUSIBLE = frozenset(
 
 
 def graphs_of(profile: Profile) -> list[list[int]]:
-    """Return the placed nodes of each compiled graph: a block, or what lies between two."""
+    """Return the placed nodes of each compiled graph: a list member, or what lies between two."""
     inside: dict[str, list[Hashable]] = collections.defaultdict(list)
     members = [list_members(call.path) for call in profile.calls]
     placed = [index for index, node in enumerate(profile.nodes) if node.scope == "placed"]
@@ -33,11 +34,10 @@ def graphs_of(profile: Profile) -> list[list[int]]:
         described = node.op, *shapes
         for path in members[node.call]:
             inside[path].append(described)
-    places = {path: (path.rpartition(".")[0], *ops) for path, ops in inside.items()}
-    alike = collections.Counter(places.values())
-    lists = {
-        outer for path in places if alike[places[path]] > 1 for outer in list_members(path)[:-1]
-    }
+    contents = {path: (path.rpartition(".")[0], *ops) for path, ops in inside.items()}
+    alike = collections.Counter(contents.values())
+    repeated = (path for path in contents if alike[contents[path]] > 1)
+    lists = {outer for path in repeated for outer in list_members(path)[:-1]}
 
     def block_of(index: int) -> str:
         return next((path for path in members[profile.nodes[index].call] if path not in lists), "")
@@ -95,14 +95,14 @@ def storages(profile: Profile) -> dict[int, int]:
 
 
 def _fuses(node: Node, cost: Cost) -> bool:
-    is_view = not cost.work[0].kernels and node.op != "whole"
+    is_view = not cost.work[0].kernels and node.op != OPAQUE
     return is_view or node.op.removesuffix("_") in _FUSIBLE
 
 
 def _in_one_kernel(
     profile: Profile, run: Sequence[int], roots: Mapping[int, int], readers: Mapping[int, set[int]]
 ) -> dict[int, Cost]:
-    """Only what enters or leaves a run of such ops touches memory. Backward reads it again."""
+    """Cost a run of fused ops: only what enters or leaves it touches memory, in either pass."""
     found, members = {}, set(run)
     seen: set[int] = set()
     for index in run:
@@ -120,18 +120,18 @@ def _in_one_kernel(
         written = sum(profile.activations[value].bytes for value in leaving)
         moved = sum(each.bytes for each in entering) + written + cost.saved_bytes
         gradients = sum(each.bytes for each in entering if each.needs_grad)
-        forward, input_half, weight_half = cost.work
+        forward, input_gradient, weight_gradient = cost.work
         forward = Work(0, min(forward.bytes, moved), int(written > 0))
-        kernels = min(input_half.kernels, int(gradients > 0))
-        input_half = Work(0, min(input_half.bytes, moved + gradients), kernels)
-        found[index] = replace(cost, work=(forward, input_half, weight_half))
+        kernels = min(input_gradient.kernels, int(gradients > 0))
+        input_gradient = Work(0, min(input_gradient.bytes, moved + gradients), kernels)
+        found[index] = replace(cost, work=(forward, input_gradient, weight_gradient))
     return found
 
 
 def _holding_gradients(
     profile: Profile, costs: Mapping[int, Cost], roots: Mapping[int, int]
 ) -> dict[int, Cost]:
-    """A graph gives its weights' gradients, or what they are made from, when its backward ends."""
+    """Add the memory of weight gradients, which a graph holds until its whole backward ends."""
     found, held = {}, 0
     counted: set[int] = set()
     for index, cost in reversed(list(costs.items())):

@@ -1,7 +1,7 @@
 """The model as a list of ops.
 
-One list holds every variant, and each op says which variants run it. So the variants share their
-cuts and their parameters' placement by construction.
+A *variant* is one way of calling the model, such as in training with labels. One list holds them
+all, and each op says which variants run it. So they share their cuts and their placement.
 """
 
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ SELECT = "select"  # picks the value that the running variant made
 TOTAL = "total"  # its argument, taken over the whole batch instead of one microbatch
 EITHER = "either"  # `taken` where its `when` holds, or else `otherwise`
 GUARD = "guard"  # raises unless its condition is as it was in the trace
-WHOLE = "whole"  # calls code that is kept whole
+OPAQUE = "whole"  # calls code that could not be captured
 OPTIONAL_TENSOR = "optional tensor"  # the dtype of a value that may be None, and has no shape
 # No device's autocast changes these, which include all that the rewrites of a graph add.
 _NEVER_AUTOCAST = {
@@ -147,6 +147,8 @@ class Module(Record, frozen=True):
 
 
 class Graph(Document, frozen=True):
+    """A captured model. Its ops are in the order in which they run, and name values by number."""
+
     FORMAT: ClassVar[str] = "graph"
     REMEDY: ClassVar[str] = "Capture the model again."
 
@@ -204,6 +206,7 @@ def after_autocast(ops: Iterable[Op]) -> set[int]:
 
 
 def united(conditions: Iterable[Condition]) -> tuple[Condition, ...]:
+    """Merge the conditions that differ only in their variants."""
     variants: dict[tuple[int, bool], int] = {}
     for condition in conditions:
         key = condition.value, condition.outcome

@@ -6,6 +6,7 @@ from typing import Any
 
 from autopart.errors import InputError
 
+# pytree would not do here: it needs torch, and its stored form is not this one.
 _READERS = {
     "$float": float,
     "$tuple": tuple,

@@ -63,6 +63,8 @@ class Pretrained(Record, frozen=True):
 
 
 class Manifest(Document, frozen=True):
+    """What the runtime needs to know of a bundle, beside its plan."""
+
     FORMAT: ClassVar[str] = "manifest"
     VERSION: ClassVar[int] = 2
     REMEDY: ClassVar[str] = "`autopart partition` writes the bundle again."
@@ -82,7 +84,7 @@ class Manifest(Document, frozen=True):
     files: dict[str, str]  # a fingerprint of each as it was written, to tell if it has been edited
     is_bare: bool = False  # whether the source was a config.json without weights
     pretrained: Pretrained | None = None
-    # For each of the user's modules that kept code imports: its file from the bundle, and in full.
+    # For each user's module that opaque code imports: its file from the bundle, and in full.
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

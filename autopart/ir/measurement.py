@@ -49,12 +49,10 @@ class LinkSurvey(Record, frozen=True):
 
     def as_cluster(self) -> ClusterFile:
         firsts = itertools.accumulate(self.hosts, initial=0)
-        each = [
-            HostEntry(
-                (DeviceEntry(count, memory=f"{self.memory[first] >> 20}MiB"),), 1, _entry(link)
-            )
-            for count, first, link in zip(self.hosts, firsts, self.within, strict=False)
-        ]
+        each = []
+        for count, first, link in zip(self.hosts, firsts, self.within, strict=False):
+            devices = DeviceEntry(count, memory=f"{self.memory[first] >> 20}MiB")
+            each.append(HostEntry((devices,), link=_entry(link)))
         hosts = (replace(host, count=len(list(alike))) for host, alike in itertools.groupby(each))
         return ClusterFile(tuple(hosts), _entry(self.network), "Measured by `autopart links`.")
 
@@ -62,10 +60,8 @@ class LinkSurvey(Record, frozen=True):
 def _entry(link: Link | None) -> LinkEntry | None:
     if link is None:
         return None
-    rates = [
-        format_bandwidth(rate or link.bandwidth) for rate in (link.bandwidth, link.sum_bandwidth)
-    ]
-    return LinkEntry(rates[0], f"{link.latency * 1e6:.0f}us", rates[1], link.load)
+    rate, summing = map(format_bandwidth, (link.bandwidth, link.sum_bandwidth or link.bandwidth))
+    return LinkEntry(rate, f"{link.latency * 1e6:.0f}us", summing, link.load)
 
 
 class Measurement(Record, frozen=True):
@@ -107,10 +103,12 @@ class Measurement(Record, frozen=True):
     def stage_times(self) -> list[tuple[float, float]]:
         """Return each stage's forward and backward time for a microbatch, with recomputation."""
         count = len(self.ranks[0].steps)
-        sums = [([0.0] * count, [0.0] * count) for _ in self.plan.stages]
+        forward, backward = ([[0.0] * count for _ in self.plan.stages] for _ in range(2))
         for number, step in (pair for rank in self.ranks for pair in enumerate(rank.steps)):
             for span in step.spans:
                 if action := span.work:
-                    sums[action.stage][action.kind != FORWARD][number] += span.stop - span.start
+                    sums = forward if action.kind == FORWARD else backward
+                    sums[action.stage][number] += span.stop - span.start
         passes = self.plan.schedule.microbatches * self.plan.replicas
-        return [(statistics.median(f) / passes, statistics.median(b) / passes) for f, b in sums]
+        pairs = zip(forward, backward, strict=True)
+        return [(statistics.median(f) / passes, statistics.median(b) / passes) for f, b in pairs]

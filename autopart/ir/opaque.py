@@ -14,7 +14,7 @@ class Import(Record, frozen=True):
     file: str = ""  # of a module that is not installed
 
     def __str__(self) -> str:
-        renamed = f" as {self.alias}" * (self.alias != self.name)
+        renamed = "" if self.alias == self.name else f" as {self.alias}"
         return f"from {self.module} import {self.name}{renamed}"
 
 
@@ -28,7 +28,7 @@ class OpaqueCode(Record, frozen=True):
 
 
 class OpaqueCall(Record, frozen=True):
-    """One call of kept code. The op has its `tensors`, `numbers`, `state` and `training`."""
+    """One call of opaque code. The op has its `tensors`, `numbers`, `state` and `training`."""
 
     code: OpaqueCode
     module: str | None  # its path, or None for a function
@@ -37,6 +37,5 @@ class OpaqueCall(Record, frozen=True):
     nones: tuple[str, ...]  # likewise, where it returns None
     state: tuple[str, ...]  # the name within the module of each tensor in `state`
     mixes_rows: bool = False
-    decides: bool = False  # on its rows' values, so that a microbatch may go another way
-    # Its flags only say whether its own rows have any work of some kind.
-    has_shortcuts: bool = False
+    decides: bool = False  # it branches on its rows' values, so microbatches may go different ways
+    has_shortcuts: bool = False  # its flags only skip work that none of its own rows needs

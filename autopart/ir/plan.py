@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal
 
-from msgspec import to_builtins
+from msgspec import field
 from msgspec.structs import asdict, replace
 
 from autopart.errors import AutopartError, suggestion
@@ -101,7 +101,7 @@ class Prediction(Record, frozen=True):
     relayed: tuple[Transfer, ...] = ()  # the transfers of a target that passes values along
 
 
-class PlanDraft(Document, frozen=True):
+class UncheckedPlan(Document, frozen=True, kw_only=True):
     """A plan as its file has it, whose parts may no longer agree if it has been edited."""
 
     FORMAT: ClassVar[str] = "plan"
@@ -120,8 +120,10 @@ class PlanDraft(Document, frozen=True):
     coupled: tuple[str, ...]
     notes: tuple[str, ...]
     stages: tuple[Stage, ...]
-    transfers: tuple[Transfer, ...]
-    prediction: Prediction
+    # These two follow from the rest, so an editor may delete them. With `()` or `tuple` as its
+    # default, an empty `transfers` would not be written, and older plans would count as edited.
+    transfers: tuple[Transfer, ...] = field(default_factory=lambda: ())
+    prediction: Prediction = Prediction(0, 0, 0, 0, (), (), {}, {}, "", "")
     cluster: Cluster
     schedule: Schedule
     target: str = ""  # that it was solved for, and that the prediction is for
@@ -134,26 +136,23 @@ class PlanDraft(Document, frozen=True):
 
     @classmethod
     def in_base_units(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        derived = {
-            "transfers": [],
-            "prediction": to_builtins(Prediction(0, 0, 0, 0, (), (), {}, {}, "", "")),
-        }
-        return (
-            derived
-            | fields
-            | {key: in_base_units(fields[key]) for key in fields.keys() & {"cluster"}}
-        )
+        if "cluster" not in fields:
+            return fields
+        return fields | {"cluster": in_base_units(fields["cluster"])}
 
     def current_fingerprints(self) -> tuple[str, str, str]:
-        rest = replace(self, profile="", fingerprints=("", "", ""))
-        return (
-            digest([line.split() for line in self.schedule.devices]),
-            digest(self.schedule.name),
-            digest(rest),
-        )
+        whole = replace(self, profile="", fingerprints=("", "", ""))
+        return self._actions_digest(), digest(self.schedule.name), digest(whole)
+
+    def _actions_digest(self) -> str:
+        return digest([line.split() for line in self.schedule.devices])
+
+    def checked(self) -> "Plan":
+        """Return it as a `Plan`, or raise `ValueError` if its parts disagree."""
+        return Plan(**asdict(replace(self, profile="")))
 
     def sealed(self) -> "Plan":
-        """Return it as a checked plan that does not count as edited."""
+        """Return it checked, and with new fingerprints, so that it does not count as edited."""
         return Plan(**asdict(replace(self, profile="", fingerprints=self.current_fingerprints())))
 
     @property
@@ -162,13 +161,11 @@ class PlanDraft(Document, frozen=True):
 
     @property
     def has_edited_actions(self) -> bool:
-        return (
-            bool(self.schedule.devices) and self.fingerprints[0] != self.current_fingerprints()[0]
-        )
+        return bool(self.schedule.devices) and self.fingerprints[0] != self._actions_digest()
 
     @property
     def has_edited_name(self) -> bool:
-        return self.fingerprints[1] != self.current_fingerprints()[1]
+        return self.fingerprints[1] != digest(self.schedule.name)
 
     def has_costs_from(self, origin: Origin) -> bool:
         """Say whether a profile of that origin would have given the plan its costs."""
@@ -186,7 +183,7 @@ class PlanDraft(Document, frozen=True):
 
     @property
     def rows(self) -> int:
-        """In a step."""
+        """The rows in a step, over all replicas."""
         return self.schedule.microbatches * self.replicas * self.sizes.get(BATCH, 1)
 
     @property
@@ -210,14 +207,17 @@ class PlanDraft(Document, frozen=True):
     def simulated_transfers(self) -> tuple[Transfer, ...]:
         return self.prediction.relayed or self.transfers
 
-    def usable_memory(self, place: int) -> int:
-        """Return the least that any replica's device has at this place."""
-        return min(device.usable_memory for device in self.cluster.devices[place :: self.pp_size])
+    def usable_memory(self, pp_rank: int) -> int:
+        """Return the least that this device has in any replica."""
+        return min(device.usable_memory for device in self.cluster.devices[pp_rank :: self.pp_size])
 
     @property
     def fullest(self) -> int:
-        peaks = [device.peak_memory for device in self.prediction.devices]
-        return max(range(self.pp_size), key=lambda place: peaks[place] / self.usable_memory(place))
+        """The device that uses the largest share of its memory."""
+        used = [
+            d.peak_memory / self.usable_memory(i) for i, d in enumerate(self.prediction.devices)
+        ]
+        return used.index(max(used))
 
     @property
     def fits(self) -> bool:
@@ -226,33 +226,23 @@ class PlanDraft(Document, frozen=True):
     @property
     def layout(self) -> str:
         """A fingerprint of what the stage files depend on."""
-        return digest(
-            [
-                self.graph,
-                self.repeat_small_layers,
-                [(stage.start, stage.recomputed_blocks) for stage in self.stages],
-            ]
-        )
+        cuts = [(stage.start, stage.recomputed_blocks) for stage in self.stages]
+        return digest([self.graph, self.repeat_small_layers, cuts])
 
     def check_outline(self) -> None:
+        """Raise `ValueError` unless its target, placement and counts make sense."""
         count = len(self.cluster.devices)
-        require(
-            self.target in TARGETS,
-            f"there is no target {self.target!r}.{suggestion(self.target, TARGETS)}",
-        )
-        require(
-            self.replicas >= 1 and count % self.replicas == 0,
-            f"`replicas` must divide its {count} devices",
-        )
+        nearest = suggestion(self.target, TARGETS)
+        require(self.target in TARGETS, f"there is no target {self.target!r}.{nearest}")
+        divides = self.replicas >= 1 and count % self.replicas == 0
+        require(divides, f"`replicas` must divide its {count} devices")
         require(
             set(self.placement) == set(range(self.pp_size)),
             f"its stages must use each device from 0 to {self.pp_size - 1} and no other, since the "
             f"cluster has {count} and `replicas` is {self.replicas}",
         )
-        require(
-            1 <= self.schedule.microbatches <= MAX_MICROBATCHES,
-            f"`microbatches` must be 1 to {MAX_MICROBATCHES}",
-        )
+        is_in_range = 1 <= self.schedule.microbatches <= MAX_MICROBATCHES
+        require(is_in_range, f"`microbatches` must be 1 to {MAX_MICROBATCHES}")
 
     def check_actions(self, edges: Iterable[tuple[int, int]]) -> None:
         actions, microbatches = self.schedule.actions(), self.schedule.microbatches
@@ -264,27 +254,21 @@ class PlanDraft(Document, frozen=True):
         self._check_recomputation(actions)
 
     def _check_recomputation(self, actions: list[list[Action]]) -> None:
-        microbatches = self.schedule.microbatches
         recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
         for stage in recomputes:
             require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")
-        marked = sum(stage.recompute for stage in self.stages)
-        require(
-            len(recomputes) == marked * microbatches, "a stage marked `recompute` lacks R actions"
-        )
+        expected = sum(stage.recompute for stage in self.stages) * self.schedule.microbatches
+        require(len(recomputes) == expected, "a stage marked `recompute` lacks R actions")
 
 
-class Plan(PlanDraft, frozen=True):
+class Plan(UncheckedPlan, frozen=True):
     """A plan whose parts agree, and whose schedule does all the work and cannot deadlock."""
 
     def __post_init__(self) -> None:
         self.check_outline()
         count, figures = len(self.stages), self.prediction
         require(all(0 <= end < count for edge in self.edges for end in edge), "a transfer is stray")
-        require(
-            len(figures.stages) == count
-            and len(figures.devices) == len(self.schedule.devices) == self.pp_size,
-            "figures are missing",
-        )
+        has_devices = len(figures.devices) == len(self.schedule.devices) == self.pp_size
+        require(has_devices and len(figures.stages) == count, "figures are missing")
         require(figures.step_time > 0 and figures.lower_bound > 0, "a time is out of range")
         self.check_actions(self.edges)

@@ -1,6 +1,5 @@
 """What each op costs. It holds all that planning needs, so planning needs no model."""
 
-import math
 from collections.abc import Iterable
 from typing import ClassVar, Literal
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from autopart.ir import hardware
 from autopart.ir.files import Document, Record, require
 from autopart.ir.hardware import DATA_SHEETS, Link, Work
+from autopart.ir.units import counted
 
 MOST_JITTER = 0.3
 MAX_OPS = 100_000
@@ -29,20 +29,21 @@ class Origin(Record, frozen=True):
     def __str__(self) -> str:
         if self.kind == "estimated":
             return f"estimated from the {self.device} data sheet"
-        threads = f", {self.threads} thread{'s' * (self.threads > 1)}" if self.threads else ""
-        threads += f" of {self.threads + self.busy_cores} busy" * bool(self.busy_cores)
+        threads = f", {counted(self.threads, 'thread')}" if self.threads else ""
+        if self.busy_cores:
+            threads += f" of {self.threads + self.busy_cores} busy"
         return f"measured on {self.device}{threads}, torch {self.torch_version}"
 
 
 class Cost(Record, frozen=True):
-    """Of one distinct op and shape. Triples are forward, input half and weight half."""
+    """What one distinct op and shape costs. Triples are (forward, input and weight gradient)."""
 
     seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)
     work: tuple[Work, Work, Work] = (Work(), Work(), Work())
     saved_bytes: int = 0  # kept for backward, beside the op's inputs and outputs
     forward_temporary: int = 0
     backward_temporary: int = 0
-    deferrable: bool = False  # whether the runtime can leave the weight half for later
+    deferrable: bool = False  # whether the runtime can leave the weight gradient for later
     launch_seconds: tuple[float, float, float] = (0.0, 0.0, 0.0)  # the host's, to queue for a GPU
     precision: str = ""  # of its products, if not the profile's dtype: a dtype, or "tf32"
     is_attention: bool = False  # its work is that of a fused kernel
@@ -103,6 +104,8 @@ class ModuleCall(Record, frozen=True, array_like=True):
 
 
 class Profile(Document, frozen=True):
+    """The ops of one microbatch in order, as `nodes`, which name their values by number."""
+
     FORMAT: ClassVar[str] = "profile"
     VERSION: ClassVar[int] = 2
     REMEDY: ClassVar[str] = "`autopart profile MODEL` writes one."
@@ -140,9 +143,7 @@ class Profile(Document, frozen=True):
         require(known, f"there is no data sheet for {self.origin.device!r}")
         require(self.calls and self.calls[0].parent is None, "the model's own call is missing")
         for index, call in enumerate(self.calls[1:], start=1):
-            require(
-                call.parent is not None and 0 <= call.parent < index, f"call {index} is orphaned"
-            )
+            require(call.parent in range(index), f"call {index} is orphaned")
         for cost in self.costs:
             work = [n for phase in cost.work for n in (phase.flops, phase.bytes, phase.kernels)]
             memory = (cost.saved_bytes, cost.forward_temporary, cost.backward_temporary)
@@ -180,4 +181,4 @@ class Profile(Document, frozen=True):
 
 
 def _are_amounts(numbers: Iterable[float]) -> bool:
-    return all(0 <= number < 1e24 and math.isfinite(number) for number in numbers)
+    return all(0 <= number < 1e24 for number in numbers)

@@ -2,13 +2,13 @@
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from autopart.ir.files import Record, require
 
-FORWARD, RECOMPUTE, BACKWARD, INPUT_HALF, WEIGHT_HALF = "F", "R", "B", "I", "W"
-SEND, RECEIVE, WAIT = "send", "recv", "wait"
+FORWARD, RECOMPUTE, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "F", "R", "B", "I", "W"
+SEND, RECEIVE, WAIT = "send", "recv", "wait"  # the first two *post* a transfer, without blocking
 TRANSFERS = (SEND, RECEIVE, WAIT)
 
 _TOKEN = re.compile(r"([FRBIW])(\d+)\.(\d+)|(send|recv|wait)(\d+)>(\d+)\.(\d+)")
@@ -16,8 +16,8 @@ WORDS = {
     FORWARD: "forward",
     RECOMPUTE: "recomputation",
     BACKWARD: "backward",
-    INPUT_HALF: "input gradients",
-    WEIGHT_HALF: "weight gradients",
+    INPUT_GRADIENT: "input gradients",
+    WEIGHT_GRADIENT: "weight gradients",
 }
 _LIFE_CYCLES = {"FB", "FIW", "FRB", "FRIW"}
 
@@ -29,7 +29,10 @@ class PostOrderError(ValueError):
 
 
 class Action(NamedTuple):
-    """Written `F2.0`, or for a transfer `send2>3.0`. One to an earlier stage carries gradients."""
+    """One thing that a device does: `F2.0` is the forward of stage 2 on microbatch 0.
+
+    `send2>3.0` is a transfer to the `target` stage 3. One to an earlier stage carries gradients.
+    """
 
     kind: str
     stage: int
@@ -118,30 +121,36 @@ def check(
             outgoing[source].append(target)
     for device, own in enumerate(actions):
         _check_device(device, own, placement, incoming, outgoing, microbatches, backward)
-    if stuck := _stuck_if_posts_block(actions):
-        _check_progress(actions, placement)
-        raise PostOrderError(
-            f"the sends and receives follow no one global order, with {' and '.join(stuck[:4])}"
-        )
+    # If it ends even where posts block, the order in which they met is one global order. It then
+    # ends on any transport, since one that blocks less only lets a device go on sooner.
+    if unordered := _stuck(actions, blocking=(SEND, RECEIVE)):
+        _check_channels(actions, placement)
+        deadlocked = _stuck(actions, blocking=(WAIT,))
+        require(not deadlocked, f"the schedule deadlocks, with {deadlocked}")
+        raise PostOrderError(f"the sends and receives follow no one global order, with {unordered}")
 
 
-def _stuck_if_posts_block(actions: Sequence[Sequence[Action]]) -> list[str]:
-    """Return where devices stop for good if each send and receive blocks until its peer's.
+def _stuck(actions: Sequence[Sequence[Action]], blocking: Collection[str]) -> str:
+    """Say where devices stop for good, if these kinds block until both ends have posted.
 
-    If none does, the order in which the pairs met is one global order of posts. The schedule then
-    ends on any transport, since one that blocks less only lets a device go on sooner.
+    This does not run on the solver's event engine: the proof must hold whatever the timing.
     """
-    posts = [(a for a in own if a.kind in (SEND, RECEIVE)) for own in actions]
+    remaining = [(a for a in own if a.kind in (SEND, RECEIVE, *blocking)) for own in actions]
+    posts: dict[Message, int] = collections.defaultdict(int)
     blocked: dict[Message, tuple[int, Action]] = {}
     runnable = list(range(len(actions)))
     while runnable:
         device = runnable.pop()
-        for post in posts[device]:
-            if post.message not in blocked:
-                blocked[post.message] = device, post
+        for action in remaining[device]:
+            message = action.message
+            if action.kind != WAIT:
+                posts[message] += 1
+                if message in blocked:
+                    runnable.append(blocked.pop(message)[0])
+            if action.kind in blocking and posts[message] < 2:
+                blocked[message] = device, action
                 break
-            runnable.append(blocked.pop(post.message)[0])
-    return [f"device {device} at {post}" for device, post in sorted(blocked.values())]
+    return " and ".join(f"device {d} at {action}" for d, action in sorted(blocked.values())[:4])
 
 
 def _check_device(
@@ -176,9 +185,9 @@ def _check_device(
         elif valid:
             valid = placement[stage] == device
             history[stage, microbatch] += kind
-            if kind == FORWARD and microbatch:  # outputs are joined in the order that they are made
-                require(history[stage, microbatch - 1], f"{action} is out of order")
-            if kind not in (RECOMPUTE, WEIGHT_HALF):
+            if kind == FORWARD and microbatch and not history[stage, microbatch - 1]:
+                raise ValueError(f"{action} is out of order")  # outputs are joined as they are made
+            if kind not in (RECOMPUTE, WEIGHT_GRADIENT):
                 forward = kind == FORWARD
                 needed = {(s, stage, microbatch) for s in incoming[stage] if (s < stage) == forward}
                 valid &= needed <= arrived
@@ -187,7 +196,8 @@ def _check_device(
                     if (other > stage) == forward:
                         pool = arrived if placement[other] == device else unsent
                         pool.add((stage, other, microbatch))
-        require(valid, f"device {device} cannot do {action} at that point")
+        if not valid:
+            raise ValueError(f"device {device} cannot do {action} at that point")
     for stage in (stage for stage, home in enumerate(placement) if home == device):
         for microbatch in range(microbatches):
             done = history[stage, microbatch]
@@ -196,17 +206,12 @@ def _check_device(
                 f"stage {stage} does {done or 'nothing'} on microbatch {microbatch}",
             )
     for source, target, microbatch in sorted(unsent | posted | arrived):
-        raise ValueError(
-            f"device {device} leaves the transfer {source}>{target}.{microbatch} unfinished"
-        )
+        transfer = f"{source}>{target}.{microbatch}"
+        raise ValueError(f"device {device} leaves the transfer {transfer} unfinished")
 
 
-def _check_progress(actions: Sequence[Sequence[Action]], placement: Sequence[int]) -> None:
-    """Raise if the transfers fail even where a post never blocks.
-
-    Each direction between two devices is one channel. Its messages have no tags and are matched in
-    order, and a send is not done until its receive has been posted.
-    """
+def _check_channels(actions: Sequence[Sequence[Action]], placement: Sequence[int]) -> None:
+    """Raise unless two devices agree on the order of their messages, which have no tags."""
     channels: dict[tuple[str, int, int], list[Message]] = collections.defaultdict(list)
     for own in actions:
         for action in own:
@@ -216,22 +221,3 @@ def _check_progress(actions: Sequence[Sequence[Action]], placement: Sequence[int
     for _, source, target in list(channels):
         in_order = channels[SEND, source, target] == channels[RECEIVE, source, target]
         require(in_order, f"device {target} receives from {source} in another order than it sends")
-
-    posts: collections.Counter[Message] = collections.Counter()
-    positions = [0] * len(actions)
-    waiting: dict[Message, int] = {}
-    runnable = list(range(len(actions)))
-    while runnable:
-        device = runnable.pop()
-        while positions[device] < len(actions[device]):
-            action = actions[device][positions[device]]
-            if action.kind == WAIT and posts[action.message] < 2:
-                waiting[action.message] = device
-                break
-            if action.kind in (SEND, RECEIVE):
-                posts[action.message] += 1
-                if action.message in waiting:
-                    runnable.append(waiting.pop(action.message))
-            positions[device] += 1
-    stuck = [f"device {d} at {actions[d][positions[d]]}" for d in sorted(waiting.values())]
-    require(not stuck, f"the schedule deadlocks, with {' and '.join(stuck[:4])}")

@@ -3,12 +3,13 @@
 from typing import Literal, NamedTuple
 
 from autopart.errors import AutopartError, suggestion
+from autopart.ir.named_schedules import GPIPE, INTERLEAVED, NAMED_SCHEDULES, ONE_F_ONE_B, SEARCHED
 
 
 class Target(NamedTuple):
-    name: str
+    name: str  # as `--for` takes it
     title: str
-    # "searched" stands for any order and placement. With none, one device works at a time.
+    # `SEARCHED` stands for any order and placement. With none, one device works at a time.
     schedules: tuple[str, ...]
     splits_backward: bool = False
     cuts: Literal["anywhere", "between layers", "between modules"] = "anywhere"
@@ -24,27 +25,35 @@ class Target(NamedTuple):
     keeps_buffers: bool = False  # a receive buffer for every microbatch of a step
     waits_for_transfers: bool = False
     gathers_outputs: bool = False
+    sums_in_float32: bool = False  # the gradient of a 16-bit weight
+    in_one_process: bool = False  # and so without communicators
     chunks_loss: bool = False  # a training step never makes a large vocabulary's whole logits
 
     @property
-    def loops(self) -> bool:
-        """Say whether a device may hold several stages."""
-        return "interleaved" in self.schedules
+    def has_virtual_stages(self) -> bool:
+        """Whether a device may hold several stages."""
+        return INTERLEAVED in self.schedules
 
-
-_CLASSIC = ("1f1b", "gpipe", "interleaved")
 
 OWN_RUNTIME = Target(
-    "", "autopart", (*_CLASSIC, "searched"), True, runs_inference=True, chunks_loss=True
+    "",
+    "autopart",
+    (*NAMED_SCHEDULES, SEARCHED),
+    splits_backward=True,
+    runs_inference=True,
+    sums_in_float32=True,
+    chunks_loss=True,
 )
 ONE_PROCESS = Target(
     "parallelize",
     "autopart.parallelize",
-    ("gpipe",),
+    (GPIPE,),
     replicas="none",
     runs_inference=True,
     waits_for_transfers=True,
     gathers_outputs=True,
+    sums_in_float32=True,
+    in_one_process=True,
 )
 EXPORTS = {
     target.name: target
@@ -52,14 +61,14 @@ EXPORTS = {
         Target(
             "torch-pipelining",
             "torch.distributed.pipelining",
-            (*_CLASSIC, "searched"),
+            OWN_RUNTIME.schedules,
             relays=True,
             keeps_buffers=True,
         ),
         Target(
             "deepspeed",
             "DeepSpeed",
-            ("1f1b",),
+            (ONE_F_ONE_B,),
             relays=True,
             relays_inputs=True,
             waits_for_transfers=True,
@@ -72,19 +81,21 @@ EXPORTS = {
             recomputes="nothing",
             replicas="none",
             runs_inference=True,
+            in_one_process=True,
         ),
         Target(
             "megatron",
             "Megatron",
-            ("1f1b", "interleaved"),
+            (ONE_F_ONE_B, INTERLEAVED),
             cuts="between layers",
             recomputes="first layers",
             relays=True,
+            sums_in_float32=True,
         ),
         Target(
             "torchtitan",
             "torchtitan",
-            _CLASSIC,
+            (ONE_F_ONE_B, GPIPE, INTERLEAVED),
             cuts="between layers",
             recomputes="all layers",
             replicas="on one host",

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from typing import Literal
 
 from autopart.errors import AutopartError, suggestion
+from autopart.ir.named_schedules import NAMED_SCHEDULES
 from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
 from autopart.ir.targets import target_named
 
 
 @dataclasses.dataclass(frozen=True)
 class PlanOptions:
+    """The solver's flags, as keywords. They are checked against each other and the target."""
+
     microbatches: int | None = None  # in a step, over all replicas; by default 4 for each device
     optimizer: Optimizer = "adamw"
     inference: bool = False
@@ -19,7 +22,7 @@ class PlanOptions:
     granularity: Literal["op", "module", "block"] = "op"
     keep_whole: Sequence[str] = ()
     cut_before: Sequence[str] = ()
-    schedule: Literal["auto", "1f1b", "gpipe", "interleaved"] = "auto"
+    schedule: str = "auto"  # or a key of `NAMED_SCHEDULES`
     recompute: Literal["auto", "always", "never"] = "auto"
     time_limit: float | None = None
     target: str = ""  # the flag --for
@@ -27,9 +30,10 @@ class PlanOptions:
     compile: bool = False
 
     def __post_init__(self) -> None:
-        for name, hint in typing.get_type_hints(PlanOptions).items():
-            choices, given = typing.get_args(hint), getattr(self, name)
-            if typing.get_origin(hint) is Literal and given not in choices:
+        hints = typing.get_type_hints(PlanOptions).items()
+        choices_of = {n: typing.get_args(h) for n, h in hints if typing.get_origin(h) is Literal}
+        for name, choices in (choices_of | {"schedule": ("auto", *NAMED_SCHEDULES)}).items():
+            if (given := getattr(self, name)) not in choices:
                 raise AutopartError(
                     f"{name} must be one of {', '.join(choices)}, not {given!r}."
                     + suggestion(str(given), choices)
@@ -45,6 +49,14 @@ class PlanOptions:
         if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
             raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
         self._suit_target()
+
+    @property
+    def limits_schedule(self) -> bool:
+        """Whether leaving `--schedule` out would give the solver more choice."""
+        return self.schedule != "auto" and len(target_named(self.target).schedules) > 1
+
+    def microbatches_for(self, devices: int) -> int:
+        return self.microbatches or 4 * devices
 
     def _suit_target(self) -> None:
         target = target_named(self.target)

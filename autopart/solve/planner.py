@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import math
 import time
+from typing import NamedTuple
 
 from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
+from autopart.ir.named_schedules import GPIPE, ONE_F_ONE_B
 from autopart.ir.plan import Plan, check_size
 from autopart.ir.profile import Profile
 from autopart.ir.targets import TARGETS
@@ -23,20 +25,15 @@ from autopart.solve.explain.shortfall import does_not_fit, larger_counts
 from autopart.solve.explain.summary import to_plan
 from autopart.solve.partition.cuts import CutPoints, find_cut_points
 from autopart.solve.plan_options import PlanOptions
-from autopart.solve.schedule.fitting import (
-    Candidate,
-    ScheduleSettings,
-    fit,
-    rank,
-    with_safety_margin,
-)
+from autopart.solve.schedule.fitting import Candidate, fit, score, with_safety_margin
+from autopart.solve.schedule.orders import ScheduleSettings
 from autopart.solve.search import WORTH_IT, Search, plainest
 from autopart.solve.targets import module_hooks
 from autopart.solve.targets.layer_stack import check_stack
 from autopart.solve.targets.limits import broken_limit, replica_limit
 
 _EFFORT = 1_500_000
-_SHALLOW, _DEEP = 16, 64  # the depths up to which planning is quick, and from which it is slow
+_SHALLOW, _DEEP = 16, 64  # the `pp_size` up to which planning is quick, and from which it is slow
 _NOTICEABLE = 0.05  # of a device's time for a microbatch
 
 
@@ -50,28 +47,25 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
     planner = _Planner(profile, cluster, options)
     chosen = planner.best()
     found = planner.baselines(chosen.replicas)
-    chosen = min(
-        [*(candidate for _, candidate, is_allowed in found if is_allowed), chosen], key=rank
-    )
+    chosen = min([*(each.candidate for each in found if each.may_be_chosen), chosen], key=score)
     if chosen.shortfall:
         raise does_not_fit(chosen, options, planner.fitting_count(chosen))
-    return to_plan(
-        chosen, options, planner.bound(chosen.replicas), _times(found), planner.notes(chosen)
-    )
+    bound, notes = planner.bound(chosen.replicas), planner.notes(chosen)
+    return to_plan(chosen, options, bound, _step_times(found), notes)
 
 
 @without_collection()
-def described(chosen: Candidate, options: PlanOptions, notes: list[str]) -> Plan:
+def plan_of(chosen: Candidate, options: PlanOptions, notes: list[str]) -> Plan:
     """Return the plan of a candidate that no search found, whether or not it fits."""
     planner = _Planner(chosen.model.chain.profile, chosen.replicas.whole, options)
-    times = _times(planner.baselines(chosen.replicas))
+    times = _step_times(planner.baselines(chosen.replicas))
     return to_plan(chosen, options, planner.bound(chosen.replicas), times, notes)
 
 
 def check_request(cluster: Cluster, options: PlanOptions) -> None:
     """Raise for what no model could make right."""
     devices, asked = len(cluster.devices), options.replicas
-    microbatches = options.microbatches or 4 * devices
+    microbatches = options.microbatches_for(devices)
     if asked == "auto":
         check_size(1, math.ceil(microbatches / devices))
         return
@@ -86,27 +80,29 @@ def check_request(cluster: Cluster, options: PlanOptions) -> None:
         raise AutopartError(f"{target.title} {limit}. Leave out --replicas.")
 
 
-def _times(found: list[tuple[str, Candidate, bool]]) -> dict[str, float | None]:
-    return {
-        name: min(
-            (c.step_time for other, c, _ in found if other == name and not c.shortfall),
-            default=None,
-        )
-        for name, _, _ in found
-    }
+class _Baseline(NamedTuple):
+    name: str
+    candidate: Candidate
+    may_be_chosen: bool  # it keeps to the user's limits and the target's
+
+
+def _step_times(found: list[_Baseline]) -> dict[str, float | None]:
+    """Return the least time under each name, or None where none fits."""
+    least = {a.name: min(b.candidate.step_time for b in found if b.name == a.name) for a in found}
+    return {name: seconds if seconds < math.inf else None for name, seconds in least.items()}
 
 
 class _Planner:
     def __init__(self, profile: Profile, cluster: Cluster, options: PlanOptions) -> None:
         self._cluster, self._options = cluster, options
         self._target = TARGETS[options.target]
-        self._microbatches = options.microbatches or 4 * len(cluster.devices)
+        self._microbatches = options.microbatches_for(len(cluster.devices))
         self._deadline = time.monotonic() + (options.time_limit or math.inf)
-        # The search uses the last of these. The baselines get whichever suits them.
-        self._ways = [self._prepare(Chain(profile))]
-        if self._target.cuts == "anywhere" and self._sending_is_costly(self._ways[0][0]):
-            self._ways.append(self._prepare(Chain(profile, repeat_small_layers=True)))
-        self._model, self._cuts = self._ways[-1]
+        # Without and perhaps with small layers repeated. The search uses the last, baselines both.
+        self._models = [self._prepare(Chain(profile))]
+        if self._target.cuts == "anywhere" and self._sending_is_costly(self._models[0][0]):
+            self._models.append(self._prepare(Chain(profile, repeat_small_layers=True)))
+        self._model, self._cuts = self._models[-1]
 
     def _prepare(self, chain: Chain) -> tuple[CostModel, CutPoints]:
         blocks = find_blocks(chain)
@@ -119,8 +115,6 @@ class _Planner:
     def _sending_is_costly(self, model: CostModel) -> bool:
         """Say whether a value made from a small parameter is better made again than sent around."""
         chain, profile, count = model.chain, model.chain.profile, len(self._cluster.devices)
-        if not any(node.scope == "placed" for node in chain.nodes):
-            return False
         widely_read = [
             profile.activations[value].bytes * min(len(readers), 2 * count)
             for value, readers in chain.readers.items()
@@ -144,7 +138,7 @@ class _Planner:
         if self._target.cuts == "between modules":
             level = self._options.granularity
             specs = module_hooks.spread(self._model, replicas.cluster, self._cuts, level)
-            return fit(self._model, replicas, specs, ScheduleSettings("gpipe"), "never")
+            return fit(self._model, replicas, specs, ScheduleSettings(GPIPE), "never")
 
         def best_with(options: PlanOptions) -> Candidate:
             search = Search(self._model, replicas, self._cuts, options, effort, self._deadline)
@@ -154,10 +148,11 @@ class _Planner:
         nearly_fits = 0 < found.shortfall < 0.25 * max(found.simulation.peaks)
         if nearly_fits and self._options.recompute == "auto" and self._model.training:
             always = best_with(dataclasses.replace(self._options, recompute="always"))
-            return min(found, always, key=rank)
+            return min(found, always, key=score)
         return found
 
     def best(self) -> Candidate:
+        """Return what the search finds, for the given number of replicas or the best one."""
         devices, asked = len(self._cluster.devices), self._options.replicas
         if asked == "auto" and replica_limit(self._target, self._cluster):
             asked = 1
@@ -166,7 +161,6 @@ class _Planner:
 
         # From shallow pipelines to deep ones, briefly, until going deeper has stopped paying.
         counts = [r for r in range(min(devices, self._microbatches), 0, -1) if devices % r == 0]
-        resident = sum(map(sum, self._model.weight_bytes.values()))
         stages = len(self._cuts.allowed[self._options.granularity]) + 1
         tried: list[Candidate] = []
         for count in counts:
@@ -174,40 +168,33 @@ class _Planner:
             usable = sum(device.usable_memory for device in replicas.cluster.devices)
             if replicas.pp_size > stages and tried:
                 break
-            if usable >= resident or count == counts[-1]:
+            if usable >= self._model.weights.total or count == counts[-1]:
                 try:
                     tried.append(self._search(replicas, _EFFORT // 8))
-                except AutopartError:  # the options rule this depth out
+                except AutopartError:  # the options rule this `pp_size` out
                     if count == counts[-1] and not tried:
                         raise
                     continue
-                # Depths that suit the hosts can win again after ones that do not.
+                # A size that suits the hosts can win again after one that does not.
                 fastest = min(candidate.step_time for candidate in tried)
                 last = tried[-1:] if replicas.pp_size >= _DEEP else tried[-2:]
                 is_losing = all(candidate.step_time > fastest for candidate in last)
                 if is_losing and replicas.pp_size >= _SHALLOW:
                     break
         leader = plainest(tried)
-        return min(leader, self._search(leader.replicas, _EFFORT), key=rank)
+        return min(leader, self._search(leader.replicas, _EFFORT), key=score)
 
-    def baselines(self, replicas: Replicas) -> list[tuple[str, Candidate, bool]]:
-        """Return each with its name, and whether the user's limits let it be the plan."""
-        found, options = [], self._options
-        for model, cuts in self._ways:
+    def baselines(self, replicas: Replicas) -> list[_Baseline]:
+        found, options, target = [], self._options, self._target
+        # For a device map all cuts are as fast, and the search's even ones leave most room.
+        may_compete = options.schedule in ("auto", ONE_F_ONE_B) and bool(target.schedules)
+        for model, cuts in self._models:
             allowed = set(cuts.allowed[options.granularity])
-            for name, baseline in baselines(
-                model, replicas, cuts.between_blocks, options.recompute
-            ).items():
-                if baseline:
-                    baseline = with_safety_margin(baseline, options.recompute)
-                    within_limits = (
-                        set(cuts.forced) <= {p.start for p in baseline.specs[1:]} <= allowed
-                    )
-                    within_limits &= options.schedule in ("auto", "1f1b")
-                    # For a device map all cuts are as fast, and the even ones leave most room.
-                    within_limits &= bool(self._target.schedules)
-                    within_limits &= not broken_limit(self._target, baseline)
-                    found.append((name, baseline, within_limits))
+            for name, each in baselines(model, replicas, cuts.between_blocks, options.recompute):
+                best = with_safety_margin(each, options.recompute)
+                cuts_well = set(cuts.forced) <= {spec.start for spec in best.specs[1:]} <= allowed
+                may_be_chosen = may_compete and cuts_well and not broken_limit(target, best)
+                found.append(_Baseline(name, best, may_be_chosen))
         return found
 
     def _resized(self, count: int) -> Cluster:
@@ -215,38 +202,35 @@ class _Planner:
         return Cluster(devices + devices[-1:] * (count - len(devices)), self._cluster.network)
 
     def fitting_count(self, nearest: Candidate) -> int | None:
-        copies, options = nearest.replicas.count, self._options
+        """Return a larger number of devices on which a plan fits, if one is found quickly."""
+        copies = nearest.replicas.count
         for pp_size in larger_counts(self._model, nearest):
-            cluster = self._resized(pp_size * copies)
-            replicas = self._replicas(cluster, copies, options.microbatches or 4 * pp_size * copies)
+            count = pp_size * copies
+            microbatches = self._options.microbatches_for(count)
+            replicas = self._replicas(self._resized(count), copies, microbatches)
             with contextlib.suppress(AutopartError):  # too few places to cut, or too large a job
                 check_size(replicas.pp_size, replicas.microbatches)
                 if self._fits(replicas):
-                    return pp_size * copies
+                    return count
         return None
 
     def _fits(self, replicas: Replicas) -> bool:
         if self._target.cuts == "between modules":
             return not self._search(replicas, 0).shortfall
         search = Search(self._model, replicas, self._cuts, self._options, 0, self._deadline)
-        return bool((lean := search.frugal(screened=True)) and not lean.shortfall)
+        return bool((lean := search.least_memory(screened=True)) and not lean.shortfall)
 
     def notes(self, chosen: Candidate) -> list[str]:
         notes = []
         if time.monotonic() > self._deadline:
             notes.append("The time limit ended the search, so another run may find another plan.")
-        if self._options.schedule not in ("auto", chosen.schedule_name) and self._model.training:
-            notes.append(
-                f"These cuts and microbatches rule out --schedule {self._options.schedule}."
-            )
-        devices = self._cluster.devices
-        counts = {1, len(devices) // 2, len(devices) - 1} - {0, len(devices)}
-        faster = []
-        short_of_memory = any(stage.recomputation for stage in chosen.pipeline.stages)
-        is_worth_it = chosen.replicas.count == 1 and not (
-            short_of_memory or chosen.replicas.is_large
-        )
-        for count in sorted(counts) if is_worth_it else ():
+        asked = self._options.schedule
+        if asked not in ("auto", chosen.schedule_name) and self._model.training:
+            notes.append(f"These cuts and microbatches rule out --schedule {asked}.")
+        if chosen.replicas.count > 1 or chosen.replicas.is_large or chosen.pipeline.recomputes:
+            return notes
+        devices, faster = len(self._cluster.devices), []
+        for count in sorted({1, devices // 2, devices - 1} - {0, devices}):
             fewer = self._resized(count)
             # Only where the plan is far from its bound is there any point in looking.
             if lower_bound(self._model, fewer, self._microbatches, 1) < 0.75 * chosen.step_time:

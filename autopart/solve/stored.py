@@ -9,102 +9,112 @@ from msgspec.structs import replace
 from autopart.errors import AutopartError, AutopartWarning, FileError
 from autopart.ir import files
 from autopart.ir.manifest import MANIFEST_FILE, PLAN_FILE, PROFILE_FILE, Manifest
-from autopart.ir.plan import Plan, PlanDraft
+from autopart.ir.plan import Plan, UncheckedPlan
 from autopart.ir.profile import Profile
 from autopart.ir.schedule import PostOrderError, Schedule
 from autopart.ir.targets import OWN_RUNTIME, TARGETS
-from autopart.solve.cost.weights import sums_in_float32
 from autopart.solve.editing import revised
 from autopart.solve.explain.shortfall import check_fits
 from autopart.solve.explain.timeline import stored_pipeline
 from autopart.solve.schedule.post_order import in_global_order
 
 
-def read_draft(path: Path) -> PlanDraft:
-    """`path` is a plan file or a bundle."""
-    return files.read(PlanDraft, path / PLAN_FILE if path.is_dir() else path, lenient=True)
+def read_unchecked(path: Path) -> UncheckedPlan:
+    """Return a plan as it is written. `path` is a plan file or a bundle."""
+    return files.read(UncheckedPlan, _plan_file(path), lenient=True)
 
 
-def own_profile(draft: PlanDraft, path: Path) -> Profile | None:
+def own_profile(plan: UncheckedPlan, path: Path) -> Profile | None:
     """Return the profile that a plan names, or the one beside it, if that is still its own."""
-    folder = path if path.is_dir() else path.parent
-    places = (folder / name for name in (draft.profile, PROFILE_FILE) if name)
-    profiles = (files.read(Profile, place) for place in places if place.is_file())
-    return next((profile for profile in profiles if profile.graph == draft.graph), None)
+    paths = (_plan_file(path).parent / name for name in (plan.profile, PROFILE_FILE) if name)
+    profiles = (files.read(Profile, each) for each in paths if each.is_file())
+    return next((profile for profile in profiles if profile.graph == plan.graph), None)
 
 
 def read_plan(path: Path, profile: Profile | None = None) -> Plan:
-    draft = read_draft(path)
-    if draft.is_edited:
-        profile = profile or own_profile(draft, path)
-    return settled(draft, profile, str(path / PLAN_FILE if path.is_dir() else path))
+    """Return the checked plan in a file or a bundle. Only an edited one needs a profile."""
+    plan, name = read_unchecked(path), str(_plan_file(path))
+    if not plan.is_edited:
+        return _as_stored(plan, name)
+    return _as_edited(plan, profile or own_profile(plan, path), name)
 
 
-def check_unedited(path: Path, remedy: str, but_for: PlanDraft | None = None) -> None:
+def checked(plan: UncheckedPlan, profile: Profile | None, name: str) -> Plan:
+    """As `read_plan`, for one that has been read already. Messages call it `name`."""
+    return _as_edited(plan, profile, name) if plan.is_edited else _as_stored(plan, name)
+
+
+def check_unedited(path: Path, remedy: str, but_for: UncheckedPlan | None = None) -> None:
     """Raise if writing a plan there would lose someone's edits."""
     if not path.is_file() or not path.stat().st_size:
         return
     with contextlib.suppress(FileError):
-        if not (draft := read_draft(path)).is_edited or draft == but_for:
+        if not (plan := read_unchecked(path)).is_edited or plan == but_for:
             return
     raise FileError(f"{path} has been edited. {remedy}")
 
 
-def settled(draft: PlanDraft, profile: Profile | None, name: str) -> Plan:
-    if draft.is_edited and profile is None:
+def _plan_file(path: Path) -> Path:
+    return path / PLAN_FILE if path.is_dir() else path
+
+
+def _invalid(name: str, error: Exception) -> FileError:
+    problem = str(error).rstrip(".")
+    stop = "" if problem.endswith("?") else "."
+    return FileError(f"{name} is not a valid plan: {problem}{stop} Mend that, or undo the edit.")
+
+
+def _as_edited(edited: UncheckedPlan, profile: Profile | None, name: str) -> Plan:
+    if profile is None:
         raise FileError(
             f"{name} has been edited, and simulating it again needs its profile. "
             "Give that with --profile."
         )
     try:
-        if not draft.is_edited:
-            _warn_if_gradients_outgrow(plan := _as_stored(draft), name)
-            return plan
-        assert profile is not None
-        plan = revised(draft, profile)
+        plan = revised(edited, profile)
     except (ValueError, AutopartError) as error:
-        problem = str(error).rstrip(".")
-        problem += "." * (not problem.endswith("?"))
-        raise FileError(
-            f"{name} is not a valid plan: {problem} Mend that, or undo the edit."
-        ) from error
-    warnings.warn(
-        f"{name} has been edited, so it was simulated again.", AutopartWarning, stacklevel=3
-    )
+        raise _invalid(name, error) from error
+    message = f"{name} has been edited, so it was simulated again."
+    warnings.warn(message, AutopartWarning, stacklevel=4)
     return plan
 
 
-def _as_stored(draft: PlanDraft) -> Plan:
-    """A plan without one global order of posts gets it. Its work and its prediction stay."""
-    with contextlib.suppress(PostOrderError):
-        return draft.sealed()
-    schedule = draft.schedule
-    pipeline = stored_pipeline(draft, draft.transfers, OWN_RUNTIME)
-    actions = in_global_order(pipeline, schedule.actions())
-    ordered = Schedule.of(schedule.name, schedule.microbatches, actions)
-    return replace(draft, schedule=ordered).sealed()
+def _as_stored(stored: UncheckedPlan, name: str) -> Plan:
+    try:
+        plan = stored.checked()
+    except PostOrderError:  # an older plan gets the global order; its work and prediction stay
+        pipeline, old = stored_pipeline(stored, stored.transfers, OWN_RUNTIME), stored.schedule
+        ordered = Schedule.of(old.name, old.microbatches, in_global_order(pipeline, old.actions()))
+        plan = replace(stored, schedule=ordered).sealed()
+    except ValueError as error:
+        raise _invalid(name, error) from error
+    if (pp_rank := _short_of_float32_gradients(plan)) is not None:
+        message = (
+            f"{name} counts 16-bit gradients, and they add up in float32, for which device "
+            f"{pp_rank} may have no room. Plan it again."
+        )
+        warnings.warn(message, AutopartWarning, stacklevel=4)
+    return plan
 
 
-def _warn_if_gradients_outgrow(plan: Plan, name: str) -> None:
-    """A plan of format version 1 counts a 16-bit weight's gradient at half its master copy."""
-    if not sums_in_float32(TARGETS[plan.target]):
-        return
-    for place, device in enumerate(plan.prediction.devices):
+def _short_of_float32_gradients(plan: Plan) -> int | None:
+    """Return a device that only fits with 16-bit gradients, as format version 1 counted them.
+
+    The version cannot tell: `partition --plan` writes those old figures under the newest one.
+    """
+    for pp_rank, device in enumerate(plan.prediction.devices):
         gradients, masters = (device.memory.get(k, 0) for k in ("gradients", "master copies"))
-        if gradients < masters and device.peak_memory + masters // 2 > plan.usable_memory(place):
-            message = (
-                f"{name} counts 16-bit gradients, and they add up in float32, for which device "
-                f"{place} may have no room. Plan it again."
-            )
-            warnings.warn(message, AutopartWarning, stacklevel=4)
-            return
+        is_undercounted = TARGETS[plan.target].sums_in_float32 and gradients < masters
+        if is_undercounted and device.peak_memory + masters // 2 > plan.usable_memory(pp_rank):
+            return pp_rank
+    return None
 
 
 def read_bundle(folder: Path) -> tuple[Manifest, Plan]:
+    """Return a bundle's manifest and plan, or raise if the plan no longer suits its stage files."""
     if not (folder / MANIFEST_FILE).exists():
-        raise FileError(
-            f"{folder} is not a bundle. `autopart partition MODEL -n N -o DIR` writes one."
-        )
+        remedy = "`autopart partition MODEL -n N -o DIR` writes one."
+        raise FileError(f"{folder} is not a bundle. {remedy}")
     manifest, plan = files.read(Manifest, folder / MANIFEST_FILE), read_plan(folder)
     if plan.layout != manifest.layout:
         raise FileError(

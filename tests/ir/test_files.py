@@ -7,10 +7,10 @@ from autopart.errors import AutopartError, FileError
 from autopart.ir import files, sizes, units
 from autopart.ir.cluster import read_cluster
 from autopart.ir.profile import Profile
-from tests.support.profiles import made_up
+from tests.support.profiles import chain_profile
 
 PROFILES = Path(__file__).parents[2] / "profiles"
-ORIGIN = made_up(1).origin
+ORIGIN = chain_profile(1).origin
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,8 @@ ORIGIN = made_up(1).origin
     ],
 )
 def test_a_damaged_file_is_explained(damage, message, tmp_path):
-    files.write(made_up(2), path := tmp_path / "profile.json")
-    assert files.read(Profile, path) == made_up(2)
+    files.write(chain_profile(2), path := tmp_path / "profile.json")
+    assert files.read(Profile, path) == chain_profile(2)
     path.write_text(damage(path.read_text()))
     with pytest.raises(FileError, match=message):
         autopart.plan(path, 2, tmp_path / "plan.json")
@@ -42,7 +42,7 @@ def test_a_damaged_file_is_explained(damage, message, tmp_path):
 def test_another_file_is_never_overwritten(tmp_path):
     (path := tmp_path / "notes.json").write_text("{}")
     with pytest.raises(FileError, match="is not a plan"):
-        autopart.plan(made_up(2), 2, path)
+        autopart.plan(chain_profile(2), 2, path)
     assert path.read_text() == "{}"
 
 

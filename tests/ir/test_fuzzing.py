@@ -12,7 +12,7 @@ from autopart.ir import files
 from autopart.report import figures, page, plans, tables
 from autopart.solve.explain.timeline import timeline
 from tests.support.processes import ROOT
-from tests.support.profiles import made_up
+from tests.support.profiles import chain_profile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has been edited")
 
@@ -50,7 +50,7 @@ def shown(plan):
 
 @pytest.mark.parametrize("kind", ["profile", "plan", "cluster"])
 def test_a_clear_error_or_a_usable_plan(kind, tmp_path, count=250, seed=0):
-    profile, path, draw = made_up(2, ops=2), tmp_path / "file.json", random.Random(seed)
+    profile, path, draw = chain_profile(2, ops=2), tmp_path / "file.json", random.Random(seed)
     files.write(profile, tmp_path / "profile.json")
     text, read = {
         "profile": (files.dumps(profile), lambda: autopart.plan(path, 2, schedule="1f1b")),

@@ -10,7 +10,8 @@ from autopart.ir.profile import ChunkedLoss, Profile
 from autopart.profiling import compiled_blocks
 from autopart.solve.cost.blocks import find_blocks
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import CostModel, StageSpec
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import StageSpec
 from autopart.solve.cost.op_times import as_planned, as_run
 from tests.support import models
 from tests.support.compiling import having, record_graphs

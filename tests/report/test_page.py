@@ -13,7 +13,7 @@ from autopart.report import drawing, page
 from autopart.solve.explain.timeline import timeline
 from autopart_cli.main import main
 from tests.support.processes import ROOT
-from tests.support.profiles import made_up
+from tests.support.profiles import chain_profile
 
 EXAMPLE = ROOT / "generated" / "example"
 
@@ -52,7 +52,7 @@ def test_the_page_answers_in_order_and_needs_nothing_else(tmp_path):
 
 def test_a_models_names_stay_text(tmp_path):
     evil = '"><script>alert(1)</script>[bold]\x1b[31m'
-    profile = made_up(3)
+    profile = chain_profile(3)
     profile = replace(
         profile,
         model=evil,
@@ -68,7 +68,7 @@ def test_a_models_names_stay_text(tmp_path):
 
 
 def test_a_dense_timeline_keeps_each_devices_idle_share():
-    plan = autopart.plan(made_up(16, 0), 16, microbatches=96, schedule="1f1b")
+    plan = autopart.plan(chain_profile(16, 0), 16, microbatches=96, schedule="1f1b")
     tracks = drawing.tracks(plan, timeline(plan))
     for track, device in zip(tracks, plan.prediction.devices, strict=True):
         drawn = sum(int(n) for path in track.lines.values() for n in re.findall(r"h(\d+)", path))
@@ -78,7 +78,7 @@ def test_a_dense_timeline_keeps_each_devices_idle_share():
 
 
 def test_the_trace_has_each_action_once_and_none_overlap(tmp_path):
-    plan = autopart.plan(made_up(6, 2, skips=2), 3, tmp_path / "plan.json")
+    plan = autopart.plan(chain_profile(6, 2, skips=2), 3, tmp_path / "plan.json")
     inspect(tmp_path / "plan.json", "--trace", path := tmp_path / "trace.json")
     spans = [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
     for device, line in enumerate(plan.schedule.devices):
@@ -99,7 +99,7 @@ def test_only_its_own_files_are_replaced(tmp_path):
 
 
 def test_device_counts_side_by_side(tmp_path):
-    files.write(made_up(8), path := tmp_path / "profile.json")
+    files.write(chain_profile(8), path := tmp_path / "profile.json")
     arguments = ["plan", str(path), "-n", "4, 1,2", "--memory", "80MiB"]
     lines = CliRunner().invoke(main, arguments, catch_exceptions=False).stdout.splitlines()
     rows = {line.split()[0]: line for line in lines if line.strip()}

@@ -32,7 +32,7 @@ def forced_plan(model, batch, devices, laps, style, recompute="never", repeat=Fa
     costs.seconds(cluster.devices[0])[:] *= 1000
     cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
     segments = Segments(costs, cluster, cuts)
-    layout = layouts.in_laps(segments, laps, zigzag=style.order == "greedy")
+    layout = layouts.with_virtual_stages(segments, laps, v_placement=style.order == "greedy")
     specs = (layout or layouts.leanest(segments)).specs(segments)
     candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), specs, style, recompute)
     return to_plan(candidate, PlanOptions(), 1e-9, {}, [])

@@ -11,14 +11,15 @@ from autopart.errors import AutopartWarning, FileError
 from autopart.ir import files
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, split
-from tests.support.profiles import made_up
+from tests.support.profiles import chain_profile
+from tests.support.shared import split_shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has been edited")
 
 
 @pytest.fixture
 def path(tmp_path):
-    files.write(made_up(4), tmp_path / "costs.json")
+    files.write(chain_profile(4), tmp_path / "costs.json")
     settings = {"memory": "1GiB", "bandwidth": "10GB/s", "schedule": "1f1b"}
     autopart.plan(tmp_path / "costs.json", 2, path := tmp_path / "plans" / "mine.json", **settings)
     return path
@@ -147,7 +148,7 @@ def test_an_edited_plan_needs_its_own_profile(path, tmp_path):
 
 def test_a_bundle_runs_as_its_plan_is_edited_unless_that_no_longer_fits(tmp_path):
     model, batch = models.Stack(tied=True), models.stack_batch(7)
-    plan = split(model, models.stack_batch(2), tmp_path / "b", cut_before="blocks.[123]")
+    plan = split_shared(model, models.stack_batch(2), tmp_path / "b", cut_before="blocks.[123]")
     swapped = {f"stages.{index}.device": 1 - home for index, home in enumerate(plan.placement)}
     edit(path := tmp_path / "b" / "plan.json", swapped | {"stages.1.recompute": True})
     assert "made anew" in read_plan(path).notes[1]
@@ -181,7 +182,7 @@ def test_another_name_gives_another_schedule_and_needless_recomputation_is_calle
 
 def test_edits_are_neither_lost_nor_run_on_other_stage_files_or_costs(tmp_path):
     model, batch, folder = models.Stack(), models.stack_batch(2), tmp_path / "b"
-    split(model, batch, folder, schedule="1f1b", cut_before="blocks.2")
+    split_shared(model, batch, folder, schedule="1f1b", cut_before="blocks.2")
     edit(path := folder / "plan.json", {"stages.0.recomputed_blocks": ["blocks.0"]})
     with pytest.raises(FileError, match="recomputed blocks"):
         autopart.load(folder, model.state_dict())

@@ -1,5 +1,6 @@
-"""Profiles made up from numbers, for testing the solver without a model."""
+"""Profiles built from numbers, for testing the solver without a model."""
 
+import itertools
 import random
 
 from autopart.ir.cluster import Cluster, Device, Link
@@ -8,7 +9,7 @@ from autopart.ir.profile import Activation, Cost, ModuleCall, Node, Origin, Prof
 MIB = 2**20
 
 
-def made_up(blocks, seed=None, ops=3, skips=0, tied=False, seconds=0.01):
+def chain_profile(blocks, seed=None, ops=3, skips=0, tied=False, seconds=0.01):
     """A chain of blocks. With a seed its costs are random, and `skips` values jump ahead."""
     draw = random.Random(seed)
 
@@ -19,6 +20,7 @@ def made_up(blocks, seed=None, ops=3, skips=0, tied=False, seconds=0.01):
     calls = [ModuleCall("", "Model", None)]
     weights, activations, costs, nodes = {}, {}, [], []
     jumps = [sorted(draw.sample(range(count), 2)) for _ in range(skips)]
+    chain = list(itertools.pairwise(range(count)))
     for at in range(count):
         if at % ops == 0:
             calls.append(ModuleCall(f"blocks.{at // ops}", "Block", 0))
@@ -29,9 +31,7 @@ def made_up(blocks, seed=None, ops=3, skips=0, tied=False, seconds=0.01):
         weights.setdefault(weight, Weight(f"w{at}", (size,), 4 * size))
         activations[at] = Activation(f"x{at}", int(scale() * MIB), needs_grad=True)
         costs.append(Cost(tuple(seconds * scale() for _ in range(3)), deferrable=True))
-        reads = sorted(
-            {*(source for source, target in jumps if target == at), *[at - 1] * bool(at)}
-        )
+        reads = sorted({source for source, target in [*jumps, *chain] if target == at})
         nodes.append(Node("linear", len(calls) - 1, at, (*reads, weight), (at,), tuple(reads)))
     origin = Origin("measured", "a made-up device", False, 2**40, "2.13.0")
     return Profile(

@@ -167,7 +167,7 @@ class Reader:
         state = zip(whole.state, graph.atoms_of(marked["state"]), strict=True)
         writes = tuple(ref.value for name, ref in state if name in written and isinstance(ref, Ref))
         changes = {"arguments": arguments, "writes": writes, "random": True, "whole": whole}
-        return replace(op, target=graph.WHOLE, returns_list=False, **changes)
+        return replace(op, target=graph.OPAQUE, returns_list=False, **changes)
 
     def _scalar(self, node: Any) -> Ref:
         """Write a literal such as `torch.tensor(0.5)` out, instead of storing it."""

@@ -60,13 +60,15 @@ class Executor:
     ) -> None:
         """Run the actions, and gather in `kept` each microbatch's version of some values."""
         self._keep, self._loss_scale = keep, loss_scale
-        self._split = {(a.stage, a.microbatch) for a in actions if a.kind == schedule.INPUT_HALF}
+        self._split = {
+            (a.stage, a.microbatch) for a in actions if a.kind == schedule.INPUT_GRADIENT
+        }
         handlers = {
             schedule.FORWARD: self._forward,
             schedule.RECOMPUTE: lambda a: self._runners[a.stage].recompute(a.microbatch),
             schedule.BACKWARD: self._backward,
-            schedule.INPUT_HALF: self._backward,
-            schedule.WEIGHT_HALF: lambda a: self._runners[a.stage].weight_half(a.microbatch),
+            schedule.INPUT_GRADIENT: self._backward,
+            schedule.WEIGHT_GRADIENT: lambda a: self._runners[a.stage].weight_half(a.microbatch),
             schedule.SEND: self._send,
             schedule.RECEIVE: self._receive,
             schedule.WAIT: self._wait,

@@ -1,1 +1,4 @@
-"""Costs."""
+"""Takes a profile and a list of stages, and gives their time and memory as a `CostedPipeline`.
+
+Read `costed_pipeline.py` first, then `cost_model.py`. `memory.py` is the memory model.
+"""

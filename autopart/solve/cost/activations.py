@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from autopart.ir.profile import Node, Profile
 
 
@@ -13,9 +15,9 @@ class ActivationMemory:
     saved: int = 0  # from forward until backward
     forward_peak: int = 0
     backward_peak: int = 0
-    input_half_peak: int = 0
-    deferred: int = 0  # from the input half until the weight half
-    weight_half_peak: int = 0
+    input_gradient_peak: int = 0
+    deferred: int = 0  # from the input gradient until the weight gradient
+    weight_gradient_peak: int = 0
 
 
 def activation_memory(
@@ -26,9 +28,10 @@ def activation_memory(
     training: bool,
     widened: Mapping[int, int] | None = None,
 ) -> ActivationMemory:
-    """`recomputed` gives for each node the block that it is recomputed with, if any.
+    """Follow each tensor's life through a stage's nodes, forward and then backward.
 
-    `widened` has the bytes of each 16-bit weight's gradient that autograd casts to float32.
+    `recomputed` gives for each node the block that it is recomputed with, if any. `widened` has the
+    bytes of each 16-bit weight's gradient that autograd casts to float32.
     """
     owner: dict[int, int] = {}  # the value whose storage each of the stage's own values uses
     for node in nodes:
@@ -37,29 +40,23 @@ def activation_memory(
             if base is None or base in owner:
                 owner[value] = value if base is None else owner[base]
     size = {value: profile.activations[value].bytes for value in owner}
-    made_in = {
-        v: block for node, block in zip(nodes, recomputed, strict=True) for v in node.outputs
-    }
+    blocks = list(zip(nodes, recomputed, strict=True))
+    made_in = {value: block for node, block in blocks for value in node.outputs}
 
     # What is kept for backward, and the first node that needs it, which is the last to let it go.
     kept_by: dict[int, int] = {}
     rebuilt_by: dict[int, int] = {}
-    for at, (node, block) in enumerate(zip(nodes, recomputed, strict=True) if training else ()):
-        for storage in (
-            owner[v] for v in (node.saves if block is None else node.inputs) if v in owner
-        ):
+    for at, (node, block) in enumerate(blocks if training else ()):
+        needed = node.saves if block is None else node.inputs
+        for storage in (owner[v] for v in needed if v in owner):
             if block is None or made_in[storage] != block:
                 kept_by.setdefault(storage, at)
         for storage in (owner[v] for v in node.saves if v in owner):
             if block is not None and made_in[storage] == block:
                 rebuilt_by.setdefault(storage, at)
 
-    last_use = {
-        owner[v]: at
-        for at, node in enumerate(nodes)
-        for v in (*node.outputs, *node.inputs)
-        if v in owner
-    }
+    used = ((v, at) for at, node in enumerate(nodes) for v in (*node.outputs, *node.inputs))
+    last_use = {owner[value]: at for value, at in used if value in owner}
     last_use |= {owner[value]: len(nodes) for value in outputs if value in owner}
     freed = [0] * (len(nodes) + 1)
     for storage, at in last_use.items():
@@ -87,7 +84,7 @@ def activation_memory(
     if not training:
         return ActivationMemory(forward_peak=forward_peak)
 
-    level = backward_peak = input_half_peak = deferred = weight_half_peak = 0
+    level = backward_peak = input_gradient_peak = deferred = weight_gradient_peak = 0
     gradients: dict[int, int] = {}
     deferred_inputs: set[int] = set()
     for at in reversed(range(len(nodes))):
@@ -109,15 +106,43 @@ def activation_memory(
                     level += gradients[value]
         backward_peak = max(backward_peak, level + added + cost.backward_temporary)
         temporary = 0 if cost.deferrable else cost.backward_temporary
-        input_half_peak = max(input_half_peak, level + added + deferred + temporary)
+        input_gradient_peak = max(input_gradient_peak, level + added + deferred + temporary)
         level -= held[at] + (0 if is_view else incoming)
         if cost.deferrable:
-            inputs = {
-                owner.get(v, v) for v in node.saves if v in profile.activations
-            } - deferred_inputs
+            inputs = {owner.get(v, v) for v in node.saves if v in profile.activations}
+            inputs -= deferred_inputs
             deferred_inputs |= inputs
             deferred += sum(profile.activations[value].bytes for value in (*inputs, *node.outputs))
-            weight_half_peak = max(weight_half_peak, cost.backward_temporary)
+            weight_gradient_peak = max(weight_gradient_peak, cost.backward_temporary)
     return ActivationMemory(
-        saved, forward_peak, backward_peak, input_half_peak, deferred, weight_half_peak
+        saved, forward_peak, backward_peak, input_gradient_peak, deferred, weight_gradient_peak
     )
+
+
+def memory_by_op(
+    profile: Profile, nodes: Sequence[Node], training: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return roughly what each node saves for backward, and what it needs while it runs.
+
+    `activation_memory` depends on both ends of a stage, and takes a pass over it. The DP and the
+    tuning of cuts weigh millions of stages, so they need figures that add up. These only steer.
+    """
+    activations = profile.activations
+
+    def storage(value: int) -> int:
+        while (base := activations[value].view_of) is not None and base in activations:
+            value = base
+        return value
+
+    saved, working = np.zeros(len(nodes)), np.zeros(len(nodes))
+    counted: set[int] = set()
+    for at, node in enumerate(nodes):
+        cost = profile.costs[node.cost]
+        if training:
+            storages = {storage(value) for value in node.saves if value in activations} - counted
+            counted |= storages
+            saved[at] = cost.saved_bytes + sum(activations[value].bytes for value in storages)
+        touched = (v for v in (*node.inputs, *node.outputs) if v in activations)
+        temporary = max(cost.forward_temporary, cost.backward_temporary if training else 0)
+        working[at] = temporary + sum(activations[value].bytes for value in touched)
+    return saved, working

@@ -1,4 +1,7 @@
-"""Finding the repeated modules that a model is made of, and naming stretches of the chain."""
+"""The planner's one definition of a *block*: a repeated module that feeds the next of its class.
+
+It goes by data flow, and not by names as the list members of `ir/module_paths.py` do.
+"""
 
 import collections
 import itertools
@@ -9,7 +12,7 @@ _MOSTLY = 0.75
 
 
 def find_blocks(chain: Chain) -> list[int]:
-    """Return the outermost repeated modules that are not mere lists of further ones."""
+    """Return the calls of the outermost such modules that are not mere lists of further ones."""
     calls = chain.profile.calls
     found = _repeated_below(chain, 0, composite=True) or _repeated_below(chain, 0, composite=False)
     classes = {calls[call].class_name for call in found if chain.children[call]}
@@ -81,23 +84,22 @@ def describe(chain: Chain, blocks: list[int], start: int, stop: int) -> str:
     """Name what lies between two positions, as in `embed, layers.0 to layers.3 (part)`."""
     calls = chain.profile.calls
 
-    def specs(parent: int) -> list[tuple[str, str]]:
+    def parts(parent: int) -> list[tuple[str, str]]:
         found = []
         for call in chain.children[parent]:
             span, path = chain.spans[call], calls[call].path
             if span.stop <= start or stop <= span.start:
                 continue
             whole = start <= span.start and span.stop <= stop
-            has_weights = any(chain.weights_at[at] for at in span)
-            if whole and call not in blocks and not any(_is_below(chain, b, call) for b in blocks):
-                found += [(path, "")] * has_weights
-            else:
-                inner = [] if call in blocks else specs(call)
+            if not whole or call in blocks or any(_is_below(chain, b, call) for b in blocks):
+                inner = [] if call in blocks else parts(call)
                 found += inner or [(path, "" if whole else " (part)")]
+            elif any(chain.weights_at[at] for at in span):
+                found.append((path, ""))
         return found
 
     names = []
-    for _, run in itertools.groupby(specs(0), key=lambda spec: spec[0].rstrip("0123456789")):
+    for _, run in itertools.groupby(parts(0), key=lambda part: part[0].rstrip("0123456789")):
         labels = list(dict.fromkeys(path + suffix for path, suffix in run))
         names.append(labels[0] if len(labels) == 1 else f"{labels[0]} to {labels[-1]}")
     ops = dict.fromkeys(node.op for node in chain.nodes[start:stop])

@@ -3,8 +3,8 @@
 import collections
 import functools
 import itertools
+from collections.abc import Iterator
 
-import networkx as nx
 from msgspec.structs import replace
 
 from autopart.ir.plan import Anchor
@@ -12,6 +12,11 @@ from autopart.ir.profile import Cost, Profile
 
 
 class Chain:
+    """The placed ops of a profile, in order. `indices` has each one's index in the profile.
+
+    The other ops are cheap, and each stage runs those that it needs: see `Op.scope` in the graph.
+    """
+
     def __init__(self, profile: Profile, repeat_small_layers: bool = False) -> None:
         self.profile, self.repeat_small_layers = profile, repeat_small_layers
         self._captured: Chain | None = None
@@ -35,11 +40,8 @@ class Chain:
         for at, node in enumerate(self.nodes):
             for value in self.readers.keys() & node.inputs:
                 self.readers[value].append(at)
-            inputs = {
-                *node.inputs,
-                *(v for i in self.local_needs[at] for v in profile.nodes[i].inputs),
-            }
-            for value in sorted(inputs & profile.weights.keys()):
+            local_inputs = (profile.nodes[index].inputs for index in self.local_needs[at])
+            for value in sorted(set(node.inputs).union(*local_inputs) & profile.weights.keys()):
                 self.weight_users[value].append(at)
         # The first stage holds the tensors that no op reads, so that they are still saved.
         for value in sorted(profile.weights.keys() - self.weight_users.keys()):
@@ -63,13 +65,12 @@ class Chain:
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def dataflow(self) -> nx.DiGraph:
-        """Return the ops, joined by the values that pass between them."""
-        graph = nx.DiGraph()
-        graph.add_nodes_from(range(len(self)))
-        for value, readers in self.readers.items():
-            graph.add_edges_from((self.producer[value], reader) for reader in readers)
-        return graph
+    def nodes_run_by(self, start: int, stop: int) -> set[int]:
+        """Return the indices of the profile's nodes that a stage between two positions runs."""
+        return {*self.indices[start:stop]}.union(*self.local_needs[start:stop])
+
+    def crossing_bytes(self, position: int) -> int:
+        return sum(self.profile.activations[value].bytes for value in self.live[position])
 
     @functools.cached_property
     def live(self) -> list[list[int]]:
@@ -98,14 +99,39 @@ class Chain:
             found[self.profile.calls[call].parent].append(call)
         return found
 
-    def anchor(self, position: int) -> Anchor:
-        calls, index = self.profile.calls, self.indices[position]
-        path = calls[self.nodes[position].call].path
-        earlier = itertools.islice(self.profile.nodes, index)
-        return Anchor(path, sum(calls[node.call].path == path for node in earlier))
+    @functools.cached_property
+    def anchors(self) -> list[Anchor]:
+        """How a plan names each position."""
+        counts: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        paths = (self.profile.calls[node.call].path for node in self.profile.nodes)
+        of_nodes = [Anchor(path, next(counts[path])) for path in paths]
+        return [of_nodes[index] for index in self.indices]
+
+    @functools.cached_property
+    def possible_cuts(self) -> frozenset[int]:
+        """The positions at which the runtime can cut, whatever the user's limits."""
+        profile, activations = self.profile, self.profile.activations
+        inner = range(1, len(self))
+        possible = {at for at in inner if all(activations[v].sendable for v in self.live[at])}
+        for call, span in self.spans.items():
+            if not profile.calls[call].divisible:
+                possible.difference_update(span[1:])
+        # A buffer that the forward pass changes lives on one stage, with every view of it.
+        aliases = {value: value for value, weight in profile.weights.items() if weight.written}
+        touching: dict[int, list[int]] = {value: [] for value in aliases}
+        for at, node in enumerate(self.nodes):
+            for value in aliases.keys() & node.inputs:
+                touching[aliases[value]].append(at)
+            for value in node.outputs:
+                if (base := activations[value].view_of) is not None and base in aliases:
+                    aliases[value] = aliases[base]
+        for users in filter(None, touching.values()):
+            possible.difference_update(range(users[0] + 1, users[-1] + 1))
+        return frozenset(possible)
 
 
 def _in_chunks(profile: Profile) -> Profile:
+    """Give each chunked loss's costs to its first and last node, and none to the rest."""
     nodes, activations, free = list(profile.nodes), dict(profile.activations), len(profile.costs)
     for loss in profile.chunked_losses:
         for index in loss.nodes:

@@ -9,7 +9,7 @@ from autopart.errors import AutopartError
 from autopart.ir import fusion
 from autopart.ir.cluster import Device
 from autopart.ir.hardware import DATA_SHEETS
-from autopart.ir.plan import PlanDraft
+from autopart.ir.plan import UncheckedPlan
 from autopart.ir.profile import Cost, Profile
 from autopart.solve.cost.chain import Chain
 
@@ -17,7 +17,7 @@ from autopart.solve.cost.chain import Chain
 def as_run(
     profile: Profile, compiled: bool, autocast: str, devices: Sequence[Device] = ()
 ) -> Profile:
-    """Return the profile for a plan with these settings. Those that it was made with stay on."""
+    """Return the profile with `--compile` and `--autocast` applied, or raise if it cannot be."""
     if autocast and autocast != profile.autocast:
         made = f"with --autocast {profile.autocast}" if profile.autocast else "without --autocast"
         raise AutopartError(
@@ -34,8 +34,8 @@ def as_run(
     return fusion.compiled(profile)
 
 
-def as_planned(profile: Profile, plan: PlanDraft) -> Profile:
-    """Return the profile for a stored plan, which says what is off as well as what is on."""
+def as_planned(profile: Profile, plan: UncheckedPlan) -> Profile:
+    """As `as_run` for a stored plan, but also refuse a flag that only the profile has."""
     found = as_run(profile, plan.compiled, plan.autocast, plan.cluster.devices)
     for flag, is_on, is_planned in (
         ("--compile", found.compiled, plan.compiled),
@@ -50,7 +50,7 @@ def as_planned(profile: Profile, plan: PlanDraft) -> Profile:
 
 
 def node_seconds(chain: Chain, blocks: list[int], device: Device, training: bool) -> np.ndarray:
-    """Return, for each node of the profile, its forward, input half and deferrable time."""
+    """Return a row for each node: forward, input gradient, and weight gradient if deferrable."""
     profile = chain.profile
     costs = _estimated(profile, device.hardware) if device.hardware else profile.costs
     kernels, launches = (
@@ -75,7 +75,8 @@ def _by_node(profile: Profile, table: np.ndarray, training: bool) -> np.ndarray:
     undeferrable = np.array([not cost.deferrable for cost in profile.costs])
     table[undeferrable, 1] += table[undeferrable, 2]
     table[undeferrable, 2] = 0
-    table[:, 1:] *= training
+    if not training:
+        table[:, 1:] = 0
     return table[[node.cost for node in profile.nodes]]
 
 

@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -14,6 +15,8 @@ _LARGE = 2**14  # from here each simulation takes seconds, so only those that ma
 
 
 class Replicas:
+    """`count` copies of a pipeline, which share a step's microbatches equally."""
+
     def __init__(
         self, whole: Cluster, count: int, microbatches: int, slowness: Callable[[Device], float]
     ) -> None:
@@ -25,41 +28,32 @@ class Replicas:
 
     @functools.cached_property
     def cluster(self) -> Cluster:
-        """One replica that stands for all: at each place, the worst of any replica's."""
-        copies = [self.whole.devices[place :: self.pp_size] for place in range(self.pp_size)]
+        """One replica that stands for all: each device is the worst of those at its `pp_rank`."""
+        copies = [self.whole.devices[pp_rank :: self.pp_size] for pp_rank in range(self.pp_size)]
         devices, host = [], 0
-        for place, alike in enumerate(copies):
-            if place and any(
-                a.host != b.host for a, b in zip(alike, copies[place - 1], strict=True)
-            ):
+        for before, alike in itertools.pairwise([copies[0], *copies]):
+            if any(a.host != b.host for a, b in zip(before, alike, strict=True)):
                 host += 1
             smallest = min(alike, key=lambda device: device.usable_memory)
             link = min((device.link for device in alike), key=lambda link: link.bandwidth)
-            slowest = max(alike, key=self._slowness)
-            devices.append(
-                replace(
-                    slowest, memory=smallest.memory, reserve=smallest.reserve, link=link, host=host
-                )
-            )
+            slowest = replace(max(alike, key=self._slowness), link=link, host=host)
+            devices.append(replace(slowest, memory=smallest.memory, reserve=smallest.reserve))
         return Cluster(tuple(devices), self.whole.network)
 
-    def all_reduce_seconds(self, places: Iterable[int], sizes: Sequence[int]) -> float:
-        """Time a ring all-reduce of each tensor, over these places in all replicas."""
-        places = list(places)
-        ranks = [copy * self.pp_size + place for copy in range(self.count) for place in places]
+    def all_reduce_seconds(self, pp_ranks: Sequence[int], sizes: Sequence[int]) -> float:
+        """Time a ring all-reduce of each tensor, over these devices of every replica."""
+        ranks = [copy * self.pp_size + each for copy in range(self.count) for each in pp_ranks]
         if len(ranks) < 2:
             return 0.0
         devices = [self.whole.devices[rank] for rank in ranks]
         links = [device.link for device in devices]
         hosts = collections.Counter(device.host for device in devices)
         if len(hosts) > 1 and (network := self.whole.network):
-            # With replicas, the other devices of a host run their rings over its one connection
-            # too.
+            # With replicas, a host's other devices run their rings over its one connection too.
             sizes_of_hosts = collections.Counter(device.host for device in self.whole.devices)
             rings = max(sizes_of_hosts[h] / n for h, n in hosts.items()) if self.count > 1 else 1
-            links = links * (len(hosts) < len(ranks)) + [
-                Link((network.sum_bandwidth or network.bandwidth) / rings, network.latency)
-            ]
+            between = Link((network.sum_bandwidth or network.bandwidth) / rings, network.latency)
+            links = [*links, between] if len(hosts) < len(ranks) else [between]
         steps = 2 * (len(ranks) - 1)
         latency = max(link.latency for link in links)
         bandwidth = min(link.sum_bandwidth or link.bandwidth for link in links)

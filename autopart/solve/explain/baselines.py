@@ -5,63 +5,60 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from autopart.ir.named_schedules import ONE_F_ONE_B
 from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.partition import layouts
 from autopart.solve.partition.layouts import Layout
 from autopart.solve.partition.segments import Segments
 from autopart.solve.partition.tuning import Estimator, tune
-from autopart.solve.schedule.fitting import Candidate, ScheduleSettings, fit, rank
+from autopart.solve.schedule.fitting import Candidate, fit, score
+from autopart.solve.schedule.orders import ScheduleSettings
 
 _EFFORT = 60_000  # actions to simulate
+_SETTINGS = ScheduleSettings(ONE_F_ONE_B)
 
 
 def baselines(
     model: CostModel, replicas: Replicas, between_blocks: list[int], recompute: str
-) -> dict[str, Candidate | None]:
-    """Return each baseline, or None where there are too few blocks for it."""
+) -> Iterator[tuple[str, Candidate]]:
+    """Yield each baseline for which there are enough blocks, with its name."""
     segments, pp_size = Segments(model, replicas.cluster, between_blocks), replicas.pp_size
+    if len(segments) < pp_size:
+        return
     judged: dict[Layout, Candidate] = {}
 
-    def judge(layout: Layout) -> Candidate:
+    def judge(layout: Layout) -> tuple[int, float]:
         if layout not in judged:
             specs = layout.specs(segments)
-            found = [fit(model, replicas, specs, ScheduleSettings("1f1b"), recompute)]
-            if any(spec.recomputed_blocks for spec in found[0].specs) and recompute == "auto":
-                wholly = ScheduleSettings("1f1b", whole_stages=True)
-                found.append(fit(model, replicas, specs, wholly, recompute))
-            judged[layout] = min(found, key=rank)
-        return judged[layout]
+            found = fit(model, replicas, specs, _SETTINGS, recompute)
+            if any(spec.recomputed_blocks for spec in found.specs) and recompute == "auto":
+                wholly = _SETTINGS._replace(whole_stages=True)
+                found = min(found, fit(model, replicas, specs, wholly, recompute), key=score)
+            judged[layout] = found
+        return score(judged[layout])
 
-    def score(layout: Layout) -> tuple[int, float]:
-        return rank(judge(layout))
-
-    if len(segments) < pp_size:
-        return {"equal_blocks": None, "best_blocks": None}
     equal, affordable = _equal_blocks(segments), _EFFORT // (6 * pp_size * replicas.microbatches)
     if math.comb(len(segments) - 1, pp_size - 1) <= affordable:
         every = itertools.combinations(range(1, len(segments)), pp_size - 1)
-        best = min(
-            (Layout((0, *cuts, len(segments)), tuple(range(pp_size))) for cuts in every), key=score
-        )
+        in_order = tuple(range(pp_size))
+        best = min((Layout((0, *cuts, len(segments)), in_order) for cuts in every), key=judge)
     else:
-        in_flight = [min(pp_size - device, replicas.microbatches) for device in range(pp_size)]
-        starts = [equal, layouts.leanest(segments)]
-        starts += [layouts.contiguous(segments, held, 0.1) for held in (in_flight, [0] * pp_size)]
-        best = min(filter(None, starts), key=score)
-        estimator = Estimator(segments, replicas.microbatches, ScheduleSettings("1f1b"), recompute)
+        starts = [layouts.contiguous(segments, held) for held in (replicas.microbatches, 0)]
+        best = min(filter(None, [equal, layouts.leanest(segments), *starts]), key=judge)
+        estimator = Estimator(segments, _SETTINGS, replicas.microbatches, recompute)
         best = min(
-            best, *(tune(estimator, best, 200 * pp_size, seed) for seed in range(2)), key=score
+            best, *(tune(estimator, best, 200 * pp_size, seed) for seed in (0, 1)), key=judge
         )
         # The estimates miss how stages hold each other up, so the simulator gets the last moves.
         allowed, before = len(judged) + affordable, None
         while best != before:
-            before = best
-            affordable_moves = itertools.takewhile(
-                lambda _: len(judged) < allowed, _neighbours(best, judge(best))
-            )
-            best = next((moved for moved in affordable_moves if score(moved) < score(before)), best)
-    return {"equal_blocks": judge(equal) if equal else None, "best_blocks": judge(best)}
+            before, moves = best, _neighbours(best, judged[best])
+            within_effort = itertools.takewhile(lambda _: len(judged) < allowed, moves)
+            best = next((moved for moved in within_effort if judge(moved) < judge(before)), best)
+    if equal:
+        yield "equal_blocks", judged[equal]
+    yield "best_blocks", judged[best]
 
 
 def _equal_blocks(segments: Segments) -> Layout | None:
@@ -80,10 +77,8 @@ def _neighbours(layout: Layout, result: Candidate) -> Iterator[Layout]:
     busy = result.simulation.busy
     pairs = itertools.permutations(range(len(busy)), 2)
     for giver, taker in sorted(pairs, key=lambda pair: (-busy[pair[0]], busy[pair[1]])):
-        step, between = (
-            (-1 if giver < taker else 1),
-            range(min(giver, taker) + 1, max(giver, taker) + 1),
-        )
-        bounds = [bound + step * (index in between) for index, bound in enumerate(layout.bounds)]
+        bounds = list(layout.bounds)
+        for cut in range(min(giver, taker) + 1, max(giver, taker) + 1):
+            bounds[cut] += -1 if giver < taker else 1
         if bounds == sorted(set(bounds)):
             yield Layout(tuple(bounds), layout.placement)

@@ -1,6 +1,5 @@
 """A step time that no plan can beat."""
 
-import networkx as nx
 import numpy as np
 
 from autopart.ir.cluster import Cluster
@@ -23,16 +22,11 @@ def lower_bound(model: CostModel, cluster: Cluster, microbatches: int, replicas:
     slowest = microbatches / replicas * totals.min(axis=0).max()
 
     # One microbatch's way along the longest path, which weight gradients need not lie on.
-    graph, forward = chain.dataflow(), seconds[:, :, 0].min(axis=0)
-    returning = seconds[:, :, 1].min(axis=0)
-    reached = np.zeros(len(chain))
-    for at in nx.topological_sort(graph):
-        reached[at] = forward[at] + max((reached[before] for before in graph.pred[at]), default=0.0)
-    gradients = chain.profile.activations
-    back = np.zeros(len(chain))
+    forward, returning = seconds[:, :, 0].min(axis=0), seconds[:, :, 1].min(axis=0)
+    reached, back = np.zeros(len(chain)), np.zeros(len(chain))
     for at, node in enumerate(chain.nodes):
-        sources = (v for v in node.inputs if v in chain.producer and gradients[v].needs_grad)
-        back[at] = returning[at] + max(
-            (back[chain.producer[value]] for value in sources), default=0.0
-        )
+        made = {value: chain.producer[value] for value in node.inputs if value in chain.producer}
+        reached[at] = forward[at] + max((reached[before] for before in made.values()), default=0.0)
+        sources = (made[value] for value in made if chain.profile.activations[value].needs_grad)
+        back[at] = returning[at] + max((back[before] for before in sources), default=0.0)
     return float(max(work, slowest, (reached + back).max(), 1e-12))

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 from autopart.ir.cluster import Cluster
 from autopart.ir.hardware import Link
 from autopart.ir.targets import OWN_RUNTIME
-from autopart.solve.cost.cost_model import CostedPipeline
+from autopart.solve.cost.costed_pipeline import CostedPipeline
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.cost.weights import KINDS
 from autopart.solve.plan_options import PlanOptions
 from autopart.solve.schedule.fitting import Candidate
-from autopart.solve.simulate.simulator import steady_end
+from autopart.solve.simulate.simulator import play
 
 _INSTANT = Link(1e30, 0.0)
 _NEGLIGIBLE = 0.1  # of a step, for all the losses together
@@ -25,8 +24,8 @@ def shares(candidate: Candidate, useful: float) -> dict[str, float]:
     """Divide the mean device's step by cause, in seconds. `useful` is its part in compute."""
     pipeline, simulation = candidate.pipeline, candidate.simulation
     each = pipeline.microbatches / pipeline.pp_size
-    steady, _ = steady_end(pipeline, candidate.actions)
-    unhindered, busy = steady_end(_with_instant_links(pipeline), candidate.actions)
+    steady = play(pipeline, candidate.actions).end
+    unhindered, busy, *_ = play(_with_instant_links(pipeline), candidate.actions)
     recomputation = each * sum(stage.recomputation for stage in pipeline.stages)
     found = {
         "compute": useful,
@@ -43,17 +42,17 @@ def shares(candidate: Candidate, useful: float) -> dict[str, float]:
 
 def _with_instant_links(pipeline: CostedPipeline) -> CostedPipeline:
     devices = tuple(replace(device, link=_INSTANT) for device in pipeline.cluster.devices)
-    stages = [dataclasses.replace(stage, copying=(0.0, 0.0)) for stage in pipeline.stages]
+    stages = [
+        dataclasses.replace(s, forward_copying=0, backward_copying=0) for s in pipeline.stages
+    ]
     return dataclasses.replace(pipeline, cluster=Cluster(devices, _INSTANT), stages=stages)
 
 
 def advice(candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> tuple[str, str]:
     """Return the cause that costs most beside compute, and a sentence on what to change."""
     losses = {cause: seconds for cause, seconds in found.items() if cause != "compute"}
-    if (
-        not candidate.shortfall
-        and sum(losses.values()) <= _NEGLIGIBLE * candidate.simulation.step_time
-    ):
+    is_small = sum(losses.values()) <= _NEGLIGIBLE * candidate.simulation.step_time
+    if is_small and not candidate.shortfall:
         return "compute", f"Use {_faster_compute(candidate)}."
     causes = sorted(losses, key=losses.__getitem__, reverse=True)
     remedies = (_remedy(cause, candidate, options, found) for cause in causes)
@@ -75,7 +74,7 @@ def _computes_in_float32_on_gpus(candidate: Candidate) -> bool:
 
 
 def _remedy(cause: str, candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> str:
-    """Return nothing where no option would lessen this cause."""
+    """Return a sentence on how to lessen one cause, or nothing if no option would."""
     pipeline = candidate.pipeline
     if candidate.shortfall:
         return "Make it fit first: undo the edit, or solve again."
@@ -83,20 +82,17 @@ def _remedy(cause: str, candidate: Candidate, options: PlanOptions, found: dict[
         return "Use autopart.parallelize, under which the devices work at once."
     if cause == "recomputation" and options.recompute == "always":
         return "Leave out --recompute."
-    shorter = "Use --replicas auto, for a shorter pipeline." * _replicas_pay(
-        candidate, options, found
-    )
+    shorter = ""
+    if _replicas_pay(candidate, options, found):
+        shorter = "Use --replicas auto, for a shorter pipeline."
     is_mostly_idle = found.get("compute", 0) < _MOSTLY_IDLE * candidate.simulation.step_time
     if shorter and is_mostly_idle and _DEEP <= pipeline.pp_size <= pipeline.microbatches:
         return shorter
-    if cause in ("recomputation", "imbalance", "waiting") and _is_short_of_memory(
-        candidate, options
-    ):
+    is_short = _is_short_of_memory(candidate, options)
+    if is_short and cause in ("recomputation", "imbalance", "waiting"):
         return f"Memory is short, so {_freeing_memory(candidate)}."
 
-    is_ordered = (
-        options.schedule != "auto" and len(pipeline.target.schedules) > 1 and pipeline.training
-    )
+    is_ordered = options.limits_schedule and pipeline.training
     limits = {
         "--schedule": is_ordered,
         "--cut-before": options.cut_before,
@@ -119,14 +115,14 @@ def _remedy(cause: str, candidate: Candidate, options: PlanOptions, found: dict[
 
 
 def _replicas_pay(candidate: Candidate, options: PlanOptions, found: dict[str, float]) -> bool:
-    """Guess whether half the depth fits, and saves more than summing its gradients costs."""
+    """Guess whether half the pipeline's length fits, and saves more than summing costs."""
     pipeline, replicas = candidate.pipeline, candidate.replicas
     if options.replicas == "auto" or pipeline.target.replicas == "none" or pipeline.pp_size % 2:
         return False
     pairs = zip(pipeline.resident, pipeline.cluster.devices, strict=True)
     if any(2 * sum(own) > device.usable_memory for own, device in pairs):
         return False
-    gradients = 2 * max(own[KINDS.index("gradients")] for own in pipeline.resident)
+    gradients = 2 * max(own.gradients for own in pipeline.resident)
     doubled = Replicas(replicas.whole, 2 * replicas.count, 1, candidate.model.total_seconds)
     saved = sum(found.get(cause, 0) for cause in ("imbalance", "waiting", "transfers")) / 2
     return doubled.all_reduce_seconds([0], [gradients]) < saved
@@ -136,8 +132,8 @@ def _is_short_of_memory(candidate: Candidate, options: PlanOptions) -> bool:
     pipeline = candidate.pipeline
     pairs = zip(candidate.simulation.peaks, pipeline.cluster.devices, strict=True)
     is_full = any(peak > _NEARLY_FULL * device.usable_memory for peak, device in pairs)
-    must_recompute = options.recompute == "auto" and any(s.recomputation for s in pipeline.stages)
-    return is_full or must_recompute or candidate.style.slack < 1
+    must_recompute = options.recompute == "auto" and pipeline.recomputes
+    return is_full or must_recompute or candidate.settings.slack < 1
 
 
 def _freeing_memory(candidate: Candidate) -> str:

@@ -1,29 +1,29 @@
-"""A chosen candidate -> Plan."""
+"""Writing the chosen candidate up as a Plan, with its prediction."""
 
 import collections
 import math
 from collections.abc import Iterable
 
+from autopart.ir.named_schedules import stages_by_device
 from autopart.ir.plan import (
     DeviceFigures,
     Plan,
-    PlanDraft,
     Prediction,
     Stage,
     StageFigures,
     Transfer,
+    UncheckedPlan,
     describe_costs,
 )
-from autopart.ir.schedule import WEIGHT_HALF, Schedule
+from autopart.ir.schedule import WEIGHT_GRADIENT, Schedule
 from autopart.ir.targets import OWN_RUNTIME
 from autopart.solve.cost.blocks import describe, outer_modules
-from autopart.solve.cost.cost_model import StageSpec
+from autopart.solve.cost.costed_pipeline import StageSpec
+from autopart.solve.cost.memory import held_bytes, working_bytes
 from autopart.solve.explain import diagnosis
 from autopart.solve.explain.resimulation import under
 from autopart.solve.plan_options import PlanOptions
 from autopart.solve.schedule.fitting import Candidate
-from autopart.solve.schedule.orders import held_bytes, stages_by_device
-from autopart.solve.simulate.simulator import durations
 
 
 def to_plan(
@@ -37,16 +37,11 @@ def to_plan(
     runnable = under(OWN_RUNTIME, chosen)
     chain, pipeline = chosen.model.chain, runnable.pipeline
     profile, cluster = chain.profile, chosen.replicas.whole
-    stages = [
-        Stage(
-            chain.anchor(spec.start),
-            spec.device,
-            spec.recompute,
-            tuple(profile.calls[block].path for block in sorted(spec.recomputed_blocks)),
-        )
-        for spec in chosen.specs
-    ]
-    draft = PlanDraft(
+    stages = []
+    for spec in chosen.specs:
+        blocks = tuple(profile.calls[block].path for block in sorted(spec.recomputed_blocks))
+        stages.append(Stage(chain.anchors[spec.start], spec.device, spec.recompute, blocks))
+    return UncheckedPlan(
         model=profile.model,
         graph=profile.graph,
         origin=describe_costs(profile.origin, cluster),
@@ -67,15 +62,14 @@ def to_plan(
         autocast=profile.autocast,
         inner_autocast=profile.inner_autocast,
         compiled=profile.compiled,
-    )
-    return draft.sealed()
+    ).sealed()
 
 
 def _transfers(candidate: Candidate) -> tuple[Transfer, ...]:
-    activations = candidate.model.chain.profile.activations
+    activations, edges = candidate.model.chain.profile.activations, candidate.pipeline.edges
     return tuple(
-        Transfer(*ends, tuple(activations[value].name for value in edge.values), edge.bytes)
-        for ends, edge in candidate.pipeline.edges.items()
+        Transfer(*ends, tuple(activations[value].name for value in values), edges[ends].bytes)
+        for ends, values in candidate.model.carried(candidate.specs).items()
     )
 
 
@@ -98,38 +92,38 @@ def _prediction(
             found[owner] += each
         return {owner: float(f"{total:.4g}") for owner, total in found.items()}
 
-    splits = collections.Counter(
-        action.stage for own in chosen.actions for action in own if action.kind == WEIGHT_HALF
-    )
+    def backward(stage: int) -> float:
+        """Return the mean time without recomputation, and with what splitting it has cost."""
+        cost, actions = pipeline.stages[stage], chosen.actions[pipeline.placement[stage]]
+        splits = sum(a.kind == WEIGHT_GRADIENT and a.stage == stage for a in actions)
+        useful = cost.forward + cost.backward - (0 if cost.recompute else cost.recomputation)
+        return (
+            max(useful - cost.forward, 0.0) + cost.split_overhead * splits / pipeline.microbatches
+        )
+
     stages = [
         StageFigures(
             modules=describe(model.chain, model.blocks, spec.start, spec.stop),
             parameters=parameters(cost.weights),
             forward=cost.forward,
-            backward=max(cost.useful - cost.forward, 0.0)
-            + cost.split_overhead * splits[index] / pipeline.microbatches,
+            backward=backward(index),
             recomputation=cost.recomputation,
-            saved_bytes=held_bytes(pipeline, index) * pipeline.training,
-            working_bytes=cost.working_bytes,
-            seconds=durations(cost),
+            saved_bytes=held_bytes(pipeline, index) if pipeline.training else 0,
+            working_bytes=working_bytes(cost),
+            seconds=cost.durations(),
             parts=parts(spec),
         )
         for index, (spec, cost) in enumerate(zip(chosen.specs, pipeline.stages, strict=True))
     ]
-    devices = [
-        DeviceFigures(
-            parameters(v for stage in own for v in pipeline.stages[stage].weights), busy, memory
-        )
-        for own, busy, memory in zip(
-            stages_by_device(pipeline), simulation.busy, simulation.memory, strict=True
-        )
-    ]
+    devices = []
+    for device, own in enumerate(stages_by_device(pipeline.placement)):
+        count = parameters(value for stage in own for value in pipeline.stages[stage].weights)
+        devices.append(DeviceFigures(count, simulation.busy[device], simulation.memory[device]))
     # An op that several stages repeat is useful only once.
     needed: set[int] = set()
     useful = 0.0
     for spec in chosen.specs:
-        span = slice(spec.start, spec.stop)
-        fresh = {*model.chain.indices[span]}.union(*model.chain.local_needs[span]) - needed
+        fresh = model.chain.nodes_run_by(spec.start, spec.stop) - needed
         needed |= fresh
         useful += float(model.seconds(pipeline.cluster.devices[spec.device])[sorted(fresh)].sum())
     shares = diagnosis.shares(chosen, useful * pipeline.microbatches / pipeline.pp_size)

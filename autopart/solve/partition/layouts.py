@@ -1,21 +1,22 @@
 """First guesses at where to cut and which device gets each stage."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from autopart.solve.cost.cost_model import StageSpec
-from autopart.solve.partition.placement import Problem, best_contiguous, improve, solve_ilp
+from autopart.solve.cost.costed_pipeline import StageSpec
+from autopart.solve.partition.placement import best_contiguous, evenly_filled, improve, solve_ilp
 from autopart.solve.partition.segments import Segments
 
 _ILP_BINARIES, _ILP_NODES = 48, 20
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
+    """Cuts and a placement, before anything is scheduled."""
+
     bounds: tuple[int, ...]  # points of a `Segments`, one more than there are stages
     placement: tuple[int, ...]
 
@@ -27,50 +28,49 @@ class Layout:
 
     def specs(self, segments: Segments) -> list[StageSpec]:
         spans = itertools.pairwise(segments.points[bound] for bound in self.bounds)
-        return [
-            StageSpec(*span, device) for span, device in zip(spans, self.placement, strict=True)
-        ]
+        return [StageSpec(*span, d) for span, d in zip(spans, self.placement, strict=True)]
 
 
-def contiguous(segments: Segments, in_flight: Sequence[float], exposed: float) -> Layout | None:
-    devices = best_contiguous(segments.problem(in_flight, exposed))
+def contiguous(segments: Segments, microbatches: int) -> Layout | None:
+    """Return the best balance with one stage on each device, and room for 1F1B's activations."""
+    pp_size = len(segments.cluster.devices)
+    in_flight = [min(pp_size - pp_rank, microbatches) for pp_rank in range(pp_size)]
+    devices = best_contiguous(segments.problem(in_flight, exposed=0.1))
     return None if devices is None else Layout.of(devices)
 
 
 def leanest(segments: Segments) -> Layout | None:
     """Return the contiguous layout whose fullest device has the most to spare."""
-    memory = np.array([device.usable_memory for device in segments.cluster.devices], dtype=float)
-    problem = segments.problem([0] * len(memory), exposed=0)
+    memory = [device.usable_memory for device in segments.cluster.devices]
     size = segments.resident + segments.saved / max(len(segments.model.blocks) / len(memory), 1)
     for shared, size_in_bytes in segments.shared:
         size[[shared[0], shared[-1]]] += size_in_bytes
-    fullness = np.outer(1 / memory, size)
-    devices = best_contiguous(Problem(fullness, 0 * fullness, [], problem.memory, problem.forced))
+    devices = evenly_filled(size, memory, segments.forced)
     return None if devices is None else Layout.of(devices)
 
 
-def in_laps(
-    segments: Segments, laps: int, zigzag: bool, first_lap: float = 1.0, by_memory: float = 0.0
+def with_virtual_stages(
+    segments: Segments,
+    per_device: int,
+    v_placement: bool,
+    first_round: float = 1.0,
+    by_memory: float = 0.0,
 ) -> Layout | None:
-    """Deal stages out to the devices `laps` times over, looped or back and forth.
+    """Deal out stages in `per_device` rounds: 0 1 2 0 1 2, or with `v_placement` 0 1 2 2 1 0.
 
-    A short first lap gets every device to work sooner. `by_memory` is how far the stages are made
-    alike in their weights rather than in their time.
+    `first_round` scales the first stage of each device: short ones get all to work sooner.
+    `by_memory` is how far the stages are made alike in their weights rather than in their time.
     """
     pp_size = len(segments.cluster.devices)
-    placement = [
-        pp_size - 1 - place if zigzag and lap % 2 else place
-        for lap in range(laps)
-        for place in range(pp_size)
-    ]
-    placement = placement[: len(segments)]
-    if len(placement) <= max(pp_size * (laps - 1), len(segments.forced)):
+    devices = range(pp_size)
+    rounds = (devices[::-1] if v_placement and n % 2 else devices for n in range(per_device))
+    placement = list(itertools.chain(*rounds))[: len(segments)]
+    if len(placement) <= max(pp_size * (per_device - 1), len(segments.forced)):
         return None
     seconds = segments.seconds.sum(axis=2)
     speed = 1 / np.maximum(seconds.sum(axis=1), 1e-12)
-    shares = np.array(
-        [speed[d] * (first_lap if s < pp_size else 1) for s, d in enumerate(placement)]
-    )
+    shares = speed[placement]
+    shares[:pp_size] *= first_round
     size = (1 - by_memory) * seconds[0] / (seconds[0].sum() or 1)
     size = size + by_memory * segments.resident / (segments.resident.sum() or 1)
     reached = size.cumsum() - size / 2
@@ -86,16 +86,14 @@ def in_laps(
     return Layout(tuple(sorted(taken)), tuple(placement))
 
 
-def free(segments: Segments, pieces_of: Layout, in_flight: float) -> Layout | None:
-    """Place another layout's stages anew: by ILP where that is quick, and then by local search."""
+def freely_placed(segments: Segments, layout: Layout) -> Layout | None:
+    """Place a layout's stages anew: by ILP where that is quick, and then by local search."""
     pp_size = len(segments.cluster.devices)
-    problem = segments.problem([in_flight] * pp_size, exposed=0.5)
-    coarse = problem.merged(pieces_of.bounds[:-1])
-    placement: Sequence[int] | None = pieces_of.placement
-    if coarse.units * pp_size <= _ILP_BINARIES:
-        placement = solve_ilp(coarse, contiguous=False, max_nodes=_ILP_NODES)
-    if placement is None or not math.isfinite(coarse.bottleneck(placement)):
+    stages = segments.problem([1.0] * pp_size, exposed=0.5).merged(layout.bounds[:-1])
+    placement: Sequence[int] | None = layout.placement
+    if stages.units * pp_size <= _ILP_BINARIES:
+        placement = solve_ilp(stages, _ILP_NODES)
+    if placement is None or not math.isfinite(stages.bottleneck(placement)):
         return None
-    placement = improve(coarse, placement, effort=300 * coarse.units)
-    lengths = np.diff(pieces_of.bounds)
-    return Layout.of(np.repeat(placement, lengths).tolist())
+    placement = improve(stages, placement, effort=300 * stages.units)
+    return Layout.of(np.repeat(placement, np.diff(layout.bounds)).tolist())

@@ -6,12 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from autopart.ir.cluster import Cluster
+from autopart.solve.cost.activations import memory_by_op
 from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.partition.placement import Net, Problem
 
 
 class Segments:
-    """Point i is the position `points[i]`. The first and last are the chain's two ends."""
+    """Time and memory for each stretch of the chain that may not be cut.
+
+    Point i is the position `points[i]`. The first and last are the chain's two ends.
+    """
 
     def __init__(
         self, model: CostModel, cluster: Cluster, cuts: Sequence[int], forced: Sequence[int] = ()
@@ -22,34 +26,19 @@ class Segments:
         self.forced = [self.points.index(position) for position in forced]
         starts = self.points[:-1]
 
-        # [device, segment, forward or input half or weight half]
-        kinds = {(d.hardware, d.speed): d for d in cluster.devices}
-        summed = {
-            k: np.add.reduceat(model.seconds(d)[chain.indices], starts) for k, d in kinds.items()
-        }
-        self.seconds = np.stack([summed[d.hardware, d.speed] for d in cluster.devices])
-
-        saved, working = np.zeros(len(chain)), np.zeros(len(chain))
-        counted: set[int] = set()
-        for at, node in enumerate(chain.nodes):
-            cost = profile.costs[node.cost]
-            storages = {self._storage(v) for v in node.saves if v in profile.activations} - counted
-            counted |= storages
-            saved[at] = cost.saved_bytes + sum(profile.activations[v].bytes for v in storages)
-            touched = (v for v in (*node.inputs, *node.outputs) if v in profile.activations)
-            temporary = max(cost.forward_temporary, cost.backward_temporary * model.training)
-            working[at] = temporary + sum(profile.activations[v].bytes for v in touched)
-        self.saved = np.add.reduceat(saved, starts) * model.training
+        # By device, segment and the three phases of `node_seconds`.
+        by_op = (model.seconds(device)[chain.indices] for device in cluster.devices)
+        self.seconds = np.stack([np.add.reduceat(seconds, starts) for seconds in by_op])
+        saved, working = memory_by_op(profile, chain.nodes, model.training)
+        self.saved = np.add.reduceat(saved, starts)
         self.working = np.maximum.reduceat(working, starts)
 
         segment_of = (np.searchsorted(starts, np.arange(len(chain)), side="right") - 1).tolist()
         self.resident = np.zeros(len(starts))
         self.shared: list[tuple[tuple[int, ...], int]] = []  # weights that several segments use
         for value, users in chain.weight_users.items():
-            segments, size = (
-                tuple(sorted({segment_of[at] for at in users})),
-                sum(model.weight_bytes[value]),
-            )
+            segments = tuple(sorted({segment_of[at] for at in users}))
+            size = sum(model.weights.memory[value])
             if len(segments) == 1:
                 self.resident[segments[0]] += size
             else:
@@ -59,21 +48,17 @@ class Segments:
             segments = tuple(sorted({segment_of[at] for at in (chain.producer[value], *readers)}))
             activation = profile.activations[value]
             if len(segments) > 1:
-                self.values.append(
-                    (segments, activation.bytes, 1 + (activation.needs_grad and model.training))
-                )
+                directions = 2 if activation.needs_grad and model.training else 1
+                self.values.append((segments, activation.bytes, directions))
 
     def __len__(self) -> int:
         return len(self.points) - 1
 
-    def _storage(self, value: int) -> int:
-        activations = self.model.chain.profile.activations
-        while (base := activations[value].view_of) is not None and base in activations:
-            value = base
-        return value
+    def problem(self, in_flight: Sequence[float], exposed: float) -> Problem:
+        """Return the placement problem, with this many microbatches in flight on each device.
 
-    def problem(self, in_flight: Sequence[float], exposed: float = 1.0) -> Problem:
-        """`exposed` is the share of a transfer's time that is taken not to overlap with compute."""
+        `exposed` is the share of a transfer's time that is taken not to overlap with compute.
+        """
         devices = self.cluster.devices
         links = [self.cluster.link(*pair) for pair in itertools.pairwise(range(len(devices)))]
         link = min(links or [devices[0].link], key=lambda link: link.bandwidth)
@@ -96,9 +81,7 @@ def narrow(segments: Segments, share: float) -> list[int]:
     chain, cluster = segments.model.chain, segments.cluster
     period = segments.seconds.mean(axis=0).sum() / len(cluster.devices)
     cuts = segments.points[1:-1]
-    crossing = [
-        sum(chain.profile.activations[value].bytes for value in chain.live[at]) for at in cuts
-    ]
+    crossing = [chain.crossing_bytes(at) for at in cuts]
     most = share * period * cluster.link(0, len(cluster.devices) - 1).bandwidth
     ends = {chain.spans[block].start for block in segments.model.blocks}
     # Over slow links no cut is that cheap, and those between blocks set the standard.
@@ -116,16 +99,11 @@ def thinned(
     chain, segments = model.chain, Segments(model, cluster, cuts)
     measures = (segments.seconds[0].sum(axis=1), segments.resident)
     progress = np.mean([measure.cumsum() / (measure.sum() or 1) for measure in measures], axis=0)
-    ends = {
-        end for block in model.blocks for end in (chain.spans[block].start, chain.spans[block].stop)
+    spans = [chain.spans[block] for block in model.blocks]
+    ends = {end for span in spans for end in (span.start, span.stop)}
+    bucket_of = dict(zip(cuts, (progress * most).astype(int).tolist(), strict=False))
+    kept = {
+        min(bucket, key=lambda at: (chain.crossing_bytes(at), at not in ends))
+        for _, bucket in itertools.groupby(cuts, bucket_of.get)
     }
-
-    def preference(position: int) -> tuple[int, bool]:
-        crossing = sum(chain.profile.activations[value].bytes for value in chain.live[position])
-        return crossing, position not in ends
-
-    buckets = itertools.groupby(
-        zip(cuts, progress, strict=False), key=lambda pair: int(pair[1] * most)
-    )
-    kept = {min((position for position, _ in bucket), key=preference) for _, bucket in buckets}
     return sorted(kept | set(keep)) if len(kept) > len(cluster.devices) else list(cuts)

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autopart.ir.named_schedules import stages_by_device
 from autopart.solve.partition.layouts import Layout
 from autopart.solve.partition.segments import Segments
-from autopart.solve.schedule.fitting import ENOUGH_SLACK, QUEUEING, ScheduleSettings
+from autopart.solve.schedule.fitting import ENOUGH_SLACK, QUEUEING
+from autopart.solve.schedule.orders import ScheduleSettings
 
 _SHARPNESS = 48  # finishing times are raised to this power and summed, which is a smooth maximum
 _EXPOSED = 0.15  # of a transfer's time, so that among equal cuts the one that sends less wins
@@ -35,17 +37,24 @@ def _running(values: np.ndarray) -> list[float]:
 
 
 class Estimator:
-    """It only steers the search. Every figure in a plan comes from the simulator."""
+    """Guesses from running sums when each device finishes, and whether it fits.
+
+    A move must cost microseconds, which rules out the simulator and the exact memory model. This
+    only steers the search: every figure in a plan comes from those two.
+    """
 
     def __init__(
-        self, segments: Segments, microbatches: int, style: ScheduleSettings, recompute: str
+        self, segments: Segments, settings: ScheduleSettings, microbatches: int, recompute: str
     ) -> None:
         self.segments, self._microbatches, self._recompute = segments, microbatches, recompute
-        self._style, self._devices = style, segments.cluster.devices
+        self._split, self._devices = settings.split, segments.cluster.devices
+        self._holds_all = bool(settings.named and settings.named.holds_all_microbatches)
+        self._queueing = 0.0 if settings.named else QUEUEING * len(self._devices)
+        self._slack = min(settings.slack, ENOUGH_SLACK)
         self._forward = [_running(seconds[:, 0]) for seconds in segments.seconds]
         self._total = [_running(seconds.sum(axis=1)) for seconds in segments.seconds]
         mean = segments.seconds.mean(axis=0)
-        urgent = mean[:, 1] + mean[:, 2] * (not style.split)
+        urgent = mean[:, 1] if settings.split else mean[:, 1] + mean[:, 2]
         self._forward_delay, self._backward_delay = _running(mean[:, 0]), _running(urgent)
         self._resident, self._saved = _running(segments.resident), _running(segments.saved)
         self._working = segments.working.tolist()
@@ -83,10 +92,9 @@ class Estimator:
         )
 
     def _in_flight(self, start: int, stages_beyond: float) -> float:
-        if self._style.order == "gpipe":
+        if self._holds_all:
             return self._microbatches
-        waits = QUEUEING * len(self._devices) * stages_beyond * (self._style.order == "greedy")
-        held = min(self._style.slack, ENOUGH_SLACK) * (self._periods_beyond[start] + waits + 0.5)
+        held = self._slack * (self._periods_beyond[start] + self._queueing * stages_beyond + 0.5)
         return 1.0 if held < 1 else held if held < self._microbatches else self._microbatches
 
     def finish(
@@ -110,18 +118,14 @@ class Estimator:
         excess = need + working + sum(self.segments.shared[i][1] for i in shared) - limit
         is_tight, rebuilt = excess > -0.1 * limit, 0.0
         always = self._recompute == "always"
+        # Recompute blocks until it fits. Each frees `each`, and the largest must be rebuilt.
         for _, seconds, held, facts in own if self._recompute != "never" else ():
             if excess <= 0 and not always:
                 break
-            each, growth = (
-                held * facts.saved / facts.blocks,
-                max(facts.saved / facts.blocks - rebuilt, 0),
-            )
-            blocks = (
-                facts.blocks
-                if always or not each
-                else min(math.ceil((excess + growth) / each), facts.blocks)
-            )
+            blocks = facts.blocks
+            each, growth = held * facts.saved / blocks, max(facts.saved / blocks - rebuilt, 0)
+            if each and not always:
+                blocks = min(math.ceil((excess + growth) / each), blocks)
             if always or blocks * each > growth:
                 excess += growth - blocks * each
                 rebuilt += growth
@@ -133,19 +137,19 @@ class Estimator:
         for start, seconds, held, _ in own:
             end = max(end, self._forward_delay[start] + left)
             left -= held * seconds
-        if is_tight or not self._style.split:  # no weight halves are left to fill the wait
+        if is_tight or not self._split:  # no weight gradients are left to fill the wait
             end += self._backward_delay[own[0][0]]
         end += self._unevenness(stages, bounds)
         return end * (1.5 + 4 * excess / limit) if excess > 0 else end
 
     def _unevenness(self, stages: Sequence[int], bounds: Sequence[int]) -> float:
-        """While the pipeline fills, a lap moves at the pace of its slowest stage."""
+        """While the pipeline fills, a round of stages moves at the pace of its slowest stage."""
         delay, pp_size, last = self._forward_delay, len(self._devices), len(bounds) - 1
         own = wait = 0.0
         for stage in stages[:-1]:
-            lap_end = min((stage // pp_size + 1) * pp_size, last)
+            round_end = min((stage // pp_size + 1) * pp_size, last)
             own += delay[bounds[stage + 1]] - delay[bounds[stage]]
-            wait += abs(own * pp_size - delay[bounds[lap_end]])
+            wait += abs(own * pp_size - delay[bounds[round_end]])
         return _UNEVENNESS * wait / len(stages)
 
 
@@ -157,17 +161,19 @@ class _Tuner:
     ) -> None:
         self._estimator, self._cluster = estimator, estimator.segments.cluster
         self.bounds, self.placement = list(layout.bounds), list(layout.placement)
-        self._fixed = {0, len(self.placement)} | {
-            i for i, b in enumerate(self.bounds) if b in estimator.segments.forced
+        forced = estimator.segments.forced
+        self._fixed = {
+            0,
+            len(self.placement),
+            *(i for i, b in enumerate(self.bounds) if b in forced),
         }
         devices = range(len(self._cluster.devices))
-        self._homes = [[s for s, home in enumerate(self.placement) if home == d] for d in devices]
+        self._stages = stages_by_device(self.placement)
         self._bandwidth = [math.inf for _ in devices]
         for pair in itertools.pairwise(self.placement):
+            link = self._cluster.link(*pair)
             for device in pair:
-                self._bandwidth[device] = min(
-                    self._bandwidth[device], self._cluster.link(*pair).bandwidth
-                )
+                self._bandwidth[device] = min(self._bandwidth[device], link.bandwidth)
         self._offsets = [0.0 for _ in devices]
         if observed:
             self._offsets = [seen - self._finish(device) for device, seen in enumerate(observed)]
@@ -175,10 +181,10 @@ class _Tuner:
         self.terms = [self.term(device) for device in devices]
 
     def _finish(self, device: int) -> float:
-        estimate = self._estimator.finish(
-            device, self._homes[device], self.bounds, self._bandwidth[device]
+        stages, bandwidth = self._stages[device], self._bandwidth[device]
+        return (
+            self._estimator.finish(device, stages, self.bounds, bandwidth) + self._offsets[device]
         )
-        return estimate + self._offsets[device]
 
     def term(self, device: int) -> float:
         return min(max(self._finish(device), 0.0) / self._scale, 1e4) ** _SHARPNESS + 1e-300
@@ -188,10 +194,8 @@ class _Tuner:
         bounds = self.bounds
         if not self._fixed.isdisjoint(cuts) or cuts.stop >= len(bounds):
             return set()
-        if (
-            bounds[cuts.start] + step <= bounds[cuts.start - 1]
-            or bounds[cuts[-1]] + step >= bounds[cuts.stop]
-        ):
+        first, last = bounds[cuts.start] + step, bounds[cuts[-1]] + step
+        if first <= bounds[cuts.start - 1] or last >= bounds[cuts.stop]:
             return set()
         for cut in cuts:
             bounds[cut] += step
@@ -204,8 +208,8 @@ class _Tuner:
             return set()
         self.placement[first], self.placement[second] = other, one
         for device, lost, gained in ((one, first, second), (other, second, first)):
-            self._homes[device].remove(lost)
-            bisect.insort(self._homes[device], gained)
+            self._stages[device].remove(lost)
+            bisect.insort(self._stages[device], gained)
         return {one, other}
 
 
@@ -218,9 +222,10 @@ def tune(
     observed: Sequence[float] | None = None,
     swaps: float = 0.0,
 ) -> Layout:
-    """`observed` are simulated finishing times for this layout, which correct the estimates.
+    """Return the best layout that this many random moves come across.
 
-    `swaps` is the share of moves that exchange two stages of a lap between their devices.
+    `observed` are simulated finishing times for the given layout, which correct the estimates.
+    `swaps` is the share of moves that exchange two stages of a round between their devices.
     """
     pp_size, stages = len(estimator.segments.cluster.devices), len(layout.placement)
     if pp_size < 2:
@@ -230,10 +235,9 @@ def tune(
     for move in range(moves):
         first = draw.randrange(1, stages)
         if first >= pp_size and draw.random() < swaps:
-            lap = first - first % pp_size
-            undo = functools.partial(
-                tuner.swap, first, draw.randrange(lap, min(lap + pp_size, stages))
-            )
+            start = first - first % pp_size
+            second = draw.randrange(start, min(start + pp_size, stages))
+            undo = functools.partial(tuner.swap, first, second)
             touched = undo()
         else:
             # Shifting several cuts at once passes work through the stages between two devices.

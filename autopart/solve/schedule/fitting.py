@@ -1,17 +1,21 @@
-"""From cuts and a placement to a schedule that stays within memory."""
+"""From cuts and a placement to a simulated schedule that stays within memory."""
 
 import bisect
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from autopart.ir.schedule import FORWARD, INPUT_HALF, Action
-from autopart.solve.cost.cost_model import CostedPipeline, CostModel, StageSpec
+from autopart.ir import named_schedules
+from autopart.ir.named_schedules import NAMED_SCHEDULES, stages_by_device
+from autopart.ir.schedule import FORWARD, INPUT_GRADIENT, Action
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import CostedPipeline, StageSpec
+from autopart.solve.cost.memory import fixed_bytes
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.schedule import orders
 from autopart.solve.schedule.list_scheduler import ListScheduler
+from autopart.solve.schedule.orders import FixedOrder, Greedy, Policy, ScheduleSettings
 from autopart.solve.schedule.recomputation import choose_recomputation, first_blocks, recompute_all
 from autopart.solve.simulate.simulator import Simulation, simulate
 
@@ -23,51 +27,45 @@ ENOUGH_SLACK = 2.0  # more is used where it is free, but is never worth recomput
 
 
 @dataclasses.dataclass(frozen=True)
-class ScheduleSettings:
-    """A way to schedule."""
-
-    order: str  # "1f1b" (interleaved, with several stages on a device), "gpipe" or "greedy"
-    split: bool = False
-    slack: float = 1.0  # microbatches in flight, over the fewest that could keep all devices busy
-    eager: bool = False
-    run_ahead: float = 0.0
-    whole_stages: bool = False
-    margin: float = 2.0  # for a late device, in standard deviations of its time for a microbatch
-
-
-@dataclasses.dataclass(frozen=True)
 class Candidate:
+    """A possible plan, scheduled and simulated. It may not fit."""
+
     model: CostModel
     replicas: Replicas
-    style: ScheduleSettings
+    settings: ScheduleSettings
     specs: Sequence[StageSpec]
     pipeline: CostedPipeline
     actions: list[list[Action]]
     simulation: Simulation
-    playouts: int = 1  # that it took to find
+    attempts: int = 1  # the simulations that it took to find
 
     @property
     def shortfall(self) -> int:
-        """The bytes that the fullest device lacks."""
-        pairs = zip(self.simulation.peaks, self.pipeline.cluster.devices, strict=True)
-        return max(0, *(peak - device.usable_memory for peak, device in pairs))
+        return self.simulation.shortfall
 
     @property
     def step_time(self) -> float:
         return math.inf if self.shortfall else self.simulation.step_time
 
     @property
+    def splits_backward(self) -> bool:
+        return any(action.kind == INPUT_GRADIENT for own in self.actions for action in own)
+
+    @property
     def schedule_name(self) -> str:
         if not self.pipeline.training:
-            return "forward only"
-        if self.style.order == "greedy":
-            split = any(action.kind == INPUT_HALF for own in self.actions for action in own)
-            return "searched, backward split" if split else "searched"
-        several = len(self.specs) > self.pipeline.pp_size
-        return "interleaved" if several and self.style.order == "1f1b" else self.style.order
+            return named_schedules.FORWARD_ONLY
+        if not (named := self.settings.named):
+            return (
+                named_schedules.SEARCHED_SPLIT if self.splits_backward else named_schedules.SEARCHED
+            )
+        # One order can have two names, as 1F1B with virtual stages is called interleaved.
+        as_run = named._replace(has_virtual_stages=len(self.specs) > self.pipeline.pp_size)
+        return next((n for n, row in NAMED_SCHEDULES.items() if row == as_run), self.settings.order)
 
 
-def rank(candidate: Candidate) -> tuple[int, float]:
+def score(candidate: Candidate) -> tuple[int, float]:
+    """The key by which the best candidate is the least: first fit, then be fast."""
     return candidate.shortfall, candidate.simulation.step_time
 
 
@@ -75,46 +73,45 @@ def fit(
     model: CostModel,
     replicas: Replicas,
     specs: Sequence[StageSpec],
-    style: ScheduleSettings,
+    settings: ScheduleSettings,
     recompute: str,
 ) -> Candidate:
-    """Schedule the pieces, recomputing more until the simulator agrees that they fit."""
-    found = _fit(model, replicas, specs, style, recompute)
+    """Schedule the stages, recomputing more until the simulator agrees that they fit."""
+    found = _fit_for_target(model, replicas, specs, settings, recompute)
     # A margin holds buffers longer, so giving it up can free as much as those take.
     buffers = max(kinds["transfers"] for kinds in found.simulation.memory)
-    if 0 < found.shortfall <= buffers and found.pipeline.jitter and style.margin:
-        tight = _fit(model, replicas, specs, dataclasses.replace(style, margin=0.0), recompute)
-        return min(found, tight, key=rank)
-    return found
+    return _best_margin(found, [0.0], recompute) if 0 < found.shortfall <= buffers else found
 
 
 def with_safety_margin(candidate: Candidate, recompute: str) -> Candidate:
-    """Try other margins for a late device, where the ops' times vary."""
-    if not candidate.pipeline.jitter or candidate.shortfall:
-        return candidate
-    specs = [StageSpec(spec.start, spec.stop, spec.device) for spec in candidate.specs]
-    styles = (dataclasses.replace(candidate.style, margin=margin) for margin in _MARGINS)
-    others = (_fit(candidate.model, candidate.replicas, specs, s, recompute) for s in styles)
-    return min(candidate, *others, key=rank)
+    """Return the candidate with the best margin for a late device, where the ops' times vary."""
+    return candidate if candidate.shortfall else _best_margin(candidate, _MARGINS, recompute)
 
 
-def _fit(
+def _best_margin(given: Candidate, margins: Iterable[float], recompute: str) -> Candidate:
+    if not given.pipeline.jitter:
+        return given
+    specs = [spec.without_recomputation() for spec in given.specs]
+    untried = (given.settings._replace(margin=m) for m in margins if m != given.settings.margin)
+    others = (_fit_for_target(given.model, given.replicas, specs, s, recompute) for s in untried)
+    return min([given, *others], key=score)
+
+
+def _fit_for_target(
     model: CostModel,
     replicas: Replicas,
     specs: Sequence[StageSpec],
-    style: ScheduleSettings,
+    settings: ScheduleSettings,
     recompute: str,
 ) -> Candidate:
+    """Where a target can only recompute the same number of blocks in each stage, find the least."""
     if model.target.recomputes == "anything" or not model.training:
-        return fit_freely(model, replicas, specs, style, recompute)
+        return fit_freely(model, replicas, specs, settings, recompute)
 
     @functools.cache
     def recomputing(count: int) -> Candidate:
-        alike = [
-            dataclasses.replace(spec, recomputed_blocks=first_blocks(model, spec, count))
-            for spec in specs
-        ]
-        return fit_freely(model, replicas, alike, style, "never")
+        alike = [s._replace(recomputed_blocks=first_blocks(model, s, count)) for s in specs]
+        return fit_freely(model, replicas, alike, settings, "never")
 
     most = max(len(first_blocks(model, spec, len(model.blocks))) for spec in specs)
     choices = {"first layers": range(most + 1), "all layers": (0, most), "nothing": (0,)}
@@ -124,115 +121,96 @@ def _fit(
     if not least.shortfall:
         return least
     enough = bisect.bisect(counts, False, hi=last, key=lambda n: not recomputing(n).shortfall)
-    return min(least, recomputing(counts[enough]), key=rank)
+    return min(least, recomputing(counts[enough]), key=score)
 
 
 def fit_freely(
     model: CostModel,
     replicas: Replicas,
     specs: Sequence[StageSpec],
-    style: ScheduleSettings,
+    settings: ScheduleSettings,
     recompute: str,
 ) -> Candidate:
-    devices = replicas.cluster.devices
-    plain = model.pipeline(specs, replicas)
+    """As `fit`, whatever the target can say. A device that overflows gets less room next time."""
+    devices, is_greedy = replicas.cluster.devices, not settings.named
     if recompute == "always" and model.training:
         specs = [recompute_all(model, spec, devices[spec.device]) for spec in specs]
-        plain = model.pipeline(specs, replicas)
-    homes = orders.stages_by_device(plain)
-    in_flight = _in_flight(plain, style)
-    needed = _in_flight(plain, dataclasses.replace(style, slack=min(style.slack, ENOUGH_SLACK)))
-    room = [
-        float(device.usable_memory - plain.fixed_bytes(place))
-        for place, device in enumerate(devices)
-    ]
-    if style.order == "greedy":
-        room = [free - _buffer_bytes(plain, own) for free, own in zip(room, homes, strict=True)]
+    plain = model.pipeline(specs, replicas)
+    needed = _in_flight(plain, settings._replace(slack=min(settings.slack, ENOUGH_SLACK)))
+    room = [float(device.usable_memory - fixed_bytes(plain, d)) for d, device in enumerate(devices)]
+    if is_greedy:  # guess what the transfers will hold; the simulator has the last word
+        for (source, _), edge in plain.edges.items():
+            room[plain.placement[source]] -= 2 * edge.bytes
+    period = sum(stage.forward + stage.backward for stage in plain.stages) / plain.pp_size
+    margin = settings.margin * plain.jitter * period
 
-    candidate = None
-    for attempt in range(1, _ATTEMPTS + 1):
-        chosen = list(specs)
-        for device, own in enumerate(homes) if model.training and recompute == "auto" else ():
-            counts = [needed[stage] for stage in own]
-            inputs = sum(needed[stage] * plain.input_bytes(stage) for stage in own)
-            own_pieces = [specs[stage] for stage in own]
-            picked = choose_recomputation(
-                model,
-                own_pieces,
-                devices[device],
-                counts,
-                room[device] - inputs,
-                style.whole_stages,
+    def with_recomputation() -> list[StageSpec]:
+        chosen: list[StageSpec] = []
+        for device, own, free in zip(devices, stages_by_device(plain.placement), room, strict=True):
+            stages, counts = tuple(specs[s] for s in own), [needed[s] for s in own]
+            free -= sum(needed[stage] * plain.input_bytes(stage) for stage in own)
+            chosen += choose_recomputation(
+                model, stages, device, counts, free, settings.whole_stages
             )
-            for stage, spec in zip(own, picked, strict=True):
-                chosen[stage] = spec
-        if candidate and chosen == candidate.specs and style.order != "greedy":
+        return sorted(chosen)
+
+    found = None
+    for attempt in range(1, _ATTEMPTS + 1):
+        chosen = with_recomputation() if model.training and recompute == "auto" else specs
+        if found and chosen == found.specs and not is_greedy:
             break
-        pipeline = model.pipeline(chosen, replicas)
-        period = sum(stage.forward + stage.backward for stage in plain.stages) / plain.pp_size
-        policy = _policy(pipeline, style, in_flight, room)
-        actions = ListScheduler(pipeline, policy, style.margin * plain.jitter * period).actions()
-        simulation = simulate(pipeline, actions)
-        before = candidate
-        candidate = Candidate(
-            model, replicas, style, chosen, pipeline, actions, simulation, attempt
-        )
-        if not candidate.shortfall or (before and before.shortfall <= candidate.shortfall / 2):
+        pipeline = plain if chosen == specs else model.pipeline(chosen, replicas)
+        actions = ListScheduler(
+            pipeline, _policy(pipeline, plain, settings, room), margin
+        ).actions()
+        simulation, before = simulate(pipeline, actions), found
+        found = Candidate(model, replicas, settings, chosen, pipeline, actions, simulation, attempt)
+        if not found.shortfall or (before and before.shortfall <= found.shortfall / 2):
             break
         for device, peak in enumerate(simulation.peaks):
-            if peak > devices[device].usable_memory:
-                excess = peak - devices[device].usable_memory
-                room[device] -= attempt * max(
-                    excess, 0.03 * room[device] * (style.order == "greedy")
-                )
-    assert candidate is not None
-    return candidate
+            if (excess := peak - devices[device].usable_memory) > 0:
+                room[device] -= attempt * max(excess, 0.03 * room[device] if is_greedy else 0)
+    assert found is not None
+    return found
 
 
 def _policy(
-    pipeline: CostedPipeline, style: ScheduleSettings, in_flight: list[float], room: list[float]
-) -> orders.Policy:
-    if not pipeline.training or style.order == "greedy":
-        # The first stage's cap sets the pace. The others' only keep one from crowding the rest out.
-        leeway = [0, *[pipeline.training] * (len(in_flight) - 1)]
-        caps = [math.ceil(held) + extra for held, extra in zip(in_flight, leeway, strict=True)]
-        return orders.Greedy(pipeline, caps, room, style.split, style.eager, style.run_ahead)
-    if style.order == "gpipe":
-        return orders.FixedOrder(orders.gpipe(pipeline))
-    return orders.FixedOrder(orders.one_forward_one_backward(pipeline))
+    pipeline: CostedPipeline, plain: CostedPipeline, settings: ScheduleSettings, room: list[float]
+) -> Policy:
+    """`plain` is the pipeline before recomputation was chosen, which the caps go by."""
+    if pipeline.training and settings.named:
+        return FixedOrder(settings.named.work(pipeline.placement, pipeline.microbatches))
+    caps = [math.ceil(held) for held in _in_flight(plain, settings)]
+    if pipeline.training:  # the first cap sets the pace; the others only keep a stage from crowding
+        caps[1:] = [cap + 1 for cap in caps[1:]]
+    return Greedy(pipeline, settings, caps, room)
 
 
-def _in_flight(pipeline: CostedPipeline, style: ScheduleSettings) -> list[float]:
+def _in_flight(pipeline: CostedPipeline, settings: ScheduleSettings) -> list[float]:
     """Return how many microbatches each stage holds when its device is fullest."""
     count, stages = pipeline.microbatches, range(len(pipeline.stages))
+    readers, placement = pipeline.targets[FORWARD], pipeline.placement
     if not pipeline.training:
-        farthest = [max(pipeline.targets[stage][0], default=stage) for stage in stages]
-        return [max(1, math.ceil(style.slack * (farthest[stage] - stage + 1))) for stage in stages]
-    if style.order == "gpipe":
-        return [count for _ in stages]
-    if style.order == "1f1b":
+        reach = [max(readers[stage], default=stage) - stage + 1 for stage in stages]
+        return [max(1, math.ceil(settings.slack * each)) for each in reach]
+    if settings.named:
         held = [0.0 for _ in stages]
-        for order in orders.one_forward_one_backward(pipeline):
+        for order in settings.named.work(placement, count):
             for action in itertools.takewhile(lambda action: action.kind == FORWARD, order):
                 held[action.stage] += 1
         return held
 
     # By Little's law: the time that a microbatch spends beyond a stage, over the time between two.
     loads = [0.0] * pipeline.pp_size
-    for cost, device in zip(pipeline.stages, pipeline.placement, strict=True):
+    for cost, device in zip(pipeline.stages, placement, strict=True):
         loads[device] += cost.forward + cost.backward + 2 * cost.overhead
     held, beyond, period = [], 0.0, max(loads)
     wait = period * QUEUEING * pipeline.pp_size / len(stages)
     for stage in reversed(stages):
         cost = pipeline.stages[stage]
-        beyond += cost.forward + cost.backward - cost.weight_half * style.split + wait
-        for target in pipeline.targets[stage][0][:1]:
-            is_remote = pipeline.placement[target] != pipeline.placement[stage]
-            beyond += 2 * pipeline.transfer_seconds(stage, target) * is_remote
-        held.append(max(1.0, min(count, style.slack * (beyond / period + 0.5))))
+        deferred = cost.weight_gradient if settings.split else 0.0
+        beyond += cost.forward + cost.backward - deferred + wait
+        if readers[stage] and placement[readers[stage][0]] != placement[stage]:
+            beyond += 2 * pipeline.transfer_seconds(stage, readers[stage][0])
+        held.append(max(1.0, min(count, settings.slack * (beyond / period + 0.5))))
     return held[::-1]
-
-
-def _buffer_bytes(pipeline: CostedPipeline, stages: list[int]) -> int:
-    """Guess what a device's transfers will hold. The simulator has the last word."""
-    return 2 * sum(edge.bytes for (source, _), edge in pipeline.edges.items() if source in stages)

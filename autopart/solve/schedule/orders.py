@@ -1,13 +1,34 @@
-"""The classic orders of work, and a greedy one for any placement."""
+"""The list scheduler's policies: a fixed order, or a greedy one for any placement."""
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from autopart.ir.schedule import BACKWARD, FORWARD, INPUT_HALF, WEIGHT_HALF, Action
-from autopart.solve.cost.cost_model import CostedPipeline, StageCost
+from autopart.ir.named_schedules import NAMED_SCHEDULES, SEARCHED, NamedSchedule, stages_by_device
+from autopart.ir.schedule import BACKWARD, FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Action
+from autopart.solve.cost.costed_pipeline import CostedPipeline
+from autopart.solve.cost.memory import held_bytes, working_bytes
 
-IsReady = Callable[[bool, int, int], bool]  # (backward, stage, microbatch) -> its inputs are here
+GREEDY = "greedy"
+IsReady = Callable[
+    [str, int, int], bool
+]  # (FORWARD or BACKWARD, stage, microbatch): has its inputs
+
+
+class ScheduleSettings(NamedTuple):
+    """How to order the work of some stages."""
+
+    order: str  # a key of `NAMED_SCHEDULES`, or `GREEDY`, which the next four are for
+    split: bool = False  # backward, into the input gradient and the weight gradient
+    slack: float = 1.0  # microbatches in flight, over the fewest that could keep all devices busy
+    eager: bool = False  # forward before backward, which suits a pipeline short of memory
+    run_ahead: float = 0.0  # by what share a stage that holds little may exceed its cap, if idle
+    whole_stages: bool = False  # recompute those rather than blocks, wherever that is enough
+    margin: float = 2.0  # for a late device, in standard deviations of its time for a microbatch
+
+    @property
+    def named(self) -> NamedSchedule | None:
+        return NAMED_SCHEDULES.get(self.order)
 
 
 class Policy(Protocol):
@@ -20,135 +41,82 @@ class FixedOrder:
         self._pending = [collections.deque(order) for order in orders]
 
     def choose(self, device: int, is_ready: IsReady) -> Action | None:
-        pending = self._pending[device]
-        if pending and is_ready(
-            pending[0].kind != FORWARD, pending[0].stage, pending[0].microbatch
-        ):
-            return pending.popleft()
-        return None
-
-
-def stages_by_device(pipeline: CostedPipeline) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in range(pipeline.pp_size)]
-    for stage, device in enumerate(pipeline.placement):
-        found[device].append(stage)
-    return found
-
-
-def gpipe(pipeline: CostedPipeline) -> list[list[Action]]:
-    """All forwards, then all backwards."""
-    each = range(pipeline.microbatches)
-    return [
-        [Action(FORWARD, stage, microbatch) for stage in stages for microbatch in each]
-        + [Action(BACKWARD, stage, microbatch) for stage in stages[::-1] for microbatch in each]
-        for stages in stages_by_device(pipeline)
-    ]
-
-
-def warm_up(pp_size: int, laps: int, device: int) -> int:
-    """Return how many forwards a device runs before 1F1B begins to alternate."""
-    later = pp_size - 1 - device
-    return later if laps == 1 else 2 * later + (laps - 1) * pp_size
-
-
-def one_forward_one_backward(pipeline: CostedPipeline) -> list[list[Action]]:
-    """1F1B, for stages dealt out to the devices in turn. With several each, it is interleaved.
-
-    Interleaving takes the microbatches in groups of the pipeline's depth, so their count must be a
-    multiple of it.
-    """
-    pp_size, count = pipeline.pp_size, pipeline.microbatches
-    orders = []
-    for device, stages in enumerate(stages_by_device(pipeline)):
-        groups = [range(first, min(first + pp_size, count)) for first in range(0, count, pp_size)]
-        forwards = [Action(FORWARD, s, m) for group in groups for s in stages for m in group]
-        backwards = [
-            Action(BACKWARD, s, m) for group in groups for s in stages[::-1] for m in group
-        ]
-        ahead = min(warm_up(pp_size, len(stages), device), len(forwards))
-        steady = [
-            action for pair in zip(forwards[ahead:], backwards, strict=False) for action in pair
-        ]
-        orders.append(forwards[:ahead] + steady + backwards[len(forwards) - ahead :])
-    return orders
+        if not (pending := self._pending[device]):
+            return None
+        kind, stage, microbatch, _ = pending[0]
+        direction = FORWARD if kind == FORWARD else BACKWARD
+        return pending.popleft() if is_ready(direction, stage, microbatch) else None
 
 
 def work_in(actions: Sequence[Sequence[Action]]) -> list[list[Action]]:
-    """Return the forwards and backwards alone, from which `Playout` derives all else."""
-    kinds = (FORWARD, BACKWARD, INPUT_HALF, WEIGHT_HALF)
+    """Return the forwards and backwards alone, from which the list scheduler derives all else."""
+    kinds = (FORWARD, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT)
     return [[action for action in own if action.kind in kinds] for own in actions]
 
 
 def classic_name(pipeline: CostedPipeline, actions: Sequence[Sequence[Action]]) -> str:
-    """Return the well-known schedule that the actions follow, or else "searched"."""
-    work, pp_size = work_in(actions), pipeline.pp_size
-    laps, rest = divmod(len(pipeline.stages), pp_size)
-    is_in_turn = not rest and list(pipeline.placement) == list(range(pp_size)) * laps
-    has_whole_rounds = laps == 1 or pipeline.microbatches % pp_size == 0
-    if is_in_turn and has_whole_rounds and work == one_forward_one_backward(pipeline):
-        return "1f1b" if laps == 1 else "interleaved"
-    return "gpipe" if is_in_turn and laps == 1 and work == gpipe(pipeline) else "searched"
+    """Return the named schedule that the actions follow, or else `SEARCHED`."""
+    work, shape = work_in(actions), (pipeline.placement, pipeline.microbatches)
+    for name, named in NAMED_SCHEDULES.items():
+        is_of_its_kind = named.has_virtual_stages == (len(pipeline.stages) > pipeline.pp_size)
+        if is_of_its_kind and named.suits(*shape) and named.work(*shape) == work:
+            return name
+    return SEARCHED
 
 
 class Greedy:
-    """Backward before forward, and weight halves only when idle or short of memory.
+    """Backward before forward, and weight gradients only when idle or short of memory.
 
-    Stages take microbatches in order, and a device keeps room for one on each of its stages that
-    has none. So the oldest microbatch can always go on.
+    `caps` limit each stage's microbatches in flight, and `room` each device's activations. Stages
+    take microbatches in order, and a device keeps room for one on each of its stages that has none.
+    So the oldest microbatch can always go on.
     """
 
     def __init__(
         self,
         pipeline: CostedPipeline,
+        settings: ScheduleSettings,
         caps: Sequence[int],
         room: Sequence[float],
-        split: bool,
-        eager: bool,
-        run_ahead: float,
     ) -> None:
-        """`caps` limit each stage's microbatches in flight, and `room` each device's activations.
-
-        `eager` puts forward before backward, which suits a pipeline short of memory.
-        A stage that holds little may exceed its cap by `run_ahead` times, if its device is idle.
-        """
-        self._pipeline, self._caps, self._split = pipeline, caps, split and pipeline.training
-        self._stages = stages_by_device(pipeline)
+        self._pipeline, self._caps, self._split = pipeline, caps, settings.split
+        by_device = stages_by_device(pipeline.placement)
         self._priorities = []
-        for own in self._stages:
-            forwards = [(False, stage) for stage in reversed(own)]
-            backwards = [(True, stage) for stage in own if pipeline.training]
-            self._priorities.append(forwards + backwards[::-1] if eager else backwards + forwards)
-        self._forwards = [0] * len(pipeline.stages)
+        for own in by_device:
+            forwards = [(FORWARD, stage) for stage in reversed(own)]
+            backwards = [(BACKWARD, stage) for stage in own if pipeline.training]
+            eager = forwards + backwards[::-1]
+            self._priorities.append(eager if settings.eager else backwards + forwards)
+        self._forwards = [0] * len(pipeline.stages)  # how many each stage has started
         self._backwards = [0] * len(pipeline.stages)
         self._held = [held_bytes(pipeline, stage) for stage in range(len(pipeline.stages))]
-        is_light = [
-            4 * held <= cost.memory.saved or 100 * held < room[home]
-            for held, cost, home in zip(
-                self._held, pipeline.stages, pipeline.placement, strict=True
-            )
+        self._idle_caps: list[float] = list(caps)
+        for stage, (held, cost) in enumerate(zip(self._held, pipeline.stages, strict=True)):
+            if 4 * held <= cost.memory.saved or 100 * held < room[pipeline.placement[stage]]:
+                self._idle_caps[stage] *= 1 + settings.run_ahead
+        working = [working_bytes(cost) for cost in pipeline.stages]
+        self._working = [max(working[stage] for stage in own) for own in by_device]
+        self._split_peak = [
+            max(unsplit, working_bytes(cost, (INPUT_GRADIENT, WEIGHT_GRADIENT)))
+            for unsplit, cost in zip(working, pipeline.stages, strict=True)
         ]
-        self._idle_caps = [
-            cap * (1 + run_ahead * light) for cap, light in zip(caps, is_light, strict=True)
-        ]
-        self._working = [max(pipeline.stages[s].working_bytes for s in own) for own in self._stages]
-        self._free = [
-            free - sum(self._held[stage] for stage in own)
-            for free, own in zip(room, self._stages, strict=True)
-        ]
+        self._free = [room[d] - sum(self._held[s] for s in own) for d, own in enumerate(by_device)]
         self._deferred: list[collections.deque[Action]] = [collections.deque() for _ in room]
         self._deferred_bytes = [0] * len(room)
-        self._split_peak = [_split_peak(cost) for cost in pipeline.stages]
 
     def choose(self, device: int, is_ready: IsReady) -> Action | None:
         forwards, backwards = self._forwards, self._backwards
         ahead = None
-        for backward, stage in self._priorities[device]:
-            if backward:
-                if backwards[stage] < forwards[stage] and is_ready(True, stage, backwards[stage]):
+        for direction, stage in self._priorities[device]:
+            if direction == BACKWARD:
+                oldest = backwards[stage]
+                if oldest < forwards[stage] and is_ready(BACKWARD, stage, oldest):
                     return self._backward(device, stage)
                 continue
             microbatch = forwards[stage]
-            if microbatch == self._pipeline.microbatches or not is_ready(False, stage, microbatch):
+            if microbatch == self._pipeline.microbatches or not is_ready(
+                FORWARD, stage, microbatch
+            ):
                 continue
             in_flight = microbatch - self._released(stage)
             extra = self._held[stage] if in_flight and self._pipeline.training else 0
@@ -161,7 +129,7 @@ class Greedy:
                 return self._forward(device, stage, extra)
             if in_flight < self._idle_caps[stage]:
                 ahead = ahead or (stage, extra)
-        return self._weight_half(device) or (self._forward(device, *ahead) if ahead else None)
+        return self._weight_gradient(device) or (self._forward(device, *ahead) if ahead else None)
 
     def _forward(self, device: int, stage: int, extra_bytes: int) -> Action:
         self._free[device] -= extra_bytes
@@ -169,41 +137,29 @@ class Greedy:
         return Action(FORWARD, stage, self._forwards[stage] - 1)
 
     def _released(self, stage: int) -> int:
+        """Return how many microbatches a stage is done with."""
         if self._pipeline.training:
             return self._backwards[stage]
-        readers = self._pipeline.targets[stage][0]
+        readers = self._pipeline.targets[FORWARD][stage]
         return min((self._forwards[reader] for reader in readers), default=self._forwards[stage])
 
     def _backward(self, device: int, stage: int) -> Action | None:
         cost, microbatch, kind = self._pipeline.stages[stage], self._backwards[stage], BACKWARD
         fits = self._split_peak[stage] <= self._free[device] - self._deferred_bytes[device]
         if not fits and self._deferred[device]:
-            return self._weight_half(device)
-        if self._split and fits and cost.weight_half > 4 * cost.split_overhead:
-            kind = INPUT_HALF
+            return self._weight_gradient(device)
+        if self._split and fits and cost.weight_gradient > 4 * cost.split_overhead:
+            kind = INPUT_GRADIENT
             self._deferred_bytes[device] += cost.memory.deferred
-            self._deferred[device].append(Action(WEIGHT_HALF, stage, microbatch))
+            self._deferred[device].append(Action(WEIGHT_GRADIENT, stage, microbatch))
         self._backwards[stage] += 1
         if self._backwards[stage] < self._forwards[stage]:
             self._free[device] += self._held[stage]
         return Action(kind, stage, microbatch)
 
-    def _weight_half(self, device: int) -> Action | None:
+    def _weight_gradient(self, device: int) -> Action | None:
         if not self._deferred[device]:
             return None
         action = self._deferred[device].popleft()
         self._deferred_bytes[device] -= self._pipeline.stages[action.stage].memory.deferred
         return action
-
-
-def _split_peak(cost: StageCost) -> int:
-    """Return what the two halves of a backward pass need on top of what is held."""
-    memory = cost.memory
-    peak = max(memory.input_half_peak, memory.deferred + memory.weight_half_peak - memory.saved)
-    return max(cost.working_bytes, peak + memory.saved * cost.recompute)
-
-
-def held_bytes(pipeline: CostedPipeline, stage: int) -> int:
-    """Return what a stage holds for each microbatch in flight."""
-    cost = pipeline.stages[stage]
-    return pipeline.input_bytes(stage) + (0 if cost.recompute else cost.memory.saved)

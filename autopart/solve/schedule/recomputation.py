@@ -1,77 +1,73 @@
 """Choosing what to recompute: as little as makes each device fit."""
 
-import dataclasses
+import functools
 from collections.abc import Sequence
 
 from autopart.ir.cluster import Device
-from autopart.solve.cost.cost_model import CostModel, StageSpec
+from autopart.ir.schedule import FORWARD
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import StageSpec
+from autopart.solve.cost.memory import footprints, working_bytes
+
+Stages = tuple[StageSpec, ...]  # those of one device
 
 
 def choose_recomputation(
     model: CostModel,
-    specs: Sequence[StageSpec],
+    specs: Stages,
     device: Device,
     in_flight: Sequence[float],
     room: float,
     whole_stages: bool = False,
-) -> list[StageSpec]:
-    """Return one device's pieces so that they need at most `room`, or else as little as they can.
+) -> Stages:
+    """Return one device's stages so that they need at most `room`, or else as little as they can.
 
     With `whole_stages`, a stage is recomputed as one wherever that is enough.
     """
 
-    def need(choice: Sequence[StageSpec]) -> float:
+    @functools.cache
+    def need(choice: Stages) -> float:
         costs = [model.stage(spec, device) for spec in choice]
-        held = sum(
-            n * c.memory.saved for n, c in zip(in_flight, costs, strict=True) if not c.recompute
-        )
-        return held + max(cost.working_bytes for cost in costs)
+        held = sum(n * footprints(c)[FORWARD].kept for n, c in zip(in_flight, costs, strict=True))
+        return held + max(map(working_bytes, costs))
 
-    def seconds(choice: Sequence[StageSpec]) -> float:
+    def seconds(choice: Stages) -> float:
         return sum(model.stage(spec, device).recomputation for spec in choice)
 
-    chosen = best = list(specs)
+    steps_from = functools.cache(functools.partial(_next_steps, model, device))
+    chosen = best = specs
     while (current := need(chosen)) > room:
-        options = [
-            [*chosen[:index], step, *chosen[index + 1 :]]
-            for index, spec in enumerate(chosen)
-            for step in _next_steps(model, spec, device)
-            if need([*chosen[:index], step, *chosen[index + 1 :]]) < current
-        ]
-        if not options:
+        steps = ((at, step) for at, spec in enumerate(chosen) for step in steps_from(spec))
+        options = [(*chosen[:at], step, *chosen[at + 1 :]) for at, step in steps]
+        if not (options := [option for option in options if need(option) < current]):
             break
-        enough = [option for option in options if need(option) <= room]
-        opaque_calls = [option for option in enough if any(spec.recompute for spec in option)]
-        if whole_stages and opaque_calls:
-            return min(opaque_calls, key=seconds)
+        wholly = [o for o in options if need(o) <= room and any(spec.recompute for spec in o)]
+        if whole_stages and wholly:
+            return min(wholly, key=seconds)
         best = min([best, *options], key=lambda option: (max(need(option), room), seconds(option)))
         # Go on with the best value for time, in case small steps end up cheaper than one large.
+        if len(chosen) == 1:  # recomputing a lone stage whole would be the last step
+            options = [option for option in options if not option[0].recompute] or options
         spent = seconds(chosen)
-        by_blocks = [o for o in options if _whole_count(o) == _whole_count(chosen)]
-        pool = options if len(chosen) > 1 else by_blocks or options
-        chosen = min(pool, key=lambda o: (seconds(o) - spent) / (current - max(need(o), room)))
+        chosen = min(options, key=lambda o: (seconds(o) - spent) / (current - max(need(o), room)))
     return best
 
 
-def _whole_count(specs: Sequence[StageSpec]) -> int:
-    return sum(spec.recompute for spec in specs)
-
-
-def _next_steps(model: CostModel, spec: StageSpec, device: Device) -> list[StageSpec]:
+def _next_steps(model: CostModel, device: Device, spec: StageSpec) -> list[StageSpec]:
     if spec.recompute:
         return []
-    steps = [dataclasses.replace(spec, recompute=True, recomputed_blocks=())]
+    steps = [spec._replace(recompute=True, recomputed_blocks=())]
     blocks = blocks_in(model, spec, device)
     done = len(spec.recomputed_blocks)
     if len(blocks) > 1:
         # One more block may only move the peak into backward, where two more lower it.
         counts = sorted({min(done + 1, len(blocks)), min(done + 2, len(blocks))} - {done})
-        steps += [dataclasses.replace(spec, recomputed_blocks=blocks[:count]) for count in counts]
+        steps += [spec._replace(recomputed_blocks=blocks[:count]) for count in counts]
     return steps
 
 
 def blocks_in(model: CostModel, spec: StageSpec, device: Device) -> tuple[int, ...]:
-    """Return the blocks that a piece has some of, first those that free the most for their time."""
+    """Return the blocks that a stage has some of, first those that free the most for their time."""
     found = []
     for block in model.recomputable:
         span = model.chain.spans[block]
@@ -84,12 +80,10 @@ def blocks_in(model: CostModel, spec: StageSpec, device: Device) -> tuple[int, .
 
 
 def _changes_an_input(model: CostModel, start: int, stop: int) -> bool:
-    """Such a block would not find its input as it was. A whole stage works on a copy."""
+    """Say whether these ops write in place to an earlier value, and so cannot run twice."""
     chain = model.chain
-    updated = (
-        value for node in chain.nodes[start:stop] if node.op.endswith("_") for value in node.outputs
-    )
-    bases = (chain.profile.activations[value].view_of for value in updated)
+    in_place = (node for node in chain.nodes[start:stop] if node.op.endswith("_"))
+    bases = (chain.profile.activations[v].view_of for node in in_place for v in node.outputs)
     return any(
         chain.producer.get(base, -1) < start
         for base in bases
@@ -105,5 +99,5 @@ def first_blocks(model: CostModel, spec: StageSpec, count: int) -> tuple[int, ..
 def recompute_all(model: CostModel, spec: StageSpec, device: Device) -> StageSpec:
     blocks = blocks_in(model, spec, device)
     if len(blocks) > 1:
-        return dataclasses.replace(spec, recomputed_blocks=blocks)
-    return dataclasses.replace(spec, recompute=True)
+        return spec._replace(recomputed_blocks=blocks)
+    return spec._replace(recompute=True)

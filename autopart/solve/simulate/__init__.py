@@ -1,1 +1,1 @@
-"""The simulator."""
+"""Takes a costed pipeline and its actions, and gives step time and memory. See `simulator.py`."""

@@ -1,1 +1,1 @@
-"""Targets."""
+"""Takes a candidate and a `Target`, and says whether that trainer can run it. See `limits.py`."""

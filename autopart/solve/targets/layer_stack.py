@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autopart.errors import AutopartError
 from autopart.ir.targets import Target
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import StageSpec
+from autopart.solve.cost.costed_pipeline import StageSpec
 
 _OTHER_TARGETS = "torch-pipelining and deepspeed take any model."
 

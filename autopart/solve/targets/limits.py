@@ -2,9 +2,11 @@
 
 import collections
 
+from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
-from autopart.ir.schedule import INPUT_HALF
+from autopart.ir.named_schedules import ONE_F_ONE_B, SEARCHED
 from autopart.ir.targets import OWN_RUNTIME, Target
+from autopart.solve.cost.replicas import Replicas
 from autopart.solve.partition.cuts import between_layers
 from autopart.solve.schedule.fitting import Candidate
 from autopart.solve.schedule.orders import classic_name
@@ -13,7 +15,7 @@ from autopart.solve.targets import module_hooks
 
 
 def broken_limit(target: Target, candidate: Candidate) -> str:
-    """Return what follows the target's title in a sentence that names the limit, or nothing."""
+    """Say why a target cannot run a candidate, in words that follow its title, or nothing."""
     if target == OWN_RUNTIME:
         return ""
     if not candidate.pipeline.training and not target.runs_inference:
@@ -30,6 +32,21 @@ def replica_limit(target: Target, cluster: Cluster) -> str:
     if target.replicas == "on one host" and len(set(cluster.devices)) > 1:
         return "numbers its replicas' ranks in another order, so it needs equal devices on one host"
     return ""
+
+
+def check_virtual_stages(target: Target, replicas: Replicas, forced_cuts: int) -> None:
+    """Raise if options that need virtual stages leave `broken_limit` no candidate to judge."""
+    pp_size = replicas.pp_size
+    if not target.has_virtual_stages:
+        raise AutopartError(
+            f"--cut-before makes {forced_cuts + 1} stages for {pp_size} devices, and "
+            f"{target.title} gives each device one. Cut less, or use more devices."
+        )
+    if SEARCHED not in target.schedules and replicas.microbatches % pp_size:
+        raise AutopartError(
+            f"For several stages on a device, {target.title} needs a multiple of {pp_size} "
+            "microbatches in each replica. Change --microbatches."
+        )
 
 
 def divided_calls(candidate: Candidate) -> set[int]:
@@ -52,7 +69,7 @@ def _cut_limit(target: Target, candidate: Candidate) -> str:
         allowed = between_layers(chain, candidate.model.blocks)
         for index, spec in enumerate(candidate.specs):
             if index and spec.start not in allowed:
-                module = chain.anchor(spec.start).module or "the model's own code"
+                module = chain.anchors[spec.start].module or "the model's own code"
                 return f"cuts only between whole layers, and stage {index} starts in {module}"
         return ""
     homes = devices_of_ops(candidate)
@@ -69,16 +86,16 @@ def _order_limit(target: Target, candidate: Candidate) -> str:
     if not target.schedules or not pipeline.training:
         return ""
     device, held = collections.Counter(pipeline.placement).most_common(1)[0]
-    if held > 1 and not target.loops:
+    if held > 1 and not target.has_virtual_stages:
         return f"gives each device one stage, and device {device} has {held}"
-    is_split = any(action.kind == INPUT_HALF for own in candidate.actions for action in own)
-    if is_split and not target.splits_backward:
+    if candidate.splits_backward and not target.splits_backward:
         return "runs each backward pass whole, and this plan splits them in two"
     name = classic_name(pipeline, candidate.actions)
-    is_trivial = name == "1f1b" and pipeline.microbatches == 1  # and so GPipe too
-    if target.needs_full_1f1b and name == "1f1b" and 1 < pipeline.microbatches < pipeline.pp_size:
+    is_1f1b = name == ONE_F_ONE_B
+    is_trivial = is_1f1b and pipeline.microbatches == 1  # and so GPipe too
+    if target.needs_full_1f1b and is_1f1b and 1 < pipeline.microbatches < pipeline.pp_size:
         return f"needs at least {pipeline.pp_size} microbatches for 1F1B on that many devices"
-    if held > 1 and pipeline.pp_size == 1 and "searched" not in target.schedules:
+    if held > 1 and pipeline.pp_size == 1 and SEARCHED not in target.schedules:
         return "cannot interleave stages on a single device"
     if name not in target.schedules and not is_trivial:
         return (

@@ -12,10 +12,11 @@ from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
 from autopart.ir.graph import EITHER, SELECT
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import CostModel, StageSpec
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import StageSpec
 from autopart.solve.partition.cuts import CutPoints
 from autopart.solve.partition.layouts import Layout
-from autopart.solve.partition.placement import Problem, best_contiguous
+from autopart.solve.partition.placement import evenly_filled
 from autopart.solve.partition.segments import Segments
 
 _CHOICES = (EITHER, SELECT)  # no tensor op stands there
@@ -31,25 +32,32 @@ class Bond(NamedTuple):
     reason: str
 
 
-def hooked_call(chain: Chain, call: int, divided: Collection[int]) -> int | None:
-    """Return the outermost call around this one that is on a single device, if there is one."""
-    found: int | None = None
-    at: int | None = call
-    while at is not None and at not in divided:
-        found, at = at, chain.profile.calls[at].parent
-    return found
+def hooked_nodes(chain: Chain, divided: Collection[int]) -> Iterator[tuple[int | None, int]]:
+    """Yield for each node of the profile its hooked call, and the position whose device it is on.
+
+    That call is the outermost around it that is not `divided` between devices, if there is one.
+    """
+    positions = {index: at for at, index in enumerate(chain.indices)}
+    for index, node in enumerate(chain.profile.nodes):
+        hooked: int | None = None
+        call: int | None = node.call
+        while call is not None and call not in divided:
+            hooked, call = call, chain.profile.calls[call].parent
+        # What depends on the inputs alone is made where they are, unless a hook has moved them.
+        yield (
+            hooked,
+            positions.get(index, chain.spans[hooked].start if hooked in chain.spans else 0),
+        )
 
 
 def bonds(chain: Chain, divided: Collection[int]) -> Iterator[Bond]:
-    """`divided` are the calls that get no hook, so that their own ops follow their operands."""
+    """Yield what must stay together. A `divided` call has no hook: its ops follow their inputs."""
     profile, calls = chain.profile, chain.profile.calls
-    positions = {index: at for at, index in enumerate(chain.indices)}
-    input_readers = set(profile.input_readers)
+    placed, input_readers = set(chain.indices), set(profile.input_readers)
     first_use: dict[int | str, int] = {}
-    for index, node in enumerate(profile.nodes):
-        hooked, owner = hooked_call(chain, node.call, divided), calls[node.call].path or "the model"
-        # What depends on the inputs alone is made where they are, unless a hook has moved them.
-        at = positions.get(index, chain.spans[hooked].start if hooked in chain.spans else 0)
+    for index, (hooked, at) in enumerate(hooked_nodes(chain, divided)):
+        node = profile.nodes[index]
+        owner = calls[node.call].path or "the model"
         for value in profile.weights.keys() & node.inputs:
             reason = f"keeps all users of {profile.weights[value].name} on one device"
             yield Bond(first_use.setdefault(value, at), at, reason)
@@ -57,7 +65,7 @@ def bonds(chain: Chain, divided: Collection[int]) -> Iterator[Bond]:
             path = calls[hooked].path
             for key in (path, *(key for key in parents(path) if key in first_use)):
                 yield Bond(first_use.setdefault(key, at), at, f"gives {key} one device")
-        elif index in positions:
+        elif index in placed:
             reason = f"moves values only into whole modules, and {owner} itself uses one"
             made = sorted(chain.producer[value] for value in chain.producer.keys() & node.inputs)
             for source in made[-1:] if node.op in _CHOICES else made:
@@ -97,9 +105,8 @@ def spread(model: CostModel, cluster: Cluster, cuts: CutPoints, level: str) -> l
     for users, shared in segments.shared:
         size[groups[users[0]]] += shared
     memory = [device.usable_memory for device in cluster.devices]
-    fullness = np.outer(1 / np.array(memory, dtype=float), size)
     forced = sorted({max(group_at[at - 1], group_at[at]) for at in cuts.forced})
-    homes = best_contiguous(Problem(fullness, 0 * fullness, [], memory, forced))
+    homes = evenly_filled(size, memory, forced)
     if homes is None or any(homes[group_at[at - 1]] == homes[group_at[at]] for at in cuts.forced):
         raise AutopartError(f"A device map on {pp_size} devices cannot make every --cut-before.")
     return Layout.of([homes[group] for group in groups]).specs(segments)

@@ -6,7 +6,6 @@ import os
 
 import pytest
 import torch
-from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
@@ -15,11 +14,12 @@ from autopart.ir.measurement import LinkSurvey, Measurement, RankMeasurement, Sp
 from autopart.report import measured
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
+from autopart_cli.main import main
 from tests.support import models
 from tests.support.benching import bench_each
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
-from tests.support.profiles import made_up
+from tests.support.profiles import chain_profile
 from tests.support.shared import split_shared
 
 CPU = torch.device("cpu")
@@ -85,7 +85,7 @@ def test_measured_links_make_a_cluster_file_to_plan_with(tmp_path):
     assert run("links", "--device=cpu", "-o", path).exit_code == 0
     (host,) = json.loads(path.read_text())["hosts"]
     assert {"bandwidth", "latency", "sum_bandwidth", "load"} <= host["link"].keys()
-    assert len(autopart.plan(made_up(4), cluster=path).cluster.devices) == 2
+    assert len(autopart.plan(chain_profile(4), cluster=path).cluster.devices) == 2
 
 
 @pytest.mark.parametrize("command", ["bench . --trace", "links -o"])
@@ -139,7 +139,7 @@ def test_measuring_memory_leaves_the_environment_as_it_was(level, monkeypatch):
 
 
 def test_figures_follow_from_the_spans():
-    plan = autopart.plan(made_up(2), 2, microbatches=1, schedule="1f1b")
+    plan = autopart.plan(chain_profile(2), 2, microbatches=1, schedule="1f1b")
 
     def rank(seconds, *spans):
         steps = [

@@ -3,7 +3,7 @@ import pytest
 from autopart import solve
 from autopart.ir.schedule import SEND
 from autopart.solve.explain.timeline import timeline
-from tests.support.profiles import MIB, cluster, made_up
+from tests.support.profiles import MIB, chain_profile, cluster
 
 
 def planned(profile, devices, **options):
@@ -18,7 +18,7 @@ def rate(plan):
     ("profile", "devices", "options", "cause", "advice", "followed"),
     [
         (
-            made_up(8),
+            chain_profile(8),
             cluster(4),
             {"microbatches": 2},
             "waiting",
@@ -26,7 +26,7 @@ def rate(plan):
             {"microbatches": 4},
         ),
         (
-            made_up(8),
+            chain_profile(8),
             cluster(4),
             {"microbatches": 8, "schedule": "1f1b"},
             "waiting",
@@ -34,7 +34,7 @@ def rate(plan):
             {"schedule": "auto"},
         ),
         (
-            made_up(3),
+            chain_profile(3),
             cluster(2),
             {"granularity": "block"},
             "imbalance",
@@ -42,7 +42,7 @@ def rate(plan):
             {"granularity": "op"},
         ),
         (
-            made_up(8),
+            chain_profile(8),
             cluster(2),
             {"recompute": "always"},
             "recomputation",
@@ -50,7 +50,7 @@ def rate(plan):
             {"recompute": "auto"},
         ),
         (
-            made_up(2),
+            chain_profile(2),
             cluster(2, latency=0.5),
             {"microbatches": 64},
             "transfers",
@@ -58,7 +58,7 @@ def rate(plan):
             {"replicas": "auto"},
         ),
         (
-            made_up(8),
+            chain_profile(8),
             cluster(2, 58 * MIB),
             {"microbatches": 32},
             "waiting",
@@ -75,18 +75,20 @@ def test_following_the_advice_helps(profile, devices, options, cause, advice, fo
 
 
 def test_a_plan_near_its_bound_is_held_back_by_its_work():
-    assert planned(made_up(8), cluster(2), microbatches=32).prediction.bottleneck == "compute"
+    assert planned(chain_profile(8), cluster(2), microbatches=32).prediction.bottleneck == "compute"
 
 
 @pytest.mark.parametrize("target", ["", "torch-pipelining", "deepspeed"])
 @pytest.mark.parametrize("recompute", ["never", "always"])
 def test_the_shares_and_the_timeline_add_up_to_the_step(target, recompute):
     devices = cluster(3, bandwidth=1e8, latency=1e-3)
-    plan = planned(made_up(6, 1, skips=3, tied=True), devices, target=target, recompute=recompute)
+    plan = planned(
+        chain_profile(6, 1, skips=3, tied=True), devices, target=target, recompute=recompute
+    )
     prediction, events = plan.prediction, timeline(plan)
     assert sum(prediction.shares.values()) == pytest.approx(prediction.step_time)
     end = max(event.stop for event in events) + prediction.shares["gradient sums"]
     assert end == pytest.approx(prediction.step_time, rel=1e-2 if target else 1e-9)
-    for place, device in enumerate(prediction.devices):
-        work = [e for e in events if e.device == place and e.action.kind != SEND]
+    for pp_rank, device in enumerate(prediction.devices):
+        work = [e for e in events if e.device == pp_rank and e.action.kind != SEND]
         assert sum(event.stop - event.start for event in work) == pytest.approx(device.busy)

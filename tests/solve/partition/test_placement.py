@@ -9,14 +9,7 @@ import networkx as nx
 import numpy as np
 import pytest
 
-from autopart.solve.partition.placement import (
-    Net,
-    Problem,
-    best_contiguous,
-    improve,
-    place_graph,
-    solve_ilp,
-)
+from autopart.solve.partition.placement import Net, Problem, best_contiguous, improve, solve_ilp
 
 
 def random_problem(seed):
@@ -59,23 +52,26 @@ def test_loads_by_hand():
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_dp_and_ilp_find_the_contiguous_optimum(seed):
+def test_the_dp_finds_the_contiguous_optimum_and_the_ilp_the_free_one(seed):
     problem = random_problem(seed)
-    optimum = pytest.approx(problem.bottleneck(brute_force(problem, contiguous=True)[0]))
-    assert value(problem, best_contiguous(problem)) == optimum
-    assert value(problem, solve_ilp(problem, contiguous=True)) == optimum
+    for solver, contiguous in ((best_contiguous, True), (solve_ilp, False)):
+        optimum = problem.bottleneck(brute_force(problem, contiguous)[0])
+        assert value(problem, solver(problem)) == pytest.approx(optimum)
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_ilp_finds_the_free_optimum_and_local_search_never_loses(seed):
-    problem = random_problem(seed)
-    best, options = brute_force(problem, contiguous=False)
-    assert value(problem, solve_ilp(problem, contiguous=False)) == pytest.approx(
-        problem.bottleneck(best)
-    )
-    for start in [option for option in options if math.isfinite(problem.bottleneck(option))][:1]:
-        improved = improve(problem, start, effort=2000)
-        assert problem.bottleneck(best) <= problem.bottleneck(improved) <= problem.bottleneck(start)
+def test_local_search_gets_from_the_worst_placement_to_the_optimum():
+    """It moves only between placements that are allowed, and misses on two of the problems."""
+    reached = {}
+    for seed in range(30):
+        best, options = brute_force(problem := random_problem(seed), contiguous=False)
+        fitting = [option for option in options if math.isfinite(problem.bottleneck(option))]
+        if len(fitting) > 1:
+            start = max(fitting, key=problem.bottleneck)
+            found = problem.bottleneck(improve(problem, start, effort=2000))
+            assert problem.bottleneck(best) <= found <= problem.bottleneck(start)
+            reached[seed] = found == pytest.approx(problem.bottleneck(best))
+    assert len(reached) > 15
+    assert [seed for seed in reached if not reached[seed]] == [9, 14]
 
 
 def test_the_random_problems_include_ones_that_memory_decides():
@@ -90,16 +86,12 @@ def test_the_random_problems_include_ones_that_memory_decides():
 def test_an_ilp_stopped_at_its_node_limit_still_gives_a_placement():
     seconds = np.tile([random.Random(unit).uniform(1, 9) for unit in range(16)], (4, 1))
     problem = Problem(seconds, 0 * seconds, [Net((u, u + 1), 0.3) for u in range(15)], [1] * 4)
-    assert set(solve_ilp(problem, contiguous=False, max_nodes=2)) == {0, 1, 2, 3}
+    assert set(solve_ilp(problem, max_nodes=2)) == {0, 1, 2, 3}
 
 
 def test_two_runs_on_a_device_beat_any_contiguous_split():
-    graph = nx.path_graph("abc", nx.DiGraph)
-    nx.set_node_attributes(
-        graph, {n: {"seconds": s, "bytes": 0} for n, s in zip("abc", (1, 2, 1), strict=True)}
-    )
-    placement, load = place_graph(
-        graph, [Net(("a", "b"), 0.1), Net(("b", "c"), 0.1)], [1, 1], effort=4000
-    )
-    assert placement["a"] == placement["c"] != placement["b"]
-    assert load == pytest.approx(2.2)
+    seconds = np.array([[1.0, 2, 1]] * 2)
+    problem = Problem(seconds, 0 * seconds, [Net((0, 1), 0.1), Net((1, 2), 0.1)], [1, 1])
+    placement = improve(problem, best_contiguous(problem), effort=1000)
+    assert placement[0] == placement[2] != placement[1]
+    assert problem.bottleneck(placement) == pytest.approx(2.2)

@@ -14,20 +14,23 @@ from autopart.errors import AutopartWarning, DoesNotFitError
 from autopart.ir import files
 from autopart.ir.cluster import Cluster, Device, Link
 from autopart.ir.communicators import communicators
+from autopart.ir.named_schedules import NAMED_SCHEDULES
 from autopart.ir.profile import Weight
 from autopart.ir.schedule import RECEIVE, SEND, Action, resized
 from autopart.ir.targets import TARGETS
 from autopart.solve import stored
 from autopart.solve.cost.blocks import find_blocks
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import CostedPipeline, CostModel, Edge, StageCost, StageSpec
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost, StageSpec
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.schedule import orders
-from autopart.solve.schedule.fitting import ScheduleSettings, fit
+from autopart.solve.schedule.fitting import fit
 from autopart.solve.schedule.list_scheduler import ListScheduler
+from autopart.solve.schedule.orders import ScheduleSettings
 from autopart.solve.schedule.post_order import in_global_order
 from autopart.solve.simulate.simulator import simulate
-from tests.support.profiles import MIB, cluster, made_up
+from tests.support.profiles import MIB, chain_profile, cluster
 
 RELEASED = Path(__file__).parents[2] / "formats" / "version_1"
 
@@ -44,22 +47,22 @@ def without_receives(actions):
     return [[action for action in own if action.kind != RECEIVE] for own in actions]
 
 
-def candidate(seed, style):
+def candidate(seed, settings):
     """Six stages on three devices, with values that skip some."""
-    chain = Chain(made_up(6, seed, skips=4, tied=True))
+    chain = Chain(chain_profile(6, seed, skips=4, tied=True))
     model = CostModel(chain, find_blocks(chain), "sgd")
     specs = [StageSpec(3 * stage, 3 * stage + 3, stage % 3) for stage in range(6)]
     replicas = Replicas(cluster(3, bandwidth=1e8), 1, 6, lambda _: 0)
-    return fit(model, replicas, specs, style, "always" if seed % 2 else "never")
+    return fit(model, replicas, specs, settings, "always" if seed % 2 else "never")
 
 
 @pytest.mark.parametrize(
-    "style",
-    [ScheduleSettings("1f1b"), ScheduleSettings("gpipe"), ScheduleSettings("greedy", split=True)],
+    "settings",
+    [*map(ScheduleSettings, ("1f1b", "gpipe")), ScheduleSettings("greedy", split=True)],
 )
 @pytest.mark.parametrize("seed", range(4))
-def test_any_margin_count_and_direction_keeps_the_order(style, seed):
-    found = candidate(seed, style)
+def test_any_margin_count_and_direction_keeps_the_order(settings, seed):
+    found = candidate(seed, settings)
     for margin in (0, 0.05, 10):
         policy = orders.FixedOrder(orders.work_in(found.actions))
         actions = ListScheduler(found.pipeline, policy, margin).actions()
@@ -88,8 +91,8 @@ def two_devices(size=0, microbatches=1):
 
 
 def test_a_receive_is_not_posted_before_an_action_that_ends_before_its_send():
-    pipeline = two_devices()
-    first, _ = ListScheduler(pipeline, orders.FixedOrder(orders.gpipe(pipeline))).actions()
+    policy = orders.FixedOrder(NAMED_SCHEDULES["gpipe"].work([0, 1], 1))
+    first, _ = ListScheduler(two_devices(), policy).actions()
     assert " ".join(map(str, first)) == "F0.0 send0>1.0 recv1>0.0 wait1>0.0 B0.0 wait0>1.0"
 
 
@@ -105,11 +108,11 @@ def test_two_gpus_take_turns_on_their_one_communicator(is_gpu, expected):
 @pytest.mark.parametrize("name", ["plan.json", "bundle/plan.json"])
 def test_a_released_plan_gets_the_order_without_its_profile_and_is_not_edited(name, tmp_path):
     path = Path(shutil.copy(RELEASED / name, tmp_path))
-    draft, plan = stored.read_draft(path), stored.read_plan(path)
-    before, after = draft.schedule.actions(), plan.schedule.actions()
+    written, plan = stored.read_unchecked(path), stored.read_plan(path)
+    before, after = written.schedule.actions(), plan.schedule.actions()
     assert (has_global_order(before), has_global_order(after)) == (False, True)
     assert without_receives(after) == without_receives(before)
-    assert (plan.prediction, plan.is_edited) == (draft.prediction, False)
+    assert (plan.prediction, plan.is_edited) == (written.prediction, False)
     files.write(plan, path)
     assert stored.read_plan(path) == plan
 
@@ -123,7 +126,9 @@ def test_edited_actions_get_the_order_too(tmp_path):
     with pytest.warns(AutopartWarning, match="has been edited"):
         after = stored.read_plan(path).schedule.actions()
     assert has_global_order(after)
-    assert without_receives(after) == without_receives(stored.read_draft(path).schedule.actions())
+    assert without_receives(after) == without_receives(
+        stored.read_unchecked(path).schedule.actions()
+    )
 
 
 def test_communicators_of_two_replicas():
@@ -153,18 +158,20 @@ def on_gpus(profile):
     ],
 )
 def test_gpus_are_charged_for_each_neighbour_and_group(bandwidth, tied, mebibytes):
-    memory = memory_on_three(on_gpus(made_up(3, tied=tied)), bandwidth)
+    memory = memory_on_three(on_gpus(chain_profile(3, tied=tied)), bandwidth)
     assert [kinds["communicators"] / MIB for kinds in memory] == mebibytes
 
 
 def test_cpus_and_one_process_have_no_communicators():
-    assert "communicators" not in memory_on_three(made_up(3))[0]
-    assert "communicators" not in memory_on_three(on_gpus(made_up(3)), target="parallelize")[0]
+    assert "communicators" not in memory_on_three(chain_profile(3))[0]
+    assert (
+        "communicators" not in memory_on_three(on_gpus(chain_profile(3)), target="parallelize")[0]
+    )
 
 
 @pytest.mark.parametrize(("target", "size"), [("", 4), ("megatron", 4), ("torch-pipelining", 2)])
 def test_16_bit_gradients_are_charged_as_the_target_keeps_them(target, size):
-    profile = made_up(3)
+    profile = chain_profile(3)
     halves = {value: Weight(each.name, (100,), 200) for value, each in profile.weights.items()}
     memory = memory_on_three(replace(profile, weights=halves), target=target)
     assert memory[0]["gradients"] == 3 * 100 * size
@@ -173,7 +180,7 @@ def test_16_bit_gradients_are_charged_as_the_target_keeps_them(target, size):
 def test_a_plan_fits_only_with_room_for_its_communicators():
     def planned(memory):
         devices = Cluster((Device(2**30, Link(12e9, 0), reserve=2**30 - memory),) * 2)
-        return solve.plan(on_gpus(made_up(2)), devices, solve.PlanOptions(schedule="1f1b"))
+        return solve.plan(on_gpus(chain_profile(2)), devices, solve.PlanOptions(schedule="1f1b"))
 
     assert planned(200 * MIB).fits
     with pytest.raises(DoesNotFitError, match=r"communicators 120\.0 MiB"):

@@ -6,19 +6,23 @@ import pytest
 from msgspec.structs import replace
 
 from autopart.ir.cluster import Cluster, Device, Link
+from autopart.ir.named_schedules import NAMED_SCHEDULES
 from autopart.ir.profile import Weight
 from autopart.ir.schedule import Action
+from autopart.ir.targets import EXPORTS
 from autopart.solve.cost.activations import ActivationMemory, activation_memory
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import CostedPipeline, CostModel, Edge, StageCost, StageSpec
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost, StageSpec
+from autopart.solve.cost.memory import held_bytes, working_bytes
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.cost.weights import weight_memory
+from autopart.solve.cost.weights import WeightTable
 from autopart.solve.schedule import orders
 from autopart.solve.schedule.list_scheduler import ListScheduler
 from autopart.solve.simulate.simulator import simulate
-from tests.support.profiles import MIB, cluster, made_up
+from tests.support.profiles import MIB, chain_profile, cluster
 
-STAGE = StageCost(1, 2, weight_half=1, memory=ActivationMemory(saved=100, forward_peak=100))
+STAGE = StageCost(1, 2, weight_gradient=1, memory=ActivationMemory(saved=100, forward_peak=100))
 
 
 def line(stages, microbatches, size=0, stage=STAGE, **link):
@@ -28,15 +32,20 @@ def line(stages, microbatches, size=0, stage=STAGE, **link):
     )
 
 
-def played(pipeline, order):
-    return simulate(pipeline, ListScheduler(pipeline, orders.FixedOrder(order(pipeline))).actions())
+def scheduled(pipeline, name, margin=0.0):
+    work = NAMED_SCHEDULES[name].work(pipeline.placement, pipeline.microbatches)
+    return ListScheduler(pipeline, orders.FixedOrder(work), margin).actions()
+
+
+def played(pipeline, name):
+    return simulate(pipeline, scheduled(pipeline, name))
 
 
 def written(pipeline, *lines):
     return simulate(pipeline, [[Action.parse(token) for token in line.split()] for line in lines])
 
 
-@pytest.mark.parametrize("order", [orders.gpipe, orders.one_forward_one_backward])
+@pytest.mark.parametrize("order", ["gpipe", "1f1b"])
 @pytest.mark.parametrize(("stages", "microbatches"), [(1, 3), (4, 8), (4, 2)])
 def test_equal_stages_take_the_textbook_time(order, stages, microbatches):
     assert played(line(stages, microbatches), order).step_time == 3 * (microbatches + stages - 1)
@@ -44,17 +53,17 @@ def test_equal_stages_take_the_textbook_time(order, stages, microbatches):
 
 def test_interleaving_halves_the_bubble():
     pipeline = dataclasses.replace(line(8, 8), placement=[0, 1, 2, 3] * 2, cluster=cluster(4))
-    assert played(pipeline, orders.one_forward_one_backward).step_time == 8 * 6 + 3 * 3
+    assert played(pipeline, "1f1b").step_time == 8 * 6 + 3 * 3
 
 
 def test_a_transfer_takes_its_latency_and_its_bytes():
     pipeline = line(2, 1, size=10, bandwidth=5, latency=0.25)
-    assert played(pipeline, orders.gpipe).step_time == 1 + 2.25 + 1 + 2 + 2.25 + 2
+    assert played(pipeline, "gpipe").step_time == 1 + 2.25 + 1 + 2 + 2.25 + 2
 
 
 def test_a_slow_link_carries_one_transfer_at_a_time():
     # Forwards arrive at 5, 9 and 13. The first gradient leaves at 16, and the last arrives at 28.
-    assert played(line(2, 3, size=4, bandwidth=1), orders.gpipe).step_time == 30
+    assert played(line(2, 3, size=4, bandwidth=1), "gpipe").step_time == 30
 
 
 def test_hosts_share_one_connection():
@@ -73,7 +82,7 @@ def test_hosts_share_one_connection():
         assert written(pipeline, *lines).step_time == expected
 
 
-def test_a_transfer_waits_for_its_receive_and_halves_overlap():
+def test_a_transfer_waits_for_its_receive_and_overlaps_with_the_weight_gradient():
     pipeline = line(2, 1, size=1, bandwidth=1)
     first = "F0.0 send0>1.0 recv1>0.0 wait0>1.0 wait1>0.0 B0.0"
     assert (
@@ -91,14 +100,14 @@ def test_a_transfer_waits_for_its_receive_and_halves_overlap():
 
 
 def test_recomputation_costs_a_forward_and_saves_all_but_one_microbatch():
-    result = played(line(1, 4, stage=dataclasses.replace(STAGE, recompute=True)), orders.gpipe)
+    result = played(line(1, 4, stage=dataclasses.replace(STAGE, recompute=True)), "gpipe")
     assert (result.step_time, result.peaks) == (16, [100])
 
 
 def test_microbatches_in_flight():
-    assert played(line(4, 8), orders.gpipe).peaks == [800] * 4
+    assert played(line(4, 8), "gpipe").peaks == [800] * 4
     for microbatches in (4, 64):
-        assert played(line(4, microbatches), orders.one_forward_one_backward).peaks == [
+        assert played(line(4, microbatches), "1f1b").peaks == [
             400,
             300,
             200,
@@ -107,7 +116,7 @@ def test_microbatches_in_flight():
 
 
 def test_a_block_that_is_recomputed_keeps_only_its_input():
-    profile = made_up(2)
+    profile = chain_profile(2)
     plain = activation_memory(profile, profile.nodes, [5], [None] * 6, True)
     assert (plain.saved, plain.forward_peak, plain.deferred) == (5 * MIB, 6 * MIB, 11 * MIB)
     assert activation_memory(profile, profile.nodes, [5], [1, 1, 1, 2, 2, 2], True).saved == MIB
@@ -128,7 +137,19 @@ def test_a_block_that_is_recomputed_keeps_only_its_input():
     ],
 )
 def test_memory_of_a_weight(weight, optimizer, expected):
-    assert weight_memory(weight, optimizer) == expected
+    assert WeightTable({0: weight}, optimizer, EXPORTS["deepspeed"]).resident([0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("recompute", "actions", "peak"),
+    [(False, "B", 130), (False, "IW", 150), (True, "RB", 130), (True, "RIW", 150)],
+)
+def test_the_search_and_the_simulator_agree_on_a_microbatchs_memory(recompute, actions, peak):
+    memory = ActivationMemory(100, 120, 30, 25, deferred=80, weight_gradient_peak=70)
+    pipeline = line(1, 1, stage=StageCost(1, 2, recompute=recompute, memory=memory))
+    assert written(pipeline, " ".join(f"{kind}0.0" for kind in f"F{actions}")).peaks == [peak]
+    working = working_bytes(pipeline.stages[0], actions.removeprefix("R"))
+    assert held_bytes(pipeline, 0) + working == peak
 
 
 def test_a_ring_all_reduce():
@@ -146,13 +167,9 @@ def test_jitter_costs_nothing_alone_and_a_wait_where_two_devices_meet():
 
 def test_a_margin_posts_receives_sooner_and_waits_for_sends_later():
     def positions(margin):
-        policy = orders.FixedOrder(orders.gpipe(pipeline := line(2, 6)))
-        first, second = (
-            [*map(str, own)] for own in ListScheduler(pipeline, policy, margin).actions()
-        )
-        return second.index("recv0>1.5") < second.index("F1.3"), first.index(
-            "wait0>1.0"
-        ) > first.index("F0.3")
+        first, second = ([*map(str, own)] for own in scheduled(line(2, 6), "gpipe", margin))
+        is_sooner = second.index("recv0>1.5") < second.index("F1.3")
+        return is_sooner, first.index("wait0>1.0") > first.index("F0.3")
 
     assert (positions(0), positions(2.5)) == ((False, False), (True, True))
 
@@ -165,14 +182,14 @@ def two_stages(profile, link):
 
 def test_a_processor_that_moves_the_data_itself_is_busy_for_that_time():
     free, loaded = (
-        played(two_stages(made_up(2), Link(MIB, 0, load=load)), orders.gpipe) for load in (0, 0.5)
+        played(two_stages(chain_profile(2), Link(MIB, 0, load=load)), "gpipe") for load in (0, 0.5)
     )
     assert [b - a for a, b in zip(free.busy, loaded.busy, strict=True)] == pytest.approx([1, 1])
 
 
 @pytest.mark.parametrize(("launch", "expected"), [(0.001, (0.03, 0.06)), (0.05, (0.15, 0.3))])
 def test_the_slower_of_a_gpu_and_its_host_sets_the_pace(launch, expected):
-    profile = made_up(2)
+    profile = chain_profile(2)
     costs = tuple(replace(cost, launch_seconds=(launch,) * 3) for cost in profile.costs)
     stage = two_stages(replace(profile, costs=costs), Link(MIB, 0)).stages[0]
     assert (stage.forward, stage.backward) == pytest.approx(expected)

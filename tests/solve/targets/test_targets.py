@@ -10,7 +10,7 @@ from autopart.errors import AutopartError, DoesNotFitError
 from autopart.ir.targets import EXPORTS, OWN_RUNTIME, TARGETS
 from autopart.solve.explain.resimulation import candidate_of, under
 from autopart.solve.targets.limits import broken_limit
-from tests.support.profiles import MIB, cluster, made_up
+from tests.support.profiles import MIB, chain_profile, cluster
 
 
 def planned(profile, devices, target, memory=2**36, **options):
@@ -26,7 +26,7 @@ def test_a_plan_for_a_target_keeps_to_its_limits_and_its_memory(name, seed):
     draw, target = random.Random(seed), TARGETS[name]
     devices, is_tied = draw.randint(2, 4), seed % 2 and target.ties_weights
     profile = replace(
-        made_up(draw.randint(8, 12), seed, skips=seed % 3, tied=is_tied), task="causal-lm"
+        chain_profile(draw.randint(8, 12), seed, skips=seed % 3, tied=is_tied), task="causal-lm"
     )
     options = {"microbatches": draw.choice([1, 5, 2 * devices])} if target.schedules else {}
     plan = planned(profile, devices, name, **options)
@@ -43,7 +43,7 @@ def test_a_plan_for_a_target_keeps_to_its_limits_and_its_memory(name, seed):
 
 
 def test_a_value_that_skips_a_stage_is_charged_for_on_each_hop():
-    profile = made_up(3, ops=1)
+    profile = chain_profile(3, ops=1)
     last = replace(profile.nodes[2], inputs=(0, *profile.nodes[2].inputs))
     profile = replace(profile, nodes=(*profile.nodes[:2], last), input_bytes=100)
     direct = candidate_of(planned(profile, 3, "", schedule="1f1b"), profile)
@@ -62,7 +62,7 @@ def test_a_value_that_skips_a_stage_is_charged_for_on_each_hop():
 
 def test_torch_pipelining_holds_a_receive_buffer_for_every_microbatch():
     def peak(target, microbatches):
-        plan = planned(made_up(2), 2, target, microbatches=microbatches, schedule="1f1b")
+        plan = planned(chain_profile(2), 2, target, microbatches=microbatches, schedule="1f1b")
         return plan.prediction.devices[1].peak_memory
 
     assert peak("", 20) == peak("", 4)
@@ -72,8 +72,8 @@ def test_torch_pipelining_holds_a_receive_buffer_for_every_microbatch():
 @pytest.mark.parametrize(("name", "expected"), [("megatron", [1, 1]), ("torchtitan", [4, 4])])
 def test_recomputation_is_the_least_that_the_target_can_say(name, expected):
     options = {"schedule": "1f1b", "cut_before": "blocks.4", "optimizer": "sgd"}
-    free = planned(made_up(8), 2, name, **options)
-    plan = planned(made_up(8), 2, name, free.prediction.devices[0].peak_memory - 1, **options)
+    free = planned(chain_profile(8), 2, name, **options)
+    plan = planned(chain_profile(8), 2, name, free.prediction.devices[0].peak_memory - 1, **options)
     assert [len(stage.recomputed_blocks) for stage in plan.stages] == expected
 
 
@@ -94,13 +94,16 @@ def test_recomputation_is_the_least_that_the_target_can_say(name, expected):
 )
 def test_options_that_a_target_rules_out_are_named(name, options, message):
     with pytest.raises(AutopartError, match=message):
-        planned(made_up(4), 2, name, **options)
+        planned(chain_profile(4), 2, name, **options)
 
 
 def test_torchtitans_1f1b_needs_a_microbatch_for_each_device():
     with pytest.raises(AutopartError, match="at least 4 microbatches"):
-        planned(made_up(4), 4, "torchtitan", microbatches=2)
+        planned(chain_profile(4), 4, "torchtitan", microbatches=2)
 
 
 def test_a_number_of_replicas_that_the_target_rules_out_is_passed_over():
-    assert planned(made_up(4), 2, "deepspeed", replicas="auto", cut_before="blocks.2").replicas == 1
+    assert (
+        planned(chain_profile(4), 2, "deepspeed", replicas="auto", cut_before="blocks.2").replicas
+        == 1
+    )

@@ -1,16 +1,26 @@
 """The exact optimum with one run of units on each device, by dynamic programming."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from autopart.solve.partition.placement.problem import Problem
 
 
-def best_contiguous(problem: Problem, use_all: bool = True) -> list[int] | None:
-    """Return each unit's device, with the devices in order, or None if nothing fits."""
+def evenly_filled(
+    sizes: np.ndarray, memory: Sequence[float], forced: Sequence[int]
+) -> list[int] | None:
+    """As `best_contiguous`, with the share of its memory that a device fills as its load."""
+    fullness = np.outer(1 / np.array(memory, dtype=float), sizes)
+    return best_contiguous(Problem(fullness, np.zeros_like(fullness), [], memory, forced))
+
+
+def best_contiguous(problem: Problem) -> list[int] | None:
+    """Return each unit's device, with every device used and in order, or None if nothing fits."""
     count = problem.units
     transfers, shared = _net_tables(problem)
     start, stop = np.ogrid[: count + 1, : count + 1]
-    barred = start >= stop if use_all else start > stop
+    barred = start >= stop
     for unit in problem.forced:
         barred = barred | ((start < unit) & (unit < stop))
 

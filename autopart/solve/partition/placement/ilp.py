@@ -1,6 +1,5 @@
 """The placement problem as an integer linear program, in PuLP on HiGHS."""
 
-import itertools
 import math
 
 import pulp
@@ -8,9 +7,7 @@ import pulp
 from autopart.solve.partition.placement.problem import Problem
 
 
-def solve_ilp(
-    problem: Problem, *, contiguous: bool, max_nodes: int | None = None
-) -> list[int] | None:
+def solve_ilp(problem: Problem, max_nodes: int | None = None) -> list[int] | None:
     """Return each unit's device, with every device used, or None if no placement was found.
 
     It is optimal unless `max_nodes` ends the search. That limit, unlike one on time, gives the same
@@ -43,9 +40,6 @@ def solve_ilp(
             model += on[unit - 1][device] + on[unit][device] <= 1
     for unit in units:
         model += pulp.lpSum(on[unit]) == 1
-    if contiguous:
-        for (before, after), device in itertools.product(itertools.pairwise(on), devices):
-            model += pulp.lpSum(after[: device + 1]) <= pulp.lpSum(before[: device + 1])
 
     limits = {} if max_nodes is None else {"mip_max_nodes": max_nodes}
     try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from autopart.solve.partition.placement.problem import Problem
 
 _SHARPNESS = 16  # loads are raised to this power and summed, which is a smooth maximum
+_HEAT = 0.01  # the relative loss that is readily accepted at the start
 
 
 class _State:
@@ -51,14 +52,9 @@ class _State:
                 loads[target] -= seconds
 
 
-def improve(
-    problem: Problem, placement: Sequence[int], effort: int, seed: int = 0, heat: float = 0.01
-) -> list[int]:
-    """Return a placement no worse than one that fits. `effort` counts the units moved.
-
-    `heat` is the relative loss that is readily accepted at the start.
-    """
-    state, draw = _State(problem, placement), random.Random(seed)
+def improve(problem: Problem, placement: Sequence[int], effort: int) -> list[int]:
+    """Given a placement that fits, return one that is no worse. `effort` counts the units moved."""
+    state, draw = _State(problem, placement), random.Random(0)
     best, least = list(placement), max(state.loads)
     scale, memory, forced = least, problem.memory, problem.forced
     if problem.devices < 2 or not least:
@@ -75,7 +71,7 @@ def improve(
         for unit, device in moves:
             state.move(unit, device)
         spent += len(moves) + 2
-        temperature = heat * 0.01 ** (spent / effort)
+        temperature = _HEAT * 0.01 ** (spent / effort)
         proposed = energy()
         if (
             proposed <= current - temperature * math.log(1 - draw.random())

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,23 +56,16 @@ class Problem:
 
     def merged(self, starts: Sequence[int]) -> "Problem":
         """Return the problem whose units are the runs that begin at `starts`."""
-        run_of = np.searchsorted(starts, np.arange(self.units), side="right") - 1
+        run_of = (np.searchsorted(starts, np.arange(self.units), side="right") - 1).tolist()
+        totals: dict[tuple[int, ...], Net] = {}  # nets that become alike are added up
+        for net in self.nets:
+            runs = tuple(sorted({run_of[unit] for unit in net.units}))
+            total = totals.get(runs, Net(runs))
+            totals[runs] = Net(runs, total.seconds + net.seconds, total.bytes + net.bytes)
         return Problem(
             np.add.reduceat(self.seconds, starts, axis=1),
             np.add.reduceat(self.bytes, starts, axis=1),
-            regrouped(self.nets, dict(enumerate(run_of.tolist()))),
+            [net for net in totals.values() if len(net.units) > 1 or net.bytes],
             self.memory,
-            [int(run_of[unit]) for unit in self.forced],
+            [run_of[unit] for unit in self.forced],
         )
-
-
-def regrouped(
-    nets: Iterable[Net], unit_of: Mapping[Hashable, int] | Mapping[int, int]
-) -> list[Net]:
-    """Renumber the nets' units, and add up the nets that become alike."""
-    totals: dict[tuple[int, ...], list[float]] = {}
-    for net in nets:
-        total = totals.setdefault(tuple(sorted({unit_of[unit] for unit in net.units})), [0.0, 0.0])
-        total[0] += net.seconds
-        total[1] += net.bytes
-    return [Net(units, *total) for units, total in totals.items() if len(units) > 1 or total[1]]

@@ -1,0 +1,117 @@
+"""The memory model: what a device holds as it runs its actions.
+
+`weights.py` sizes what stays for good, and `activations.py` what a microbatch needs in a stage.
+`footprints` makes one table of the latter. `peak_memory` plays a schedule against that table, and
+its result is the only one that a plan reports or that decides whether it fits. The greedy order and
+the choice of recomputation come before there is a schedule, and read the same table through
+`held_bytes` and `working_bytes`. Only the moving of cuts cannot: see `activations.memory_by_op`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autopart.ir.plan import COMMUNICATORS
+from autopart.ir.schedule import (
+    BACKWARD,
+    FORWARD,
+    INPUT_GRADIENT,
+    RECOMPUTE,
+    WAIT,
+    WEIGHT_GRADIENT,
+    Action,
+)
+from autopart.solve.cost.costed_pipeline import CostedPipeline, StageCost
+from autopart.solve.cost.weights import KINDS, WeightMemory
+
+
+class Footprint(NamedTuple):
+    """An action's bytes, on top of what was held before it and without the stage's inputs."""
+
+    peak: int  # while it runs
+    kept: int  # once it is done; negative if it frees memory
+
+
+def footprints(cost: StageCost) -> dict[str, Footprint]:
+    memory = cost.memory
+    return {
+        FORWARD: Footprint(memory.forward_peak, 0 if cost.recompute else memory.saved),
+        RECOMPUTE: Footprint(memory.forward_peak, memory.saved),
+        BACKWARD: Footprint(memory.backward_peak, -memory.saved),
+        INPUT_GRADIENT: Footprint(memory.input_gradient_peak, memory.deferred - memory.saved),
+        WEIGHT_GRADIENT: Footprint(memory.weight_gradient_peak, -memory.deferred),
+    }
+
+
+def held_bytes(pipeline: CostedPipeline, stage: int) -> int:
+    """Return what a stage holds for each microbatch in flight, in training."""
+    return pipeline.input_bytes(stage) + footprints(pipeline.stages[stage])[FORWARD].kept
+
+
+def working_bytes(cost: StageCost, backward: Sequence[str] = (BACKWARD,)) -> int:
+    """Return the most that one microbatch ever needs on top of what it holds in flight."""
+    table = footprints(cost)
+    level, most = -table[FORWARD].kept, 0
+    for kind in (FORWARD, RECOMPUTE, *backward) if cost.recompute else (FORWARD, *backward):
+        most = max(most, level + table[kind].peak)
+        level += table[kind].kept
+    return most
+
+
+def fixed_bytes(pipeline: CostedPipeline, device: int) -> int:
+    """Return all that a device holds whatever the order of its work."""
+    connected = pipeline.communicator_bytes[device] if pipeline.communicator_bytes else 0
+    return sum(pipeline.resident[device]) + connected + _standing_buffers(pipeline, device)
+
+
+def _standing_buffers(pipeline: CostedPipeline, device: int) -> int:
+    """Return what another trainer holds for all the microbatches of a step."""
+    placement, each = pipeline.placement, 0
+    if pipeline.target.keeps_buffers:
+        keeps_sent = len(placement) > pipeline.pp_size  # as it does with virtual stages
+        for (source, target), edge in pipeline.edges.items():
+            if placement[target] == device or (keeps_sent and placement[source] == device):
+                each += edge.bytes
+    if pipeline.target.gathers_outputs and device == 0:  # as parts, and then joined
+        each += 2 * pipeline.output_bytes
+    return each * pipeline.microbatches
+
+
+def peak_memory(pipeline: CostedPipeline, device: int, actions: Sequence[Action]) -> dict[str, int]:
+    """Return a device's bytes by kind at its peak. Only the order of its actions matters."""
+    placement, edges = pipeline.placement, pipeline.edges
+    changes = {s: _changes(pipeline, s) for s, home in enumerate(placement) if home == device}
+    update = pipeline.update_temporary[device] if pipeline.update_temporary else 0
+    peak, at_peak = update, (0, 0, update)
+    activations = transfers = 0
+    for kind, stage, _, target in actions:
+        temporary = kept = handed_on = 0
+        if target < 0:
+            temporary, kept, handed_on = changes[stage][kind]
+        elif kind != WAIT:
+            transfers += edges[stage, target].bytes
+        elif placement[stage] == device:
+            transfers -= edges[stage, target].bytes
+        if activations + transfers + temporary > peak:
+            peak, at_peak = activations + transfers + temporary, (activations, transfers, temporary)
+        activations += kept
+        transfers += handed_on
+    resident = pipeline.resident[device] if pipeline.resident else WeightMemory()
+    names = (*KINDS, "activations", "transfers", "temporary")
+    kinds = dict(zip(names, (*resident, *at_peak), strict=True))
+    kinds["transfers"] += _standing_buffers(pipeline, device)
+    if pipeline.communicator_bytes:
+        kinds[COMMUNICATORS] = pipeline.communicator_bytes[device]
+    return kinds
+
+
+def _changes(pipeline: CostedPipeline, stage: int) -> dict[str, tuple[int, int, int]]:
+    """Return for each kind of action its peak, and what it adds to activations and to transfers."""
+    inputs = pipeline.input_bytes(stage) if pipeline.training else 0
+    kept_inputs = {FORWARD: inputs, BACKWARD: -inputs, INPUT_GRADIENT: -inputs}
+    placement, found = pipeline.placement, {}
+    for kind, (peak, kept) in footprints(pipeline.stages[stage]).items():
+        local = (t for t in pipeline.targets[kind][stage] if placement[t] == placement[stage])
+        handed_on = sum(pipeline.edges[stage, target].bytes for target in local)
+        consumed = pipeline.input_bytes(stage, kind)
+        found[kind] = peak, kept + kept_inputs.get(kind, 0), handed_on - consumed
+    return found
