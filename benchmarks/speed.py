@@ -30,7 +30,7 @@ from autopart.compat.compiler_internals import known_options
 from autopart.frontend import sources
 from autopart.ops.compiled_function import CPU_OPTIONS
 from autopart.ops.fixed_draws import FixedDraws
-from autopart.process.allocator import keep_freed_memory
+from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
 from autopart.runtime.loading.bundle import Bundle
@@ -139,9 +139,9 @@ def checked_pipeline(folder, transport, batch, expected):
     return step, pipe
 
 
+@keeping_freed_memory()
 def race(folders, rounds, more, transport):
     """Return each contender's times, and which choices of the peer's were the best."""
-    keep_freed_memory()
     bundle = Bundle(folders[0])
     batch, model = whole_batch(bundle), sources.build(bundle.source, weights=True).model.train()
     model.config.use_cache = False

@@ -15,27 +15,19 @@ _KEEPING = {_TRIM_THRESHOLD: -1, _MMAP_MAX: 0}
 # Once set, glibc no longer adapts its thresholds. These are where it would have taken them.
 _RETURNING = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 _USERS_OWN = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "MALLOC_MMAP_MAX_")
-
-_is_kept = False
-
-
-def keep_freed_memory() -> None:
-    global _is_kept
-    if not _is_kept:
-        _is_kept = True
-        _configure(_KEEPING)
+_open_scopes: set[object] = set()
 
 
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    global _is_kept
-    was_kept = _is_kept
-    keep_freed_memory()
+    """Scopes may overlap in any order. The memory goes back when the last of them ends."""
+    _open_scopes.add(scope := object())
+    _configure(_KEEPING)
     try:
         yield
     finally:
-        if not was_kept:
-            _is_kept = False
+        _open_scopes.remove(scope)
+        if not _open_scopes:
             _configure(_RETURNING)
 
 

@@ -1,18 +1,17 @@
 """Updating half-precision weights, and scaling the loss for float16."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopart.compat import foreach
 from autopart.errors import InputError
+from autopart.ops.dtypes import is_narrow
 from autopart.runtime.comm.collectives import anywhere
+from autopart.runtime.rank_state import PrecisionState, RankState
 from autopart.runtime.updates import planned_optimizer, step_in_batches
-
-if TYPE_CHECKING:
-    from autopart.runtime.pipeline import Pipeline
 
 _FIRST_SCALE = 2.0**15  # the largest power of two in float16
 
@@ -24,7 +23,7 @@ class MixedPrecision(torch.optim.Optimizer):
     """
 
     def __init__(
-        self, pipeline: "Pipeline", optimizer: torch.optim.Optimizer, growth_interval: int = 2000
+        self, pipeline: RankState, optimizer: torch.optim.Optimizer, growth_interval: int = 2000
     ) -> None:
         """The loss scale doubles after `growth_interval` steps without an overflow."""
         if not isinstance(optimizer, torch.optim.Optimizer):
@@ -36,13 +35,12 @@ class MixedPrecision(torch.optim.Optimizer):
         self.masters: dict[Tensor, Tensor] = {}  # of each weight, which may be its own
         for group in optimizer.param_groups:
             for index, weight in enumerate(group["params"]):
-                is_narrow = weight.requires_grad and weight.element_size() < 4
-                master = weight.detach().float() if is_narrow else weight
+                needs_master = weight.requires_grad and is_narrow(weight.dtype)
+                master = weight.detach().float() if needs_master else weight
                 group["params"][index] = self.masters[weight] = master
-        self.is_scaled = pipeline.plan.needs_loss_scale
-        self.clean_steps = 0
-        pipeline.loss_scale = _FIRST_SCALE if self.is_scaled else 1.0
-        pipeline.precision = self
+        is_scaled = pipeline.plan.needs_loss_scale
+        pipeline.precision = self._scaling = PrecisionState(self.masters, is_scaled)
+        pipeline.loss_scale = _FIRST_SCALE if is_scaled else 1.0
 
     def __getattr__(self, name: str) -> Any:
         if name == "inner":
@@ -60,13 +58,13 @@ class MixedPrecision(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> bool:  # type: ignore[override]
-        """Update the weights, unless a gradient on any rank is not finite. Say which it was.
+        """Update the weights, unless a gradient on any rank is not finite. Say if it did.
 
         The gradients are used up either way, since the scale that they carry may have changed.
         """
         if closure is not None:
             raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
-        pipeline = self._pipeline
+        pipeline, scaling = self._pipeline, self._scaling
         gradients = [weight.grad for weight in self.masters if weight.grad is not None]
         largest = nn.utils.get_total_norm([g for g in gradients if g.numel()], math.inf)
         overflowed = anywhere(pipeline.transport, ~largest.isfinite())
@@ -74,15 +72,15 @@ class MixedPrecision(torch.optim.Optimizer):
         if not overflowed:
             self._update(pipeline.loss_scale)
         pipeline.zero_grad()
-        self.clean_steps = 0 if overflowed else self.clean_steps + 1
-        if self.is_scaled and overflowed:
+        scaling.clean_steps = 0 if overflowed else scaling.clean_steps + 1
+        if scaling.is_scaled and overflowed:
             pipeline.loss_scale /= 2
-        elif self.is_scaled and self.clean_steps % self._growth_interval == 0:
+        elif scaling.is_scaled and scaling.clean_steps % self._growth_interval == 0:
             pipeline.loss_scale *= 2
         return not overflowed
 
     def _update(self, scale: float) -> None:
-        """The float32 sums that `step` has left become the master copies' gradients."""
+        """Step the master copies by the weights' float32 gradients, and copy them back."""
         updated = [weight for weight in self.masters if weight.grad is not None]
         gradients = []
         for weight in updated:
@@ -102,7 +100,7 @@ class MixedPrecision(torch.optim.Optimizer):
 
 
 def optimizer_for(
-    pipeline: "Pipeline", groups: list[dict[str, Any]], lr: float
+    pipeline: RankState, groups: list[dict[str, Any]], lr: float
 ) -> torch.optim.Optimizer:
     """Build the optimizer that was planned for, with what the plan's precision needs."""
     plan = pipeline.plan

@@ -41,7 +41,7 @@ def _batches(parameters: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
 
 
 class Adafactor(torch.optim.Adafactor):
-    """torch's, which has no fused form, in batches. Checkpoints know it by its class's name."""
+    """torch's Adafactor, stepped in batches. Checkpoints record this class's name, so keep it."""
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         step_in_batches(self, super().step)
@@ -50,6 +50,7 @@ class Adafactor(torch.optim.Adafactor):
 def planned_optimizer(
     kind: Optimizer, groups: list[dict[str, Any]], lr: float
 ) -> torch.optim.Optimizer:
+    """Build the optimizer that a plan names, in the form whose memory the plan allows for."""
     if kind == "adafactor":
         return Adafactor(groups, lr=lr, foreach=True)
     can_fuse = all(each.is_floating_point() for group in groups for each in group["params"])

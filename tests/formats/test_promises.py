@@ -76,9 +76,8 @@ def offered():
         for name, command in main.commands.items()
     }
     calls = {name: getattr(autopart, name) for name in autopart.__all__}
-    calls |= {
-        f"Pipeline.{name}": item for name, item in vars(autopart.Pipeline).items() if callable(item)
-    }
+    methods = inspect.getmembers(autopart.Pipeline, inspect.isfunction)
+    calls |= {f"Pipeline.{name}": item for name, item in methods}
     errors = [
         name
         for name, item in calls.items()

@@ -119,7 +119,7 @@ class Doubled(torch.autograd.Function):
         return 2 * gradient.float() @ ctx.saved_tensors[0].T, None
 
 
-def kept(m, x, y):
+def opaque(m, x, y):
     hidden = m.a(x)
     with torch.autocast(x.device.type, torch.bfloat16):
         hidden = m.b(Doubled.apply(hidden, m.b.weight.detach()))
@@ -128,7 +128,7 @@ def kept(m, x, y):
 
 @pytest.mark.filterwarnings("ignore:.*kept whole")
 @pytest.mark.parametrize(
-    ("function", "dtype"), [(region, None), (hole, torch.bfloat16), (kept, None)]
+    ("function", "dtype"), [(region, None), (hole, torch.bfloat16), (opaque, None)]
 )
 def test_regions_inside_a_model_are_kept_across_a_cut(function, dtype, tmp_path):
     model = models.Around(function)

@@ -24,6 +24,7 @@ from tests.support.parity import (
     split,
 )
 from tests.support.ranks import on_ranks
+from tests.support.shared import split_shared
 
 
 @dataclasses.dataclass
@@ -120,7 +121,9 @@ def test_prefix_language_model_with_a_bool_mask_for_each_row(tmp_path):
 def test_t5_cut_inside_the_encoder_and_inside_the_decoder(tmp_path):
     model = models.t5()
     cuts = ["encoder.block.1.layer.1", "decoder.block.0.layer.1", "decoder.block.1"]
-    plan = split(model, models.t5_batch(2, 8), tmp_path / "b", 4, cut_before=cuts, schedule="1f1b")
+    plan = split_shared(
+        model, models.t5_batch(2, 8), tmp_path / "b", 4, cut_before=cuts, schedule="1f1b"
+    )
     readers = [
         t.target
         for t in plan.transfers
@@ -138,7 +141,7 @@ def test_t5_cut_inside_the_encoder_and_inside_the_decoder(tmp_path):
 
 def test_tied_gpt2_through_three_clipped_adamw_steps(tmp_path):
     model = models.gpt2().double().eval()
-    split(
+    split_shared(
         model, models.tokens(2, 8), tmp_path / "b", cut_before=["transformer.h.1"], schedule="1f1b"
     )
 
@@ -168,7 +171,9 @@ def test_tied_gpt2_through_three_clipped_adamw_steps(tmp_path):
 
 def test_rotary_tables_are_made_again_by_each_of_four_stages(tmp_path):
     model, cuts = models.llama(), [f"model.{name}" for name in EVERY_LAYER]
-    plan = split(model, models.tokens(2, 8), tmp_path / "b", 4, cut_before=cuts, schedule="1f1b")
+    plan = split_shared(
+        model, models.tokens(2, 8), tmp_path / "b", 4, cut_before=cuts, schedule="1f1b"
+    )
     assert all(len(transfer.values) == 1 for transfer in plan.transfers)
     assert_pipeline_matches(tmp_path / "b", model, models.tokens(5, 9))
 
@@ -187,13 +192,13 @@ def test_microbatches_with_many_one_and_no_labels(tmp_path):
     model, batch = models.Stack(), models.stack_batch(3, 15)
     batch["labels"] = batch["input_ids"].clone()
     batch["labels"][1, 1:] = batch["labels"][2] = -100
-    split(model, models.stack_batch(1), tmp_path / "b", microbatches=3)
+    split_shared(model, models.stack_batch(1), tmp_path / "b", microbatches=3)
     assert_pipeline_matches(tmp_path / "b", model, batch)
 
 
 def test_lengths_and_row_counts_change_between_steps_and_gradients_add_up(tmp_path):
     model = models.Stack(tied=True)
-    split(model, models.stack_batch(3, 8), tmp_path / "b", 4, microbatches=3)
+    split_shared(model, models.stack_batch(3, 8), tmp_path / "b", 4, microbatches=3)
     batches = [models.stack_batch(*sizes) for sizes in ((8, 8), (23, 9), (1, 2))]
     ranks = on_ranks(
         tmp_path / "b", model.state_dict(), lambda p: ([p.step(b) for b in batches], gradients(p))
@@ -211,7 +216,7 @@ def test_recomputation_replays_dropout(cuts, tmp_path):
     model, found = models.Stack(dropout=0.5), []
     for recompute in ("never", "always"):
         options = {"cut_before": cuts, "recompute": recompute, "schedule": "gpipe"}
-        plan = split(model, models.stack_batch(2), tmp_path / recompute, 1, **options)
+        plan = split_shared(model, models.stack_batch(2), tmp_path / recompute, 1, **options)
         torch.manual_seed(1)
         found += on_ranks(
             tmp_path / recompute,
@@ -242,9 +247,8 @@ def test_batch_norm_is_announced_and_updated_once_for_each_microbatch(tmp_path):
     model, batch = Convolutional(), (torch.randn(6, 3, 8, 8), torch.arange(6) % 3)
     before = copy.deepcopy(model.state_dict())
     with pytest.warns(autopart.AutopartWarning, match="layers.0.1"):
-        plan = autopart.partition(
-            model, [x[:2] for x in batch], 2, tmp_path / "b", microbatches=3, recompute="always"
-        )
+        options = {"microbatches": 3, "recompute": "always", "bandwidth": "1GB/s"}
+        plan = autopart.partition(model, [x[:2] for x in batch], 2, tmp_path / "b", **options)
     assert plan.coupled[0] == "layers.0.1"
     close(model.state_dict(), before)
 
@@ -261,7 +265,7 @@ def test_a_stage_with_nothing_to_train(tmp_path):
     model = models.Stack()
     for frozen in (model.embed, model.blocks[0], model.blocks[2]):
         frozen.requires_grad_(False)
-    split(
+    split_shared(
         model,
         models.stack_batch(2),
         tmp_path / "b",
@@ -295,7 +299,7 @@ def test_a_head_is_priced_by_its_time_and_an_embedding_by_its_memory(tmp_path):
 @pytest.mark.parametrize(("blocks", "devices"), [(7, 3), (3, 4)])
 def test_every_op_is_placed_exactly_once(blocks, devices, tmp_path):
     model = models.Stack(blocks)
-    plan = split(model, models.stack_batch(2), tmp_path / "b", devices, keep_whole=["Block"])
+    plan = split_shared(model, models.stack_batch(2), tmp_path / "b", devices, keep_whole=["Block"])
     assert set(plan.placement) == set(range(devices))
     assert sum(stage.parameters for stage in plan.prediction.stages) == sum(
         map(torch.numel, model.parameters())
@@ -308,7 +312,7 @@ def test_every_op_is_placed_exactly_once(blocks, devices, tmp_path):
 
 def test_evaluate_train_evaluate_with_dropout(tmp_path):
     model, batch = models.Stack(dropout=0.5).eval(), models.stack_batch(5)
-    split(model, models.stack_batch(2), tmp_path / "b")
+    split_shared(model, models.stack_batch(2), tmp_path / "b")
 
     def work(pipe):
         return pipe.eval().predict(batch), pipe.train().step(batch), pipe.eval().predict(batch)
@@ -330,7 +334,7 @@ def test_peak_memory_does_not_grow_with_the_microbatches(tmp_path):
 
     for count in (4, 64):
         options = {"microbatches": count, "schedule": "1f1b", "cut_before": ["blocks.1"]}
-        split(model, models.stack_batch(1, 16), tmp_path / str(count), **options)
+        split_shared(model, models.stack_batch(1, 16), tmp_path / str(count), **options)
         peaks[count] = on_ranks(tmp_path / str(count), model.state_dict(), work)[1]
     assert peaks[4] > 16 * 5000 * 4  # one microbatch's logits
     assert peaks[64] == pytest.approx(peaks[4], rel=0.05)

@@ -116,7 +116,7 @@ def step_on_fake_gpus(bundle, weights, batch):
             with OnlyOn(device) as seen:
                 runner.backward(0, gradients)
                 seen.ops.clear()
-                runner.weight_half(0)
+                runner.weight_gradients(0)
             assert seen.ops, "no weight gradient was deferred"
             for name, parameter in runner.module.named_parameters():
                 assert parameter.grad.device == device, name

@@ -18,11 +18,12 @@ from autopart.runtime.updates import planned_optimizer, step_in_batches
 from tests.support import models
 from tests.support.parity import split
 from tests.support.ranks import on_ranks
+from tests.support.shared import sharing_captures, split_shared
 
 
 def made(dtype, folder):
     model = models.Stack(tied=True).to(dtype)
-    split(model, models.stack_batch(2), folder, cut_before=["blocks.2"], schedule="1f1b")
+    split_shared(model, models.stack_batch(2), folder, cut_before=["blocks.2"], schedule="1f1b")
     return model
 
 
@@ -106,7 +107,7 @@ def replicated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("precision") / "b"
     model = models.Stack(2, tied=True).bfloat16()
     options = {"replicas": 2, "microbatches": 2, "cut_before": ["blocks.1"]}
-    split(model, models.stack_batch(1), folder, 4, **options)
+    split_shared(model, models.stack_batch(1), folder, 4, **options)
     return folder, model
 
 
@@ -266,7 +267,8 @@ def test_autocast_is_shown_exported_and_kept_by_an_edit(under_autocast, tmp_path
 def test_one_process_adds_its_microbatches_in_float32_too(recompute):
     model, row = models.Stack(2).bfloat16(), models.stack_batch(1)
     options = {"hardware": "t4", "recompute": recompute}
-    spread = autopart.parallelize(model, row, ["cpu", "cpu"], **options)
+    with sharing_captures():
+        spread = autopart.parallelize(model, row, ["cpu", "cpu"], **options)
     spread(**{name: tensor.repeat(256, 1) for name, tensor in row.items()})["loss"].backward()
     model(**row)["loss"].backward()
     for name, parameter in spread.named_parameters():

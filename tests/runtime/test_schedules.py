@@ -6,45 +6,18 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from torch import nn
 
-import autopart
-from autopart.api.options import Devices
 from autopart.errors import InputError
-from autopart.solve import PlanOptions
-from autopart.solve.cost.blocks import find_blocks
-from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.cost_model import CostModel
-from autopart.solve.cost.replicas import Replicas
-from autopart.solve.explain.summary import to_plan
-from autopart.solve.partition import layouts
-from autopart.solve.partition.cuts import find_cut_points
-from autopart.solve.partition.segments import Segments
-from autopart.solve.schedule.fitting import ScheduleSettings, fit
+from autopart.solve.schedule.fitting import ScheduleSettings
 from tests.support import models
-from tests.support.parity import assert_pipeline_matches, assert_same_outputs, split
+from tests.support.forced_plans import forced_plan, kinds
+from tests.support.parity import assert_pipeline_matches, assert_same_outputs
 from tests.support.ranks import on_ranks
-
-
-def forced_plan(model, batch, devices, laps, style, recompute="never", repeat=False):
-    """A plan in a given style. The costs are slowed down, so that splitting backward pays."""
-    profile = autopart.profile(model, batch, hardware="t4")
-    chain, cluster = Chain(profile, repeat), Devices().resolve(devices, profile.origin)
-    costs = CostModel(chain, find_blocks(chain), "sgd")
-    costs.seconds(cluster.devices[0])[:] *= 1000
-    cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
-    segments = Segments(costs, cluster, cuts)
-    layout = layouts.with_virtual_stages(segments, laps, v_placement=style.order == "greedy")
-    specs = (layout or layouts.leanest(segments)).specs(segments)
-    candidate = fit(costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), specs, style, recompute)
-    return to_plan(candidate, PlanOptions(), 1e-9, {}, [])
-
-
-def kinds(plan):
-    return {action.kind for own in plan.schedule.actions() for action in own}
+from tests.support.shared import split_shared
 
 
 @pytest.mark.parametrize("recompute", ["never", "always"])
 @pytest.mark.parametrize(
-    ("laps", "style", "name"),
+    ("virtual_stages", "settings", "name"),
     [
         (1, ScheduleSettings("1f1b"), "1f1b"),
         (1, ScheduleSettings("gpipe"), "gpipe"),
@@ -53,14 +26,16 @@ def kinds(plan):
         (3, ScheduleSettings("greedy", split=True, eager=True), "searched, backward split"),
     ],
 )
-def test_gradients_under_each_schedule(laps, style, name, recompute, tmp_path):
+def test_gradients_under_each_schedule(virtual_stages, settings, name, recompute, tmp_path):
     model = models.Stack(blocks=6, tied=True, dropout=0.25)
-    plan = forced_plan(model, models.stack_batch(2), 3, laps, style, recompute)
+    plan, profile = forced_plan(
+        model, models.stack_batch(2), 3, virtual_stages, settings, recompute
+    )
     assert plan.schedule.name == name
     assert all(
         bool(s.recompute or s.recomputed_blocks) == (recompute == "always") for s in plan.stages
     )
-    split(model, models.stack_batch(2), tmp_path / "b", 3, plan=plan)
+    split_shared(model, models.stack_batch(2), tmp_path / "b", 3, plan=plan, profile=profile)
     assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(11))
 
 
@@ -79,10 +54,12 @@ class Deferrable(nn.Module):
 
 def test_every_op_whose_weight_gradient_is_deferred(tmp_path):
     model, example = Deferrable(), (torch.randn(2, 2, 8, 8),)
-    plan = forced_plan(model, example, 2, 1, ScheduleSettings("greedy", split=True, slack=2))
+    plan, profile = forced_plan(
+        model, example, 2, 1, ScheduleSettings("greedy", split=True, slack=2)
+    )
     assert {"I", "W"} <= kinds(plan)
     assert "B" not in kinds(plan)
-    split(model, example, tmp_path / "b", plan=plan)
+    split_shared(model, example, tmp_path / "b", plan=plan, profile=profile)
     assert_pipeline_matches(tmp_path / "b", model, (torch.randn(7, 2, 8, 8),))
 
 
@@ -112,31 +89,30 @@ class Mapping(nn.Module):
         return hidden
 
 
-def with_kept_code():
+def with_opaque_code():
     model = Shifted()
     model.layers[1] = Mapping()
     return model
 
 
 @pytest.mark.filterwarnings("ignore::autopart.AutopartWarning")
-@pytest.mark.parametrize("build", [Shifted, with_kept_code])
-def test_weight_halves_that_wait_for_several_microbatches(build, tmp_path):
+@pytest.mark.parametrize("build", [Shifted, with_opaque_code])
+def test_weight_gradients_that_wait_for_several_microbatches(build, tmp_path):
     model, example = build(), (torch.randn(1, 3, 4),)
-    plan = forced_plan(model, example, 1, 1, ScheduleSettings("gpipe"))
+    plan, profile = forced_plan(model, example, 1, 1, ScheduleSettings("gpipe"))
     actions = "F0.0 F0.1 I0.0 I0.1 W0.0 W0.1"
     plan = replace(plan, schedule=replace(plan.schedule, devices=(actions,)))
-    profile = autopart.profile(model, example, hardware="t4")
-    split(model, example, tmp_path / "b", 1, plan=plan, profile=profile)
+    split_shared(model, example, tmp_path / "b", 1, plan=plan, profile=profile)
     assert_pipeline_matches(tmp_path / "b", model, (torch.randn(2, 3, 4),))
 
 
 def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
     model, example = models.t5(), models.t5_batch(2, 8)
-    plan = forced_plan(
+    plan, profile = forced_plan(
         model, example, 3, 2, ScheduleSettings("greedy", split=True), "always", repeat=True
     )
     assert not any("position_bias" in transfer.values for transfer in plan.transfers)
-    split(model, example, tmp_path / "b", 3, plan=plan)
+    split_shared(model, example, tmp_path / "b", 3, plan=plan, profile=profile)
     assert (
         sum(
             "relative_attention_bias" in path.read_text()
@@ -150,14 +126,14 @@ def test_a_small_layer_repeated_on_each_stage_gets_its_whole_gradient(tmp_path):
 @pytest.mark.parametrize("rows", [1, 11])
 def test_two_replicas_of_two_devices(rows, tmp_path):
     model = models.Stack(tied=True)
-    plan = split(model, models.stack_batch(2), tmp_path / "b", 4, replicas=2)
+    plan = split_shared(model, models.stack_batch(2), tmp_path / "b", 4, replicas=2)
     assert (plan.replicas, plan.pp_size, plan.schedule.microbatches) == (2, 2, 8)
     assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(rows))
 
 
 def test_inference_runs_forward_only(tmp_path):
     model, batch = models.Stack(dropout=0.5), models.stack_batch(30)
-    plan = split(model, models.stack_batch(2), tmp_path / "b", 3, inference=True)
+    plan = split_shared(model, models.stack_batch(2), tmp_path / "b", 3, inference=True)
     assert kinds(plan) == {"F", "send", "recv", "wait"}
     for found in on_ranks(tmp_path / "b", model.state_dict(), lambda pipe: pipe.predict(batch)):
         assert_same_outputs(found, model.eval()(**batch))
@@ -167,7 +143,7 @@ def test_inference_runs_forward_only(tmp_path):
 
 def test_ranks_with_different_batches_all_refuse(tmp_path):
     model = models.Stack()
-    split(model, models.stack_batch(2), tmp_path / "b")
+    split_shared(model, models.stack_batch(2), tmp_path / "b")
 
     def step(pipe):
         with pytest.raises(InputError, match="different batches"):

@@ -12,14 +12,14 @@ def faked(model, device_of):
     """Put each of the model's tensors on `device_of(name)`, and return the mode to run it in."""
     mode, made = FakeTensorMode(allow_non_fake_inputs=True), {}
     with mode:
-        for own, key, name in slots_of(model):
-            real = own[key]
+        for slot in slots_of(model):
+            real = slot.tensor
             if real not in made:
-                fake = torch.empty(real.shape, dtype=real.dtype, device=device_of(name))
+                fake = torch.empty(real.shape, dtype=real.dtype, device=device_of(slot.name))
                 is_parameter = isinstance(real, nn.Parameter)
                 made[real] = nn.Parameter(fake, real.requires_grad) if is_parameter else fake
                 made[made[real]] = made[real]
-            own[key] = made[real]
+            slot.put(made[real])
     return mode
 
 

@@ -12,10 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 import autopart
 
-
-def timeout_for(fault):
-    """Only a rank that is stuck may need the time-out to be found."""
-    return 20 if fault == "hangs" else 1000
+NO_TIMEOUT = 1000  # only a rank that is stuck may need the time-out to be found
 
 
 @dataclasses.dataclass
@@ -24,7 +21,13 @@ class Faulty:
     fault: str
 
     def __call__(self, transport=None):
-        pipe = autopart.Pipeline(self.folder, timeout=timeout_for(self.fault), transport=transport)
+        ids = torch.ones(12, 6, dtype=torch.int64)
+        batch = {"input_ids": ids, "labels": ids}
+        pipe = autopart.Pipeline(self.folder, timeout=NO_TIMEOUT, transport=transport)
+        if self.fault == "hangs":
+            # After a step all is imported and the ranks are level, so a short time-out will do.
+            pipe.step(batch)
+            pipe = autopart.Pipeline(self.folder, timeout=4)
         calls = itertools.count()
 
         def fail(module, _):
@@ -35,9 +38,8 @@ class Faulty:
                 raise ZeroDivisionError("on purpose")
 
         register_module_forward_pre_hook(fail)
-        ids = torch.ones(12, 6, dtype=torch.int64)
         try:
-            pipe.step({"input_ids": ids, "labels": ids})
+            pipe.step(batch)
         except ZeroDivisionError:
             time.sleep(1000 if "lingers" in self.fault else 0)
             raise

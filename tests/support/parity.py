@@ -56,9 +56,9 @@ def assert_ranks_hold(by_rank, expected):
 
 def reference(model, batch, training, loss_fn=None):
     model = copy.deepcopy(model).train(training)
-    subject = ModelWithLoss(model, loss_fn, batch)
+    with_loss = ModelWithLoss(model, loss_fn, batch)
     with FixedDraws():
-        output, loss = subject.call(copy.deepcopy(subject.named(batch)))
+        output, loss = with_loss.call(copy.deepcopy(with_loss.named(batch)))
         loss.backward()
     return output, loss.detach(), gradients(model)
 

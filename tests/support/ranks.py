@@ -1,6 +1,8 @@
 """Ranks as threads, on a transport stricter than NCCL.
 
 It has no tags, and by default every send and receive blocks until its peer's has been posted.
+A real transport may read a send's buffer at any time until the send is waited for, and write a
+receive's at any time until that is. So here the first must not change, and the second holds NaN.
 """
 
 import collections
@@ -11,6 +13,7 @@ import torch
 
 import autopart
 from autopart.api import read_plan
+from autopart.runtime.comm.transport import as_bytes
 
 TIMEOUT = 60
 
@@ -52,6 +55,7 @@ class ThreadTransport:
     def __init__(self, network, rank, size):
         self.network, self.rank, self.size = network, rank, size
         self.sent = []
+        self.unfinished = {}  # each send that has not been waited for: its buffer, and a copy
 
     def connect(self, channels, groups):
         self.channels, self.groups = set(channels), set(groups)
@@ -65,10 +69,21 @@ class ThreadTransport:
     def send(self, tensor, target):
         assert (self.rank, target) in self.channels
         self.sent.append((target, tensor.numel()))
-        index = self.network.post(("send", self.rank, target), tensor.clone())
+        index = self.network.post(("send", self.rank, target), copy := tensor.clone())
+        self.unfinished[target, index] = tensor, copy
         if self.network.posts_block:
             self.network.fetch(("receive", self.rank, target), index)
-        return Pending(lambda: self.network.fetch(("receive", self.rank, target), index))
+
+        def wait():
+            self.network.fetch(("receive", self.rank, target), index)
+            self.finish_send(target, index)
+
+        return Pending(wait)
+
+    def finish_send(self, target, index):
+        buffer, copy = self.unfinished.pop((target, index))
+        is_intact = buffer.is_meta or as_bytes(buffer).equal(as_bytes(copy))
+        assert is_intact, f"rank {self.rank} changed a buffer that it was sending to rank {target}"
 
     def receive(self, tensor, source):
         tensor.fill_(255)  # NaN, should anything read it too early
@@ -111,7 +126,10 @@ def on_transports(folder, work, posts_block=True):
             # The ranks take turns, changing over only where one waits. Otherwise one that hides
             # warnings for a moment would hide the others' too, since filters are the process's.
             with network.changed:
-                return work(ThreadTransport(network, rank, size))
+                result = work(transport := ThreadTransport(network, rank, size))
+                for send in list(transport.unfinished):
+                    transport.finish_send(*send)
+                return result
         except BaseException as error:
             errors.append(error)
             network.abort()

@@ -29,7 +29,13 @@ def shared_folder(name, make):
 
 
 def split_shared(model, batch, folder, devices=2, **options):
-    """As `split`, but reuse the capture of any like model, batch and options in this run.
+    """As `split`, under `sharing_captures`."""
+    with sharing_captures():
+        return split(model, batch, folder, devices, **options)
+
+
+def sharing_captures():
+    """In this scope, reuse the capture of any like model, batch and options in this run.
 
     Models are told apart by their classes, configs, shapes, ties, modes and frozen weights. So this
     is for those of `models.py` and `zoo.py` as built: no hooks, and no functions of a test.
@@ -46,8 +52,7 @@ def split_shared(model, batch, folder, devices=2, **options):
             run = functools.partial(capture, model, batch, **settings)
             return graph_cache.cached(path) or graph_cache.storing(path, run)
 
-    with mock.patch.object(capture_package, "capture", capture_once):
-        return split(model, batch, folder, devices, **options)
+    return mock.patch.object(capture_package, "capture", capture_once)
 
 
 def _described(item):

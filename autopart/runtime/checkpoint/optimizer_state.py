@@ -16,15 +16,17 @@ _LOCAL = ("params", "param_names", "fused", "foreach", "capturable", "differenti
 
 
 class NamedOptimizer:
+    """An optimizer, plain or in `MixedPrecision`, with its parameters known by name."""
+
     def __init__(self, optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(
                 f"The second argument is the optimizer, not a {type(optimizer).__name__}. "
                 "Other data goes in `extra`."
             )
-        is_mixed = isinstance(optimizer, MixedPrecision)
-        self._inner = optimizer.inner if is_mixed else optimizer  # type: ignore[attr-defined]
-        masters = optimizer.masters if is_mixed else {}  # type: ignore[attr-defined]
+        self._inner, masters = optimizer, {}
+        if isinstance(optimizer, MixedPrecision):
+            self._inner, masters = optimizer.inner, optimizer.masters
         self._name_of = {masters.get(weight, weight): name for name, weight in weights.items()}
         self._masters = {n: masters[w] for n, w in weights.items() if masters.get(w, w) is not w}
         if any(p not in self._name_of for g in self._inner.param_groups for p in g["params"]):
@@ -33,20 +35,22 @@ class NamedOptimizer:
                 "If it is wrapped in MixedPrecision, pass the wrapper."
             )
 
-    def taken_apart(self, names: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    def to_stored(self, names: set[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """Return the JSON data and the tensors for some of the parameters."""
         groups, state = [], {}
         tensors = {f"{n}:master copy": master for n, master in self._masters.items() if n in names}
         for group in self._inner.param_groups:
             own = {self._name_of[p]: p for p in group["params"] if self._name_of[p] in names}
             settings = {key: value for key, value in group.items() if key not in _LOCAL}
-            groups.append([_plain(settings), list(own)])
+            groups.append([_as_json(settings), list(own)])
             for name, parameter in own.items():
                 items = self._inner.state.get(parameter, {})
                 tensors |= {f"{name}:{k}": v for k, v in items.items() if isinstance(v, Tensor)}
                 state[name] = {k: None if isinstance(v, Tensor) else [v] for k, v in items.items()}
+                if any(isinstance(item, list | tuple | dict) for item in items.values()):
+                    raise InputError("Cannot save this optimizer's state: it holds a container.")
         kind = type(self._inner).__name__
-        return {"kind": kind, "groups": groups, "state": _plain(state, deep=False)}, tensors
+        return {"kind": kind, "groups": groups, "state": _as_json(state)}, tensors
 
     def loader(self, saved: OptimizerState, stored: Mapping[str, Tensor]) -> Callable[[], None]:
         """Check that the state suits this optimizer, and return what loads it."""
@@ -83,8 +87,8 @@ class NamedOptimizer:
         return load
 
 
-def joined(parts: Sequence[dict[str, Any]], **scaling: Any) -> OptimizerState:
-    """Put together what each rank's `taken_apart` gave."""
+def merged(parts: Sequence[dict[str, Any]], **scaling: Any) -> OptimizerState:
+    """Put together what each rank's `to_stored` gave."""
     if len(kinds := {part["kind"] for part in parts}) > 1:
         raise InputError(f"The ranks have different optimizers: {', '.join(sorted(kinds))}.")
     groups: list[dict[str, Any]] = []
@@ -103,12 +107,8 @@ def _read(stored: Mapping[str, Tensor], key: str) -> Tensor:
     return stored[key]
 
 
-def _plain(data: dict[str, Any], deep: bool = True) -> dict[str, Any]:
-    """`deep` allows lists, which settings have. State must be tensors and single values."""
-    values = [] if deep else [v[0] for items in data.values() for v in items.values() if v]
+def _as_json(data: dict[str, Any]) -> dict[str, Any]:
     try:
-        if any(isinstance(value, list | tuple | dict) for value in values):
-            raise TypeError("it holds a container")
         return json.loads(json.dumps(data, allow_nan=False, default=float))
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot save this optimizer's state: {error}.") from error

@@ -1,10 +1,10 @@
-"""Checkpoints: one to resume from, and one for Transformers."""
+"""`Pipeline`'s `save`, `restore` and `save_pretrained`. All ranks call each at once."""
 
 import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -14,19 +14,16 @@ from autopart.errors import FileError, InputError
 from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
 from autopart.ir import files, json_extras
 from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
-from autopart.runtime.checkpoint import optimizer_state
-from autopart.runtime.checkpoint.optimizer_state import NamedOptimizer
+from autopart.runtime.checkpoint.optimizer_state import NamedOptimizer, merged
 from autopart.runtime.checkpoint.shards import make_shared_folder, write_shards
 from autopart.runtime.comm.collectives import on_all, on_first
 from autopart.runtime.loading.bundle import Bundle
-
-if TYPE_CHECKING:
-    from autopart.runtime.pipeline import Pipeline
+from autopart.runtime.rank_state import RankState
 
 
-def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
+def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
     transport, state = pipe.transport, pipe.bundle.interface.state
-    weights = {state[v].name: pipe.tensors[v] for v in _changing(pipe) if v in pipe.led}
+    weights = {state[v].name: pipe.tensors[v] for v in _saved_values(pipe) if v in pipe.owned}
     others = {f"random:{pipe.rank}": torch.get_rng_state()}
     if pipe.device.type == "cuda":
         others[f"random:{pipe.rank}:cuda"] = torch.cuda.get_rng_state(pipe.device)
@@ -37,7 +34,7 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
         if optimizer is None:
             return None
         named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
-        described, tensors = named.taken_apart(set(weights))
+        described, tensors = named.to_stored(set(weights))
         others.update(tensors)
         return described
 
@@ -45,7 +42,7 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
     scaling = {}
     if pipe.precision and pipe.precision.is_scaled:
         scaling = {"loss_scale": pipe.loss_scale, "clean_steps": pipe.precision.clean_steps}
-    described = optimizer_state.joined(parts, **scaling) if parts else None
+    described = merged(parts, **scaling) if parts else None
     name = on_first(transport, "preparing to save", lambda: f"state-{uuid.uuid4().hex[:12]}")
 
     def commit() -> None:
@@ -65,13 +62,13 @@ def save(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None, 
     on_first(transport, "finishing the save", commit)
 
 
-def _changing(pipe: "Pipeline") -> list[int]:
+def _saved_values(pipe: RankState) -> list[int]:
     written = pipe.bundle.manifest.written
     return [v for v, t in pipe.bundle.interface.state.items() if t.in_checkpoint or v in written]
 
 
-def restore(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | None) -> Any:
-    """Nothing is changed until every rank has found all that it needs."""
+def restore(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None) -> Any:
+    """Read a checkpoint. Nothing is changed until every rank has found all that it needs."""
     loaders: list[Callable[[], None]] = []
 
     def prepare() -> Any:
@@ -92,11 +89,11 @@ def restore(pipe: "Pipeline", path: Path, optimizer: torch.optim.Optimizer | Non
     return json_extras.from_json(extra)
 
 
-def _weights_loader(pipe: "Pipeline", stored: Checkpoint, saved: Saved) -> Callable[[], None]:
+def _weights_loader(pipe: RankState, stored: Checkpoint, saved: Saved) -> Callable[[], None]:
     state = pipe.bundle.interface.state
     for stray in sorted(set(stored) - set(pipe.bundle.interface.paths)):
         raise FileError(f"The checkpoint is of {saved.model}, and this model has no {stray}.")
-    found = {v: read_tensor(stored, state[v], "") for v in _changing(pipe) if v in pipe.tensors}
+    found = {v: read_tensor(stored, state[v], "") for v in _saved_values(pipe) if v in pipe.tensors}
 
     def load() -> None:
         for value in list(found):
@@ -111,7 +108,7 @@ def _weights_loader(pipe: "Pipeline", stored: Checkpoint, saved: Saved) -> Calla
     return load
 
 
-def _random_loader(pipe: "Pipeline", stored: Mapping[str, Tensor], key: str) -> Callable[[], None]:
+def _random_loader(pipe: RankState, stored: Mapping[str, Tensor], key: str) -> Callable[[], None]:
     if key not in stored:
         raise FileError("The checkpoint is damaged: it holds no random state.")
     on_cpu = stored[key].clone()
@@ -124,18 +121,17 @@ def _random_loader(pipe: "Pipeline", stored: Mapping[str, Tensor], key: str) -> 
     return load
 
 
-def save_pretrained(pipe: "Pipeline", path: Path) -> None:
+def save_pretrained(pipe: RankState, path: Path) -> None:
     recorded, transport = pipe.bundle.manifest.pretrained, pipe.transport
     make_shared_folder(transport, path)
+    configs: dict[str, Any] = {}
     if recorded and recorded.adapter_config:
         _save_adapter(pipe, path, recorded.adapter_names)
-        configs = {"adapter_config.json": recorded.adapter_config}
+        configs["adapter_config.json"] = recorded.adapter_config
     else:
         write_shards(transport, path, "model", _as_stored(pipe))
-        configs = {
-            "config.json": recorded and recorded.config,  # type: ignore[dict-item]
-            "generation_config.json": recorded and recorded.generation_config,  # type: ignore[dict-item]
-        }
+        configs["config.json"] = recorded and recorded.config
+        configs["generation_config.json"] = recorded and recorded.generation_config
 
     def describe() -> None:
         for name, config in configs.items():
@@ -145,9 +141,9 @@ def save_pretrained(pipe: "Pipeline", path: Path) -> None:
     on_first(transport, f"writing to {path}", describe)
 
 
-def _as_stored(pipe: "Pipeline") -> Iterator[tuple[str, Tensor]]:
+def _as_stored(pipe: RankState) -> Iterator[tuple[str, Tensor]]:
     recorded = pipe.bundle.manifest.pretrained
-    for value in sorted(pipe.led):
+    for value in sorted(pipe.owned):
         state, tensor = pipe.bundle.interface.state[value], pipe.tensors[value].detach()
         if not state.in_checkpoint:
             continue
@@ -164,6 +160,7 @@ def _as_stored(pipe: "Pipeline") -> Iterator[tuple[str, Tensor]]:
 
 
 def check_adapter_covers(bundle: Bundle) -> None:
+    """Refuse a PEFT model that trains a weight which its saved adapter would lack."""
     recorded = bundle.manifest.pretrained
     if recorded is None or not recorded.adapter_config:
         return
@@ -175,22 +172,21 @@ def check_adapter_covers(bundle: Bundle) -> None:
             )
 
 
-def _save_adapter(pipe: "Pipeline", path: Path, names: Mapping[str, str]) -> None:
-    """PEFT reads one file, so rank 0 joins the shards. An adapter is small."""
+def _save_adapter(pipe: RankState, path: Path, names: Mapping[str, str]) -> None:
+    """Write shards, which rank 0 then joins. PEFT reads one file, and an adapter is small."""
     state = pipe.bundle.interface.state
     check_adapter_covers(pipe.bundle)
-    own = [
-        (names[n], pipe.tensors[v]) for v in sorted(pipe.led) for n in state[v].names if n in names
-    ]
-    draft = path / ".adapter-shards"
-    make_shared_folder(pipe.transport, draft)
-    write_shards(pipe.transport, draft, "model", own)
+    owned = sorted(pipe.owned)
+    own = [(names[n], pipe.tensors[v]) for v in owned for n in state[v].names if n in names]
+    scratch = path / ".adapter-shards"
+    make_shared_folder(pipe.transport, scratch)
+    write_shards(pipe.transport, scratch, "model", own)
 
     def join() -> None:
-        tensors = {name: tensor.clone() for name, tensor in Checkpoint(draft).items()}
-        save_file(tensors, draft / ADAPTER_FILE, {"format": "pt"})
-        shutil.copymode(draft / "model.safetensors.index.json", draft / ADAPTER_FILE)
-        (draft / ADAPTER_FILE).replace(path / ADAPTER_FILE)
-        shutil.rmtree(draft)
+        tensors = {name: tensor.clone() for name, tensor in Checkpoint(scratch).items()}
+        save_file(tensors, scratch / ADAPTER_FILE, {"format": "pt"})
+        shutil.copymode(scratch / "model.safetensors.index.json", scratch / ADAPTER_FILE)
+        (scratch / ADAPTER_FILE).replace(path / ADAPTER_FILE)
+        shutil.rmtree(scratch)
 
     on_first(pipe.transport, f"writing to {path}", join)

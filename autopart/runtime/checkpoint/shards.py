@@ -44,19 +44,19 @@ def make_shared_folder(transport: Transport, folder: Path) -> None:
 def write_shards(
     transport: Transport, folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
-    """An earlier checkpoint of this name stays whole until the new index replaces its own."""
-    drafts: list[Path] = []
+    """Write each rank's tensors. An earlier checkpoint stays whole until the new index is in."""
+    partials: list[Path] = []
 
     def write() -> list[Any]:
         described = []
         for shard in _in_shards(tensors):
-            drafts.append(draft := folder / f".{stem}-{uuid.uuid4().hex}.partial")
-            draft.touch()
-            mode = draft.stat().st_mode  # safetensors would make it private
-            save_file(shard, draft, {"format": "pt"})
-            draft.chmod(mode)
-            sync(draft)
-            described.append([draft.name, {name: t.nbytes for name, t in shard.items()}])
+            partials.append(partial := folder / f".{stem}-{uuid.uuid4().hex}.partial")
+            partial.touch()
+            mode = partial.stat().st_mode  # safetensors would make it private
+            save_file(shard, partial, {"format": "pt"})
+            partial.chmod(mode)
+            sync(partial)
+            described.append([partial.name, {name: t.nbytes for name, t in shard.items()}])
         return described
 
     try:
@@ -65,8 +65,8 @@ def write_shards(
         ]
         on_first(transport, f"indexing {folder}", lambda: _publish(folder, stem, shards))
     finally:
-        for draft in drafts:
-            draft.unlink(missing_ok=True)
+        for partial in partials:
+            partial.unlink(missing_ok=True)
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -95,8 +95,8 @@ def _publish(folder: Path, stem: str, shards: list[Any]) -> None:
         names = [name.replace(stem, f"{stem}-{tag}", 1) for name in names]
     weight_map: dict[str, str] = {}
     total = 0
-    for name, (draft, sizes) in zip(names, shards, strict=True):
-        (folder / draft).replace(folder / name)
+    for name, (partial, sizes) in zip(names, shards, strict=True):
+        (folder / partial).replace(folder / name)
         weight_map |= dict.fromkeys(sizes, name)
         total += sum(sizes.values())
     sync(folder)

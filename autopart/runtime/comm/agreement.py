@@ -17,13 +17,13 @@ _MULTIPLIER, _MODULUS = 2654435761, 2**24 - 3  # which scatter the weights of a 
 
 
 class Comparison:
-    """What the ranks compare. Calling it adds some data."""
+    """Data that must be the same on all ranks. Call it with bytes, or `sample` tensors."""
 
     def __init__(self, transport: Transport, problem: str) -> None:
         self._transport, self._problem = transport, problem
         self._data = bytearray()
         self._samples: list[Tensor] = []
-        self._is_put_off = False
+        self._is_deferred = False
 
     def __call__(self, data: bytes) -> None:
         self._data.extend(data)
@@ -42,18 +42,18 @@ class Comparison:
             values = zlib.crc32(sample.numpy().data, values)
         extremes = torch.tensor([data, -data, values, -values, is_on_device], device="cpu")
         all_reduce_on_host(self._transport, extremes, largest=True)
-        self._is_put_off = bool(extremes[4])
-        if extremes[:2].sum() or (extremes[2:4].sum() and not self._is_put_off):
+        most_data, minus_least_data, most_values, minus_least_values, deferred = extremes.tolist()
+        self._is_deferred = bool(deferred)
+        values_differ = most_values != -minus_least_values and not deferred
+        if mistake or most_data != -minus_least_data or values_differ:
             own = mistake and f"On rank {self._transport.rank}: {mistake}"
             messages = gather(self._transport, own)
             raise mistake or InputError(next(filter(None, messages), self._problem))
-        if mistake:
-            raise mistake
 
     def finish(self) -> None:
-        """Compare the values that were put off. It reads the device, so it ends a step."""
+        """Compare the values that are on a GPU. That reads the device, so call it last."""
         samples, self._samples = self._samples, []
-        if not self._is_put_off:
+        if not self._is_deferred:
             return
         device = self._transport.device
         checksums = torch.stack([_checksum(sample).to(device) for sample in samples])

@@ -1,4 +1,4 @@
-"""What all ranks do at once, besides running the stages."""
+"""Collectives for small data, and for work whose mistakes every rank must hear of."""
 
 import contextlib
 import hashlib
@@ -48,6 +48,7 @@ def on_all(transport: Transport, doing: str, work: Callable[[], Any]) -> list[An
 
 
 def on_first(transport: Transport, doing: str, work: Callable[[], Any]) -> Any:
+    """Do the work on rank 0 alone, and give its result or its mistake to all."""
     return on_all(transport, doing, work if transport.rank == 0 else lambda: None)[0]
 
 
@@ -72,10 +73,10 @@ def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:
     return own
 
 
-class OwnDraws:
-    """Gives this rank random numbers of its own, which follow from torch's global generator.
+class RankRandomness:
+    """Gives this rank its own random numbers, seeded from torch's global generator and its rank.
 
-    That stays in step on ranks with one seed, so their data loaders go on shuffling alike.
+    The global generator stays in step on all ranks, so their data loaders go on shuffling alike.
     """
 
     def __init__(self, transport: Transport) -> None:
@@ -100,5 +101,5 @@ class OwnDraws:
             self.has_drawn = any(not each.get_state().equal(state) for each, state in states)
 
     def advance(self) -> None:
-        """Every rank calls this if any has drawn, so that the next scope has other numbers."""
+        """Make the next scope draw other numbers. Every rank calls this if any has drawn."""
         torch.rand((), device="cpu")

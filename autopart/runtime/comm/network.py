@@ -9,14 +9,14 @@ import sys
 _GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 
 
-def choose_interface() -> None:
-    """Point gloo at the interface that leads to the first host, unless the user has chosen one.
+def interface_to_first_host() -> str | None:
+    """Return the interface that gloo should use, in a job on several Linux hosts.
 
-    Left alone it goes by this host's name, which often resolves to an address of its own only.
+    Left alone gloo goes by this host's name, which often resolves to an address of its own only.
     """
     is_alone = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
     if is_alone or "GLOO_SOCKET_IFNAME" in os.environ or sys.platform != "linux":
-        return
+        return None
     import fcntl
 
     with contextlib.suppress(OSError, KeyError), socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -27,4 +27,5 @@ def choose_interface() -> None:
             with contextlib.suppress(OSError):
                 answer = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
                 if answer[20:24] == own and own[0] != 127:
-                    os.environ["GLOO_SOCKET_IFNAME"] = name
+                    return name
+    return None

@@ -8,105 +8,95 @@ import torch
 from torch import Tensor
 
 from autopart.errors import InputError
-from autopart.ir.communicators import Communicators, communicators
+from autopart.ir.communicators import communicators
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.comm.collectives import gather
 from autopart.runtime.comm.transport import Transport, as_bytes
 from autopart.runtime.loading.bundle import Bundle
 
 
-def holders(bundle: Bundle) -> dict[int, tuple[int, ...]]:
+def holders_of(bundle: Bundle) -> dict[int, tuple[int, ...]]:
     """Return the ranks that hold each tensor. One that no stage reads goes with the first stage."""
     plan = bundle.plan
-    devices = collections.defaultdict(set)
+    pp_ranks = collections.defaultdict(set)
     for ports, stage in zip(bundle.manifest.stages, plan.stages, strict=True):
         for value in ports.state.values():
-            devices[value].add(stage.device)
+            pp_ranks[value].add(stage.device)
     return {
         value: tuple(
-            replica * plan.pp_size + device
+            replica * plan.pp_size + pp_rank
             for replica in range(plan.replicas)
-            for device in sorted(devices[value] or [plan.stages[0].device])
+            for pp_rank in sorted(pp_ranks[value] or [plan.stages[0].device])
         )
         for value in bundle.interface.state
     }
 
 
-def communicators_of(bundle: Bundle) -> Communicators:
-    plan, state = bundle.plan, bundle.interface.state
-    trained = (
-        tuple(rank for rank in ranks if rank < plan.pp_size)
-        for value, ranks in holders(bundle).items()
-        if state[value].trainable and not plan.inference
-    )
-    needed = communicators(plan.placement, plan.edges, trained, plan.replicas)
-    return needed.of_ranks(plan.pp_size, plan.replicas)
+class SharedTensors:
+    """Keeps the copies of each such tensor equal."""
 
-
-class SharedGradients:
-    def __init__(
-        self, ranks: Mapping[int, tuple[int, ...]], own: Mapping[int, Tensor], transport: Transport
-    ) -> None:
-        """`ranks` has the holders of every trained parameter, and `own` this rank's."""
+    def __init__(self, bundle: Bundle, own: Mapping[int, Tensor], transport: Transport) -> None:
+        """Connect the ranks that exchange values or gradients. `own` are this rank's tensors."""
+        plan, holders, self._state = bundle.plan, holders_of(bundle), bundle.interface.state
         self._own, self._transport = own, transport
-        self._shared = sorted((group, value) for value, group in ranks.items() if len(group) > 1)
-        self.led = [
-            parameter for value, parameter in own.items() if ranks[value][0] == transport.rank
-        ]
-        self._followed = [
-            parameter for value, parameter in own.items() if ranks[value][0] != transport.rank
-        ]
+        self._holders = shared = {v: ranks for v, ranks in holders.items() if len(ranks) > 1}
+        self._trained = sorted((shared[v], v) for v in shared if self._state[v].trainable)
+        self._statistics = [value for value in bundle.manifest.written if value in shared]
+        in_first_replica = (
+            tuple(rank for rank in ranks if rank < plan.pp_size)
+            for value, ranks in holders.items()
+            if self._state[value].trainable and not plan.inference
+        )
+        needed = communicators(plan.placement, plan.edges, in_first_replica, plan.replicas)
+        channels, self._groups = needed.of_ranks(plan.pp_size, plan.replicas)
+        transport.connect(channels, self._groups)
+
+    def check_copies_equal(self) -> None:
+        """Raise if copies start apart. Only gradients are exchanged, so they would stay so."""
+        own = {
+            self._state[value].name: zlib.crc32(as_bytes(tensor).cpu().numpy().data)
+            for value, tensor in self._own.items()
+            if value in self._holders
+        }
+        first: dict[str, tuple[int, int]] = {}
+        for rank, checksums in enumerate(gather(self._transport, own)):
+            for name, checksum in checksums.items():
+                first_rank, expected = first.setdefault(name, (rank, checksum))
+                if checksum != expected:
+                    raise InputError(
+                        f"Ranks {first_rank} and {rank} have different values for {name}. Give all "
+                        "the same weights, and build a model under the same seed on each."
+                    )
 
     def before_step(self) -> None:
-        """Leave earlier steps' gradients on one holder alone, so that the sum has them once."""
-        for parameter in self._followed:
-            parameter.grad = None
+        """Leave earlier steps' gradients on the first holder only, so that a sum has them once."""
+        for ranks, value in self._trained:
+            if self._transport.rank in ranks[1:]:
+                self._own[value].grad = None
 
-    def present(self) -> list[bool]:
+    def gradients_present(self) -> list[bool]:
         """Say for each shared parameter whether this rank has a gradient for it."""
-        return [v in self._own and self._own[v].grad is not None for _, v in self._shared]
+        return [v in self._own and self._own[v].grad is not None for _, v in self._trained]
 
-    def sum(self, present_anywhere: Sequence[bool]) -> None:
+    def sum_gradients(self, present_anywhere: Sequence[bool]) -> None:
         """Sum each gradient over its holders. One that no rank has stays None."""
-        for (group, value), has_gradient in zip(self._shared, present_anywhere, strict=True):
+        for (ranks, value), has_gradient in zip(self._trained, present_anywhere, strict=True):
             if has_gradient and value in self._own:
                 parameter = self._own[value]
                 if (gradient := parameter.grad) is None:
                     gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
                 parameter.grad = gradient.contiguous()
-                self._transport.all_reduce(parameter.grad, group)
+                self._transport.all_reduce(parameter.grad, ranks)
 
-
-def check_copies_equal(copies: Mapping[str, Tensor], transport: Transport) -> None:
-    """Only gradients are exchanged later, so copies that start apart would stay so."""
-    own = {name: zlib.crc32(as_bytes(t).cpu().numpy().data) for name, t in copies.items()}
-    first: dict[str, tuple[int, int]] = {}
-    for rank, checksums in enumerate(gather(transport, own)):
-        for name, checksum in checksums.items():
-            if (known := first.setdefault(name, (rank, checksum)))[1] != checksum:
-                raise InputError(
-                    f"Ranks {known[0]} and {rank} have different values for {name}. Give all the "
-                    "same weights, and build a model under the same seed on each."
-                )
-
-
-class SharedStatistics:
-    """Buffers that the forward pass updates on several ranks, such as those of BatchNorm."""
-
-    def __init__(self, bundle: Bundle, own: Mapping[int, Tensor], transport: Transport) -> None:
-        self._own, self._transport, self._state = own, transport, bundle.interface.state
-        ranks, self._groups = holders(bundle), communicators_of(bundle).groups
-        self._shared = {v: ranks[v] for v in bundle.manifest.written if len(ranks[v]) > 1}
-
-    def copy_from_first(self) -> None:
-        """Give each holder the first one's values, so that all predict what is saved."""
+    def copy_statistics(self) -> None:
+        """Give all holders the first one's values of the buffers that forward updates."""
         transport = self._transport
-        for value, ranks in self._shared.items():
+        for value in self._statistics:
+            ranks, state = self._holders[value], self._state[value]
             # A communicator is not worth its memory for these alone, so all ranks may take part.
             group = ranks if ranks in self._groups else None
             if group and value not in self._own:
                 continue
-            state = self._state[value]
             copy = torch.zeros(state.shape, dtype=dtype_named(state.dtype), device=transport.device)
             if transport.rank == ranks[0]:
                 copy.copy_(self._own[value])

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopart.errors import AutopartError, RankError, first_line
-from autopart.runtime.comm.network import choose_interface
+from autopart.process.environment import environment_defaults
+from autopart.runtime.comm.network import interface_to_first_host
 from autopart.runtime.comm.watchdog import Watchdog
 
 _NCCL_MARGIN = 30.0  # seconds, so that the cause is shown before NCCL aborts the process
@@ -23,10 +24,14 @@ _LARGE_SUM = 2**23  # elements
 
 
 class Pending(Protocol):
+    """A transfer under way. Its tensor is in use until `wait` has returned."""
+
     def wait(self) -> Any: ...
 
 
 class Transport(Protocol):
+    """One rank's connection to the others. Transfers have no tags, and match in their order."""
+
     rank: int
     size: int
     device: torch.device
@@ -47,7 +52,7 @@ class Transport(Protocol):
     def broadcast(self, tensor: Tensor, source: int) -> None: ...
 
     def note(self, doing: str, is_timed: bool = False) -> None:
-        """Say what this rank does next, should it be the last. `is_timed` holds it to the limit."""
+        """Record what this rank does next, for errors. `is_timed` applies the time-out to it."""
 
     def fail(self, cause: str) -> None:
         """Tell the other ranks that this one will not go on."""
@@ -56,7 +61,7 @@ class Transport(Protocol):
 def all_reduce_on_host(transport: Transport, tensor: Tensor, largest: bool = False) -> None:
     """As `all_reduce` over all ranks, for a tensor on the CPU.
 
-    A transport with a method of this name does it without waiting for its device.
+    A transport may have a method of this name, which does it without waiting for its device.
     """
     if on_host := getattr(transport, "all_reduce_on_host", None):
         on_host(tensor, largest)
@@ -76,22 +81,25 @@ class DistributedTransport:
     def __init__(self, expected: int, device: torch.device | str | None, timeout: float) -> None:
         self.device = _choose_device(device)
         self._is_gpu = self.device.type == "cuda"
+        self._variables: dict[str, str] = {}  # torch reads these as it makes a group
+        if interface := interface_to_first_host():
+            self._variables["GLOO_SOCKET_IFNAME"] = interface
         if self._is_gpu:
             torch.cuda.set_device(self.device)
             # It warns that a group's transfers take turns, which the schedule allows for.
-            os.environ.setdefault("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0")
+            self._variables["TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"] = "0"
         margin = _NCCL_MARGIN if self._is_gpu else 0.0
         self._timeout = datetime.timedelta(seconds=timeout + margin)
-        self._pairs: dict[frozenset[int], Any] = {}
+        self._pairs: dict[tuple[int, int], Any] = {}  # both directions have the same group
         token = torch.tensor(uuid.uuid4().int >> 66, device="cpu")
         try:
-            choose_interface()
-            if not dist.is_initialized():
-                self._join(expected)
-            # Not the default group, which may have another time-out.
-            self._everyone = self._hosts = dist.new_group(timeout=self._timeout)
-            if self.device.type != "cpu":
-                self._hosts = dist.new_group(timeout=self._timeout, backend="gloo")
+            with environment_defaults(self._variables):
+                if not dist.is_initialized():
+                    self._join(expected)
+                # Not the default group, which may have another time-out.
+                self._everyone = self._hosts = dist.new_group(timeout=self._timeout)
+                if self.device.type != "cpu":
+                    self._hosts = dist.new_group(timeout=self._timeout, backend="gloo")
             dist.broadcast(token, 0, self._hosts)
         except RuntimeError as error:
             raise RankError(
@@ -102,8 +110,8 @@ class DistributedTransport:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._groups: dict[tuple[int, ...], Any] = {tuple(range(self.size)): self._everyone}
         store = dist.PrefixStore(f"autopart/{token.item()}", self._hosts.get_group_store())  # type: ignore[attr-defined]
-        self.watch = Watchdog(store, self.rank, self.size, timeout)
-        weakref.finalize(self, self.watch.stop)
+        self.watchdog = Watchdog(store, self.rank, self.size, timeout)
+        weakref.finalize(self, self.watchdog.stop)
         self.broadcast(torch.zeros(1, device=self.device), 0)
         self._warm_up(None)
 
@@ -117,9 +125,8 @@ class DistributedTransport:
             dist.init_process_group(backend, store=store, rank=0, world_size=1, device_id=bound)
         else:
             raise AutopartError(
-                f"This bundle runs on {expected} processes. "
-                "Start them with `torchrun --nproc-per-node "
-                f"{expected} SCRIPT`, or use autopart.load to run it in one."
+                f"This bundle runs on {expected} processes. Start them with `torchrun "
+                f"--nproc-per-node {expected} SCRIPT`, or use autopart.load to run it in one."
             )
 
     def connect(
@@ -127,14 +134,14 @@ class DistributedTransport:
     ) -> None:
         # NCCL connects on first use and blocks while it does, so each is used here, in one order.
         for source, target in channels:
-            if (pair := frozenset((source, target))) not in self._pairs:
-                self._pairs[pair] = self._new_group(pair)
+            if (pair := (source, target)) not in self._pairs:
+                self._pairs[pair] = self._pairs[target, source] = self._new_group(pair)
             probe = torch.zeros(1, device=self.device)
             if self.rank == source:
                 self.send(probe, target).wait()
             elif self.rank == target:
                 self.receive(probe, source).wait()
-            self._finish()
+            self._synchronize()
         for ranks in groups:
             if ranks not in self._groups:
                 self._groups[ranks] = self._new_group(ranks)
@@ -142,37 +149,35 @@ class DistributedTransport:
                     self._warm_up(ranks)
 
     def _new_group(self, ranks: Iterable[int]) -> Any:
-        with self.waiting():
+        with self.waiting(), environment_defaults(self._variables):
             return dist.new_group(sorted(ranks), timeout=self._timeout)
 
     def _warm_up(self, ranks: tuple[int, ...] | None) -> None:
         """NCCL picks an algorithm by the size of a sum, and connects each when it is first used."""
         for elements in (1, _LARGE_SUM) if self._is_gpu else (1,):
             self.all_reduce(torch.zeros(elements, device=self.device), ranks)
-        self._finish()
+        self._synchronize()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
         """In its scope, a transfer that fails raises the first cause and not its own symptom."""
-        if self.watch.cause:
-            raise RankError(f"The pipeline has failed, and cannot go on. {self.watch.cause}")
-        self.watch.waiting_since = time.monotonic()
+        if self.watchdog.cause:
+            raise RankError(f"The pipeline has failed, and cannot go on. {self.watchdog.cause}")
+        self.watchdog.waiting_since = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            raise RankError(self.watch.explain(first_line(error))) from None
+            raise RankError(self.watchdog.explain(first_line(error))) from None
         finally:
-            self.watch.waiting_since = None
+            self.watchdog.waiting_since = None
 
     def send(self, tensor: Tensor, target: int) -> Pending:
         with self.waiting():
-            pair = self._pairs[frozenset((self.rank, target))]
-            return _Transfer(self, dist.isend(tensor, target, pair))
+            return _Transfer(self, dist.isend(tensor, target, self._pairs[self.rank, target]))
 
     def receive(self, tensor: Tensor, source: int) -> Pending:
         with self.waiting():
-            pair = self._pairs[frozenset((self.rank, source))]
-            return _Transfer(self, dist.irecv(tensor, source, pair))
+            return _Transfer(self, dist.irecv(tensor, source, self._pairs[source, self.rank]))
 
     def all_reduce(
         self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
@@ -192,31 +197,31 @@ class DistributedTransport:
 
     @contextlib.contextmanager
     def waiting_on_device(self) -> Iterator[None]:
-        """On NCCL a wait holds up the stream and not the host, so the watch follows the stream."""
+        """As `waiting`. NCCL holds up the stream and not the host, so the watchdog follows that."""
         with self.waiting():
             yield
         if self._is_gpu:
-            passed = torch.cuda.Event(blocking=True)  # so that the watch sleeps, and does not spin
+            passed = torch.cuda.Event(blocking=True)  # so that its thread sleeps, and does not spin
             passed.record(torch.cuda.current_stream(self.device))
-            self.watch.follow(functools.partial(_wait_for, passed, self.device))
+            self.watchdog.follow(functools.partial(_wait_for, passed, self.device))
 
-    def _finish(self) -> None:
+    def _synchronize(self) -> None:
         if self._is_gpu:
             with self.waiting():
                 torch.cuda.current_stream(self.device).synchronize()
 
     def note(self, doing: str, is_timed: bool = False) -> None:
-        self.watch.note(doing, is_timed and self.size > 1)
+        self.watchdog.note(doing, is_timed and self.size > 1)
 
     def fail(self, cause: str) -> None:
         if self.size > 1:
-            self.watch.declare(cause)
+            self.watchdog.declare(cause)
 
     def close(self) -> None:
         """Leave the process group, once every rank has finished."""
         self.all_reduce(torch.zeros(1, device=self.device))
-        self._finish()
-        self.watch.stop()
+        self._synchronize()
+        self.watchdog.stop()
         dist.destroy_process_group()
 
 
@@ -234,12 +239,13 @@ def _wait_for(event: torch.cuda.Event, device: torch.device) -> None:
     event.synchronize()
 
 
-def check_available(kind: str | None) -> None:
-    if kind == "cuda" and not torch.cuda.is_available():
+def check_available(device_type: str | None) -> None:
+    if device_type == "cuda" and not torch.cuda.is_available():
         raise AutopartError("There is no GPU here that torch can use. Give --device cpu.")
 
 
 def _choose_device(asked: torch.device | str | None) -> torch.device:
+    """Return this rank's device: the one asked for, or else its own GPU if there is one."""
     on_gpu = (
         "nccl" in dist.get_backend_config() if dist.is_initialized() else torch.cuda.is_available()
     )

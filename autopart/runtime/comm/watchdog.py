@@ -1,7 +1,7 @@
 """Finding the first cause of a failure, and ending a rank that would otherwise hang.
 
-Each rank leaves word of what it is doing in the process group's store. A rank that loses touch
-calls the roll there: one that does not answer is dead, and one that waits for nobody is stuck.
+Each rank records what it is doing in the process group's store. A rank that loses touch asks all
+to answer there (a roll call). One that does not is dead, and one that waits for nobody is stuck.
 """
 
 import atexit
@@ -9,7 +9,6 @@ import contextlib
 import math
 import os
 import queue
-import signal
 import sys
 import threading
 import time
@@ -17,6 +16,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+
+from autopart.process.termination import before_termination
 
 _POLL = 0.25
 _ROLL_CALL = 3.0
@@ -35,6 +36,8 @@ def _started(work: Callable[[], object]) -> threading.Thread:
 
 
 class Watchdog:
+    """Watches one rank from background threads, until `stop`."""
+
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         self.cause = ""  # the first failure, once this rank has raised it
         self.waiting_since: float | None = None
@@ -43,7 +46,7 @@ class Watchdog:
         self._follower: threading.Thread | None = None
         self._store, self._own_store = store, store.clone()
         self._rank, self._size, self._timeout, self._process = rank, size, timeout, os.getpid()
-        self._heard, self._last_of_first, self._was_called = "", "starting", False
+        self._heard, self._rank_0_doing, self._was_called = "", "starting", False
         self._stopped = threading.Event()
         self.note("starting")
         # Two, since a call to the store never returns once its host is out of reach.
@@ -51,10 +54,9 @@ class Watchdog:
         _started(self._guard)
         atexit.register(self.stop)
         # A launcher ends the survivors with this signal, often before they have noticed anything.
-        is_managed = _AGENT_STORE in os.environ
-        if is_managed and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            with contextlib.suppress(ValueError):  # outside the main thread
-                signal.signal(signal.SIGTERM, self._on_termination)
+        self._signal_scope = contextlib.ExitStack()
+        if _AGENT_STORE in os.environ:
+            self._signal_scope.enter_context(before_termination(self._on_termination))
 
     def note(self, doing: str, is_timed: bool = False) -> None:
         self._doing, self._since, self._is_timed = doing, time.monotonic(), is_timed
@@ -89,6 +91,7 @@ class Watchdog:
                 time.sleep(2 * _POLL)
         self._stopped.set()
         atexit.unregister(self.stop)
+        self._signal_scope.close()
         self._device_waits.put(None)
         for thread in (self._listener, self._follower):
             if thread and thread is not threading.current_thread():
@@ -147,7 +150,7 @@ class Watchdog:
         )
 
     def _without_store(self) -> str:
-        return f"Rank 0 has died, frozen or been cut off. It was last seen {self._last_of_first}."
+        return f"Rank 0 has died, frozen or been cut off. It was last seen {self._rank_0_doing}."
 
     def _read(self, key: str) -> str:
         return self._own_store.get(key).decode() if self._own_store.check([key]) else ""
@@ -160,7 +163,7 @@ class Watchdog:
     def _listen(self) -> None:
         try:
             while not self._heard and not self._stopped.wait(_POLL) and dist.is_initialized():
-                self._last_of_first = self._read("doing/0") or "starting"
+                self._rank_0_doing = self._read("doing/0") or "starting"
                 if self._own_store.check(["roll call"]):
                     self._was_called = True
                     self._answer()
@@ -185,11 +188,7 @@ class Watchdog:
             self.report(cause)
             os._exit(1)
 
-    def _on_termination(self, number: int, _: Any) -> None:
-        is_live = (
-            os.getpid() == self._process and not self._stopped.is_set() and dist.is_initialized()
-        )
-        if is_live and (cause := self._inquire()):
+    def _on_termination(self) -> None:
+        is_own_process = os.getpid() == self._process  # and not a data loader's worker
+        if is_own_process and dist.is_initialized() and (cause := self._inquire()):
             self.report(cause)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class ClassSource(NamedTuple):
-    """Of a class in a stage file."""
+    """The source of a class in a stage file."""
 
     tree: ast.ClassDef
     module: types.ModuleType
@@ -51,7 +51,7 @@ def forward_of(tree: ast.ClassDef) -> ast.FunctionDef | None:
 
 
 def meaning_of(tree: ast.AST, meanings: dict[str, Hashable]) -> Hashable:
-    """Return what is equal for two pieces of code only if they do the same."""
+    """Return what is equal for two fragments of code only if they do the same."""
 
     def described(item: Any) -> Hashable:
         if isinstance(item, list):
@@ -69,7 +69,7 @@ def meaning_of(tree: ast.AST, meanings: dict[str, Hashable]) -> Hashable:
 
 
 def _stem(name: str) -> str:
-    """Each file numbers its classes of one name by itself."""
+    """Strip the number that tells classes of one name apart. It differs from file to file."""
     return re.sub(r"_\d+$", "", name)
 
 
@@ -92,7 +92,7 @@ def _meanings(statements: list[ast.stmt], module: types.ModuleType) -> dict[str,
 
 
 def _only_defines(statement: ast.stmt) -> bool:
-    """Any other statement could change a class after it has been made."""
+    """Say whether a statement only binds a name. Any other could change a finished class."""
     if isinstance(statement, ast.Assign):
         is_named = all(isinstance(target, ast.Name) for target in statement.targets)
         return is_named and _is_number(statement.value)

@@ -22,7 +22,7 @@ _WORK = ast.Call | ast.BinOp | ast.UnaryOp
 
 
 def detached(result: Any, is_unused: bool) -> Any:
-    """Compiled code would run backward from an unused result too, with a gradient of zeros."""
+    """Detach an unused result. Compiled code would run backward from it too, with zeros."""
     return result.detach() if is_unused and isinstance(result, Tensor) else result
 
 
@@ -33,7 +33,7 @@ def can_outline(forward: ast.FunctionDef) -> bool:
 
 
 class Outline:
-    """`driver` is the new `forward`. It calls each of `parts` by its name."""
+    """Splits a `forward` into `parts` to compile, and an eager `driver` that calls them."""
 
     def __init__(
         self, forward: ast.FunctionDef, stays: Callable[[ast.stmt], bool], is_stage: bool
@@ -115,11 +115,11 @@ def _tuple(items: Iterable[str]) -> str:
     return "(" + "".join(f"{item}, " for item in items) + ")"
 
 
-def _parsed(text: str, place: ast.AST) -> Any:
+def _parsed(text: str, beside: ast.AST) -> Any:
     """Return a statement that tracebacks show at the place of another."""
     statement = ast.parse(text).body[0]
     for node in ast.walk(statement):
-        ast.copy_location(node, place)
+        ast.copy_location(node, beside)
     return statement
 
 

@@ -9,34 +9,33 @@ from typing import Any
 from torch import nn
 
 from autopart.compat import internals
-from autopart.ir.module_paths import is_list_member
+from autopart.ir.module_paths import is_list_member, is_within
 from autopart.ops.compiled_function import Compiled
 from autopart.runtime.compiler import outlining
 from autopart.runtime.compiler.definitions import ClassSource, Definitions, forward_of, meaning_of
 
 
 class StageCompiler:
-    """Serves all the stages of one bundle."""
+    """Compiles the stages of one bundle, which share the graphs of their blocks."""
 
     def __init__(self) -> None:
         self.definitions = Definitions()
         self._compiled: dict[Hashable, Compiled] = {}
         self._classes: dict[Hashable, type[nn.Module]] = {}
 
-    def compile(self, stage: nn.Module, kept: Collection[str], recomputed: Collection[str]) -> None:
+    def compile(
+        self, stage: nn.Module, opaque: Collection[str], recomputed: Collection[str]
+    ) -> None:
         """Give a stage and its blocks a new `forward`. Each is compiled when it is first called.
 
-        The modules at the paths in `kept` stay eager. Those in `recomputed` are called from eager
+        The modules at the paths in `opaque` stay eager. Those in `recomputed` are called from eager
         code, so that a recomputation can be put around them.
         """
         modules = dict(stage.named_modules())
-        ours = {
-            path: module
-            for path, module in modules.items()
-            if type(module) in self.definitions.sources and not _is_within(path, kept)
-        }
+        generated = {p: m for p, m in modules.items() if type(m) in self.definitions.sources}
+        ours = {p: m for p, m in generated.items() if not any(is_within(p, o) for o in opaque)}
         kinds = {path: self._kind(module) for path, module in ours.items()}
-        blocks = _blocks(kinds, {*kept, *recomputed} & modules.keys())
+        blocks = _blocks(kinds, {*opaque, *recomputed} & modules.keys())
         around = {"", *(outer for path in blocks for outer in _ancestors(path))}
         apart = (blocks | around) - {""}
         for path in (path for path in ours if path in blocks | around):
@@ -48,7 +47,7 @@ class StageCompiler:
                     others = {modules[each] for each in apart}
                     forward = self._around_blocks(module, kinds[path], others, is_stage=not path)
                 else:
-                    forward = self._whole(original, kinds[path])
+                    forward = self._in_one_graph(original, kinds[path])
                 members = {"forward": forward, "__module__": original.__module__}
                 bases = (original,) if path else (original, UnusedResults)
                 self._classes[key] = type(original.__name__, bases, members)
@@ -74,7 +73,7 @@ class StageCompiler:
             self._compiled[key] = Compiled(function, name)
         return self._compiled[key]
 
-    def _whole(self, original: type[nn.Module], kind: Hashable) -> Callable[..., Any]:
+    def _in_one_graph(self, original: type[nn.Module], kind: Hashable) -> Callable[..., Any]:
         compiled = self._shared(kind, original.forward, original.__name__)
 
         @functools.wraps(original.forward)
@@ -130,18 +129,14 @@ def _defined(function: ast.FunctionDef, source: ClassSource) -> types.FunctionTy
 
 def _ancestors(path: str) -> list[str]:
     names = path.split(".") if path else []
-    return [".".join(names[:depth]) for depth in range(len(names))]
-
-
-def _is_within(path: str, others: Collection[str]) -> bool:
-    return any(each in others for each in (path, *_ancestors(path)))
+    return [".".join(names[:length]) for length in range(len(names))]
 
 
 def _blocks(kinds: dict[str, Hashable], given: set[str]) -> set[str]:
     """Return the given paths, and the outermost members of lists that are not lists themselves."""
     numbered = [path for path in kinds if is_list_member(path)]
-    places = [(path.rpartition(".")[0], kinds[path]) for path in numbered]
-    repeated = [p for p, place in zip(numbered, places, strict=True) if places.count(place) > 1]
+    members = [(path.rpartition(".")[0], kinds[path]) for path in numbered]
+    repeated = [p for p, member in zip(numbered, members, strict=True) if members.count(member) > 1]
     around = {outer for path in (*repeated, *given) for outer in _ancestors(path)}
     found = given | {path for path in numbered if path not in around}
     whole = found - around

@@ -10,7 +10,7 @@ from autopart.ir.measurement import Span
 
 
 class Timeline:
-    """On a GPU the marks are events in its stream, so taking them holds nothing up."""
+    """Records named spans. On a GPU they are marked by events, which hold nothing up."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_gpu = device.type == "cuda"
@@ -23,6 +23,7 @@ class Timeline:
         self._marks.append((name, event if self._is_gpu else time.perf_counter()))
 
     def finish(self) -> list[Span]:
+        """End the last span, and return them all in seconds from the first."""
         self.mark("")
         first, last = self._marks[0][1], self._marks[-1][1]
         if self._is_gpu:

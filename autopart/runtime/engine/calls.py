@@ -1,12 +1,10 @@
-"""Checking a call against what capture assumed, and giving its results their original form."""
+"""Checking a call against what capture assumed, and splitting it into microbatches."""
 
-import collections
 import contextlib
 import dataclasses
-import importlib
 import itertools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from autopart.errors import InputError
 from autopart.frontend.batches import by_name, flatten
-from autopart.ir.interface import Interface, Output, Variant
+from autopart.ir.interface import Interface, Variant
 from autopart.ir.plan import Plan
 from autopart.ir.sizes import BATCH, evaluate, format_shape
 from autopart.ops import autocast
@@ -23,6 +21,8 @@ from autopart.ops.dtypes import dtype_name
 
 @dataclasses.dataclass(frozen=True)
 class MatchedCall:
+    """A call of the model, with the captured variant that serves it."""
+
     variant: Variant
     bit: int  # the variant, as a member of a `VariantSet`
     inputs: dict[str, Tensor]
@@ -33,6 +33,13 @@ class MatchedCall:
     def rows(self) -> int:
         return self.sizes.get(BATCH, 1)
 
+    def can_split(self, wanted: Iterable[int]) -> bool:
+        """Say whether these values, joined from microbatches, would be the whole batch's."""
+        variant = self.variant
+        return not variant.coupled and all(
+            v in variant.row_axes or v == variant.loss for v in wanted
+        )
+
     def part(
         self, start: int, stop: int, device: torch.device, read: Container[object]
     ) -> "MatchedCall":
@@ -42,9 +49,15 @@ class MatchedCall:
             tensor = self.inputs[given.name]
             if given.batch_axis is not None:
                 tensor = tensor.narrow(given.batch_axis, start, stop - start)
-            # A blocking copy would make the host wait for all that its GPU has queued.
-            inputs[given.name] = tensor.to(device, non_blocking=device.type == "cuda").contiguous()
+            inputs[given.name] = moved(tensor, device).contiguous()
         return dataclasses.replace(self, inputs=inputs, sizes=self.sizes | {BATCH: stop - start})
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    """Put a value on a device, if it is a tensor, without making the host wait for that GPU."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(device, non_blocking=device.type == "cuda")
 
 
 def match(
@@ -54,7 +67,11 @@ def match(
     training: bool,
     take_totals: Callable[[MatchedCall], Any] = lambda call: None,
 ) -> MatchedCall:
-    """`take_totals` raises where a branch on the inputs goes another way than in the variant."""
+    """Find the variant that serves a call, or raise an `InputError` that says why none does.
+
+    Variants that differ by a branch on the inputs are told apart by `take_totals`, which raises
+    if the batch takes another branch than the variant.
+    """
     tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
     check_autocast(interface)
     calls, errors = [], []
@@ -81,7 +98,7 @@ def check_device(interface: Interface, device: torch.device) -> None:
 
 
 def check_autocast(interface: Interface) -> None:
-    """The stages set their own autocast, so a caller may leave it off but not change it."""
+    """Refuse a caller's autocast that differs from the stages' own. Leaving it off is fine."""
     own = interface.autocast
     for state in {*map(autocast.state_on, autocast.DEVICE_TYPES)} - {"", own}:
         made = f"with --autocast {own}" if own else "without autocast"
@@ -99,6 +116,7 @@ def split_rows(plan: Plan, rows: int) -> list[range]:
 
 
 def evenly(total: int, parts: int) -> list[range]:
+    """Divide `range(total)` into parts whose lengths differ by at most one."""
     size, extra = divmod(total, parts)
     bounds = [part * size + min(part, extra) for part in range(parts + 1)]
     return [range(*pair) for pair in itertools.pairwise(bounds)]
@@ -141,9 +159,10 @@ def _variants_for(
     for index, variant in enumerate(interface.variants):
         if variant.training == training:
             own = [given.path for given in variant.inputs]
-            found += [index] * (set(own) == paths and variant.constants == constants)
             calls[_call_text(own, variant.constants)] = None
-            if variant.constants == constants:
+            if variant.constants == constants and set(own) == paths:
+                found.append(index)
+            elif variant.constants == constants:
                 lacking += [path for path in own if set(own) - {path} == paths]
     if found:
         return found
@@ -182,69 +201,4 @@ def _misshapen(
                 f"{message}: the model fixes axis {axis} of {path} at {size}. "
                 "Pad or cut to that, or partition again."
             )
-    return InputError(f"{message}{f' with {_listed(sizes)}' * bool(sizes)}.")
-
-
-class OutputBuilder:
-    def __init__(self) -> None:
-        self._classes: dict[str, Any] = {}
-
-    def build(self, output: Output, value_of: Callable[[int], Any]) -> Any:
-        if output.kind in ("value", "constant"):
-            return value_of(output.value) if output.kind == "value" else output.constant
-        items = [self.build(item, value_of) for item in output.items]
-        if output.kind in ("tuple", "list"):
-            return tuple(items) if output.kind == "tuple" else items
-        fields: dict[Any, Any] = dict(zip(output.keys, items, strict=True))
-        if not output.type_name:
-            return fields
-        if output.type_name not in self._classes:
-            self._classes[output.type_name] = _find_class(output.type_name) or _stand_in(output)
-        cls = self._classes[output.type_name]
-        if output.kind == "dataclass":
-            # Its `__post_init__` ran when it was traced, and the fields hold the result of that.
-            instance = object.__new__(cls)
-            for name, item in fields.items():
-                object.__setattr__(instance, name, item)
-            return instance
-        if output.kind == "namedtuple" or dataclasses.is_dataclass(cls):
-            return cls(**fields)
-        mapping = cls()
-        mapping.update(fields)
-        return mapping
-
-
-def _find_class(type_name: str) -> type | None:
-    module, _, name = type_name.partition(":")
-    if module.partition(".")[0] == "transformers":
-        with contextlib.suppress(ImportError):
-            importlib.import_module(module)
-    # A search of what is loaded also finds classes that cannot be imported, such as local ones.
-    found, seen, pending = None, set(), [object]
-    while pending:
-        for cls in type.__subclasses__(pending.pop()):
-            if id(cls) not in seen:
-                seen.add(id(cls))
-                pending.append(cls)
-                if cls.__qualname__ == name and cls.__module__ == module:
-                    found = cls
-    return found
-
-
-def _stand_in(output: Output) -> type:
-    """Return a class of the same name and fields, where the original is not loaded."""
-    name, fields = (
-        output.type_name.replace(":", ".").rpartition(".")[2],
-        list(map(str, output.keys)),
-    )
-    if output.kind == "dataclass":
-        return dataclasses.make_dataclass(name, fields)
-    if output.kind == "namedtuple":
-        return collections.namedtuple(name, fields)
-
-    def field(mapping: dict[str, Any], key: str) -> Any:
-        if key not in mapping:
-            raise AttributeError(key)
-        return mapping[key]
-
-    return type(name, (dict,), {"__getattr__": field})
+    return InputError(f"{message} with {_listed(sizes)}." if sizes else f"{message}.")

@@ -1,6 +1,7 @@
 """Carrying out one device's actions."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -22,53 +23,55 @@ from autopart.runtime.engine.stage_runner import StageRunner
 Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
 
 
+@dataclasses.dataclass
 class Executor:
-    """Lives for one step."""
+    """Runs one step of a rank's schedule, and passes values and gradients between its stages."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        runners: Mapping[int, StageRunner],
-        ranks: Sequence[int],
-        transport: Transport,
-        whole: MatchedCall,
-        rows: Sequence[range],
-        totals: Mapping[int, Any],
-    ) -> None:
-        """`ranks` has each stage's rank in this replica, and `rows` each microbatch's rows."""
-        self._runners, self._ranks, self._transport = runners, ranks, transport
-        self._whole, self._rows, self._totals = whole, rows, totals
+    manifest: Manifest
+    runners: Mapping[int, StageRunner]  # by stage
+    ranks: Sequence[int]  # of each stage, in this replica
+    transport: Transport
+    call: MatchedCall
+    rows: Sequence[range]  # of each microbatch
+    totals: Mapping[int, Any]
+
+    def __post_init__(self) -> None:
+        call = self.call
+        # A chunked head adds to its weight's gradient itself, which a hook would not see.
+        self._calls = {
+            stage: dataclasses.replace(call, loss_only=False) if own.has_gradient_hooks() else call
+            for stage, own in self.runners.items()
+        }
+        # What goes from one stage to another: values to a later one, gradients to an earlier one.
         self._routes: dict[tuple[int, int], list[Port]] = collections.defaultdict(list)
-        for stage, ports in enumerate(manifest.stages):
-            for port in (port for port in ports.results if port.variants & whole.bit):
+        for stage, ports in enumerate(self.manifest.stages):
+            for port in (port for port in ports.results if port.variants & call.bit):
                 for reader in port.readers:
                     self._routes[stage, reader].append(port)
-                    if port.needs_grad & whole.bit and torch.is_grad_enabled():
+                    if port.needs_grad & call.bit and torch.is_grad_enabled():
                         self._routes[reader, stage].append(port)
-        self._routes = dict(self._routes)
-        self._mail: dict[Message, list[Tensor]] = {}
+        self._messages: dict[Message, list[Tensor]] = {}
         self._pending: dict[Message, list[tuple[Pending, Tensor]]] = {}
         self._losses: dict[tuple[int, int], Tensor] = {}
-        self.kept: dict[int, list[Tensor]] = collections.defaultdict(list)  # by value, in order
 
     def run(
         self,
         actions: Sequence[Action],
-        keep: Mapping[int, Reduce | None],
+        wanted: Mapping[int, Reduce | None],
         loss_scale: float,
         timeline: Timeline | None,
-    ) -> None:
-        """Run the actions, and gather in `kept` each microbatch's version of some values."""
-        self._keep, self._loss_scale = keep, loss_scale
-        self._split = {
-            (a.stage, a.microbatch) for a in actions if a.kind == schedule.INPUT_GRADIENT
-        }
+    ) -> dict[int, list[Tensor]]:
+        """Run the actions, and return each microbatch's part of the wanted values made here."""
+        runners, self._wanted, self._loss_scale = self.runners, wanted, loss_scale
+        self._parts: dict[int, list[Tensor]] = {value: [] for value in wanted}
+        splitting = (action for action in actions if action.kind == schedule.INPUT_GRADIENT)
+        self._split = {(action.stage, action.microbatch) for action in splitting}
         handlers = {
             schedule.FORWARD: self._forward,
-            schedule.RECOMPUTE: lambda a: self._runners[a.stage].recompute(a.microbatch),
+            schedule.RECOMPUTE: lambda a: runners[a.stage].recompute(a.microbatch),
             schedule.BACKWARD: self._backward,
             schedule.INPUT_GRADIENT: self._backward,
-            schedule.WEIGHT_GRADIENT: lambda a: self._runners[a.stage].weight_half(a.microbatch),
+            schedule.WEIGHT_GRADIENT: lambda a: runners[a.stage].weight_gradients(a.microbatch),
             schedule.SEND: self._send,
             schedule.RECEIVE: self._receive,
             schedule.WAIT: self._wait,
@@ -78,58 +81,60 @@ class Executor:
                 if timeline:
                     timeline.mark(str(action))
                 if action.kind not in schedule.TRANSFERS:
-                    self._transport.note(self._where(action), is_timed=True)
+                    self.transport.note(self._where(action), is_timed=True)
                 handlers[action.kind](action)
             if timeline:
                 timeline.mark(EXCHANGE)
+            return self._parts
         except RankError:
             raise
         except BaseException as error:
-            rank, where = self._transport.rank, self._where(action)
+            rank, where = self.transport.rank, self._where(action)
             error.add_note(f"On rank {rank}, {where}.")
-            self._transport.fail(
+            self.transport.fail(
                 f"Rank {rank} raised {type(error).__name__} {where}: {first_line(error)}"
             )
             raise
         finally:
-            self._transport.note("between steps")
-            for runner in self._runners.values():
+            self.transport.note("between steps")
+            for runner in runners.values():
                 runner.reset()
 
     def _where(self, action: Action) -> str:
-        stage = action.stage if action.stage in self._runners else action.target
+        stage = action.stage if action.stage in self.runners else action.target
         return f"in stage {stage}, at {action} ({action.words})"
 
-    def _collect(self, stage: int, microbatch: int, forward: bool) -> list[tuple[Port, Tensor]]:
+    def _inbox(self, stage: int, microbatch: int, forward: bool) -> list[tuple[Port, Tensor]]:
+        """Take the values, or else the gradients, that have come for a stage."""
         return [
             pair
             for (source, target), ports in self._routes.items()
             if target == stage and (source < stage) == forward
-            for pair in zip(ports, self._mail.pop((source, stage, microbatch)), strict=True)
+            for pair in zip(ports, self._messages.pop((source, stage, microbatch)), strict=True)
         ]
 
-    def _post(
+    def _deliver(
         self, stage: int, microbatch: int, tensors: Mapping[int, Tensor], forward: bool
     ) -> None:
         for (source, target), ports in self._routes.items():
             if source == stage and (target > stage) == forward:
-                self._mail[stage, target, microbatch] = [tensors[port.value] for port in ports]
+                self._messages[stage, target, microbatch] = [tensors[port.value] for port in ports]
 
     def _forward(self, action: Action) -> None:
         _, stage, microbatch, _ = action
-        rows, inputs = self._rows[microbatch], dict(self._totals)
-        for port, tensor in self._collect(stage, microbatch, forward=True):
-            needs_grad = bool(port.needs_grad & self._whole.bit) and torch.is_grad_enabled()
+        rows, inputs = self.rows[microbatch], dict(self.totals)
+        for port, tensor in self._inbox(stage, microbatch, forward=True):
+            needs_grad = bool(port.needs_grad & self.call.bit) and torch.is_grad_enabled()
             inputs[port.value] = tensor.detach().requires_grad_(needs_grad)
-        read = self._runners[stage].ports.arguments.values()
-        call = self._whole.part(rows.start, rows.stop, self._transport.device, read)
-        results = self._runners[stage].forward(
+        read = self.runners[stage].ports.arguments.values()
+        call = self._calls[stage].part(rows.start, rows.stop, self.transport.device, read)
+        results = self.runners[stage].forward(
             microbatch, call, inputs, (stage, microbatch) in self._split
         )
-        self._post(stage, microbatch, results, forward=True)
-        for value in results.keys() & self._keep.keys():
-            reduce = self._keep[value]
-            self.kept[value].append(reduce(results[value], rows) if reduce else results[value])
+        self._deliver(stage, microbatch, results, forward=True)
+        for value in results.keys() & self._wanted.keys():
+            reduce = self._wanted[value]
+            self._parts[value].append(reduce(results[value], rows) if reduce else results[value])
         if call.variant.loss in results:
             self._losses[stage, microbatch] = results[call.variant.loss]
 
@@ -137,47 +142,40 @@ class Executor:
         _, stage, microbatch, _ = action
         gradients: dict[int, Tensor] = {}
         if (loss := self._losses.pop((stage, microbatch), None)) is not None:
-            assert self._whole.variant.loss is not None
-            gradients[self._whole.variant.loss] = torch.ones_like(loss) * self._loss_scale
-        for port, gradient in self._collect(stage, microbatch, forward=False):
-            gradients[port.value] = (
-                gradients[port.value] + gradient if port.value in gradients else gradient
-            )
-        self._post(
-            stage, microbatch, self._runners[stage].backward(microbatch, gradients), forward=False
-        )
+            assert self.call.variant.loss is not None
+            gradients[self.call.variant.loss] = torch.ones_like(loss) * self._loss_scale
+        for port, gradient in self._inbox(stage, microbatch, forward=False):
+            earlier = gradients.get(port.value)
+            gradients[port.value] = gradient if earlier is None else earlier + gradient
+        of_inputs = self.runners[stage].backward(microbatch, gradients)
+        self._deliver(stage, microbatch, of_inputs, forward=False)
 
     def _send(self, action: Action) -> None:
-        ports, tensors = (
-            self._routes.get((action.stage, action.target), []),
-            self._mail.pop(action.message, []),
-        )
-        raw = [as_bytes(tensor, port.order) for port, tensor in zip(ports, tensors, strict=True)]
-        target = self._ranks[action.target]
-        self._pending[action.message] = [
-            (self._transport.send(b, target), b) for b in raw if b.numel()
-        ]
+        tensors = self._messages.pop(action.message, [])
+        self._post(action, tensors, self.transport.send, self.ranks[action.target])
 
     def _receive(self, action: Action) -> None:
         ports = self._routes.get((action.stage, action.target), [])
-        sizes = self._whole.sizes | {BATCH: len(self._rows[action.microbatch])}
+        sizes = self.call.sizes | {BATCH: len(self.rows[action.microbatch])}
         # The sender's order of axes is kept, so that a later `view` works as it would have there.
         tensors = [
             torch.empty_permuted(
-                evaluate_shape(port.shape_in(self._whole.bit), sizes),
+                evaluate_shape(port.shape_in(self.call.bit), sizes),
                 port.order or tuple(range(len(port.shape or ()))),
                 dtype=dtype_named(port.dtype),
-                device=self._transport.device,
+                device=self.transport.device,
             )
             for port in ports
         ]
-        raw = [as_bytes(tensor, port.order) for port, tensor in zip(ports, tensors, strict=True)]
-        source = self._ranks[action.stage]
-        self._pending[action.message] = [
-            (self._transport.receive(b, source), b) for b in raw if b.numel()
-        ]
+        self._post(action, tensors, self.transport.receive, self.ranks[action.stage])
         if ports:
-            self._mail[action.message] = tensors
+            self._messages[action.message] = tensors
+
+    def _post(self, action: Action, tensors: list[Tensor], post: Any, peer: int) -> None:
+        """Start a transfer. Its buffers are held, and must not change, until it is waited for."""
+        ports = self._routes.get((action.stage, action.target), [])
+        raw = [as_bytes(tensor, port.order) for port, tensor in zip(ports, tensors, strict=True)]
+        self._pending[action.message] = [(post(data, peer), data) for data in raw if data.numel()]
 
     def _wait(self, action: Action) -> None:
         for pending, _ in self._pending.pop(action.message):

@@ -8,25 +8,23 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-
-def is_narrow(weight: Tensor) -> bool:
-    return weight.is_floating_point() and weight.element_size() < 4
+from autopart.ops.dtypes import is_narrow
 
 
 class GradientSums:
-    """While gradients are added, `.grad` is the float32 sum.
+    """Makes a 16-bit parameter's `.grad` a float32 sum, for as long as a step adds to it.
 
     torch's optimizers need it in the parameter's dtype. So afterwards it is a rounded copy, and
     the next step goes on from the sum wherever the user has left that copy as it was.
     """
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._narrow = list(filter(is_narrow, parameters))
+        self._narrow = [parameter for parameter in parameters if is_narrow(parameter.dtype)]
         self._sum_behind = WeakIdKeyDictionary()  # so that clearing `.grad` frees its sum too
 
     @contextlib.contextmanager
     def adding(self, left_wide: Container[Tensor] = ()) -> Iterator[None]:
-        """`left_wide` are the parameters whose optimizer takes the float32 sum itself."""
+        """Widen the gradients in this scope. Those of `left_wide` stay float32 after it too."""
         trained = [parameter for parameter in self._narrow if parameter.requires_grad]
         for parameter in trained:
             _replace_gradient(parameter, self._widened(parameter.grad), torch.float32)
@@ -67,31 +65,26 @@ def _replace_gradient(parameter: Tensor, gradient: Tensor | None, dtype: torch.d
 
 
 class SummedUses:
-    """For microbatches that share one backward pass, where autograd adds in the weight's dtype."""
+    """Does the same for one backward pass that the user runs over several microbatches.
+
+    `GradientSums` cannot, since no code of ours runs before and after that pass.
+    """
 
     def __init__(self, weight: Tensor) -> None:
-        self._values, self._total = weight.detach(), _Total.apply(weight)
+        # A float32 node that takes no memory. Autograd casts the gradient on each side of it.
+        placeholder = weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+        self._values, self._total = weight.detach(), _GradientTo.apply(weight, placeholder)
 
     def another(self) -> Tensor:
         """Return the weight for one microbatch. All their gradients meet in float32."""
-        return _Use.apply(self._total, self._values)
+        return _GradientTo.apply(self._total, self._values)
 
 
-class _Total(torch.autograd.Function):
-    """A float32 stand-in that takes no memory. Autograd casts the gradient on each side of it."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        return weight.new_zeros((), dtype=torch.float32).expand(weight.shape)
+class _GradientTo(torch.autograd.Function):
+    """Gives its second argument's values, and sends their gradient to its first."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class _Use(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, total: Tensor, values: Tensor) -> Tensor:
+    def forward(ctx: Any, receiver: Tensor, values: Tensor) -> Tensor:
         return values.detach()
 
     @staticmethod

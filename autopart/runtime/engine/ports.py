@@ -11,7 +11,7 @@ from autopart.errors import FileError
 from autopart.ir.manifest import LOSS_ONLY, Manifest, Port, StagePorts
 from autopart.ir.sizes import UNKNOWN, evaluate_shape
 from autopart.ops.dtypes import dtype_name
-from autopart.runtime.engine.calls import MatchedCall
+from autopart.runtime.engine.calls import MatchedCall, moved
 from autopart.runtime.loading.tensors import slots_of
 
 
@@ -23,13 +23,11 @@ def call_module(
     values: Mapping[int, Any],
     device: torch.device,
 ) -> dict[int, Any]:
-    """Call a generated module, and return those of its results that this variant has."""
+    """Call a generated module on totals and earlier results, and return this variant's results."""
     named = {"device": device, **call.sizes, **call.inputs}
     named |= {flag: bool(members & call.bit) for flag, members in flags.items()}
-    if LOSS_ONLY in flags and LOSS_ONLY in ports.arguments.values():
-        # A chunked head adds to its weight's gradient itself, which a hook would not see.
-        has_hooks = any(map(internals.has_gradient_hooks, module.parameters()))
-        named[LOSS_ONLY] = call.loss_only and not has_hooks
+    if LOSS_ONLY in flags:
+        named[LOSS_ONLY] = call.loss_only
     returned = module(
         *(named.get(s) if isinstance(s, str) else values.get(s) for s in ports.arguments.values())
     )
@@ -53,41 +51,36 @@ def take_totals(
 ) -> dict[int, Any]:
     """Return what is counted or decided for the whole batch, with its tensors on `device`.
 
-    It runs where its buffers are, or else the batch. On the host, a decision waits for no GPU.
+    `totals` runs where its buffers are, or else where the batch is. The CPU waits for no GPU.
     """
     if totals is None:
         return {}
     read = manifest.totals.arguments.values()
     inputs = (tensor for name, tensor in call.inputs.items() if name in read)
-    place = next((t.device for t in (*totals.buffers(), *inputs)), torch.device("cpu"))
-    whole = call.part(0, call.rows, place, read)
-    found = call_module(totals, manifest.totals, manifest.flags, whole, {}, place)
-    return {
-        value: total.to(device, non_blocking=place.type == "cpu")
-        if isinstance(total, Tensor)
-        else total
-        for value, total in found.items()
-    }
+    where = next((t.device for t in (*totals.buffers(), *inputs)), torch.device("cpu"))
+    whole = call.part(0, call.rows, where, read)
+    found = call_module(totals, manifest.totals, manifest.flags, whole, {}, where)
+    return {value: moved(total, device) for value, total in found.items()}
 
 
 class HostCopies:
     """Keeps a module's buffers on the host, so that what it decides waits for no GPU."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._slots = [(own, key, own[key]) for own, key, _ in slots_of(module)]
+        self._slots = [(slot, slot.tensor) for slot in slots_of(module)]
         self._versions: list[int] = []
 
     def refresh(self) -> None:
         """Copy them again if one has changed, as by `restore`."""
-        versions = [internals.version(buffer) for _, _, buffer in self._slots]
+        versions = [internals.version(buffer) for _, buffer in self._slots]
         if versions != self._versions:
             self._versions = versions
-            for own, key, buffer in self._slots:
-                own[key] = buffer.cpu()
+            for slot, buffer in self._slots:
+                slot.put(buffer.cpu())
 
 
 def _check(stage: str, port: Port, result: Any, call: MatchedCall) -> None:
-    """The receiver sizes its buffer from the manifest, so anything else would arrive garbled."""
+    """Refuse a result that differs from the manifest, by which its receiver sizes its buffer."""
     assert port.shape is not None and UNKNOWN not in port.shape
     expected = port.dtype, list(evaluate_shape(port.shape_in(call.bit), call.sizes))
     found = (

@@ -29,40 +29,37 @@ class _InFlight:
     edges: dict[int, GradientEdge] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(eq=False)
 class StageRunner:
-    def __init__(
-        self,
-        module: nn.Module,
-        ports: StagePorts,
-        planned: Stage,
-        flags: Mapping[str, int],
-        written: Collection[Tensor],
-        device: torch.device,
-        compiled: bool = False,
-    ) -> None:
-        self._parameters = list(module.parameters())
-        self.module, self.ports = module, ports
-        self._recompute, self._flags, self._written, self._device = (
-            planned.recompute,
-            flags,
-            written,
-            device,
-        )
-        self._is_compiled = compiled
+    """Runs one stage's passes in any order that a schedule asks for, by microbatch number."""
+
+    module: nn.Module
+    ports: StagePorts
+    planned: Stage
+    flags: Mapping[str, int]
+    written: Collection[Tensor]  # the buffers that forward updates
+    device: torch.device
+    compiled: bool = False
+
+    def __post_init__(self) -> None:
+        self._parameters = list(self.module.parameters())
         self._in_flight: dict[int, _InFlight] = {}
         self._scope = WeightGradients(defer=False)
-        modules = dict(module.named_modules())
-        for path in modules.keys() & ports.opaque_modules:
-            modules[path].forward = functools.partial(self._left_alone, modules[path].forward)
-        for path in modules.keys() & planned.recomputed_blocks:
+        modules = dict(self.module.named_modules())
+        for path in modules.keys() & self.ports.opaque_modules:
+            modules[path].forward = functools.partial(self._run_opaque, modules[path].forward)
+        for path in modules.keys() & self.planned.recomputed_blocks:
             recompute_in_backward(modules[path], self._snapshot, lambda: self._scope)
 
-    def _left_alone(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_opaque(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._scope.suspended():
             return forward(*args, **kwargs)
 
     def _snapshot(self, module: nn.Module) -> Snapshot:
-        return Snapshot(module, self._written, self._device)
+        return Snapshot(module, self.written, self.device)
+
+    def has_gradient_hooks(self) -> bool:
+        return any(map(internals.has_gradient_hooks, self._parameters))
 
     def reset(self) -> None:
         self._in_flight.clear()
@@ -70,12 +67,12 @@ class StageRunner:
     def forward(
         self, microbatch: int, call: MatchedCall, inputs: dict[int, Any], split: bool
     ) -> dict[int, Any]:
-        """`split` says that backward will come in two halves. With grad mode off, none comes."""
+        """Return the results by value. `split` leaves the weights' gradients out of `backward`."""
         state = _InFlight(call, inputs, WeightGradients(defer=split))
         if not torch.is_grad_enabled():
             return self._run(state)
         self._in_flight[microbatch] = state
-        if not self._recompute:
+        if not self.planned.recompute:
             return self._run(state)
         state.snapshot = self._snapshot(self.module)
         # Not under no_grad, where an op may choose another kernel and draw other random numbers.
@@ -94,12 +91,12 @@ class StageRunner:
         self._scope = state.gradients
         ports = self.ports.results
         roots = {p.value for p in ports if p.readers or p.value == state.call.variant.loss}
-        if self._is_compiled:
+        if self.compiled:
             unused = [position for position, port in enumerate(ports) if port.value not in roots]
             vars(self.module)["unused_results"] = unused
         with self._scope if torch.is_grad_enabled() else contextlib.nullcontext():
             results = call_module(
-                self.module, self.ports, self._flags, state.call, state.inputs, self._device
+                self.module, self.ports, self.flags, state.call, state.inputs, self.device
             )
         for value, result in results.items():
             if isinstance(result, Tensor) and result.requires_grad:
@@ -134,5 +131,6 @@ class StageRunner:
             del self._in_flight[microbatch]
         return found
 
-    def weight_half(self, microbatch: int) -> None:
+    def weight_gradients(self, microbatch: int) -> None:
+        """Add the gradients that a split `backward` has left out."""
         self._in_flight.pop(microbatch).gradients.finish()

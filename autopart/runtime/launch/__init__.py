@@ -1,1 +1,1 @@
-"""Running a function on each of a bundle's ranks."""
+"""Takes a `Job`, runs its function on each rank, and gives the result. Read `start.py` first."""

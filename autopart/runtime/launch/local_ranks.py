@@ -21,7 +21,7 @@ from autopart.runtime.launch.job import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
 
 MOST_RANKS = 64
 _MAIN = "from autopart.runtime.launch.rank_main import main; main()"
-_INQUEST = 8.0  # seconds in which the others may say where a dead rank was
+_TIME_TO_REPORT = 8.0  # seconds in which the others may say where a dead rank was
 
 
 def run_locally(job: Job) -> Any:
@@ -66,6 +66,7 @@ def run_locally(job: Job) -> Any:
 
 
 def _supervise(processes: list[subprocess.Popen[bytes]], failure: Path) -> None:
+    """Return once all ranks have ended well, or raise what the first to fail has recorded."""
     while not any(codes := [process.poll() for process in processes]) and not failure.exists():
         if None not in codes:
             return
@@ -75,11 +76,11 @@ def _supervise(processes: list[subprocess.Popen[bytes]], failure: Path) -> None:
         rank, code = next((rank, code) for rank, code in enumerate(codes) if code)
         ended = f"Rank {rank} exited with status {code}."
         if code < 0:
-            hint = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
+            hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
             ended = f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}){hint}."
         for process in processes:
             process.terminate()
-        deadline = time.monotonic() + _INQUEST
+        deadline = time.monotonic() + _TIME_TO_REPORT
         while time.monotonic() < deadline and not failure.exists():
             if all(process.poll() is not None for process in processes):
                 break

@@ -1,4 +1,4 @@
-"""A rank that `local.py` has started. Its argument is the folder that holds the job."""
+"""A rank that `local_ranks.py` has started. Its argument is the folder that holds the job."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from autopart.runtime.launch.job import FAILURE_FILE, JOB_FILE, RESULT_FILE, Job
 
 
 def main() -> None:
+    """Run the job. The process is autopart's own, so its signals and warnings are set for good."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears Ctrl-C too, and ends the ranks
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     folder = Path(sys.argv[1])
@@ -27,7 +28,7 @@ def main() -> None:
     try:
         job: Job = pickle.loads((folder / JOB_FILE).read_bytes())
         transport = DistributedTransport(job.ranks, job.device, job.timeout)
-        transport.watch.report = lambda cause: _record(folder, RankError, cause)  # type: ignore[method-assign]
+        transport.watchdog.report = lambda cause: _record(folder, RankError, cause)  # type: ignore[method-assign]
         result = job.work(transport)
         if transport.rank == 0:
             (folder / RESULT_FILE).write_bytes(pickle.dumps(result))

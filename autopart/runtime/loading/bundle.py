@@ -1,10 +1,11 @@
 """Opening a bundle: its files and its modules."""
 
+import contextlib
 import functools
 import sys
 import types
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class Bundle:
+    """A folder that `partition` wrote. It builds the stages, with tensors on the meta device."""
+
     def __init__(self, folder: StrPath) -> None:
         self.folder = Path(folder)
         self.manifest, self.plan = read_bundle(self.folder)
@@ -91,11 +94,11 @@ class Bundle:
             self._compiler.compile(stage, self.manifest.stages[index].opaque_modules, recomputed)
 
     def _users_modules(self) -> dict[str, types.ModuleType]:
-        """Return those that kept code needs. Where a file is gone, `import` looks as usual."""
+        """Return the modules that opaque code imports. `import` finds any whose file is gone."""
         found = {}
         for name, (relative, absolute) in self.manifest.imports.items():
-            places = (self.folder.resolve() / relative, Path(absolute))
-            if file := next((file for file in places if file.is_file()), None):
+            candidates = (self.folder.resolve() / relative, Path(absolute))
+            if file := next((file for file in candidates if file.is_file()), None):
                 found[name] = module_in(file, name)
         return found
 
@@ -104,27 +107,25 @@ class Bundle:
         module = types.ModuleType(f"autopart_{path.stem}_{uuid.uuid4().hex[:8]}")
         module.__file__ = str(path.resolve())
         sys.modules[module.__name__] = module
-        try:
-            # Not through the import system, whose cache can miss an edit made within a second.
-            with importable(self._users_modules()):
-                text = path.read_bytes()
-                exec(compile(text, module.__file__, "exec"), vars(module))
-        except Exception as error:
-            raise self._broken(name, error) from error
+        # Not through the import system, whose cache can miss an edit made within a second.
+        with self._blaming(name), importable(self._users_modules()):
+            text = path.read_bytes()
+            exec(compile(text, module.__file__, "exec"), vars(module))
         if self.plan.compiled:
             self._compiler.definitions.add(module, text)
         return module
 
     def _build(self, name: str, class_name: str) -> nn.Module:
         module = self._import(name)
-        try:
-            with torch.device("meta"):
-                return getattr(module, class_name)()
-        except Exception as error:
-            raise self._broken(name, error) from error
+        with self._blaming(name), torch.device("meta"):
+            return getattr(module, class_name)()
 
-    def _broken(self, name: str, error: Exception) -> FileError:
-        return FileError(
-            f"Cannot load {self.folder / name}: {type(error).__name__}: {first_line(error)}\n"
-            "Mend the file, or write the bundle again with `autopart partition --force`."
-        )
+    @contextlib.contextmanager
+    def _blaming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise FileError(
+                f"Cannot load {self.folder / name}: {type(error).__name__}: {first_line(error)}\n"
+                "Mend the file, or write the bundle again with `autopart partition --force`."
+            ) from error

@@ -1,12 +1,13 @@
 """Reading the tensors that one process holds."""
 
 import collections
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec.structs import replace
@@ -14,14 +15,8 @@ from torch import Tensor, nn
 
 from autopart.compat import internals
 from autopart.errors import AutopartError, AutopartWarning, FileError
-from autopart.frontend import sources
-from autopart.frontend.checkpoints import (
-    ADAPTER_FILE,
-    Checkpoint,
-    Weights,
-    read_tensor,
-    stored_names,
-)
+from autopart.frontend import checkpoints, sources
+from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, Weights, read_tensor
 from autopart.frontend.initialization import Initialised
 from autopart.ir.interface import StateTensor
 from autopart.ir.manifest import Pretrained
@@ -30,33 +25,60 @@ from autopart.runtime.loading.bundle import Bundle
 
 
 def has_no_weights(bundle: Bundle) -> bool:
-    """Say whether the bundle was made from a config.json alone, which still is so."""
+    """Say whether the bundle's source was a config.json without weights, and still is."""
     return bundle.manifest.is_bare and sources.is_bare(bundle.source)
 
 
-def slots_of(module: nn.Module) -> list[tuple[dict[str, Any], str, str]]:
-    """Return for each parameter and buffer the dict that holds it, its key there, and its name."""
+class Slot(NamedTuple):
+    """Where a module keeps a parameter or a buffer. Unlike `setattr`, it takes any tensor."""
+
+    holder: dict[str, Any]
+    key: str
+    name: str  # in full, as in a state dict
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.holder[self.key]
+
+    def put(self, tensor: Tensor) -> None:
+        self.holder[self.key] = tensor
+
+
+def slots_of(module: nn.Module) -> list[Slot]:
+    """Return those of a module and its submodules. A tied tensor is in several."""
     return [
-        (own, key, f"{path}.{key}" if path else key)
+        Slot(holder, key, f"{path}.{key}" if path else key)
         for path, part in module.named_modules(remove_duplicate=False)
-        for own in internals.own_tensors(part)
-        for key, tensor in own.items()
+        for holder in internals.own_tensors(part)
+        for key, tensor in holder.items()
         if tensor is not None
     ]
 
 
-def home_places(bundle: Bundle) -> dict[int, int]:
+@contextlib.contextmanager
+def holding(replacements: Sequence[tuple[Slot, Tensor]]) -> Iterator[None]:
+    """Put other tensors in some slots, for this scope."""
+    before = [(slot, slot.tensor) for slot, _ in replacements]
+    for slot, tensor in replacements:
+        slot.put(tensor)
+    try:
+        yield
+    finally:
+        for slot, tensor in before:
+            slot.put(tensor)
+
+
+def home_pp_ranks(bundle: Bundle) -> dict[int, int]:
     """Return for each tensor the device of the first stage that uses it, or else of stage 0."""
-    homes = dict.fromkeys(bundle.interface.state, bundle.plan.stages[0].device)
-    for ports, stage in reversed(
-        list(zip(bundle.manifest.stages, bundle.plan.stages, strict=True))
-    ):
-        homes |= dict.fromkeys(ports.state.values(), stage.device)
+    placement, stages = bundle.plan.placement, bundle.manifest.stages
+    homes = dict.fromkeys(bundle.interface.state, placement[0])
+    for ports, pp_rank in zip(reversed(stages), reversed(placement), strict=True):
+        homes |= dict.fromkeys(ports.state.values(), pp_rank)
     return homes
 
 
 class Tensors:
-    """Parameters and buffers, each read once. With a `seed` they are drawn instead."""
+    """Reads tensors, each once, or draws them from a `seed`. Drop it to close files."""
 
     def __init__(
         self, bundle: Bundle, weights: Weights | None, device: torch.device, seed: int | None = None
@@ -71,12 +93,9 @@ class Tensors:
     @functools.cached_property
     def _stored(self) -> Mapping[str, Tensor]:
         weights, names = self._weights, self._recorded.adapter_names
-        if (
-            names
-            and isinstance(weights, str | os.PathLike)
-            and Path(weights, ADAPTER_FILE).exists()
-        ):
-            adapter = Checkpoint(Path(weights, ADAPTER_FILE))
+        file = Path(weights, ADAPTER_FILE) if isinstance(weights, str | os.PathLike) else None
+        if names and file and file.exists():
+            adapter = Checkpoint(file)
             for missing in (stored for stored in names.values() if stored not in adapter):
                 raise FileError(f"The adapter in {weights} holds no tensor {missing}.")
             own = {name: adapter[stored] for name, stored in names.items()}
@@ -116,14 +135,10 @@ class Tensors:
     def get(self, value: int, device: torch.device | None = None) -> Tensor:
         if value not in self.loaded:
             state = self._bundle.interface.state[value]
-            tensor = (
-                self._read(state)
-                .detach()
-                .to(device or self._device, dtype_named(state.dtype), copy=True)
-            )
-            self.loaded[value] = (
-                nn.Parameter(tensor, state.trainable) if state.kind == "parameter" else tensor
-            )
+            tensor = self._read(state).detach()
+            tensor = tensor.to(device or self._device, dtype_named(state.dtype), copy=True)
+            is_parameter = state.kind == "parameter"
+            self.loaded[value] = nn.Parameter(tensor, state.trainable) if is_parameter else tensor
         return self.loaded[value]
 
     def _read(self, state: StateTensor) -> Tensor:
@@ -134,7 +149,7 @@ class Tensors:
             return read_tensor(stored, replace(state, names=state.names[:1]), "")
         renamed = self._recorded.renamed
         names = [*state.names, *(renamed[name] for name in state.names if name in renamed)]
-        is_missing = not stored_names(stored, names, prefix)
+        is_missing = not checkpoints.stored_names(stored, names, prefix)
         if is_missing and state.name in self._constants:
             head = state.name.rpartition(".")[0]
             message = f"The weights hold no {head}, so it starts from random values."
@@ -149,14 +164,9 @@ class Tensors:
 
     def fill(self, stage: nn.Module) -> None:
         """Replace a stage's empty tensors with the model's own."""
-        for own, key, name in slots_of(stage):
-            if name not in self.value_named:
+        for slot in slots_of(stage):
+            if slot.name not in self.value_named:
                 raise FileError(
-                    f"{type(stage).__name__} has a tensor {name}, which the model does not."
+                    f"{type(stage).__name__} has a tensor {slot.name}, which the model does not."
                 )
-            own[key] = self.get(self.value_named[name])
-
-    def release_checkpoint(self) -> None:
-        self._weights = None
-        for name in ("_stored", "_converted", "_constants"):
-            vars(self).pop(name, None)
+            slot.put(self.get(self.value_named[slot.name]))

@@ -19,15 +19,16 @@ from autopart.ops import autocast
 from autopart.ops.dtypes import dtype_name
 from autopart.ops.modes import in_mode
 from autopart.runtime.loading.bundle import Bundle
-from autopart.runtime.loading.tensors import Tensors, home_places, slots_of
+from autopart.runtime.loading.tensors import Tensors, home_pp_ranks, slots_of
 from autopart.runtime.local.overlap import Overlap
 
-# By this Transformers' Trainer has a model divide its loss, when it accumulates gradients.
+# When Transformers' Trainer accumulates gradients, it has the model divide its loss by this.
 _LABEL_COUNT = "num_items_in_batch"
 UnderAutocast = Callable[[str], AbstractContextManager[Bundle]]  # makes the bundle for a dtype
 
 
 def usable_devices(devices: Sequence[torch.device | str | int] | None) -> list[torch.device]:
+    """Return the devices that the user named, by default all GPUs, after trying each."""
     if devices is None:
         devices = range(torch.cuda.device_count())
     if isinstance(devices, str | int | torch.device) or not devices:
@@ -46,7 +47,7 @@ def usable_devices(devices: Sequence[torch.device | str | int] | None) -> list[t
 
 
 def least_memory(devices: Sequence[torch.device]) -> int | None:
-    """Return what the smallest GPU has for each time that it is named."""
+    """Return the smallest GPU's memory. One that is named several times is divided up."""
     gpus = collections.Counter(device for device in devices if device.type == "cuda")
     shares = (torch.cuda.get_device_properties(gpu).total_memory // n for gpu, n in gpus.items())
     return min(shares, default=None)
@@ -87,10 +88,11 @@ def spread(
     weights: Weights | None,
     under_autocast: UnderAutocast | None = None,
 ) -> nn.Module:
+    """Return a copy of the model with its tensors on the devices, and the stages as `forward`."""
     tensors = Tensors(bundle, model.state_dict() if weights is None else weights, devices[0])
-    homes, state = home_places(bundle), bundle.interface.state
-    placed = {value: tensors.get(value, devices[homes[value]]) for value in state}
-    tensors.release_checkpoint()
+    homes, state = home_pp_ranks(bundle), bundle.interface.state
+    device_of = {value: devices[homes[value]] for value in state if state[value].kind != "constant"}
+    placed = {value: tensors.get(value, device) for value, device in device_of.items()}
     replacements: dict[int, Any] = {
         id(own[key]): placed[tensors.value_named[name]].requires_grad_(own[key].requires_grad)
         for own, key, name in slots_of(model)
@@ -101,21 +103,19 @@ def spread(
     _clear(module, bundle.interface.unset)
     if hasattr(module, "generate"):
         vars(module)["generate"] = _refuse_generation
-    constants = {value: placed[value] for value in state if state[value].kind == "constant"}
-    module.forward = _Forward(module, _Stages(bundle, devices, constants), under_autocast)
+    module.forward = _CheckedForward(module, Overlap(bundle, devices), under_autocast)
     # Trainer and accelerate leave a model where it is if they find this.
     vars(module)["hf_device_map"] = {
         name: device.index if device.type == "cuda" and device.index is not None else str(device)
-        for name, value in tensors.value_named.items()
-        for device in [devices[homes[value]]]
-        if state[value].kind != "constant"
+        for value, device in device_of.items()
+        for name in state[value].names
     }
     vars(module)["autopart_plan"] = bundle.plan
     return module
 
 
 def _clear(model: nn.Module, attributes: Sequence[str]) -> None:
-    """A loop that reads one of these, such as an auxiliary loss, must not get an old value."""
+    """Set to None what the original's forward sets, so that no loop reads an old value."""
     for path, _, name in (attribute.rpartition(".") for attribute in attributes):
         vars(model.get_submodule(path))[name] = None
     if attributes:
@@ -144,26 +144,15 @@ def _settings(module: nn.Module, is_root: bool) -> dict[str, str]:
 
 
 def _is_plain(item: Any) -> bool:
-    if type(item) in (list, tuple, dict):
-        return all(map(_is_plain, item.values() if isinstance(item, dict) else item))
-    return isinstance(item, int | float | str | None)
+    leaves = internals.tree_leaves(item, lambda each: type(each) not in (list, tuple, dict))
+    return all(isinstance(leaf, int | float | str | None) for leaf in leaves)
 
 
-class _Stages:
-    """One bundle's stages, and the tensors that they need beside the model's."""
-
-    def __init__(
-        self, bundle: Bundle, devices: Sequence[torch.device], constants: dict[int, Tensor]
-    ) -> None:
-        self.devices, self.constants = devices, constants
-        self.state, self.run = bundle.interface.state, Overlap(bundle, devices)
-
-
-class _Forward:
-    """The stages know nothing of later changes to the model, so a call checks for those."""
+class _CheckedForward:
+    """Runs the stages, after checking that the model has not changed in ways they would miss."""
 
     def __init__(
-        self, model: nn.Module, stages: _Stages, under_autocast: UnderAutocast | None
+        self, model: nn.Module, stages: Overlap, under_autocast: UnderAutocast | None
     ) -> None:
         self.__signature__ = inspect.signature(model.forward)
         self._model, self._under_autocast = model, under_autocast
@@ -182,12 +171,12 @@ class _Forward:
         if (count := kwargs.pop(_LABEL_COUNT, None)) is not None and "labels" in kwargs:
             kwargs[_LABEL_COUNT] = torch.as_tensor(count, dtype=torch.float32)
         stages = self._stages_for_caller()
-        return stages.run(self._tensors(stages), self._model.training, args, kwargs)
+        return stages(self._tensors(stages), self._model.training, args, kwargs)
 
-    def _stages_for_caller(self) -> _Stages:
-        """The first call under an autocast that capture did not know of captures again."""
-        plain = self._stages[""]
-        state = autocast.callers_state(plain.devices[0].type) if self._under_autocast else ""
+    def _stages_for_caller(self) -> Overlap:
+        """Return the stages for the caller's autocast. The first call under one captures again."""
+        devices = self._stages[""].devices
+        state = autocast.callers_state(devices[0].type) if self._under_autocast else ""
         if self._under_autocast and state not in self._stages:
             with (
                 autocast.turned_off(),
@@ -195,17 +184,11 @@ class _Forward:
                 torch.enable_grad(),
                 self._under_autocast(state) as bundle,
             ):
-                tensors, homes = Tensors(bundle, {}, plain.devices[0]), home_places(bundle)
-                constants = {
-                    value: tensors.get(value, plain.devices[homes[value]])
-                    for value, tensor in bundle.interface.state.items()
-                    if tensor.kind == "constant"
-                }
-                self._stages[state] = _Stages(bundle, plain.devices, constants)
+                self._stages[state] = Overlap(bundle, devices)
         return self._stages[state]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
-        memo[id(self)] = twin = object.__new__(_Forward)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_CheckedForward":
+        memo[id(self)] = twin = object.__new__(_CheckedForward)
         memo[id(self._under_autocast)] = self._under_autocast  # it never changes
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
@@ -236,20 +219,19 @@ class _Forward:
                     "give it the mode that you want before `parallelize`."
                 )
 
-    def _tensors(self, stages: _Stages) -> dict[int, Tensor]:
-        current = {name: own[key] for own, key, name in slots_of(self._model)}
+    def _tensors(self, stages: Overlap) -> dict[int, Tensor]:
+        """Return the model's present tensors by value, with the constants of the stages."""
+        current = {slot.name: slot.tensor for slot in slots_of(self._model)}
         found = dict(stages.constants)
         for value, state in stages.state.items():
             if value not in found:
-                found[value] = tensor = current.get(state.name)  # type: ignore[assignment]
-                if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (
-                    state.shape,
-                    state.dtype,
-                ):
+                tensor, expected = current.get(state.name), (state.shape, state.dtype)
+                if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != expected:
                     raise _changed(f"{state.name} is no longer {state.dtype} {list(state.shape)}")
-                is_parted = any(current.get(name) is not tensor for name in state.names)
-                if is_parted and state.kind == "parameter":
+                is_untied = any(current.get(name) is not tensor for name in state.names)
+                if is_untied and state.kind == "parameter":
                     raise _changed(f"{state.name} is no longer tied")
+                found[value] = tensor
         return found
 
 

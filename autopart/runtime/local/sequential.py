@@ -1,4 +1,8 @@
-"""A bundle in one process, as a module that stands in for the original."""
+"""`autopart.load`: a bundle in one process, as a module that stands in for the original.
+
+It has no loop over the stages of its own. It calls the bundle's `pipeline.py`, which cannot use
+the engine since it must run without autopart, so that the files on disk are what runs.
+"""
 
 import ast
 import inspect
@@ -14,10 +18,11 @@ from autopart.frontend.checkpoints import Weights
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Interface
 from autopart.ops.dtypes import dtype_name
-from autopart.runtime.engine.calls import MatchedCall, OutputBuilder, check_device, match
+from autopart.runtime.engine.calls import MatchedCall, check_device, match
+from autopart.runtime.engine.output_builder import OutputBuilder
 from autopart.runtime.engine.ports import take_totals
 from autopart.runtime.loading.bundle import Bundle
-from autopart.runtime.loading.tensors import Tensors, slots_of
+from autopart.runtime.loading.tensors import Slot, Tensors, slots_of
 
 
 def load(
@@ -30,15 +35,15 @@ def load(
     """
     bundle = Bundle(folder)
 
-    def forward(self: Joined, *args: Any, **kwargs: Any) -> Any:
-        return Joined.forward(self, *args, **kwargs)
+    def forward(self: LoadedModel, *args: Any, **kwargs: Any) -> Any:
+        return LoadedModel.forward(self, *args, **kwargs)
 
     forward.__signature__ = _signature(bundle.interface)  # type: ignore[attr-defined]
-    with_signature = type("Joined", (Joined,), {"forward": forward})
+    with_signature = type("LoadedModel", (LoadedModel,), {"forward": forward})
     return with_signature(bundle, Tensors(bundle, weights, torch.device(device)))
 
 
-class Joined(nn.Module):
+class LoadedModel(nn.Module):
     """Holds every tensor under its original name. The stages' layers sit in that tree too."""
 
     def __init__(self, bundle: Bundle, tensors: Tensors) -> None:
@@ -50,9 +55,9 @@ class Joined(nn.Module):
             tensors.fill(stage)
             for path, module in stage.named_modules():
                 layers.setdefault(path, []).append(module)
-            slots += [(own, key, tensors.value_named[name]) for own, key, name in slots_of(stage)]
+            slots += [(slot, tensors.value_named[slot.name]) for slot in slots_of(stage)]
 
-        homes: dict[int, tuple[dict[str, Any], str]] = {}
+        homes: dict[int, Slot] = {}
         for name in bundle.interface.paths:
             value = tensors.value_named[name]
             *path, key = name.split(".")
@@ -64,8 +69,7 @@ class Joined(nn.Module):
                 own[key] = tensors.get(value)
             else:
                 owner.register_buffer(key, tensors.get(value), state[value].in_checkpoint)
-            homes.setdefault(value, (own, key))
-        tensors.release_checkpoint()
+            homes.setdefault(value, Slot(own, key, name))
 
         # Kept out of the module tree, and under names that a model is unlikely to use.
         vars(self)["_autopart_pipeline"] = pipeline
@@ -73,17 +77,15 @@ class Joined(nn.Module):
         taken = inspect.signature(pipeline.forward).parameters
         self._autopart_flags = [flag for flag in bundle.manifest.flags if flag in taken]
         self._autopart_outputs = OutputBuilder()
-        self._autopart_links = [
-            (own, key, *homes[v], state[v]) for own, key, v in slots if v in homes
-        ]
+        self._autopart_links = [(slot, homes[v], state[v]) for slot, v in slots if v in homes]
         self.train(bundle.interface.training)
 
     def _owner(self, path: list[str], layers: dict[str, list[nn.Module]]) -> nn.Module:
         owner: nn.Module = self
-        for depth, key in enumerate(path, start=1):
+        for length, key in enumerate(path, start=1):
             children = internals.own_modules(owner)
             if key not in children:
-                found = layers.get(".".join(path[:depth]), [])
+                found = layers.get(".".join(path[:length]), [])
                 is_layer = len(found) == 1 and not list(found[0].children())
                 children[key] = found[0] if is_layer else nn.Module()
             owner = children[key]
@@ -101,8 +103,8 @@ class Joined(nn.Module):
 
     def _link(self) -> None:
         """Hand the stages any tensor that was replaced, as moving to a device replaces buffers."""
-        for own, key, home, home_key, _ in self._autopart_links:
-            own[key] = home[home_key]
+        for slot, home, _ in self._autopart_links:
+            slot.put(home.tensor)
 
     def _take_totals(self, call: MatchedCall) -> None:
         totals = getattr(self._autopart_pipeline, "totals", None)
@@ -112,9 +114,9 @@ class Joined(nn.Module):
         manifest = self._autopart_manifest
         self._link()
         call = match(manifest.interface, args, kwargs, self.training, self._take_totals)
-        for own, key, _, _, state in self._autopart_links:
-            check_device(manifest.interface, own[key].device)
-            if dtype_name(own[key].dtype) != state.dtype:
+        for slot, _, state in self._autopart_links:
+            check_device(manifest.interface, slot.tensor.device)
+            if dtype_name(slot.tensor.dtype) != state.dtype:
                 raise InputError(
                     f"{state.name} is no longer {state.dtype}. "
                     "Partition again with the --dtype you want."

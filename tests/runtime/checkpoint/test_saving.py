@@ -14,6 +14,7 @@ from autopart.runtime.checkpoint import shards
 from tests.support import models, zoo
 from tests.support.parity import assert_ranks_hold, close, split
 from tests.support.ranks import on_ranks
+from tests.support.shared import split_shared
 
 CUTS = ["blocks.1", "blocks.2", "blocks.3"]
 
@@ -41,7 +42,9 @@ def steps(pipe, optimizer, seeds):
 def saved(tmp_path_factory):
     """A run with two stages on each rank, saved after two of its four steps."""
     root, model = tmp_path_factory.mktemp("saved"), models.Stack(tied=True).double()
-    plan = split(model, models.stack_batch(2), root / "b", cut_before=CUTS, schedule="interleaved")
+    plan = split_shared(
+        model, models.stack_batch(2), root / "b", cut_before=CUTS, schedule="interleaved"
+    )
     assert plan.placement == [0, 1, 0, 1]
 
     def work(pipe):
@@ -56,7 +59,7 @@ def saved(tmp_path_factory):
 @pytest.mark.parametrize("options", [{"devices": 1}, {"devices": 3}, {"devices": 4, "replicas": 2}])
 def test_a_run_resumes_under_another_split(options, saved, tmp_path):
     root, model, _, final = saved
-    split(model, models.stack_batch(2), tmp_path / "b", **options)
+    split_shared(model, models.stack_batch(2), tmp_path / "b", **options)
 
     def work(pipe):
         optimizer = adamw(pipe)
@@ -75,7 +78,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(saved, tmp_path
     """The folder is copied as it is before each write is made final, and each copy is resumed."""
     root, model, _, final = saved
     path, left = shutil.copytree(root / "checkpoint", tmp_path / "checkpoint"), []
-    split(model, models.stack_batch(2), tmp_path / "b", 1)
+    split_shared(model, models.stack_batch(2), tmp_path / "b", 1)
 
     def resumed(pipe, path, until):
         optimizer = adamw(pipe)
@@ -110,7 +113,7 @@ def test_a_checkpoint_that_does_not_suit_changes_nothing(
     other, optimizer, message, saved, tmp_path
 ):
     root, model, *_ = saved
-    split(model := other or model, models.stack_batch(2), tmp_path / "b")
+    split_shared(model := other or model, models.stack_batch(2), tmp_path / "b")
 
     def work(pipe):
         with pytest.raises(autopart.AutopartError, match=message):
@@ -164,8 +167,10 @@ def test_a_plain_models_weights_load_under_all_their_names(saved, tmp_path):
     [("seq2seq-lm", "t5"), ("causal-lm", "mixtral"), ("image-classification", "vit")],
 )
 def test_transformers_checkpoints_are_read_and_written_as_it_does(task, model_type, tmp_path):
-    model = zoo.build(task, model_type)
-    model.save_pretrained(tmp_path / "theirs", max_shard_size="100KB")
+    config = zoo.build(task, model_type).config
+    config.num_hidden_layers = config.num_decoder_layers = 1
+    model = zoo.HEADS[task].from_config(config)
+    model.save_pretrained(tmp_path / "theirs", max_shard_size="20KB")
     zoo.HEADS[task].from_config(model.config).save_pretrained(tmp_path / "ours")  # to be replaced
     split(model, zoo.batch(task, 2, 8, 0), tmp_path / "b", inference=True)
     on_ranks(tmp_path / "b", tmp_path / "theirs", lambda p: p.save_pretrained(tmp_path / "ours"))
@@ -176,7 +181,7 @@ def test_transformers_checkpoints_are_read_and_written_as_it_does(task, model_ty
 
     if model_type == "mixtral":
         index = json.loads((path := tmp_path / "theirs/model.safetensors.index.json").read_text())
-        del index["weight_map"][lost := "model.layers.3.block_sparse_moe.experts.2.w2.weight"]
+        del index["weight_map"][lost := "model.layers.0.block_sparse_moe.experts.2.w2.weight"]
         path.write_text(json.dumps(index))
         with pytest.raises(FileError, match=lost):
             on_ranks(tmp_path / "b", tmp_path / "theirs", lambda pipe: None)

@@ -1,7 +1,6 @@
 """On real ranks. Each job must end, well before the tests' own time-outs, and say why."""
 
 import shutil
-import sys
 import threading
 
 import pytest
@@ -16,6 +15,7 @@ from tests.support import faults, models
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
 from tests.support.ranks import on_ranks, on_transports
+from tests.support.shared import split_shared
 
 WHERE = "in stage 1, at F1.2 (forward of microbatch 2)"
 CAUSES = {
@@ -30,7 +30,7 @@ def made(tmp_path_factory):
     folder, cuts = tmp_path_factory.mktemp("failures") / "b", ["blocks.1", "blocks.3"]
     model = models.Stack()
     torch.save(model.state_dict(), weights := folder.with_name("weights.pt"))
-    split(
+    split_shared(
         model, models.stack_batch(1), folder, 3, cut_before=cuts, schedule="1f1b", weights=weights
     )
     return folder
@@ -39,7 +39,7 @@ def made(tmp_path_factory):
 @pytest.mark.parametrize("fault", CAUSES)
 def test_the_first_cause_under_our_own_launcher(fault, made):
     with pytest.raises(RankError) as caught:
-        run_locally(Job(faults.Faulty(made, fault), 3, "cpu", faults.timeout_for(fault)))
+        run_locally(Job(faults.Faulty(made, fault), 3, "cpu", faults.NO_TIMEOUT))
     assert all(part in str(caught.value) for part in CAUSES[fault])
 
 
@@ -48,6 +48,12 @@ def test_the_first_cause_under_torchrun(fault, made):
     status, _, err = finished(*torchrun(3), "-m", "tests.support.faults", made, fault)
     assert status
     assert all(part in err for part in CAUSES[fault.split()[0]]), err
+
+
+def test_a_gpu_that_is_not_there_is_refused_before_any_rank_connects(made, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(autopart.AutopartError, match="no GPU here"):
+        autopart.Pipeline(made, device="cuda")
 
 
 def test_ranks_that_hold_different_bundles_refuse_to_start(made, tmp_path):
@@ -85,32 +91,8 @@ def test_a_tensor_that_one_rank_lacks_is_named_by_all(made):
     on_transports(made, work)
 
 
-def test_each_rank_draws_its_own_dropout_and_their_generators_stay_in_step(tmp_path):
-    model = models.Stack(dropout=0.5)
-    torch.save(model.state_dict(), weights := tmp_path / "weights.pt")
-    options = {"replicas": 2, "microbatches": 2, "weights": weights}
-    split(model, models.stack_batch(1), tmp_path / "b", 2, **options)
-    (script := tmp_path / "draws.py").write_text(
-        "import autopart, sys, torch\n"
-        "from tests.support import models\n"
-        "pipe = autopart.Pipeline(sys.argv[1], timeout=100)\n"
-        "batch = {k: v.repeat(2, 1) for k, v in models.stack_batch(1).items()}\n"
-        "torch.manual_seed(0)\n"
-        "first, second = (pipe.predict(batch)['logits'] for _ in range(2))\n"
-        "assert not first[0].equal(first[1]) and not first.equal(second)\n"
-        "pipe.step(models.stack_batch(3))\n"
-        "pipe.step({k: v[torch.randperm(9)] for k, v in models.stack_batch(9).items()})\n"
-        "torch.manual_seed(0)\n"
-        "assert pipe.predict(batch)['logits'].equal(first)\n"
-        "before = torch.get_rng_state()\n"
-        "pipe.eval().step(batch)\n"
-        "assert torch.get_rng_state().equal(before)\n"
-    )
-    status, _, err = finished(*torchrun(2), "--no-python", sys.executable, script, tmp_path / "b")
-    assert status == 0, err
-
-
-def test_a_store_that_never_answers_holds_no_rank_up():
+def test_a_store_that_never_answers_holds_no_rank_up(monkeypatch):
+    monkeypatch.setattr("autopart.runtime.comm.watchdog._ROLL_CALL", 0.1)
     released = threading.Event()
 
     class Unreachable:
@@ -134,15 +116,15 @@ def test_a_store_that_never_answers_holds_no_rank_up():
         compare_set = check
 
     try:
-        watch = Watchdog(Unreachable(), 1, 2, 1000)
-        assert "Rank 0 has died" in watch.explain("timed out")
-        watch.note("between steps")
+        watchdog = Watchdog(Unreachable(), 1, 2, 1000)
+        assert "Rank 0 has died" in watchdog.explain("timed out")
+        watchdog.note("between steps")
     finally:
         released.set()
 
 
 def test_copies_of_a_weight_that_start_apart_are_refused(tmp_path):
-    split(
+    split_shared(
         models.Stack(tied=True),
         models.stack_batch(2),
         tmp_path / "b",

@@ -1,5 +1,6 @@
 """What a step asks of NCCL and of a GPU, with stand-ins for both."""
 
+import os
 import queue
 import threading
 import types
@@ -11,11 +12,12 @@ import torch.distributed as dist
 
 import autopart
 from autopart.errors import InputError
-from autopart.runtime import pipeline
 from autopart.runtime.comm import transport, watchdog
+from autopart.runtime.comm.sharing import SharedTensors
 from tests.support import models
 from tests.support.parity import close, split
 from tests.support.ranks import TIMEOUT, on_ranks, on_transports
+from tests.support.shared import split_shared
 
 
 @pytest.fixture(scope="module")
@@ -23,13 +25,13 @@ def made(tmp_path_factory):
     """Two replicas of two devices, with a tied weight."""
     folder, model = tmp_path_factory.mktemp("transport") / "b", models.Stack(2, tied=True)
     options = {"replicas": 2, "cut_before": ["blocks.1"], "schedule": "1f1b"}
-    split(model, models.stack_batch(1), folder, 4, **options)
+    split_shared(model, models.stack_batch(1), folder, 4, **options)
     return folder, model.state_dict()
 
 
 def test_a_step_reads_no_value_from_its_device(made, monkeypatch):
     """A tensor on the meta device has no values, so reading one raises."""
-    monkeypatch.setattr(pipeline, "check_copies_equal", lambda *_: None)
+    monkeypatch.setattr(SharedTensors, "check_copies_equal", lambda *_: None)
 
     def work(each):
         on_host = each.all_reduce
@@ -71,18 +73,39 @@ def test_the_loss_is_the_same_whether_posts_block_or_not(made):
     assert on_transports(made[0], work) == on_transports(made[0], work, posts_block=False)
 
 
+@pytest.mark.parametrize("is_waited_for", [True, False])
+def test_the_test_transport_catches_a_buffer_that_is_reused_too_early(is_waited_for, made):
+    def work(pipe):
+        send = pipe.transport.send
+
+        def send_and_reuse(tensor, target):
+            pending = send(tensor, target)
+            tensor.zero_()
+            return pending if is_waited_for else mock.Mock()
+
+        pipe.transport.send = send_and_reuse
+        pipe.predict(models.stack_batch(4))
+
+    with pytest.raises(AssertionError, match="changed a buffer that it was sending"):
+        on_ranks(*made, work)
+
+
+NCCL_WARNING = "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING"
+
+
 @pytest.fixture
 def nccl(monkeypatch):
     """Rank 1 of 4 on a GPU. A group is its backend and its ranks."""
     fake, cuda = mock.MagicMock(), mock.MagicMock()
     fake.get_rank.return_value, fake.get_world_size.return_value = 1, 4
     fake.new_group.side_effect = lambda ranks=None, timeout=None, backend="nccl": mock.Mock(
-        key=(backend, ranks)
+        key=(backend, ranks), environment=dict(os.environ)
     )
     stand_in = types.SimpleNamespace(
         cuda=cuda, tensor=torch.tensor, zeros=lambda size, device: torch.zeros(size, device="meta")
     )
     fake.is_initialized.return_value = False
+    monkeypatch.delenv(NCCL_WARNING, raising=False)
     monkeypatch.setattr(transport, "os", types.SimpleNamespace(environ={"RANK": "1"}))
     monkeypatch.setattr(transport, "dist", fake)
     monkeypatch.setattr(transport, "torch", stand_in)
@@ -111,17 +134,25 @@ def test_each_communicator_is_made_once_and_used_before_the_next_is_made(nccl):
     ]
 
 
-def test_the_host_never_waits_for_nccl_and_the_watch_follows_each_wait(nccl):
+def test_a_variable_is_set_only_while_a_group_is_made(nccl):
+    connected, fake, _ = nccl
+    connected.connect([(1, 2)], [])
+    groups = [call.args[-1] for call in (fake.all_reduce.call_args, fake.isend.call_args)]
+    assert [group.environment[NCCL_WARNING] for group in groups] == ["0", "0"]
+    assert NCCL_WARNING not in os.environ
+
+
+def test_the_host_never_waits_for_nccl_and_the_watchdog_follows_each_wait(nccl):
     connected, fake, cuda = nccl
     connected.connect([(1, 2)], [])
-    for each in (fake, cuda, connected.watch):
+    for each in (fake, cuda, connected.watchdog):
         each.reset_mock()
     connected.send(torch.zeros(1), 2).wait()
     connected.all_reduce(torch.zeros(1))
     transport.all_reduce_on_host(connected, torch.zeros(1))
     assert [call.args[-1].key[0] for call in fake.all_reduce.call_args_list] == ["nccl", "gloo"]
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
-    for call in connected.watch.follow.call_args_list:
+    for call in connected.watchdog.follow.call_args_list:
         call.args[0]()
     assert cuda.Event.return_value.synchronize.call_count == 2
 
@@ -134,17 +165,17 @@ def test_a_stream_that_never_goes_on_ends_its_rank_and_blames_the_stuck_one(monk
     system._exit.side_effect = exits.put
     monkeypatch.setattr(watchdog, "_GRACE", 0.0)
     monkeypatch.setattr(watchdog, "_ROLL_CALL", TIMEOUT)
-    waiting, stuck = watches = [watchdog.Watchdog(store, rank, 2, 0.2) for rank in range(2)]
+    waiting, stuck = watchdogs = [watchdog.Watchdog(store, rank, 2, 0.2) for rank in range(2)]
     waiting.report, stuck.report = causes.put, lambda _: None
     try:
         waiting.note("between steps")  # for longer than the other has been stuck
         stuck.note("reading a file")
         waiting.follow(released.wait)
         assert causes.get(timeout=TIMEOUT).startswith("Rank 1 has been stuck")
-        assert [exits.get(timeout=TIMEOUT) for _ in watches] == [1, 1]
+        assert [exits.get(timeout=TIMEOUT) for _ in watchdogs] == [1, 1]
     finally:
         released.set()
-        for each in watches:
+        for each in watchdogs:
             each.stop()
 
 

@@ -18,10 +18,11 @@ from autopart.runtime.engine.stage_runner import StageRunner
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors
 from autopart.solve.schedule.fitting import ScheduleSettings
-from tests.runtime.test_schedules import forced_plan, kinds
 from tests.support import models
 from tests.support.compiling import having, record_graphs
+from tests.support.forced_plans import forced_plan, kinds
 from tests.support.parity import assert_pipeline_matches, close, gradients, split
+from tests.support.shared import sharing_captures
 
 
 class WithUnusedHead(models.Stack):
@@ -36,13 +37,14 @@ class WithUnusedHead(models.Stack):
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    """Tied weights and dropout, with backward in halves, and two stages on each device."""
+    """Tied weights and dropout, with a split backward, and two stages on each device."""
     torch.manual_seed(0)
     model, batch = WithUnusedHead(), models.stack_batch(2)
-    plan = forced_plan(model, batch, 2, 2, ScheduleSettings("greedy", split=True, slack=2))
+    plan, _ = forced_plan(model, batch, 2, 2, ScheduleSettings("greedy", split=True, slack=2))
     folder = tmp_path_factory.mktemp("stack")
-    costs = autopart.profile(model, batch, hardware="t4", compile=True)
-    with pytest.warns(autopart.AutopartWarning, match="edited"):
+    with sharing_captures():
+        costs = autopart.profile(model, batch, hardware="t4", compile=True)
+    with sharing_captures(), pytest.warns(autopart.AutopartWarning, match="edited"):
         edited = replace(plan, compiled=True)
         plan = autopart.partition(model, batch, 2, folder, plan=edited, profile=costs)
     assert {"I", "W"} <= kinds(plan)
@@ -101,10 +103,10 @@ class Branching(nn.Linear):
 class Layer(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.kept, self.last = nn.Linear(4, 4), Branching(4, 4), nn.Linear(4, 4)
+        self.first, self.opaque, self.last = nn.Linear(4, 4), Branching(4, 4), nn.Linear(4, 4)
 
     def forward(self, hidden):
-        return hidden + F.dropout(self.last(self.kept(self.first(hidden).sin()).cos()), 0.5)
+        return hidden + F.dropout(self.last(self.opaque(self.first(hidden).sin()).cos()), 0.5)
 
 
 class Layers(nn.Module):
@@ -119,8 +121,8 @@ class Layers(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def with_kept_code(tmp_path_factory):
-    model, folder = Layers(), tmp_path_factory.mktemp("kept")
+def with_opaque_code(tmp_path_factory):
+    model, folder = Layers(), tmp_path_factory.mktemp("opaque")
     with pytest.warns(autopart.AutopartWarning, match="kept"):
         split(model, (torch.randn(2, 4),), folder, 1, microbatches=1, compile=True)
     return folder, model
@@ -129,8 +131,10 @@ def with_kept_code(tmp_path_factory):
 @pytest.mark.parametrize(
     "how", [{"recompute": True}, {"recomputed_blocks": ("layers.0", "layers.2")}], ids=str
 )
-def test_recomputation_around_kept_code_drops_what_forward_did(with_kept_code, how, monkeypatch):
-    (folder, model), graphs = with_kept_code, record_graphs(monkeypatch)
+def test_recomputation_around_opaque_code_drops_what_forward_did(
+    with_opaque_code, how, monkeypatch
+):
+    (folder, model), graphs = with_opaque_code, record_graphs(monkeypatch)
     model, hidden, bundle = copy.deepcopy(model), torch.randn(2, 4), Bundle(folder)
     planned = replace(bundle.plan.stages[0], **how)
     cpu, only_blocks = torch.device("cpu"), replace(planned, recompute=False)
@@ -147,7 +151,7 @@ def test_recomputation_around_kept_code_drops_what_forward_did(with_kept_code, h
         runner.recompute(0)
     runner.backward(0, {call.variant.loss: torch.ones_like(loss)})
     assert stage.get_parameter("layers.2.first.weight").grad is None
-    runner.weight_half(0)
+    runner.weight_gradients(0)
     torch.manual_seed(1)
     model(hidden).backward()
     close(gradients(stage), gradients(model))
@@ -159,7 +163,8 @@ def test_recomputation_around_kept_code_drops_what_forward_did(with_kept_code, h
 def test_parallelize_compiles_and_its_copy_has_its_own_weights(monkeypatch):
     model, batch = models.Stack(), models.stack_batch(4)
     graphs, options = record_graphs(monkeypatch), {"hardware": "t4", "recompute": "always"}
-    module = autopart.parallelize(model, batch, ["cpu", "cpu"], compile=True, **options)
+    with sharing_captures():
+        module = autopart.parallelize(model, batch, ["cpu", "cpu"], compile=True, **options)
     twin = copy.deepcopy(module)
     for each in (model, module, twin):
         each(**batch)["loss"].backward()

@@ -14,12 +14,18 @@ from tests.support import models
 from tests.support.exported import Normalised
 from tests.support.fake_devices import fake_batch, faked
 from tests.support.parity import ESTIMATED, assert_same_outputs, close, gradients, reference
+from tests.support.shared import sharing_captures
 
 TWO, THREE = ["cpu:0", "cpu:1"], ["cpu:0", "cpu:1", "cpu:2"]
 
 
 def spread(model, batch, devices=TWO, **options):
-    return autopart.parallelize(model, batch, devices, **ESTIMATED | options)
+    with sharing_captures():
+        return autopart.parallelize(model, batch, devices, **ESTIMATED | options)
+
+
+def spread_unshared(model, batch, **options):
+    return autopart.parallelize(model, batch, TWO, **ESTIMATED | options)
 
 
 @pytest.mark.parametrize("name", ["t5", "gpt2", "bert"])
@@ -71,7 +77,7 @@ def test_any_inputs_and_outputs_with_a_loss_of_ones_own():
         return {"x": x, "others": {"y": (y, y + 1)}, "power": 2}
 
     model = Several()
-    module, found = spread(model, call(2)), []
+    module, found = spread_unshared(model, call(2)), []
     for each in (module, model):
         batch = call(9)
         output = each(batch["x"].requires_grad_(), batch["others"], power=2)
@@ -111,6 +117,16 @@ def test_recomputation_draws_the_same_dropout_and_finds_tied_weights(blocks):
     assert module.head.weight is module.embed.weight
 
 
+def test_the_stages_are_checked_and_switched_only_when_the_devices_or_the_mode_change(monkeypatch):
+    module, checked = spread(models.Stack(), batch := models.stack_batch(2)), []
+    monkeypatch.setattr(overlap, "check_device", lambda _, device: checked.append(device))
+    counts = []
+    for training in (True, True, False, False):
+        module.train(training)(**batch)
+        counts.append(len(checked))
+    assert counts[0] == counts[1] < counts[2] == counts[3]
+
+
 def test_coupled_rows_are_not_split():
     model, batch = Normalised(), models.pair(16)
     module = spread(model, models.pair(4), recompute="always")
@@ -138,17 +154,17 @@ def test_hooks_that_were_there_run_once():
     model, batch = models.Stack(), models.stack_batch(4)
     model.register_forward_hook(lambda _, __, output: output | {"loss": 2 * output["loss"]})
     model.head.register_forward_hook(lambda _, __, logits: logits + logits.tanh())
-    assert_same_outputs(spread(model, batch)(**batch), model(**batch))
+    assert_same_outputs(spread_unshared(model, batch)(**batch), model(**batch))
 
 
 def test_a_model_without_weights_reads_them_from_a_checkpoint(tmp_path):
-    model, batch = models.llama(2).eval(), models.tokens(3, 8)
+    model, batch = models.llama(1).eval(), models.tokens(3, 8)
     model.save_pretrained(tmp_path / "model")
     with autopart.without_weights():
-        empty = models.llama(2).eval()
+        empty = models.llama(1).eval()
     with pytest.raises(autopart.AutopartError, match="give its `weights`"):
         spread(empty, batch)
-    module = spread(empty, batch, weights=tmp_path / "model", inference=True)
+    module = spread_unshared(empty, batch, weights=tmp_path / "model", inference=True)
     close(module(**batch).logits, model(**batch).logits)
     module.save_pretrained(tmp_path / "again")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
@@ -214,8 +230,8 @@ def test_recomputation_survives_an_evaluation_and_a_second_backward():
 
 def test_switching_an_adapter_is_refused_and_so_are_generating_and_pickling(tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    model, batch = peft.get_peft_model(models.llama(2), config).eval(), models.tokens(3, 8)
-    module = spread(model, batch)
+    model, batch = peft.get_peft_model(models.llama(1), config).eval(), models.tokens(3, 8)
+    module = spread_unshared(model, batch)
     with module.disable_adapter(), pytest.raises(autopart.AutopartError, match="has changed"):
         module(**batch)
     close(module(**batch).loss, model(**batch).loss)
@@ -238,5 +254,5 @@ def test_an_attribute_that_forward_sets_keeps_no_old_value():
     model = models.Around(forward)
     model.auxiliary = 0.0
     with pytest.warns(autopart.AutopartWarning, match="sets auxiliary, which here stays None"):
-        module = spread(model, models.pair(2))
+        module = spread_unshared(model, models.pair(2))
     assert (module.auxiliary, model.auxiliary) == (None, 0.0)

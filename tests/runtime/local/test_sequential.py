@@ -8,6 +8,7 @@ import autopart
 from autopart.errors import AutopartError, FileError, InputError
 from tests.support import models
 from tests.support.parity import assert_same_outputs, close, split
+from tests.support.shared import split_shared
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,7 @@ def test_a_pipeline_outside_torchrun_says_how_to_start(made):
 
 def test_a_batch_that_is_nearly_right_is_told_what_it_lacks(tmp_path):
     model, batch = models.Stack(), models.stack_batch(2)
-    split(model, batch, tmp_path / "b", 1)
+    split_shared(model, batch, tmp_path / "b", 1)
     module = autopart.load(tmp_path / "b", model.state_dict())
     with pytest.raises(InputError, match="input_ids must be a tensor"):
         module(batch["input_ids"].tolist(), batch["labels"])

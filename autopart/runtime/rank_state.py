@@ -1,0 +1,50 @@
+"""What one rank of a pipeline holds. Checkpoints and `MixedPrecision` need no more of it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from autopart.runtime.comm.transport import Transport
+from autopart.runtime.loading.bundle import Bundle
+
+
+@dataclasses.dataclass
+class PrecisionState:
+    """What a `MixedPrecision` optimizer keeps between steps."""
+
+    masters: dict[Tensor, Tensor]  # each weight's float32 copy, or the weight if it needs none
+    is_scaled: bool  # whether the loss scale adapts
+    clean_steps: int = 0  # since the last overflow
+
+
+class RankState:
+    """The base class of `Pipeline`: its tensors, without the stages that use them."""
+
+    tensors: dict[int, Tensor]  # parameters, buffers and constants, by value
+    owned: set[int]  # the values of which this rank is the first holder, and which it saves
+
+    def __init__(self, bundle: Bundle, transport: Transport) -> None:
+        self.bundle, self.plan, self.transport = bundle, bundle.plan, transport
+        self.rank, self.device = transport.rank, transport.device
+        self.loss_scale = 1.0  # by which `step` multiplies the gradients
+        self.precision: PrecisionState | None = None
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield this rank's parameters. A tied one has the same name on each rank."""
+        state = self.bundle.interface.state
+        return ((state[v].name, t) for v, t in self.tensors.items() if isinstance(t, nn.Parameter))
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Yield this rank's parameters, as for its optimizer."""
+        return (parameter for _, parameter in self.named_parameters())
+
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield this rank's buffers, under their original names."""
+        state, kinds = self.bundle.interface.state, ("buffer", "unsaved_buffer")
+        return ((state[v].name, t) for v, t in self.tensors.items() if state[v].kind in kinds)
+
+    def zero_grad(self) -> None:
+        """Set this rank's gradients to None."""
+        for parameter in self.parameters():
+            parameter.grad = None

@@ -1,0 +1,38 @@
+"""Plans with a given kind of schedule, whether or not the search would choose it."""
+
+import autopart
+from autopart.api.options import Devices
+from autopart.solve import PlanOptions
+from autopart.solve.cost.blocks import find_blocks
+from autopart.solve.cost.chain import Chain
+from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.explain.summary import to_plan
+from autopart.solve.partition import layouts
+from autopart.solve.partition.cuts import find_cut_points
+from autopart.solve.partition.segments import Segments
+from autopart.solve.schedule.fitting import fit
+from tests.support.shared import sharing_captures
+
+
+def forced_plan(model, batch, devices, virtual_stages, settings, recompute="never", repeat=False):
+    """Return a plan and its profile. The costs are slowed down, so that splitting backward pays."""
+    with sharing_captures():
+        profile = autopart.profile(model, batch, hardware="t4")
+    chain, cluster = Chain(profile, repeat), Devices().resolve(devices, profile.origin)
+    costs = CostModel(chain, find_blocks(chain), "sgd")
+    costs.seconds(cluster.devices[0])[:] *= 1000
+    cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
+    segments = Segments(costs, cluster, cuts)
+    layout = layouts.with_virtual_stages(
+        segments, virtual_stages, v_placement=settings.order == "greedy"
+    )
+    specs = (layout or layouts.leanest(segments)).specs(segments)
+    candidate = fit(
+        costs, Replicas(cluster, 1, 2 * devices, lambda _: 0), specs, settings, recompute
+    )
+    return to_plan(candidate, PlanOptions(), 1e-9, {}, []), profile
+
+
+def kinds(plan):
+    return {action.kind for own in plan.schedule.actions() for action in own}
