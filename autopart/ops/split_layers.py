@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autopart.ops.dtypes import is_narrow
+
 aten = torch.ops.aten
 
 # Where no kernel adds a product to a sum, it is made in chunks of this many elements.
@@ -126,7 +128,7 @@ class Lookup(SplitLayer):
         rows = gradient.reshape(-1, weight.shape[1]).to(total.dtype)
         if self.padding >= 0:
             rows = rows.masked_fill((indices == self.padding)[:, None], 0)
-        if total.element_size() < 4:
+        if is_narrow(total.dtype):
             indices, rows = _summed_by_index(indices, rows)
         # On each kind of device, the one that adds in a fixed order.
         if total.is_cuda:

@@ -14,7 +14,7 @@ from autopart.compat import internals
 from autopart.ir.graph import Op
 from autopart.kernels import standalone_calls
 from autopart.ops import autocast, operators
-from autopart.ops.dtypes import dtype_named
+from autopart.ops.dtypes import dtype_named, is_narrow
 from autopart.ops.split_layers import RECOGNIZERS
 from autopart.ops.weight_gradients import WeightGradients
 
@@ -46,7 +46,7 @@ class OpTrial:
         self.inputs = [self.leaves[value] for value in trained if not operands[value].is_weight]
         self.stored = {value for value, operand in operands.items() if operand.is_weight}
         for weight in self.weights:
-            if weight.is_floating_point() and weight.element_size() < 4:
+            if is_narrow(weight.dtype):
                 weight.grad_dtype = torch.float32  # as during a step
             weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         self.operands: dict[int, Any] = {}

@@ -1,9 +1,7 @@
 """The most bytes of live tensors on a device, as its allocator counts them."""
 
-import contextlib
 import ctypes
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterable
 
@@ -11,8 +9,7 @@ import torch
 from torch import Tensor
 
 from autopart.compat import internals
-
-_LOG_LEVEL = "KINETO_LOG_LEVEL"
+from autopart.process.environment import environment_defaults
 
 
 def peak_bytes(work: Callable[[], object], held: Iterable[Tensor], device: torch.device) -> int:
@@ -22,12 +19,11 @@ def peak_bytes(work: Callable[[], object], held: Iterable[Tensor], device: torch
         work()
         return torch.cuda.max_memory_allocated(device)
     before = sum({internals.storage_key(t): t.untyped_storage().nbytes() for t in held}.values())
-    with contextlib.ExitStack() as scope:
-        if _LOG_LEVEL not in os.environ:
-            os.environ[_LOG_LEVEL] = "6"  # or the profiler announces itself on stderr
-            scope.callback(os.environ.pop, _LOG_LEVEL)
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            work()
+    with (
+        environment_defaults({"KINETO_LOG_LEVEL": "6"}),  # or the profiler announces itself
+        torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler,
+    ):
+        work()
     return max(itertools.accumulate(internals.allocations(profiler), initial=before))
 
 
