@@ -43,7 +43,7 @@ class ListScheduler:
         count, devices = pipeline.microbatches, range(pipeline.pp_size)
         self._missing = {d: [[len(own)] * count for own in sources[d]] for d in sources}
         self._arrival = {d: [[0.0] * count for _ in sources[d]] for d in sources}
-        # By device. Slot n is the gap before its nth piece of work.
+        # By device. Slot n is the gap before its nth forward or backward.
         self._work: list[list[Action]] = [[] for _ in devices]
         self._starts: list[list[float]] = [[] for _ in devices]
         self._ends: list[list[float]] = [[] for _ in devices]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import math
 import random
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from autopart.solve.partition.placement import Net, Problem, best_contiguous, improve, solve_ilp
+from benchmarks import placement as benchmark
 
 
 def random_problem(seed):
@@ -87,6 +89,17 @@ def test_an_ilp_stopped_at_its_node_limit_still_gives_a_placement():
     seconds = np.tile([random.Random(unit).uniform(1, 9) for unit in range(16)], (4, 1))
     problem = Problem(seconds, 0 * seconds, [Net((u, u + 1), 0.3) for u in range(15)], [1] * 4)
     assert set(solve_ilp(problem, max_nodes=2)) == {0, 1, 2, 3}
+
+
+def test_the_benchmark_writes_the_planners_placement_where_it_beats_the_dp(tmp_path, monkeypatch):
+    nodes = [{"id": n, "fpgaLatency": time} for n, time in ((7, 2.0), (9, 1.0), (5, 1.0))]
+    edges = [{"sourceId": a, "destId": b, "cost": 0.1} for a, b in ((5, 7), (7, 9))]
+    workload = {"nodes": nodes, "edges": edges, "maxFPGAs": 2, "maxSizePerFPGA": 2**30}
+    (path := tmp_path / "workload.json").write_text(json.dumps(workload))
+    monkeypatch.setattr("sys.argv", ["placement.py", str(path), "--out", str(tmp_path / "out")])
+    benchmark.main()
+    found = json.loads((tmp_path / "out").read_text())
+    assert found["5"] == found["9"] != found["7"]
 
 
 def test_two_runs_on_a_device_beat_any_contiguous_split():
