@@ -1,4 +1,7 @@
-"""A bundle's plan in the form that another trainer takes. No trainer, and no torch, is needed."""
+"""A bundle -> one file that hands its plan to another trainer. It needs no trainer, and no torch.
+
+Read `writing.py` first. It checks the trainer's limits, and calls the file named after it.
+"""
 
 from autopart.export.writing import export
 

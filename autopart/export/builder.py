@@ -1,47 +1,35 @@
-"""The tables that both builders hold, and their source."""
+"""A builder's source: the modules of `support/`, with the plan written into their tables."""
 
+import ast
 import collections
-import dataclasses
 import itertools
 import os
+import re
+import textwrap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from importlib import resources
 from pathlib import Path
-from typing import Any
-
-import jinja2
 
 from autopart.errors import FileError
 from autopart.export.request import ExportRequest
 from autopart.ir import files
 from autopart.ir.checkpoint import OLD_ENDINGS
-from autopart.ir.interface import Input
+from autopart.ir.interface import Variant
 from autopart.ir.manifest import PLAN_FILE, TOTALS_FILE, Manifest, Port, StagePorts, stage_file
-from autopart.ir.sizes import Size, format_shape
+from autopart.ir.sizes import format_shape
 from autopart.pysource.formatting import formatted, prose
 
-
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    file: str
-    class_name: str
-    place: int
-    takes: list[str]
-    returns: list[str]
-    hands_on: list[str]
-    recomputes: list[str]
+_WEIGHTS_NOTE = (
+    "`weights` is a state dict, or a safetensors file or folder, of which each rank reads only "
+    "its own tensors."
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    training: list[bool] = dataclasses.field(compare=False)
-    inputs: tuple[Input, ...]
-    constants: dict[str, str]
-    flags: dict[str, bool]
-    sizes: dict[str, tuple[str, int]]
-    guards: tuple[str, ...]
-    loss: str
-    crossing: list[tuple[str, str, tuple[Size, ...], bool]]
+class Verbatim(str):
+    """Source that stands in a table as it is, where a string would be quoted."""
+
+    __repr__ = str.__str__
 
 
 def import_line(job: ExportRequest) -> str:
@@ -56,10 +44,8 @@ def import_line(job: ExportRequest) -> str:
 
 def relayed_ports(manifest: Manifest) -> dict[int, tuple[int, int, Port]]:
     """Return the values that later stages need, and the loss, with their first and last stage."""
-    losses, last = (
-        {variant.loss for variant in manifest.interface.variants},
-        len(manifest.stages) - 1,
-    )
+    losses = {variant.loss for variant in manifest.interface.variants}
+    last = len(manifest.stages) - 1
     return {
         port.value: (index, last if port.value in losses else max(port.readers), port)
         for index, ports in enumerate(manifest.stages)
@@ -68,53 +54,71 @@ def relayed_ports(manifest: Manifest) -> dict[int, tuple[int, int, Port]]:
     }
 
 
-def source(job: ExportRequest, template: str, title: str, usage: list[str], **extra: Any) -> str:
+def source(
+    job: ExportRequest, module: str, title: str, usage: list[str], rows: str, **tables: object
+) -> str:
+    """Return a whole builder. `module` is the trainer's file, and `tables` are that file's own."""
+    heading = f"{prose(job.plan.model)} in {len(job.plan.stages)} stages, for {title}."
+    note = textwrap.fill(f"Every rank passes the same batch, {rows}. {_WEIGHTS_NOTE}", 88)
+    docstring = "\n\n".join([heading, textwrap.indent("\n".join(usage), "    "), note])
+    imports, code = zip(
+        _copied("builder_base.py", _shared_tables(job)), _copied(module, tables), strict=True
+    )
+    return formatted("\n".join([f'"""{docstring}\n"""', "import math", *imports, *code]))
+
+
+def _copied(module: str, tables: Mapping[str, object]) -> tuple[str, str]:
+    """Return a support module's imports, and the rest of it with its tables filled in."""
+    text = resources.files("autopart.export.support").joinpath(module).read_text("utf-8")
+    lines, statements = text.splitlines(), ast.parse(text).body
+    for statement in statements:
+        if isinstance(statement, ast.AnnAssign):
+            name, at = ast.unparse(statement.target), statement.lineno - 1
+            lines[at] = f"{name} = {tables[name]!a}{lines[at][statement.end_col_offset :]}"
+    imports = [each for each in statements if isinstance(each, ast.Import | ast.ImportFrom)]
+    outside = (each for each in imports if not getattr(each, "module", "").startswith("autopart"))
+    code = "\n".join(lines[imports[-1].end_lineno :])
+    return "\n".join(map(ast.unparse, outside)), re.sub(r" +# type: ignore.*", "", code)
+
+
+def _shared_tables(job: ExportRequest) -> dict[str, object]:
     manifest, plan, interface = job.manifest, job.plan, job.manifest.interface
-    names, state = _value_names(manifest), interface.state
+    names, state, recorded = _value_names(manifest), interface.state, manifest.pretrained
     places = collections.defaultdict(set)
     for ports, stage in zip(manifest.stages, plan.stages, strict=True):
         for value in ports.state.values():
             places[value].add(stage.device)
-    recorded = manifest.pretrained
-    has_totals = TOTALS_FILE in manifest.files
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("autopart.export"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"literal": ascii, "shape": format_shape}
-    text = environment.get_template(template).render(
-        title=f"{prose(plan.model)} in {len(plan.stages)} stages, for {title}.",
-        usage=usage,
-        plan=plan,
-        bundle=files.relative(job.folder, job.out.resolve().parent),
-        totals=has_totals and _stage(TOTALS_FILE, "Totals", 0, manifest.totals, names),
-        stages=_stages(job, names),
-        calls=_calls(manifest, names),
-        positional=list(interface.positional),
-        autocast=interface.autocast,
-        defaults=interface.defaults,
-        aliases=[list(tensor.names) for tensor in state.values() if len(tensor.names) > 1],
-        frozen=[t.name for t in state.values() if t.kind == "parameter" and not t.trainable],
-        shared={
+    bundle = files.relative(job.folder, job.out.resolve().parent)
+    totals = _stage(TOTALS_FILE, "Totals", 0, manifest.totals, names)
+    return {
+        "BUNDLE": Verbatim(f"Path(__file__).resolve().parent / {bundle!a}"),
+        "PLAN_CHECKSUM": zlib.crc32(b"".join((job.folder / PLAN_FILE).read_bytes().split())),
+        "DEPTH": plan.pp_size,
+        "REPLICAS": plan.replicas,
+        "MICROBATCHES": plan.schedule.microbatches,
+        "TOTALS": totals if TOTALS_FILE in manifest.files else None,
+        "STAGES": _stages(job, names),
+        "CALLS": _calls(manifest, names),
+        "POSITIONAL": list(interface.positional),
+        "DEFAULTS": interface.defaults,
+        "AUTOCAST": interface.autocast,
+        "ALIASES": [list(tensor.names) for tensor in state.values() if len(tensor.names) > 1],
+        "FROZEN": [t.name for t in state.values() if t.kind == "parameter" and not t.trainable],
+        "SHARED": {
             tensor.name: tuple(sorted(places[value]))
             for value, tensor in state.items()
             if len(places[value]) > 1 and tensor.trainable
         },
-        written=[state[value].name for value in manifest.written],
-        prefix=manifest.checkpoint_prefix and manifest.checkpoint_prefix + ".",
-        renamed=recorded.renamed if recorded else {},
-        old_endings={
+        "UPDATED_BUFFERS": [state[value].name for value in manifest.written],
+        "PREFIX": manifest.checkpoint_prefix and manifest.checkpoint_prefix + ".",
+        "RENAMED": recorded.renamed if recorded else {},
+        "OLD_ENDINGS": {
             new: old
             for new, old in OLD_ENDINGS.items()
             if any(name.endswith(new) for name in interface.paths)
         },
-        checksum=zlib.crc32(b"".join((job.folder / PLAN_FILE).read_bytes().split())),
-        is_converted=bool(recorded and (recorded.converted or recorded.adapter_config)),
-        **extra,
-    )
-    return formatted(text)
+        "NEEDS_CONVERSION": bool(recorded and (recorded.converted or recorded.adapter_config)),
+    }
 
 
 def _value_names(manifest: Manifest) -> dict[int, str]:
@@ -140,14 +144,16 @@ def _stage(
     names: dict[int, str],
     hands_on: Iterable[int] = (),
     recomputes: Iterable[str] = (),
-) -> _Stage:
+) -> Verbatim:
     takes = [names[s] if isinstance(s, int) else s for s in ports.arguments.values()]
     returns = [names[port.value] for port in ports.results]
-    sent = [names[value] for value in hands_on]
-    return _Stage(file, class_name, place, takes, returns, sent, list(recomputes))
+    return Verbatim(
+        f"Stage({file!r}, {class_name!r}, {place=}, {takes=}, {returns=}, "
+        f"hands_on={[names[value] for value in hands_on]}, recomputes={list(recomputes)})"
+    )
 
 
-def _stages(job: ExportRequest, names: dict[int, str]) -> list[_Stage]:
+def _stages(job: ExportRequest, names: dict[int, str]) -> list[Verbatim]:
     relayed = relayed_ports(job.manifest)
     return [
         _stage(
@@ -165,35 +171,46 @@ def _stages(job: ExportRequest, names: dict[int, str]) -> list[_Stage]:
     ]
 
 
-def _calls(manifest: Manifest, names: dict[int, str]) -> list[_Call]:
+def _calls(manifest: Manifest, names: dict[int, str]) -> list[Verbatim]:
     """Return the variants that have a loss. Two that differ only in their mode are one."""
-    taken = {s for ports in (manifest.totals, *manifest.stages) for s in ports.arguments.values()}
-    ports = [port for _, _, port in relayed_ports(manifest).values()]
-    calls: list[_Call] = []
+    modes = collections.defaultdict(list)
     for index, variant in enumerate(manifest.interface.variants):
-        if variant.loss is None:
-            continue
-        bit, sizes = 1 << index, {}
-        for given in variant.inputs:
-            for axis, size in enumerate(given.shape):
-                if isinstance(size, str) and size.isidentifier() and size not in sizes:
-                    sizes[size] = (given.path, axis)
-        call = _Call(
-            training=[variant.training],
-            inputs=variant.inputs,
-            constants=variant.constants,
-            flags={flag: bool(on & bit) for flag, on in manifest.flags.items() if flag in taken},
-            sizes=sizes,
-            guards=variant.guards,
-            loss=names[variant.loss],
-            crossing=[
-                (names[port.value], port.dtype, port.shape_in(bit), bool(port.needs_grad & bit))
-                for port in ports
-                if port.variants & bit
-            ],
+        if variant.loss is not None:
+            fields = _call_fields(manifest, variant, 1 << index, names)
+            modes[f"{fields}, loss={names[variant.loss]!r}", variant.cases].append(variant.training)
+    return [Verbatim(f"ModelCall({training=}, {rest})") for (rest, _), training in modes.items()]
+
+
+def _call_fields(manifest: Manifest, variant: Variant, bit: int, names: dict[int, str]) -> str:
+    sizes: dict[str, tuple[str, int]] = {}
+    for given in variant.inputs:
+        for axis, size in enumerate(given.shape):
+            if isinstance(size, str) and size.isidentifier():
+                sizes.setdefault(size, (given.path, axis))
+
+    def by_sizes(entries: Iterable[tuple[str, str]]) -> Verbatim:
+        table = {key: Verbatim(code) for key, code in entries}
+        return Verbatim(f"lambda {', '.join(sizes)}: {table}")
+
+    inputs = {
+        i.path: Verbatim(f"CallInput({i.name!r}, torch.{i.dtype}, batch_axis={i.batch_axis})")
+        for i in variant.inputs
+    }
+    taken = {s for ports in (manifest.totals, *manifest.stages) for s in ports.arguments.values()}
+    flags = {flag: bool(on & bit) for flag, on in manifest.flags.items() if flag in taken}
+    shapes = by_sizes((given.path, format_shape(given.shape)) for given in variant.inputs)
+    guards = by_sizes((guard, guard) for guard in variant.guards)
+    crossing = by_sizes(
+        (
+            names[port.value],
+            f"(torch.{port.dtype}, {_shape(port, bit)}, {bool(port.needs_grad & bit)})",
         )
-        if call in calls and not variant.cases:
-            calls[calls.index(call)].training.append(variant.training)
-        else:
-            calls.append(call)
-    return calls
+        for _, _, port in relayed_ports(manifest).values()
+        if port.variants & bit
+    )
+    constants = variant.constants
+    return f"{inputs=}, {constants=}, {flags=}, {sizes=}, {shapes=}, {guards=}, {crossing=}"
+
+
+def _shape(port: Port, bit: int) -> str:
+    return format_shape(port.shape_in(bit))

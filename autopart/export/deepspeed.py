@@ -3,6 +3,7 @@
 from autopart.errors import AutopartError
 from autopart.export import builder
 from autopart.export.request import ExportRequest, Written
+from autopart.ir.sizes import BATCH
 
 
 def write(job: ExportRequest) -> Written:
@@ -17,14 +18,25 @@ def write(job: ExportRequest) -> Written:
         "for batch in batches:",
         "    loss = engine.train_batch(split.microbatches(engine, batch))",
     ]
-    scalars = (t.name for t in job.manifest.interface.state.values() if t.trainable and not t.shape)
+    plan, state = job.plan, job.manifest.interface.state
+    config: dict[str, object] = {
+        "train_micro_batch_size_per_gpu": plan.sizes.get(BATCH, 1),
+        "gradient_accumulation_steps": plan.schedule.microbatches,
+        "gradient_clipping": 0.0,
+    }
+    if plan.is_half:
+        config["fp16" if plan.dtype == "float16" else "bf16"] = {"enabled": True}
+    scalars = (tensor.name for tensor in state.values() if tensor.trainable and not tensor.shape)
     text = builder.source(
         job,
-        "deepspeed.py.jinja",
+        "for_deepspeed.py",
         "DeepSpeed",
         usage,
-        wire_dtype=_wire_dtype(job),
-        scalar=next(scalars, ""),
+        f"of at least {plan.schedule.microbatches * plan.replicas} rows",
+        CONFIG=config,
+        DTYPE=builder.Verbatim(f"torch.{plan.dtype}"),
+        WIRE_DTYPE=builder.Verbatim(f"torch.{_wire_dtype(job)}"),
+        UNCLIPPABLE=next(scalars, "") if plan.dtype == "float32" else "",
     )
     return Written(text, usage)
 

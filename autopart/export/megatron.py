@@ -2,7 +2,7 @@
 
 import shlex
 
-from autopart.export.request import ExportRequest, Written
+from autopart.export.request import ExportRequest, Written, as_flags
 from autopart.ir.sizes import BATCH
 from autopart.solve.targets.layer_stack import layers_by_stage, tied_head
 
@@ -28,9 +28,7 @@ def write(job: ExportRequest) -> Written:
     if recomputed := max(len(stage.recomputed_blocks) for stage in plan.stages):
         flags["recompute-granularity"], flags["recompute-method"] = "full", "block"
         flags["recompute-num-layers"] = recomputed
-    lines = [
-        [f"--{name}", *[str(value)] * (value is not True)] for name, value in flags.items() if value
-    ]
+    lines = as_flags(flags)
     launcher = f"torchrun --nproc-per-node {len(plan.cluster.devices)} pretrain_gpt.py"
     usage = [f"{launcher} \\", *(f"    {shlex.join(line)} \\" for line in lines), '    "$@"']
     if plan.compiled:

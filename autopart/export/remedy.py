@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from autopart.export.request import as_flags
 from autopart.ir.manifest import PROFILE_FILE, Manifest
 from autopart.ir.plan import Plan
 from autopart.ir.targets import Target
@@ -39,12 +40,11 @@ def partition_command(folder: Path, manifest: Manifest, plan: Plan, target: Targ
         "weights": nearby(source.weights, manifest.weights_from_bundle),
         "trust_remote_code": source.remote_code,
     }
-    for name, value in (workload | options).items():
-        if value:
-            words += [f"--{name.replace('_', '-')}", *[str(value)] * (value is not True)]
+    words += [word for flag in as_flags(workload | options) for word in flag]
     # Probing may not have found these.
     for given in () if source.task else manifest.interface.variants[0].inputs:
-        words += ["--batch-axis", f"{given.path}={given.batch_axis}"] * bool(given.batch_axis)
+        if given.batch_axis:
+            words += ["--batch-axis", f"{given.path}={given.batch_axis}"]
     return f"autopart partition {shlex.join(words)}"
 
 

@@ -1,6 +1,5 @@
 """A builder of PipelineStages and their schedule."""
 
-import itertools
 import textwrap
 
 from autopart.export import builder
@@ -34,12 +33,15 @@ def write(job: ExportRequest) -> Written:
     orders = (" ".join(f"{a.stage}{a.kind}{a.microbatch}" for a in own) for own in work_in(actions))
     text = builder.source(
         job,
-        "torch_pipelining.py.jinja",
+        "for_torch_pipelining.py",
         "torch.distributed.pipelining",
         usage,
-        schedule_class=_CLASSES.get(name),
-        is_single=name in ("1f1b", "gpipe"),
-        has_local_cut=any(a == b for a, b in itertools.pairwise(pipeline.placement)),
-        orders=[textwrap.wrap(order, 80, drop_whitespace=False) for order in orders],
+        f"whose rows are a multiple of {pipeline.microbatches * job.plan.replicas}",
+        SCHEDULE=_CLASSES.get(name, "_PipelineScheduleRuntime"),
+        ORDERS=[] if name in _CLASSES else list(map(_in_short_lines, orders)),
     )
     return Written(text, usage)
+
+
+def _in_short_lines(text: str) -> builder.Verbatim:
+    return builder.Verbatim("\n".join(map(repr, textwrap.wrap(text, 80, drop_whitespace=False))))

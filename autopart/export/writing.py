@@ -96,7 +96,7 @@ def _destination(folder: Path, out: Path | None, target: str, suffix: str) -> Pa
     """By default it lies beside the bundle, under a name that Python can import."""
     named = folder if folder.name not in ("", "..") else folder.resolve()
     name = re.sub(r"\W+", "_", f"{named.name}_{target}", flags=re.ASCII).strip("_")
-    name = "model_" * name[0].isdigit() + name + suffix
+    name = f"model_{name}{suffix}" if name[0].isdigit() else name + suffix
     if out is None:
         return named.parent / name
     return (

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from autopart_cli.main import main
 from click.testing import CliRunner
 from safetensors.torch import save_file
 
@@ -16,7 +17,6 @@ import autopart
 from autopart.export.remedy import partition_command
 from autopart.ir.targets import EXPORTS
 from autopart.solve.stored import read_bundle
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, close, split
 

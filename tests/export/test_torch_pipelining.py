@@ -31,6 +31,6 @@ def test_each_schedule_with_skips_frozen_stages_and_recomputation(tmp_path):
     builders = []
     for number, (schedule, name, options) in enumerate(cases):
         path, _ = exported(tmp_path / str(number), name, TARGET, **{"microbatches": 4} | options)
-        assert f"= {schedule}(" in path.read_text()
+        assert f'SCHEDULE = "{schedule}"' in path.read_text()
         builders.append(path)
     assert_trains(TARGET, 2, *builders)

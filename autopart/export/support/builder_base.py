@@ -1,21 +1,13 @@
-"""{{ title }}
+"""What every builder has: the plan's tables, a rank's weights, and a checked batch."""
 
-{{ usage | join("\n") | indent(4, first=True) }}
-
-{% block notes %}{% endblock %}
-"""
-
-{% if written %}
 import contextlib
-{% endif %}
 import dataclasses
 import importlib.util
 import json
-import math
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,115 +16,88 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-{% block imports %}{% endblock %}
 
 
 class Stage(NamedTuple):
     file: str
     class_name: str
-    place: int  # its rank within a replica
+    place: int  # its pp_rank: the rank within a replica
     takes: list[str]
     returns: list[str]
     hands_on: list[str]  # to the next stage: also what it only passes through
     recomputes: list[str]  # module paths, where "" is the whole stage
 
 
-class Input(NamedTuple):
+class CallInput(NamedTuple):
     name: str
     dtype: torch.dtype
     batch_axis: int | None
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """One way of calling the model, with all that the stages assume about it."""
 
     training: list[bool]
-    inputs: dict[str, Input]  # by their paths in the batch
+    inputs: dict[str, CallInput]  # by their paths in the batch
     constants: dict[str, str]
     flags: dict[str, bool]
     sizes: dict[str, tuple[str, int]]  # the input and the axis that each is read from
     shapes: Callable[..., dict[str, list[int]]]
     guards: Callable[..., dict[str, bool]]
     loss: str
-{% block call_fields %}{% endblock %}
+    # The dtype and shape of each value that crosses a cut, and whether a gradient comes back.
+    crossing: Callable[..., dict[str, tuple[torch.dtype, list[int], bool]]]
 
 
-BUNDLE = Path(__file__).resolve().parent / {{ bundle | literal }}
-PLAN_CHECKSUM = {{ checksum }}
-DEPTH, REPLICAS, MICROBATCHES = {{ plan.pp_size }}, {{ plan.replicas }}, {{ plan.schedule.microbatches }}
+BUNDLE: Path = Path()
+PLAN_CHECKSUM: int = 0
+DEPTH: int = 1  # the ranks of one replica
+REPLICAS: int = 1
+MICROBATCHES: int = 1
 
-{% macro stage_of(s) %}
-Stage({{ s.file | literal }}, {{ s.class_name | literal }}, place={{ s.place }}, takes={{ s.takes | literal }}, returns={{ s.returns | literal }}, hands_on={{ s.hands_on | literal }}, recomputes={{ s.recomputes | literal }})
-{%- endmacro %}
-{% if totals %}
-TOTALS = {{ stage_of(totals) }}
-{% endif %}
-STAGES = [
-{% for stage in stages %}
-    {{ stage_of(stage) }},
-{% endfor %}
-]
-CALLS = [
-{% for call in calls %}
-    Call(
-        training={{ call.training | literal }},
-        inputs={
-        {% for given in call.inputs %}
-            {{ given.path | literal }}: Input({{ given.name | literal }}, torch.{{ given.dtype }}, batch_axis={{ given.batch_axis }}),
-        {% endfor %}
-        },
-        constants={{ call.constants | literal }},
-        flags={{ call.flags | literal }},
-        sizes={{ call.sizes | literal }},
-        shapes=lambda {{ call.sizes | join(", ") }}: {
-        {% for given in call.inputs %}
-            {{ given.path | literal }}: {{ given.shape | shape }},
-        {% endfor %}
-        },
-        guards=lambda {{ call.sizes | join(", ") }}: { {% for guard in call.guards %}{{ guard | literal }}: {{ guard }}{{ ", " if not loop.last }}{% endfor %} },
-        loss={{ call.loss | literal }},
-        {% block call_values scoped %}{% endblock %}
-    ),
-{% endfor %}
-]
-POSITIONAL = {{ positional | literal }}
-DEFAULTS = {{ defaults | literal }}
-AUTOCAST = {{ autocast | literal }}  # the dtype that the stages autocast to, if any
+TOTALS: Stage | None = None  # counts over the whole batch, such as its labels
+STAGES: list[Stage] = []
+CALLS: list[ModelCall] = []
+POSITIONAL: list[str] = []
+DEFAULTS: dict[str, str] = {}
+AUTOCAST: str = ""  # the dtype that the stages autocast to, if any
 
-ALIASES = {{ aliases | literal }}
-FROZEN = {{ frozen | literal }}
+ALIASES: list[list[str]] = []
+FROZEN: list[str] = []
 # The parameters that several ranks train, and the places of those.
-SHARED = {{ shared | literal }}
-{% if written %}
-UPDATED_BUFFERS = {{ written | literal }}
-{% endif %}
-# How a checkpoint's names may differ from the model's.
-PREFIX = {{ prefix | literal }}
-RENAMED = {{ renamed | literal }}
-OLD_ENDINGS = {{ old_endings | literal }}
+SHARED: dict[str, tuple[int, ...]] = {}
+UPDATED_BUFFERS: list[str] = []
+# How a checkpoint may differ from the model.
+PREFIX: str = ""
+RENAMED: dict[str, str] = {}
+OLD_ENDINGS: dict[str, str] = {}
+NEEDS_CONVERSION: bool = False
+
+WeightSource = Mapping[str, Tensor] | str | Path
 
 
 class Weights:
     """This rank's tensors. Each is read once, so that its users share it."""
 
-    def __init__(self, source: Mapping[str, Tensor] | str | Path, device: torch.device) -> None:
+    def __init__(self, source: WeightSource, device: torch.device) -> None:
         if zlib.crc32(b"".join((BUNDLE / "plan.json").read_bytes().split())) != PLAN_CHECKSUM:
             raise RuntimeError(f"{BUNDLE} now holds another plan. Run `autopart export` again.")
-        if dist.get_world_size() != DEPTH * REPLICAS:
-            raise RuntimeError(f"The plan is for {DEPTH * REPLICAS} ranks, not {dist.get_world_size()}.")
+        if (ranks := dist.get_world_size()) != DEPTH * REPLICAS:
+            raise RuntimeError(f"The plan is for {DEPTH * REPLICAS} ranks, not {ranks}.")
         if not isinstance(source, Mapping):
-{% if is_converted %}
-            raise TypeError("This model's checkpoints hold weights in another form. Pass a state dict.")
-{% else %}
+            if NEEDS_CONVERSION:
+                raise TypeError(
+                    "This model's checkpoints hold weights in another form. Pass a state dict."
+                )
             source = opened(Path(source))
-{% endif %}
         self.tensors: dict[str, Tensor] = {}
         self._stored, self._device = source, device
         self._constants = opened(BUNDLE / "constants.safetensors")
 
     def built(self, stage: Stage) -> nn.Module:
+        """Import a stage's file, and return its module with the weights loaded."""
         path = BUNDLE / stage.file
-        spec = importlib.util.spec_from_file_location(f"{path.stem}_{PLAN_CHECKSUM}", path)
+        spec: Any = importlib.util.spec_from_file_location(f"{path.stem}_{PLAN_CHECKSUM}", path)
         sys.modules[spec.name] = code = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(code)
         with torch.device("meta"):
@@ -144,7 +109,7 @@ class Weights:
                 setattr(module.get_submodule(owner), key, self._get(name, empty, name in saved))
         for name, part in module.named_modules():
             if name in stage.recomputes:
-                recompute(part{{ ", self.tensors" if written }})
+                recompute(part, self.tensors)
         return module
 
     def _get(self, name: str, empty: Tensor, is_saved: bool) -> Tensor:
@@ -152,7 +117,9 @@ class Weights:
         if names[0] not in self.tensors:
             stored = self._read(names) if is_saved else self._constants[names[0]][...]
             if stored.shape != empty.shape:
-                raise ValueError(f"{name} is {list(stored.shape)}, and must be {list(empty.shape)}.")
+                raise ValueError(
+                    f"{name} is {list(stored.shape)}, and must be {list(empty.shape)}."
+                )
             tensor = stored.detach().to(self._device, empty.dtype, copy=True).contiguous()
             if isinstance(empty, nn.Parameter):
                 tensor = nn.Parameter(tensor, requires_grad=names[0] not in FROZEN)
@@ -168,7 +135,8 @@ class Weights:
                     return self._stored[key][...]
         if names[0] not in self._constants:
             raise KeyError(f"The weights hold no {names[0]}.")
-        warnings.warn(f"The weights hold no {names[0]}, so it starts from random values.")
+        message = f"The weights hold no {names[0]}, so it starts from random values."
+        warnings.warn(message, stacklevel=2)
         return self._constants[names[0]][...]
 
     def close(self) -> None:
@@ -196,7 +164,6 @@ def opened(path: Path) -> dict[str, Any]:
     return {name: file.get_slice(name) for file in files for name in file.offset_keys()}
 
 
-{% if written %}
 def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     """Make a module keep only its inputs for backward, and still update its buffers just once."""
     forward = module.forward
@@ -211,7 +178,7 @@ def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
         ]
 
         @contextlib.contextmanager
-        def as_before():
+        def as_before() -> Iterator[None]:
             for owner, key, _, copy in before:
                 setattr(owner, key, copy)
             try:
@@ -220,20 +187,14 @@ def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
                 for owner, key, buffer, _ in before:
                     setattr(owner, key, buffer)
 
-        contexts = contextlib.nullcontext(), as_before()
-        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False, context_fn=lambda: contexts)
+        return checkpoint(
+            lambda *args: forward(*args, **kwargs),
+            *args,
+            use_reentrant=False,
+            context_fn=lambda: (contextlib.nullcontext(), as_before()),
+        )
 
     module.forward = keeping_inputs
-{% else %}
-def recompute(module: nn.Module) -> None:
-    """Make a module keep only its inputs for backward."""
-    forward = module.forward
-
-    def keeping_inputs(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
-
-    module.forward = keeping_inputs
-{% endif %}
 
 
 def run(module: nn.Module, stage: Stage, values: dict[str, Any]) -> dict[str, Any]:
@@ -248,30 +209,32 @@ def run(module: nn.Module, stage: Stage, values: dict[str, Any]) -> dict[str, An
     return values | dict(zip(stage.returns, results, strict=True))
 
 
-class Batch:
+class CheckedBatch:
     """A step's rows over all replicas, checked against what the stages assume."""
 
-    def __init__(self, batch: Any, training: bool, totals: nn.Module | None, device: torch.device) -> None:
+    def __init__(self, batch: Any, training: bool, totals: Any, device: torch.device) -> None:
         if not isinstance(batch, Mapping):
             given = batch if isinstance(batch, (tuple, list)) else [batch]
             batch = dict(zip(POSITIONAL[: len(given)], given, strict=True))
         leaves = flattened(batch)
         self._tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
+        self._totals: dict[str, Any] = {}
         constants = {path: repr(leaves[path]) for path in leaves.keys() - self._tensors.keys()}
         constants = {path: text for path, text in constants.items() if DEFAULTS.get(path) != text}
         known = [[*call.inputs, *map("=".join, call.constants.items())] for call in CALLS]
-        problem = ValueError(f"The stages take one of {known}, and this batch has {list(leaves)}.")
+        problem: Exception = ValueError(
+            f"The stages take one of {known}, and this batch has {list(leaves)}."
+        )
         # Calls of the same inputs differ in their sizes, or in a branch that the totals test.
-        for self.call in CALLS:
-            is_alike = self.call.inputs.keys() == self._tensors.keys() and self.call.constants == constants
-            if is_alike and training in self.call.training:
+        for call in CALLS:
+            is_alike = call.inputs.keys() == self._tensors.keys() and call.constants == constants
+            if is_alike and training in call.training:
                 try:
-                    self.sizes, self._totals = self._checked_sizes(), {}
-{% if totals %}
-                    whole = self._rows(0, self.rows, TOTALS.takes, device)
-                    found = run(totals.train(training), TOTALS, whole)
-                    self._totals = {name: found[name] for name in TOTALS.returns}
-{% endif %}
+                    self.call, self.sizes = call, checked_sizes(call, self._tensors)
+                    if TOTALS:
+                        whole = self._rows(0, self.rows, TOTALS.takes, device)
+                        found = run(totals.train(training), TOTALS, whole)
+                        self._totals = {name: found[name] for name in TOTALS.returns}
                     return
                 except (ValueError, RuntimeError, IndexError) as error:
                     problem = error
@@ -281,33 +244,22 @@ class Batch:
     def rows(self) -> int:
         return self.sizes.get("batch", 1)
 
-    def _checked_sizes(self) -> dict[str, int]:
-        call, tensors = self.call, self._tensors
-        for path, (_, dtype, _) in call.inputs.items():
-            if tensors[path].dtype != dtype or tensors[path].requires_grad:
-                raise ValueError(f"{path} must be {dtype}, and require no gradient.")
-        sizes = {name: tensors[path].size(axis) for name, (path, axis) in call.sizes.items()}
-        for path, shape in call.shapes(**sizes).items():
-            if list(tensors[path].shape) != shape:
-                raise ValueError(f"{path} is {list(tensors[path].shape)}, and must be {shape}.")
-        for guard, holds in call.guards(**sizes).items():
-            if not holds:
-                raise ValueError(f"The stages hold only where {guard}, and this batch has {sizes}.")
-        return sizes
-
     def check_same_on_all_ranks(self) -> None:
         raw = (as_bytes(self._tensors[path]).cpu().numpy() for path in self.call.inputs)
         checksums = [None] * dist.get_world_size()
-        dist.all_gather_object(checksums, (self.sizes, [zlib.crc32(each) for each in raw]))
+        dist.all_gather_object(checksums, (self.sizes, [zlib.crc32(each.data) for each in raw]))
         if any(other != checksums[0] for other in checksums):
             raise ValueError("The ranks were given different batches. Give each the whole batch.")
 
-    def microbatch(self, number: int, count: int, names: list[str], device: torch.device) -> dict[str, Any]:
+    def microbatch(
+        self, number: int, count: int, names: list[str], device: torch.device
+    ) -> dict[str, Any]:
         """Return what the stages need for one of `count`. Their losses add up to the batch's."""
         size, extra = divmod(self.rows, count)
-        return self._rows(number * size + min(number, extra), size + (number < extra), names, device)
+        start = number * size + min(number, extra)
+        return self._rows(start, size + 1 if number < extra else size, names, device)
 
-    def _rows(self, start: int, count: int, names: list[str], device: torch.device) -> dict[str, Any]:
+    def _rows(self, start: int, count: int, names: list[str], device: Any) -> dict[str, Any]:
         values = {**self.call.flags, **self.sizes, **self._totals, "batch": count, "device": device}
         for path, (name, _, axis) in self.call.inputs.items():
             if name in names:
@@ -317,20 +269,32 @@ class Batch:
         return values
 
 
+def checked_sizes(call: ModelCall, tensors: dict[str, Tensor]) -> dict[str, int]:
+    """Return a batch's sizes by name, or raise if its tensors do not suit the call."""
+    for path, (_, dtype, _) in call.inputs.items():
+        if tensors[path].dtype != dtype or tensors[path].requires_grad:
+            raise ValueError(f"{path} must be {dtype}, and require no gradient.")
+    sizes = {name: tensors[path].size(axis) for name, (path, axis) in call.sizes.items()}
+    for path, shape in call.shapes(**sizes).items():
+        if list(tensors[path].shape) != shape:
+            raise ValueError(f"{path} is {list(tensors[path].shape)}, and must be {shape}.")
+    for guard, holds in call.guards(**sizes).items():
+        if not holds:
+            raise ValueError(f"The stages hold only where {guard}, and this batch has {sizes}.")
+    return sizes
+
+
 def flattened(tree: Any, path: str = "") -> dict[str, Any]:
-    if isinstance(tree, Mapping):
-        items = tree.items()
-    elif isinstance(tree, (tuple, list)):
-        items = zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True)
-    elif dataclasses.is_dataclass(tree):
-        items = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
-    else:
+    """Return the leaves by their paths. pytree would not look into a user's dataclass."""
+    if isinstance(tree, (tuple, list)):
+        tree = dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, Mapping):
+        tree = {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if not isinstance(tree, Mapping):
         return {path.removeprefix("."): tree}
-    return {name: leaf for key, item in items for name, leaf in flattened(item, f"{path}.{key}").items()}
+    below = (flattened(item, f"{path}.{key}") for key, item in tree.items())
+    return {name: leaf for leaves in below for name, leaf in leaves.items()}
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-
-
-{% block body %}{% endblock %}

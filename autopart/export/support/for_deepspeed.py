@@ -1,28 +1,36 @@
-{% extends "builder.py.jinja" %}
+"""The stages as a DeepSpeed PipelineModule."""
 
-{% block notes %}
-Every rank passes the same batch, of at least {{ plan.schedule.microbatches * plan.replicas }} rows. `weights` is a state dict, or a
-safetensors file or folder, of which each rank reads only its own tensors.
-{% endblock %}
-
-{% block imports %}
+import json
+import math
 import os
 from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import ProcessTopology
-{% endblock %}
+from torch import Tensor, nn
 
-{% block body %}
-CONFIG = {
-    "train_micro_batch_size_per_gpu": {{ plan.sizes.get("batch", 1) }},
-    "gradient_accumulation_steps": MICROBATCHES,
-    "gradient_clipping": 0.0,  # DeepSpeed's default is 1
-{% if plan.is_half %}
-    "{{ "fp16" if plan.dtype == "float16" else "bf16" }}": {"enabled": True},
-{% endif %}
-}
-WIRE_DTYPE = torch.{{ wire_dtype }}  # holds every value that has a gradient without rounding it
+from autopart.export.support.builder_base import (
+    CALLS,
+    DEPTH,
+    REPLICAS,
+    SHARED,
+    STAGES,
+    TOTALS,
+    CheckedBatch,
+    Weights,
+    WeightSource,
+    as_bytes,
+    run,
+)
+
+CONFIG: dict[str, Any] = {}  # clipping is off, where DeepSpeed's default is 1
+DTYPE: torch.dtype = torch.float32
+WIRE_DTYPE: torch.dtype = torch.float32  # holds every value with a gradient, unrounded
+UNCLIPPABLE: str = ""  # a float32 parameter without axes, if there is one
 
 Message = tuple[Tensor, Tensor, Tensor]
 
@@ -33,11 +41,11 @@ def pack(values: dict[str, Any], link: Tensor) -> Message:
     DeepSpeed runs a backward pass for each float that a stage returns, fails on one without a
     gradient, and reuses its buffers whatever their dtype. `link` always has a gradient.
     """
-    header, carried, raw = {}, [link], []
+    header, carried, raw = dict(values), [link], []
     for name, value in values.items():
-        header[name] = value
         if isinstance(value, Tensor):
-            header[name] = [str(value.dtype).removeprefix("torch."), list(value.shape), value.requires_grad]
+            dtype_name = str(value.dtype).removeprefix("torch.")
+            header[name] = [dtype_name, list(value.shape), value.requires_grad]
             if value.requires_grad:
                 carried.append(value.flatten().to(WIRE_DTYPE))
             else:
@@ -67,14 +75,14 @@ def unpack(message: Message) -> tuple[dict[str, Any], Tensor]:
     return header, link
 
 
-class Layer(nn.Module):
+class StageLayer(nn.Module):
     """A stage file as a layer. The last one returns the loss."""
 
     def __init__(self, index: int, weights: Weights) -> None:
         super().__init__()
         self.index, self.module = index, weights.built(STAGES[index])
         # Always 0. It gives a frozen stage a backward pass, and its rank's optimizer a parameter.
-        self.anchor = nn.Parameter(torch.zeros(1, dtype=torch.{{ plan.dtype }}))
+        self.anchor = nn.Parameter(torch.zeros(1, dtype=DTYPE))
         self._shared = [weights.tensors[name] for name in SHARED if name in weights.tensors]
         self._dtypes = {name: tensor.dtype for name, tensor in self._tensors()}
 
@@ -84,10 +92,14 @@ class Layer(nn.Module):
     def forward(self, message: Message) -> Message | Tensor:
         for name, tensor in self._tensors():
             if tensor.dtype != self._dtypes.get(name, tensor.dtype):
-                raise TypeError(f"DeepSpeed has cast {name} to {tensor.dtype}. Partition with that --dtype.")
+                raise TypeError(
+                    f"DeepSpeed has cast {name} to {tensor.dtype}. Partition with that --dtype."
+                )
         values, link = unpack(message)
         if values["(training)"] != self.training:
-            raise ValueError("Give `microbatches` training=False for eval_batch, and only for that.")
+            raise ValueError(
+                "Give `microbatches` training=False for eval_batch, and only for that."
+            )
         for weight in self._shared if torch.is_grad_enabled() else []:
             if weight.grad is None and weight.requires_grad:
                 weight.grad = torch.zeros_like(weight)  # a rank without one would skip the sum
@@ -101,7 +113,7 @@ class Layer(nn.Module):
 
 
 def needed_from(index: int) -> list[str]:
-    """Return what the stages from this one on take from the batch, which only the first is given."""
+    """Return what the stages from this one on take from the batch, which only the first gets."""
     made = {"device", *(name for stage in STAGES for name in stage.returns)}
     taken = {name for stage in STAGES[index:] for name in stage.takes}
     return ["(training)", "(call)", "(count)", *sorted(taken - made)]
@@ -119,17 +131,23 @@ class Tied(nn.Module):
         self.weights = nn.ParameterList(weights.tensors[name] for name in names)
 
 
-class Pipeline(PipelineModule):
-    def __init__(self, weights: Mapping[str, Tensor] | str | Path) -> None:
+def tied_layer(places: tuple[int, ...], weights: Weights) -> Any:
+    names = [name for name in SHARED if SHARED[name] == places]
+    key, attributes = "_".join(map(str, places)), [f"weights.{n}" for n in range(len(names))]
+    return TiedLayerSpec(
+        key, Tied, names, weights, forward_fn=unchanged, tied_weight_attr=attributes
+    )
+
+
+class DeepSpeedPipeline(PipelineModule):  # type: ignore[misc]
+    def __init__(self, weights: WeightSource) -> None:
         device = get_accelerator().device_name(int(os.environ["LOCAL_RANK"]))
         source, layers = Weights(weights, torch.device(device)), []
         for index in range(DEPTH):
-            layers.append(LayerSpec(Layer, index, source))
+            layers.append(LayerSpec(StageLayer, index, source))
             # Each stage gets as many layers as any other, so that the uniform split is the plan's.
             for places in sorted(set(SHARED.values())):
-                names = [name for name in SHARED if SHARED[name] == places]
-                tied = TiedLayerSpec("_".join(map(str, places)), Tied, names, source, forward_fn=unchanged, tied_weight_attr=[f"weights.{number}" for number in range(len(names))])
-                layers.append(tied if index in places else unchanged)
+                layers.append(tied_layer(places, source) if index in places else unchanged)
         super().__init__(
             layers,
             topology=ProcessTopology(axes=["data", "pipe"], dims=[REPLICAS, DEPTH]),
@@ -140,7 +158,7 @@ class Pipeline(PipelineModule):
         for parameter in self.parameters():
             parameter.model_parallel = not parameter.ds_pipe_replicated
         self._source = source
-        vars(self)["totals"] = {{ "source.built(TOTALS)" if totals else "None" }}  # not a layer
+        self.__dict__["totals"] = TOTALS and source.built(TOTALS)  # not a layer
         source.close()
 
     def original_state_dict(self) -> dict[str, Tensor]:
@@ -148,16 +166,20 @@ class Pipeline(PipelineModule):
         return self._source.state_dict([self.forward_funcs[0].module])
 
 
+Pipeline = DeepSpeedPipeline
+
+
 def microbatches(engine: Any, given: Any, training: bool = True) -> Iterator[tuple[Message, None]]:
     """Split a whole batch for `engine.train_batch`, or without `training` for `eval_batch`."""
-    batch, own = Batch(given, training, engine.module.totals, engine.device), engine.micro_batches
-    count, names = own * REPLICAS, needed_from(0)
+    batch = CheckedBatch(given, training, engine.module.totals, engine.device)
+    own, names = engine.micro_batches, needed_from(0)
+    count = own * REPLICAS
     if engine.module.activation_checkpoint_interval:
         raise ValueError("Leave activation_checkpoint_interval out. Partition with --recompute.")
-{% if scalar and plan.dtype == "float32" %}
-    if engine.gradient_clipping() and not engine.zero_optimization():
-        raise ValueError({{ ("DeepSpeed clips " ~ scalar ~ ", which has no axes, only under ZeRO stage 1.") | literal }})
-{% endif %}
+    if UNCLIPPABLE and engine.gradient_clipping() and not engine.zero_optimization():
+        raise ValueError(
+            f"DeepSpeed clips {UNCLIPPABLE}, which has no axes, only under ZeRO stage 1."
+        )
     if REPLICAS > 1:
         batch.check_same_on_all_ranks()
     if batch.rows < count:
@@ -171,4 +193,3 @@ def microbatches(engine: Any, given: Any, training: bool = True) -> Iterator[tup
 
     first = dist.get_rank() // DEPTH * own
     return map(packed, range(first, first + own))
-{% endblock %}
