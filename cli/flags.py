@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from autopart.errors import AutopartError
+from autopart.ir.named_schedules import NAMED_SCHEDULES
 from autopart.ir.targets import EXPORTS, target_named
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -144,9 +145,7 @@ solving = _together(
     click.option(
         "--cut-before", multiple=True, metavar="MODULE", help="Always cut here. Repeatable."
     ),
-    click.option(
-        "--schedule", type=_choice("auto", "1f1b", "gpipe", "interleaved"), help="[default: auto]"
-    ),
+    click.option("--schedule", type=_choice("auto", *NAMED_SCHEDULES), help="[default: auto]"),
     click.option(
         "--recompute",
         type=_choice("auto", "always", "never"),

@@ -1,4 +1,8 @@
-"""A model and an example batch -> Graph."""
+"""A model and an example batch -> a Graph that holds every variant of the call.
+
+Read `variants.py` first, and then `tracer.py`. Each variant goes through `trace/`, `control_flow/`
+and `passes/`. Where a trace cannot follow a module, `opaque/` stands in for it.
+"""
 
 from autopart.capture.captured import Captured
 from autopart.capture.variants import capture

@@ -18,10 +18,10 @@ _MAX_GUESSES = 24
 
 
 def find_batch_axes(
-    tracer: Tracer, subject: ModelWithLoss, named: Mapping[str, Any], given: dict[str, int]
+    tracer: Tracer, original: ModelWithLoss, named: Mapping[str, Any], given: dict[str, int]
 ) -> tuple[Shapes, VariantGraph]:
     """Trace with other sizes along each possible set of axes, until the rows prove independent."""
-    tensors, _ = flatten(named, subject.defaults)
+    tensors, _ = flatten(named, original.defaults)
     sizes = {size for tensor in tensors.values() for size in tensor.shape}
     if 0 in sizes or not tensors:
         raise InputError("The example batch must hold at least one tensor, and no empty one.")
@@ -29,12 +29,12 @@ def find_batch_axes(
     guesses = list(itertools.islice(_guesses(tensors, given), _MAX_GUESSES))
 
     def attempt(axes: dict[str, int]) -> tuple[Shapes, VariantGraph]:
-        """Fix the lengths, and then keep whole whatever fails, only as far as is needed."""
+        """Fix the lengths, and then make whatever fails opaque, only as far as is needed."""
         keeping = (False, True) if axes in ({}, *guesses[:1]) else (False,)
         for keeps, lengths_vary in itertools.product(keeping, (True, False)):
             shapes = Shapes(axes, rows, tuple(tensors), lengths_vary, keeps)
             try:
-                return shapes, tracer.drafts(subject, named, shapes, tracer.modes[0])[0]
+                return shapes, tracer.variants(original, named, shapes, tracer.modes[0])[0]
             except CaptureError as error:
                 failure = error
         raise failure
@@ -95,8 +95,7 @@ def _guesses(tensors: Mapping[str, Tensor], given: dict[str, int]) -> Iterator[d
             for path, t in tensors.items()
         ]
         for axes in itertools.islice(itertools.product(*options), 4096):
-            guess = {
-                path: axis for path, axis in zip(tensors, axes, strict=True) if axis is not None
-            }
-            guesses += [guess] if guess else []
+            pairs = zip(tensors, axes, strict=True)
+            if guess := {path: axis for path, axis in pairs if axis is not None}:
+                guesses.append(guess)
     yield from sorted(guesses, key=lambda g: (-len(g), len(set(g.values())), sum(g.values())))

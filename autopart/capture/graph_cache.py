@@ -52,9 +52,7 @@ def cache_path(model: Any, workload: object) -> Path:
 
 def _last_edits(package: str) -> list[tuple[str, int, int]]:
     paths = sorted(Path(sys.modules[package].__path__[0]).rglob("*.py"))
-    return [
-        (path.name, found.st_size, found.st_mtime_ns) for path in paths for found in [path.stat()]
-    ]
+    return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
 
 
 def cached(path: Path) -> Captured | None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopart.capture.opaque.selection import Request
+from autopart.capture.opaque.selection import ProbeNeeded
 
 
 class Unchanged(torch.autograd.Function):
@@ -33,7 +33,7 @@ class SampleModel(nn.Module):
         self._report("an autograd.Function", False)
         try:
             Unchanged.apply(x)
-        except Request:
+        except ProbeNeeded:
             self._report("an autograd.Function", True)
         with torch.autocast("cuda", torch.bfloat16):
             self._report("a question about autocast", not torch.is_autocast_enabled("cpu"))

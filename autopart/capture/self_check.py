@@ -5,12 +5,13 @@ import functools
 import torch
 
 from autopart.capture.model.state import state_of
+from autopart.capture.opaque.literals import CannotBeOpaqueError
 from autopart.capture.opaque.selection import OpaqueModules
 from autopart.capture.sample_model import SampleModel
 from autopart.capture.trace.decisions import Outcomes
 from autopart.capture.trace.device import TracedDevice
-from autopart.capture.trace.exporting import Shapes, trace
-from autopart.capture.trace.fx_reader import Reader
+from autopart.capture.trace.exporting import Shapes, TraceRequest, trace
+from autopart.capture.trace.fx_reader import FxReader
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.compat.versions import VersionError
 from autopart.errors import CaptureError, first_line
@@ -39,20 +40,19 @@ def check_torch() -> None:
 
 def _trace_sample(noticed: dict[str, bool]) -> None:
     model, batch = SampleModel(noticed), {"x": torch.empty(3, 2, device="cpu")}
-    keeper, shapes = OpaqueModules(model), Shapes({"x": 0}, 3, ("x",))
-    keeper.refuse("", "it is the whole model")
+    opaque_modules, shapes = OpaqueModules(model), Shapes({"x": 0}, 3, ("x",))
+    opaque_modules.refuse("", CannotBeOpaqueError("it is the whole model"))
     device = TracedDevice("cuda", "cuda", "")
-    traced = trace(
-        ModelWithLoss(model, None, batch), batch, shapes, True, keeper, Outcomes(), device
-    )
-    draft = VariantGraph(True, {}, {}, [], traced.output)
-    reader = Reader(traced, [state for state, _ in state_of(model)[0]], {})
-    reader.read(draft, ["x"], shapes.batch_axes, {})
-    ops = {op.name: op for op in draft.ops}
+    original = ModelWithLoss(model, None, batch)
+    traced = trace(TraceRequest(original, batch, shapes, True, opaque_modules, device), Outcomes())
+    variant = VariantGraph(True, {}, {}, [], traced.output)
+    reader = FxReader(traced, [state for state, _ in state_of(model)[0]], {})
+    reader.read(variant, ["x"], shapes.batch_axes, {})
+    ops = {op.name: op for op in variant.ops}
     noticed |= {
-        "module calls": draft.calls[ops["linear"].call].path == "layer",
+        "module calls": variant.calls[ops["linear"].call].path == "layer",
         "torch.autocast": ops["linear"].autocast == "bfloat16",
-        "views": draft.values[ops["t"].outputs[0]].view_of is not None,
+        "views": variant.values[ops["t"].outputs[0]].view_of is not None,
         "a branch on a size": bool(traced.observer.conditions),
         "a branch on data": bool(traced.decisions),
     }

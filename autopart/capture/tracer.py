@@ -1,4 +1,4 @@
-"""One way of calling the model -> a finished draft for each of its modes, sides and sizes."""
+"""One way of calling the model -> a VariantGraph for each of its modes, sides and sizes."""
 
 import contextlib
 import dataclasses
@@ -18,8 +18,8 @@ from autopart.capture.passes.routing import clear_routing
 from autopart.capture.passes.simplify import simplify
 from autopart.capture.trace.decisions import Outcomes
 from autopart.capture.trace.device import TracedDevice
-from autopart.capture.trace.exporting import Shapes, keeps_rows_apart, trace
-from autopart.capture.trace.fx_reader import Reader
+from autopart.capture.trace.exporting import Shapes, TraceRequest, keeps_rows_apart, trace
+from autopart.capture.trace.fx_reader import FxReader
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.errors import CaptureError
 from autopart.frontend.batches import flatten
@@ -33,8 +33,10 @@ _LONGER = 64  # how far beyond the example's lengths the guards are tried
 
 
 class Tracer:
+    """Traces calls of one model, and holds what they share: opaque modules, sizes, constants."""
+
     def __init__(self, model: nn.Module, modes: Sequence[bool], device: TracedDevice) -> None:
-        self.modes, self.keeper, self._device = modes, OpaqueModules(model), device
+        self.modes, self.opaque_modules, self._device = modes, OpaqueModules(model), device
         state, self.paths = state_of(model)
         self.constants: dict[str, Tensor] = {}
         self.sizes: dict[str, int] = {}
@@ -43,10 +45,10 @@ class Tracer:
         self._made: dict[Hashable, tuple[Any, list[VariantGraph]]] = {}
 
     def call(
-        self, subject: ModelWithLoss, named: Mapping[str, Any], like: Shapes
+        self, original: ModelWithLoss, named: Mapping[str, Any], like: Shapes
     ) -> list[VariantGraph]:
-        """Return all drafts of a call. An input that is new has its rows where a known one does."""
-        tensors, _ = flatten(named, subject.defaults)
+        """Return all variants of a call. A new input has its rows where a known one does."""
+        tensors, _ = flatten(named, original.defaults)
         axes = {path: axis for path, axis in like.batch_axes.items() if path in tensors}
         for known, axis in list(axes.items())[:1]:
             rows = tensors[known].shape[axis]
@@ -54,77 +56,76 @@ class Tracer:
                 if path not in like.paths and rows in tensor.shape:
                     same = tensor.shape[axis : axis + 1] == (rows,)
                     axes[path] = axis if same else tensor.shape.index(rows)
-        shapes, drafts = dataclasses.replace(like, batch_axes=axes), []
+        shapes, variants = dataclasses.replace(like, batch_axes=axes), []
         for training in self.modes:
             try:
-                own = self.drafts(subject, named, shapes, training)
+                own = self.variants(original, named, shapes, training)
             except CaptureError:
-                shapes = dataclasses.replace(shapes, keeps_any_failure=True)
-                own = self.drafts(subject, named, shapes, training)
+                shapes = dataclasses.replace(shapes, any_failure_is_opaque=True)
+                own = self.variants(original, named, shapes, training)
             self.sizes = own[0].sizes | self.sizes
-            drafts += own + self._at_other_sizes(subject, named, shapes, own[0])
-        return drafts
+            variants += own + self._at_other_sizes(original, named, shapes, own[0])
+        return variants
 
-    def drafts(
+    def variants(
         self,
-        subject: ModelWithLoss,
+        original: ModelWithLoss,
         named: Mapping[str, Any],
         shapes: Shapes,
         training: bool,
         sizes: Mapping[str, int] | None = None,
     ) -> list[VariantGraph]:
         """Return one for each side of the branches on the inputs, first the example's."""
-        tensors, constants = flatten(named, subject.defaults)
+        tensors, constants = flatten(named, original.defaults)
+        request = TraceRequest(original, named, shapes, training, self.opaque_modules, self._device)
 
         def key() -> Hashable:
-            return id(named), repr(shapes), training, tuple(self.keeper.kept)
+            return id(named), repr(shapes), training, tuple(self.opaque_modules.chosen)
 
         def read(outcomes: Outcomes) -> VariantGraph:
-            traced = trace(subject, named, shapes, training, self.keeper, outcomes, self._device)
-            draft = VariantGraph(training, {}, constants, [], traced.output)
-            reader = Reader(traced, list(self._state), self.constants)
-            reader.read(draft, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
-            version_writes(draft)
-            return draft
+            traced = trace(request, outcomes)
+            variant = VariantGraph(training, {}, constants, [], traced.output)
+            reader = FxReader(traced, list(self._state), self.constants)
+            reader.read(variant, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
+            version_writes(variant)
+            return variant
 
         def is_apart(path: str) -> bool:
-            kind = type(self.keeper.modules[path]), training
+            kind = type(self.opaque_modules.modules[path]), training
             if kind not in self._apart:
-                self._apart[kind] = keeps_rows_apart(
-                    subject, named, shapes, training, self.keeper, path, self._device
-                )
+                self._apart[kind] = keeps_rows_apart(request, path)
             return self._apart[kind]
 
         while key() not in self._made:
-            kept = dict(self.keeper.kept)
-            with self.keeper.undone_on_error():
-                drafts = BranchExplorer(read, self.keeper.stacks).drafts()
-            if kept == self.keeper.kept or not any(draft.sites for draft in drafts):
-                drafts.sort(key=lambda d: len(drafts) == 1 or not self._suits(d, tensors))
-                for draft in drafts:
+            chosen = dict(self.opaque_modules.chosen)
+            with self.opaque_modules.undone_on_error():
+                variants = BranchExplorer(read, self.opaque_modules.stacks).variants()
+            if chosen == self.opaque_modules.chosen or not any(
+                variant.sites for variant in variants
+            ):
+                variants.sort(key=lambda d: len(variants) == 1 or not self._suits(d, tensors))
+                for variant in variants:
                     for rewrite in (simplify, split_over_microbatches, mark_gradients):
-                        rewrite(draft)
-                    clear_routing(draft, is_apart)
-                self._made[key()] = named, drafts
+                        rewrite(variant)
+                    clear_routing(variant, is_apart)
+                self._made[key()] = named, variants
         return list(self._made[key()][1])
 
-    def _suits(self, draft: VariantGraph, tensors: Mapping[str, Tensor]) -> bool:
-        """Say whether the example passes a draft's guards on the inputs."""
-        known: dict[int, Any] = {v: tensors[i.path].cpu() for v, i in draft.inputs.items()}
-        for value, state in draft.state.items():
-            known[value] = (
-                self._state[state] if state in self._state else self.constants[state.name]
-            )
+    def _suits(self, variant: VariantGraph, tensors: Mapping[str, Tensor]) -> bool:
+        """Say whether the example passes a variant's guards on the inputs."""
+        known: dict[int, Any] = {v: tensors[i.path].cpu() for v, i in variant.inputs.items()}
+        for value, state in variant.state.items():
+            known[value] = self._state.get(state, self.constants.get(state.name))
         sizes = {
             name: size
-            for value, given in draft.inputs.items()
+            for value, given in variant.inputs.items()
             for name, size in zip(given.shape, known[value].shape, strict=True)
             if isinstance(name, str)
         }
-        guards = [op for op in draft.ops if op.target == GUARD and op.scope == "local"]
-        needed = draft.ancestors([value for op in guards for value in op.inputs()])
+        guards = [op for op in variant.ops if op.target == GUARD and op.scope == "local"]
+        needed = variant.ancestors([value for op in guards for value in op.inputs()])
         try:
-            for op in (op for op in draft.ops if needed.intersection(op.outputs)):
+            for op in (op for op in variant.ops if needed.intersection(op.outputs)):
                 results = operators.run(op, known.__getitem__, sizes, torch.device("cpu"))
                 known |= zip(op.outputs, results, strict=True)
             return all(bool(known[op.inputs()[0]]) == op.arguments["expected"] for op in guards)
@@ -132,7 +133,7 @@ class Tracer:
             return False
 
     def _at_other_sizes(
-        self, subject: ModelWithLoss, named: Mapping[str, Any], shapes: Shapes, base: VariantGraph
+        self, original: ModelWithLoss, named: Mapping[str, Any], shapes: Shapes, base: VariantGraph
     ) -> list[VariantGraph]:
         """Trace again where the model branches on a length, as one that pads its inputs does."""
         found: list[VariantGraph] = []
@@ -148,24 +149,24 @@ class Tracer:
             resized = {i.path: evaluate_shape(i.shape, sizes) for i in base.inputs.values()}
             with contextlib.suppress(CaptureError):
                 other = dataclasses.replace(shapes, resized=resized)
-                for draft in self.drafts(subject, named, other, base.training, sizes):
+                for variant in self.variants(original, named, other, base.training, sizes):
                     # Of its guards, the first that rules out each of the sizes tried before.
                     firsts = (
-                        next((g for g in draft.guards if not _holds(g, at)), "") for at in seen
+                        next((g for g in variant.guards if not _holds(g, at)), "") for at in seen
                     )
                     own = list(dict.fromkeys(firsts))
-                    if "" not in own and draft.sizes.keys() <= base.sizes.keys():
+                    if "" not in own and variant.sizes.keys() <= base.sizes.keys():
                         label = " and ".join(f"({guard})" for guard in own)
-                        found.append(dataclasses.replace(draft, cases=(*draft.cases, label)))
+                        found.append(dataclasses.replace(variant, cases=(*variant.cases, label)))
                 seen.append(sizes)
         return found
 
 
-def _branches(draft: VariantGraph) -> list[str]:
+def _branches(variant: VariantGraph) -> list[str]:
     """Return the model's own branches on sizes. If it pads, torch also asks whether by just 1."""
-    pads = any("%" in guard for guard in draft.size_branches)
-    on_one = (guard for guard in draft.guards if "%" in guard and guard.endswith("= 1"))
-    return [*draft.size_branches, *(on_one if pads else ())]
+    pads = any("%" in guard for guard in variant.size_branches)
+    on_one = (guard for guard in variant.guards if "%" in guard and guard.endswith("= 1"))
+    return [*variant.size_branches, *(on_one if pads else ())]
 
 
 def _holds(guard: str, sizes: Mapping[str, int]) -> bool:

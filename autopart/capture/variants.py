@@ -63,53 +63,53 @@ def capture(
     Each is traced in both modes, or for `inference` in evaluation mode alone. `autocast` is the
     dtype of `torch.autocast` around the model, and `device_type` what it is to run on.
     """
-    subject = ModelWithLoss(model, loss_fn, batch)
+    original = ModelWithLoss(model, loss_fn, batch)
     if sum(1 for _ in itertools.islice(model.modules(), _MAX_MODULES + 1)) > _MAX_MODULES:
         raise AutopartError(f"The model has more than the limit of {_MAX_MODULES:,} modules.")
-    calls = [subject.named(each) for each in (batch, *other_batches)]
+    calls = [original.named(each) for each in (batch, *other_batches)]
     modes = (False,) if inference else (True, False)
     with turned_off():
         check_torch()
-        on_device = functools.partial(_captured, subject, calls, modes, batch_axes or {})
+        on_device = functools.partial(_captured, original, calls, modes, batch_axes or {})
         return for_device_type(on_device, device_type, autocast)
 
 
 def _captured(
-    subject: ModelWithLoss,
+    original: ModelWithLoss,
     calls: Sequence[Mapping[str, Any]],
     modes: Sequence[bool],
     batch_axes: Mapping[str, int],
     device: TracedDevice,
 ) -> Captured:
-    model, (named, *others) = subject.model, calls
-    tensors, _ = flatten(named, subject.defaults)
+    model, (named, *others) = original.model, calls
+    tensors, _ = flatten(named, original.defaults)
     tracer = Tracer(model, modes, device)
-    shapes, _ = find_batch_axes(tracer, subject, named, dict(batch_axes))
+    shapes, _ = find_batch_axes(tracer, original, named, dict(batch_axes))
     rows = next((tensors[path].shape[axis] for path, axis in shapes.batch_axes.items()), None)
-    # A module that one variant keeps whole must be whole in all.
-    kept_before = None
-    while kept_before != tracer.keeper.kept:
-        kept_before = dict(tracer.keeper.kept)
-        drafts = _all_drafts(tracer, subject, named, others, shapes)
+    # A module that is opaque in one variant must be so in all.
+    chosen_before = None
+    while chosen_before != tracer.opaque_modules.chosen:
+        chosen_before = dict(tracer.opaque_modules.chosen)
+        variants = _all_variants(tracer, original, named, others, shapes)
 
     merger, seen = Merger(), set()
-    for draft in drafts:
-        paths = frozenset(given.path for given in draft.inputs.values())
-        call = (draft.training, paths, frozenset(draft.constants.items()), draft.cases)
+    for variant in variants:
+        paths = frozenset(given.path for given in variant.inputs.values())
+        call = (variant.training, paths, frozenset(variant.constants.items()), variant.cases)
         if call not in seen:
             seen.add(call)
-            merger.add(draft)
+            merger.add(variant)
     ops = merger.ops()
     interface = Interface(
-        positional=subject.positional,
-        named_positional=subject.named_positional,
-        defaults=subject.defaults,
+        positional=original.positional,
+        named_positional=original.named_positional,
+        defaults=original.defaults,
         variants=tuple(merger.variants),
         sizes=tracer.sizes | ({BATCH: rows} if rows else {}),
         state=merger.state,
         paths=tuple(tracer.paths),
         training=model.training and True in modes,
-        unset=tuple(sorted(tracer.keeper.write_only)),
+        unset=tuple(sorted(tracer.opaque_modules.write_only)),
         autocast=device.outer_autocast,
         inner_autocast=tuple(sorted({op.autocast for op in ops} - {"", device.outer_autocast})),
     )
@@ -124,34 +124,34 @@ def _captured(
     )
     _name_results(graph)
     example = {given.name: tensors[given.path] for given in interface.variants[0].inputs}
-    kept = [tensor.name for tensor in merger.state.values() if tensor.kind == "constant"]
-    constants = {name: tracer.constants[name] for name in kept} | _unsaved_buffers(model)
-    assumed = tuple(dict.fromkeys(where for draft in drafts for where in draft.assumed))
+    used = [tensor.name for tensor in merger.state.values() if tensor.kind == "constant"]
+    constants = {name: tracer.constants[name] for name in used} | _unsaved_buffers(model)
+    assumed = tuple(dict.fromkeys(where for variant in variants for where in variant.assumed))
     return Captured(graph, constants, example, assumed)
 
 
-def _all_drafts(
+def _all_variants(
     tracer: Tracer,
-    subject: ModelWithLoss,
+    original: ModelWithLoss,
     named: Mapping[str, Any],
     others: Sequence[Mapping[str, Any]],
     shapes: Shapes,
 ) -> list[VariantGraph]:
-    drafts = tracer.call(subject, named, shapes)
+    variants = tracer.call(original, named, shapes)
     for other in others:
-        drafts += tracer.call(subject, other, shapes)
-    if unlabelled := _without_labels(subject, named):
+        variants += tracer.call(original, other, shapes)
+    if unlabelled := _without_labels(original, named):
         try:
-            drafts += tracer.call(subject.without_loss(), unlabelled, shapes)
+            variants += tracer.call(original.without_loss(), unlabelled, shapes)
         except CaptureError as error:
             warnings.warn(f"The bundle will need labels. {error}", AutopartWarning, stacklevel=2)
-    return drafts
+    return variants
 
 
-def _without_labels(subject: ModelWithLoss, named: Mapping[str, Any]) -> dict[str, Any] | None:
-    kept = {name: value for name, value in named.items() if subject.reaches_model(name)}
-    labels = {name: kept.pop(name) for name in list(kept) if subject.is_optional_label(name)}
-    has_decoder = getattr(subject.config, "is_encoder_decoder", False)
+def _without_labels(original: ModelWithLoss, named: Mapping[str, Any]) -> dict[str, Any] | None:
+    kept = {name: value for name, value in named.items() if original.reaches_model(name)}
+    labels = {name: kept.pop(name) for name in list(kept) if original.is_optional_label(name)}
+    has_decoder = getattr(original.config, "is_encoder_decoder", False)
     if has_decoder and isinstance(targets := labels.get("labels"), Tensor) and targets.dim() == 2:
         kept.setdefault("decoder_input_ids", targets)
     return kept if kept and kept.keys() != named.keys() else None

@@ -1,4 +1,8 @@
-"""Graph + Plan -> a bundle of stage files."""
+"""A Graph and a Plan -> a bundle of stage files.
+
+Read `bundle_writer.py` first. `division.py` gives each stage its ops, `frames.py` nests those by
+module call, `classes.py` and `functions.py` write the classes, and `spelling.py` each op.
+"""
 
 from autopart.codegen.bundle_writer import check_destination, write_bundle
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide, stage_starts
 from autopart.codegen.pipeline_file import pipeline_source, result_names
-from autopart.codegen.stage_file import Unit, kept_notes, stage_docstring
+from autopart.codegen.stage_file import GeneratedModule, opaque_notes, stage_docstring
 from autopart.errors import AutopartWarning, FileError
 from autopart.frontend.sources import is_bare
 from autopart.ir import files, manifest
@@ -42,11 +42,7 @@ def check_destination(folder: Path, force: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileError(f"{folder} is a file. Give a folder for the bundle.")
     files.check_writable(folder.resolve().parent)
-    present = (
-        {p.name for p in folder.iterdir()} - {"__pycache__", ".ruff_cache"}
-        if folder.exists()
-        else set()
-    )
+    present = {path.name for path in folder.glob("*")} - {"__pycache__", ".ruff_cache"}
     written: dict[str, str] = {}
     if manifest.MANIFEST_FILE in present:
         try:
@@ -85,12 +81,15 @@ def write_bundle(
     pretrained: Pretrained | None,
     force: bool,
 ) -> None:
+    """Write the stage files and the data beside them into a new folder, and swap that in."""
     interface = graph.interface
     graph, starts = with_fast_kernels(graph, stage_starts(graph, plan))
     flags = Flags(graph)
     counting, shares = divide(graph, plan, starts)
-    totals = Unit(graph, flags, counting, "Totals")
-    stages = [Unit(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)]
+    totals = GeneratedModule(graph, flags, counting, "Totals")
+    stages = [
+        GeneratedModule(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)
+    ]
     readers = collections.defaultdict(list)
     for index, stage in enumerate(stages):
         for need in stage.arguments.values():
@@ -104,7 +103,9 @@ def write_bundle(
     sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
     if counting.ops:
         sources[manifest.TOTALS_FILE] = totals.source(_TOTALS_DOCSTRING)
-    notes = kept_notes(graph.opaque_calls, graph)
+    notes = opaque_notes(graph.opaque_calls, graph)
+    if notes:
+        notes.insert(0, "Some code is opaque to the trace, so the stages call it as it is.")
     if outside := sorted({name for stage in stages for name in stage.outside}):
         notes.append(f"The stage files are not standalone: they import {', '.join(outside)}.")
     if notes:
@@ -112,16 +113,16 @@ def write_bundle(
 
     check_destination(folder, force)
     folder = folder.resolve()
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    staging = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
     try:
-        draft.mkdir(parents=True)
+        staging.mkdir(parents=True)
         for name, text in sources.items():
-            (draft / name).write_text(text, encoding="utf-8")
-        format_folder(draft)
+            (staging / name).write_text(text, encoding="utf-8")
+        format_folder(staging)
         if constants:
             stored = {name: tensor.contiguous().clone() for name, tensor in constants.items()}
-            save_file(stored, draft / manifest.CONSTANTS_FILE)
-            shutil.copymode(draft / manifest.PIPELINE_FILE, draft / manifest.CONSTANTS_FILE)
+            save_file(stored, staging / manifest.CONSTANTS_FILE)
+            shutil.copymode(staging / manifest.PIPELINE_FILE, staging / manifest.CONSTANTS_FILE)
         described = Manifest(
             source=source,
             source_from_bundle=files.relative(source.location, folder)
@@ -139,7 +140,7 @@ def write_bundle(
             written=tuple(value for value, weight in profile.weights.items() if weight.written),
             totals=totals.ports({}),
             stages=tuple(stage.ports(readers) for stage in stages),
-            files={name: _fingerprint(draft / name) for name in sources},
+            files={name: _fingerprint(staging / name) for name in sources},
             imports={
                 each.module: (files.relative(each.file, folder), each.file)
                 for stage in stages
@@ -147,24 +148,24 @@ def write_bundle(
                 if each.file
             },
         )
-        files.write(described, draft / manifest.MANIFEST_FILE)
-        files.write(plan, draft / manifest.PLAN_FILE)
-        files.write(profile, draft / manifest.PROFILE_FILE)
-        _swap(draft, folder)
+        files.write(described, staging / manifest.MANIFEST_FILE)
+        files.write(plan, staging / manifest.PLAN_FILE)
+        files.write(profile, staging / manifest.PROFILE_FILE)
+        _swap(staging, folder)
     except (OSError, SafetensorError) as error:
         raise files.unwritable(folder, error) from error
-    except FileError as error:  # it would name the draft
+    except FileError as error:  # it would name the staging
         raise files.unwritable(folder, error.__cause__ or error) from error  # type: ignore[arg-type]
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
-def _swap(draft: Path, folder: Path) -> None:
-    old = draft.with_name(draft.name + ".old")
+def _swap(staging: Path, folder: Path) -> None:
+    old = staging.with_name(staging.name + ".old")
     if folder.exists():
         folder.rename(old)
     try:
-        draft.rename(folder)
+        staging.rename(folder)
     finally:
         if not folder.exists() and old.exists():
             old.rename(folder)

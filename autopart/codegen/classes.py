@@ -16,7 +16,7 @@ from autopart.codegen.statements import as_range
 from autopart.ir.graph import Graph
 from autopart.ir.module_paths import is_number, is_within
 from autopart.ir.opaque import INDEX
-from autopart.pysource.module_lines import child_line, indented, tensor_line
+from autopart.pysource.module_lines import child_line, indented, init_line, tensor_line
 from autopart.pysource.names import quoted, unique
 
 _LISTS = ("ModuleList", "ModuleDict", "Sequential")
@@ -40,14 +40,16 @@ class _Built(NamedTuple):
 
 
 class ClassWriter:
+    """Writes one stage's classes into `definitions`, and answers its methods as `Modules`."""
+
     def __init__(self, graph: Graph, flags: Flags, root: Frame, name: str) -> None:
         self._graph, self._flags = graph, flags
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
         self._classes: dict[tuple[str, str], Class] = {}
-        self._kept = {w.module: w.code for w in graph.opaque_calls if w.module is not None}
+        self._opaque = {w.module: w.code for w in graph.opaque_calls if w.module is not None}
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
-        self.kept_code = [op.opaque.code for op in root.ops if op.opaque]
+        self.opaque_code = [op.opaque.code for op in root.ops if op.opaque]
 
         frames = [root, *root.descendants()]
         self._hoisted = {
@@ -61,7 +63,7 @@ class ClassWriter:
         body = self._class_body(self._root)
         classes, body = define(list(self._classes.values()), body, {name, *flags.reserved})
         self.definitions = [
-            *dict.fromkeys(text for code in self.kept_code for _, text in code.definitions),
+            *dict.fromkeys(text for code in self.opaque_code for _, text in code.definitions),
             *classes,
             f"class {name}(nn.Module):\n{body}",
         ]
@@ -104,8 +106,8 @@ class ClassWriter:
     def _is_container(self, node: _Node, key: str) -> bool:
         module = self._graph.modules.get(node.path)
         is_list = module is not None and (module.class_name in _LISTS or is_number(key))
-        is_kept = any(is_within(node.path, path) for path in self._kept)
-        return is_list and not node.frames and not is_kept and not hasattr(nn.ModuleDict, key)
+        is_opaque = any(is_within(node.path, path) for path in self._opaque)
+        return is_list and not node.frames and not is_opaque and not hasattr(nn.ModuleDict, key)
 
     def _method(self, frame: Frame) -> tuple[str, Function]:
         function = FunctionWriter(self._graph, self._flags, self, frame).write()
@@ -114,23 +116,21 @@ class ClassWriter:
         return methods.setdefault(source, unique("forward", methods.values())), function
 
     def _build(self, node: _Node) -> _Built:
-        module, kept = self._graph.modules[node.path], self._kept.get(node.path)
-        if kept or any(frame.is_layer for frame in node.frames):
+        module, opaque = self._graph.modules[node.path], self._opaque.get(node.path)
+        if opaque or any(frame.is_layer for frame in node.frames):
             for value, tensor in self._graph.interface.state.items():
                 self.state |= {name: value for name in tensor.names if is_within(name, node.path)}
-            self.kept_code += [kept] if kept else []
-            return _Built(kept.expression if kept else module.layer)
+            self.opaque_code += [opaque] if opaque else []
+            return _Built(opaque.expression if opaque else module.layer)
         if not node.frames:
             return self._holder(node)
 
         is_part = any(frame.is_part for frame in node.frames)
-        stem = module.class_name[:1].upper() + module.class_name[1:] + "Part" * is_part
+        stem = module.class_name[:1].upper() + module.class_name[1:] + ("Part" if is_part else "")
         body = self._class_body(node)
         self._classes.setdefault((stem, body), Class(stem, body, [])).settings.append(module.sizes)
-        is_numbered = body.startswith("    def __init__(self, index")
-        return _Built(
-            f"{reference(list(self._classes).index((stem, body)))}({INDEX * is_numbered})"
-        )
+        name = reference(list(self._classes).index((stem, body)))
+        return _Built(f"{name}({INDEX})" if init_line(True) in body else f"{name}()")
 
     def _holder(self, node: _Node) -> _Built:
         """Build a module that is never called, and only gives its contents their names."""
@@ -188,11 +188,8 @@ class ClassWriter:
             setup.append(child_line(key, built, self.reach(node.path, parent)))
         methods = [f"def {name}{source}" for source, name in node.methods.items()]
         if setup:
-            index = ", index: int" * any(INDEX in line for line in setup)
-            lines = [
-                f"def __init__(self{index}) -> None:",
-                *indented(["super().__init__()", *setup]),
-            ]
+            takes_index = any(INDEX in line for line in setup)
+            lines = [init_line(takes_index), *indented(["super().__init__()", *setup])]
             methods.insert(0, "\n".join(lines).replace(INDEX, "index"))
         return "\n".join(indented(["\n\n".join(methods)]))
 

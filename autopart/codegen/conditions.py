@@ -12,6 +12,14 @@ from autopart.pysource.names import unique
 TRAINING = "training"
 
 
+def flag_test(flag: str, sense: bool, given: str | None) -> str:
+    """Return the test of a flag. `given` is the variable of the input that it stands for."""
+    if given:
+        return f"{given} is not None" if sense else f"{given} is None"
+    name = "self.training" if flag == TRAINING else flag
+    return name if sense else f"not {name}"
+
+
 class Flags:
     """The facts that tell variants apart: the mode, and which optional inputs are given."""
 
@@ -47,7 +55,7 @@ class Flags:
         self.presence = self.given | {v: op.variants for op in graph.ops for v in op.outputs}
         self.reserved = {*graph.interface.sizes, *self.sets, "device", "block", "index"}
         self.reserved.update(definitions(graph.ops))
-        for code in (whole.code for whole in graph.opaque_calls):
+        for code in (call.code for call in graph.opaque_calls):
             self.reserved |= {"outputs", *dict(code.definitions), *(i.alias for i in code.imports)}
 
     def _facts(self, variant: int) -> list[int]:

@@ -11,7 +11,7 @@ from autopart.ir.plan import Plan
 
 
 @dataclasses.dataclass
-class Share:
+class ModuleOps:
     """What one generated module computes."""
 
     ops: list[Op]
@@ -19,7 +19,7 @@ class Share:
     recomputed: tuple[str, ...] = ()
 
 
-def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[Share, list[Share]]:
+def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[ModuleOps, list[ModuleOps]]:
     """Return the share that takes totals over the whole batch, and each stage's."""
     unplaced = ("local", "repeatable") if plan.repeat_small_layers else ("local",)
     producer = graph.producers()
@@ -53,7 +53,9 @@ def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[Share, list
     }
     returned = handed_on.union(graph.results())
     stages = [
-        Share(own, [v for op in own for v in op.outputs if v in returned and home.get(v) == stage])
+        ModuleOps(
+            own, [v for op in own for v in op.outputs if v in returned and home.get(v) == stage]
+        )
         for stage, own in enumerate(ops)
     ]
     stages[-1].results += leftover
@@ -62,7 +64,7 @@ def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[Share, list
 
     totals = [index for index, op in enumerate(graph.ops) if op.target == TOTAL]
     guards = [i for i, op in enumerate(graph.ops) if op.target == GUARD and op.scope == "local"]
-    counting = Share(with_local_ops(totals + guards), [graph.ops[i].outputs[0] for i in totals])
+    counting = ModuleOps(with_local_ops(totals + guards), [graph.ops[i].outputs[0] for i in totals])
     return counting, stages
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from autopart.codegen.code import Binding, Code, negated, parsed
-from autopart.codegen.conditions import TRAINING, Flags
+from autopart.codegen.conditions import TRAINING, Flags, flag_test
 from autopart.codegen.frames import Frame, Item, own_name
 from autopart.codegen.spelling import spell
 from autopart.ir import graph as ir
@@ -13,7 +13,7 @@ from autopart.ir.graph import Condition, Graph, Op
 from autopart.ir.interface import VariantSet
 from autopart.ir.opaque import OpaqueCall
 from autopart.ir.sizes import names_in
-from autopart.pysource.names import quoted
+from autopart.pysource.names import quoted, tuple_of
 
 DEVICE = "device"
 
@@ -39,6 +39,8 @@ class Modules(Protocol):
 
 
 class Expressions:
+    """Writes expressions, and notes in `needs` which sizes and flags they have named."""
+
     def __init__(self, graph: Graph, flags: Flags, modules: Modules, path: str) -> None:
         self.variables: dict[int, str] = {}
         self.arguments: dict[int, str] = {}  # the variables as they were on entry
@@ -67,12 +69,11 @@ class Expressions:
             method = self._modules.callee(item)[0]
             needs = self._parameters(item)
             passed = (self._named(n) if isinstance(n, str) else render(ir.Ref(n)) for n in needs)
-            callee = self._modules.reach(self._path, item.path) + f".{method}" * (
-                method != "forward"
-            )
+            module = self._modules.reach(self._path, item.path)
+            callee = module if method == "forward" else f"{module}.{method}"
             return Code(f"{callee}({', '.join(map(str, passed))})")
         if item.opaque:
-            return self._kept_call(item, item.opaque)
+            return self._opaque_call(item, item.opaque)
         if item.target == ir.EITHER:
             taken, otherwise = (render(option) for option in item.arguments.values())
             if taken.text == otherwise.text:
@@ -83,14 +84,14 @@ class Expressions:
             )
         return spell(item, render, lambda value: self._graph.values[value])
 
-    def _kept_call(self, op: Op, whole: OpaqueCall) -> Code:
+    def _opaque_call(self, op: Op, opaque: OpaqueCall) -> Code:
         fields = {
             name: [str(self.render(atom, op.variants)) for atom in op.arguments[name]]  # type: ignore[union-attr]
             for name in ("tensors", "numbers")
         }
-        path = whole.module
-        callee = whole.code.expression if path is None else self._modules.reach(self._path, path)
-        return Code(f"{callee}({whole.arguments.format(**fields)})")
+        path = opaque.module
+        callee = opaque.code.expression if path is None else self._modules.reach(self._path, path)
+        return Code(f"{callee}({opaque.arguments.format(**fields)})")
 
     def test(self, conditions: Sequence[Condition], among: VariantSet) -> Code:
         """Return the test on data that an item of these variants runs under."""
@@ -125,8 +126,7 @@ class Expressions:
             case ir.Choice(options):
                 return self._choice(options, variants)
             case tuple():
-                items = [str(self.render(atom, variants)) for atom in argument]
-                return Code(f"({', '.join(items)}{',' * (len(items) == 1)})")
+                return Code(tuple_of(self.render(atom, variants).text for atom in argument))
             case str():
                 return Code(quoted(argument))
         return parsed(repr(argument))
@@ -148,11 +148,10 @@ class Expressions:
         """Return the test that picks some variants out of others."""
 
         def literal(flag: str, sense: bool) -> str:
-            if given := self.arguments.get(self._flags.inputs.get(flag, -1)):
-                return f"{given} is {'not ' * sense}None"
-            return "not " * (not sense) + (
-                "self.training" if flag == TRAINING else self._named(flag)
-            )
+            given = self.arguments.get(self._flags.inputs.get(flag, -1))
+            if not given and flag != TRAINING:
+                self.needs.add(flag)
+            return flag_test(flag, sense, given)
 
         return self._flags.condition(wanted, among, literal)
 

@@ -89,7 +89,8 @@ def _joined(bodies: list[str], classes: list[Class]) -> tuple[str, list[list[str
             name = _name(first[: place.start()], column, classes)
             parameters[column] = unique(identifier(name), {*taken, *parameters.values(), "index"})
         stored |= {} if in_setup else {parameters[column]: None}
-        body += first[done : place.start()] + "self." * (not in_setup) + parameters[column]
+        name = parameters[column]
+        body += first[done : place.start()] + (name if in_setup else f"self.{name}")
         done = place.end()
     formals = "".join(f", {name}: int" for name in parameters.values())
     lines = "".join(f"\n        self.{name} = {name}" for name in stored)

@@ -23,6 +23,8 @@ _RESIDUAL = "residual"
 
 
 class FunctionWriter:
+    """Names one method's variables, and orders its statements. Call `write` once."""
+
     def __init__(self, graph: Graph, flags: Flags, modules: Modules, frame: Frame) -> None:
         self._graph, self._flags, self._modules, self._frame = graph, flags, modules, frame
         self._is_stage = frame.call == 0
@@ -123,7 +125,7 @@ class FunctionWriter:
             if self._is_silent(item):
                 self._variables[item.outputs[0]] = self._variables[self._updates[item.outputs[0]]]
                 continue
-            # Kept code's results are checked against its operands, which must outlast the call.
+            # Opaque code's results are checked against its operands, which must outlast the call.
             until = at - (isinstance(item, Op) and bool(item.opaque))
             live = {name for v, name in self._variables.items() if last_use.get(v, -1) > until}
             residual = self._residual_of(item, live)
@@ -139,7 +141,8 @@ class FunctionWriter:
             ]
             if makers and makers[-1].variants == statement.variants:
                 makers[-1].assigns |= statement.assigns
-            statements += [statement] * (name != source)
+            if name != source:
+                statements.append(statement)
         if frame.results:
             returned = self._returned()
             code = returned[0] if len(returned) == 1 else Code(", ".join(map(str, returned)))
@@ -232,14 +235,14 @@ class FunctionWriter:
         statement.member = self._member(item)
         statement.draws = self._draws(item)
         if isinstance(item, Op) and item.opaque:
-            statement.text = self._kept_call(item, item.opaque, code, targets)
+            statement.text = self._opaque_call(item, item.opaque, code, targets)
         elif isinstance(item, Op) and item.writes and item.name.endswith("_"):
             statement.text = (
                 as_assignment(item, lambda a: write.render(a, item.variants)) or code.text
             )
         elif statement.assigns:
             unpacks = isinstance(item, Op) and item.returns_list and len(targets) == 1
-            statement.text = f"{', '.join(targets)}{',' * unpacks} = {code}"
+            statement.text = f"{targets[0] + ',' if unpacks else ', '.join(targets)} = {code}"
             is_plain = len(targets) == 1 and not unpacks
             statement.code = (
                 code if is_plain and not any(op.writes for op in ops_of(item)) else None
@@ -261,15 +264,16 @@ class FunctionWriter:
         self._keys[members] = self._modules.siblings(path)
         return (members, key) if self._keys[members] else ("", "")
 
-    def _kept_call(self, op: Op, whole: OpaqueCall, call: Code, targets: list[str]) -> str:
+    def _opaque_call(self, op: Op, opaque: OpaqueCall, call: Code, targets: list[str]) -> str:
         """Return the call, and a check of each shape, which the stages rely on."""
-        path, keys = whole.module, [key for key in whole.results if not key.startswith(ATTRIBUTE)]
-        several = len(keys) + len(whole.nones) != 1 or not keys
+        path, keys = opaque.module, [key for key in opaque.results if not key.startswith(ATTRIBUTE)]
+        several = len(keys) + len(opaque.nones) != 1 or not keys
         picks = ", ".join(f"{'outputs' if several else call}{key}" for key in keys)
-        lines = [f"outputs = {call}"] * several
-        lines += [f"{', '.join(targets[: len(keys)])} = {picks}"] * bool(keys)
-        failing = [f"outputs{key} is not None" for key in whole.nones]
-        for index, (target, key) in enumerate(zip(targets, whole.results, strict=True)):
+        lines = [f"outputs = {call}"] if several else []
+        if keys:
+            lines.append(f"{', '.join(targets[: len(keys)])} = {picks}")
+        failing = [f"outputs{key} is not None" for key in opaque.nones]
+        for index, (target, key) in enumerate(zip(targets, opaque.results, strict=True)):
             if target != "_" and key.startswith(ATTRIBUTE):
                 owner, _, name = f"{path}.{key[1:]}".rpartition(".")
                 lines.append(
@@ -277,12 +281,13 @@ class FunctionWriter:
                 )
             if target != "_" and (shape := op.arguments.get(f"shape{index}")) is not None:
                 expected = self._write.render(shape, op.variants).operand(Binding.ATOM)
-                failing.append(
-                    f"{target}.shape != {expected}{'.shape' * isinstance(shape, ir.Ref)}"
-                )
-        name = whole.code.expression if path is None else self._graph.modules[path].class_name
+                expected += ".shape" if isinstance(shape, ir.Ref) else ""
+                failing.append(f"{target}.shape != {expected}")
+        name = opaque.code.expression if path is None else self._graph.modules[path].class_name
         refusal = f"raise RuntimeError({quoted(f'{name} returned an unexpected shape.')})"
-        return "\n".join([*lines, *[f"if {' or '.join(failing)}:\n    {refusal}"] * bool(failing)])
+        if failing:
+            lines.append(f"if {' or '.join(failing)}:\n    {refusal}")
+        return "\n".join(lines)
 
     def _lines(self, statements: list[Statement]) -> list[str]:
         lines = []
@@ -343,7 +348,7 @@ class FunctionWriter:
         lines = []
         for value in (value for value in self._arguments if value in written):
             name = self._variables[value]
-            absent = f" if {name} is not None else None" * self._is_optional(value)
+            absent = f" if {name} is not None else None" if self._is_optional(value) else ""
             lines.append(f"{name} = {name}.clone(){absent}")
         return lines
 
@@ -387,4 +392,4 @@ class FunctionWriter:
         if described.dtype == OPTIONAL_TENSOR:
             return "Tensor | None"
         plain = "Tensor" if described.shape is not None else re.sub(r"\W", "", described.dtype)
-        return plain + " | None" * self._is_optional(need)
+        return f"{plain} | None" if self._is_optional(need) else plain

@@ -25,18 +25,14 @@ def hoisted(graph: Graph, ops: list[Op]) -> list[Located]:
     located: list[Located] = []
     for block, group in itertools.groupby(ops, key=lambda op: blocks[op.call]):
         own = list(group)
-        shared = [
-            v
-            for op in own
-            if op.scope != "placed"
-            for v in op.outputs
-            if readers[v] - {block, None}
-        ]
+        cheap = (value for op in own if op.scope != "placed" for value in op.outputs)
+        shared = [value for value in cheap if readers[value] - {block, None}]
         has_own_work = block is not None and any(op.scope == "placed" for op in own)
         moved = _movable(graph, own, shared) if has_own_work else set()
         for op in (own[at] for at in sorted(moved)):
             assert block is not None
-            located.append((op, chains[block][:-1] + [op.call] * _is_layer(graph, op)))
+            outside = chains[block][:-1]
+            located.append((op, [*outside, op.call] if _is_layer(graph, op) else outside))
         located += [(op, chains[op.call]) for at, op in enumerate(own) if at not in moved]
         for value in shared if moved else ():
             _name_as_in_other_blocks(graph, value, block, blocks)

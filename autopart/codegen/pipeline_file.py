@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from autopart.codegen.code import parsed
-from autopart.codegen.conditions import TRAINING, Flags
+from autopart.codegen.conditions import TRAINING, Flags, flag_test
 from autopart.codegen.expressions import DEVICE
-from autopart.codegen.stage_file import Unit
+from autopart.codegen.stage_file import GeneratedModule
 from autopart.ir.graph import Graph
 from autopart.ir.interface import Input
 from autopart.ir.manifest import stage_file
@@ -31,7 +31,9 @@ def result_names(graph: Graph) -> dict[int, str]:
     return names
 
 
-def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Unit]) -> str:
+def pipeline_source(
+    model: str, flags: Flags, totals: GeneratedModule, stages: Sequence[GeneratedModule]
+) -> str:
     units = {f"stage_{index}": unit for index, unit in enumerate(stages)}
     imports = [f"from {stage_file(i)[:-3]} import Stage{i}" for i in range(len(stages))]
     setup = [f"self.stage_{index} = Stage{index}()" for index in range(len(stages))]
@@ -52,7 +54,7 @@ def pipeline_source(model: str, flags: Flags, totals: Unit, stages: Sequence[Uni
             *_described_inputs(totals.graph),
             '"""',
             "",
-            *["import math\n"] * any("math." in test for test in flags.size_tests.values()),
+            *(["import math\n"] if any("math." in t for t in flags.size_tests.values()) else []),
             "from torch import Tensor, nn",
             "",
             "# isort: split",
@@ -70,11 +72,12 @@ def _described_inputs(graph: Graph) -> list[str]:
         inputs.setdefault(given.name, given)
     width = max(map(len, inputs))
     lines = [f"{name:{width}}  {i.dtype} {format_shape(i.shape)}" for name, i in inputs.items()]
-    is_fixed = any(isinstance(size, int) for given in inputs.values() for size in given.shape)
-    return ["", *lines, *["A number is a size that the model fixes. No other will do."] * is_fixed]
+    if any(isinstance(size, int) for given in inputs.values() for size in given.shape):
+        lines.append("A number is a size that the model fixes. No other will do.")
+    return ["", *lines]
 
 
-def _ties(units: dict[str, Unit]) -> list[str]:
+def _ties(units: dict[str, GeneratedModule]) -> list[str]:
     first: dict[int, str] = {}
     lines = []
     for owner, unit in units.items():
@@ -95,7 +98,7 @@ def _ties(units: dict[str, Unit]) -> list[str]:
     return lines
 
 
-def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
+def _forward(graph: Graph, flags: Flags, units: dict[str, GeneratedModule]) -> list[str]:
     variants = graph.interface.variants
     optional = {value for value, given in flags.given.items() if given != flags.everything}
     parameters = [
@@ -110,9 +113,7 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
         )
 
     def literal(flag: str, sense: bool) -> str:
-        if flag in flags.inputs:
-            return f"{graph.inputs[flags.inputs[flag]]} is {'not ' * sense}None"
-        return "not " * (not sense) + ("self.training" if flag == TRAINING else flag)
+        return flag_test(flag, sense, graph.inputs.get(flags.inputs.get(flag, -1)))
 
     def read_off_inputs(need: str) -> str:
         sources: dict[str, int] = {}
@@ -162,7 +163,8 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, Unit]) -> list[str]:
             names[value] = unique(name, live)
             live.add(names[value])
         targets = ", ".join(names[value] for value in unit.results)
-        lines.append(f"{targets}{' = ' * bool(targets)}self.{owner}({', '.join(arguments)})")
+        call = f"self.{owner}({', '.join(arguments)})"
+        lines.append(f"{targets} = {call}" if targets else call)
     returned = ", ".join(
         f"{quoted(key)}: {names[value]}" for value, key in result_names(graph).items()
     )

@@ -14,6 +14,7 @@ from autopart.codegen.code import Binding, Code, binary, negated
 from autopart.compat import internals
 from autopart.ir.graph import (
     SELECT,
+    TO_THE_END,
     TOTAL,
     Argument,
     Expression,
@@ -26,7 +27,6 @@ from autopart.ir.graph import (
 from autopart.kernels.standalone_calls import is_standalone
 from autopart.ops import operators
 
-_END = 2**63 - 1
 _SYMBOLS = {
     "add": "+",
     "sub": "-",
@@ -252,10 +252,10 @@ def _operator(op: Op, given: Sequence[internals.Formal], render: Render) -> Code
     if op.name == "to" and len(operands) == 2 and operands[1] in _CONVERSIONS:
         return Code(f"{render(operands[0]).operand()}.{_CONVERSIONS[operands[1]]}()")
     if op.name in ("broadcast_tensors", "meshgrid") and isinstance(operands[0], tuple):
-        indexing = [Code(f"indexing={render(op.arguments.get('indexing', 'ij'))}")] * (
-            op.name == "meshgrid"
-        )
-        return _call(f"torch.{op.name}", [*map(render, operands[0]), *indexing])
+        arguments = list(map(render, operands[0]))
+        if op.name == "meshgrid":
+            arguments.append(Code(f"indexing={render(op.arguments.get('indexing', 'ij'))}"))
+        return _call(f"torch.{op.name}", arguments)
     if op.name == "alias":
         return Code(f"{render(operands[0]).operand()}[...]")
     if op.name == "numpy_T":
@@ -296,7 +296,7 @@ def _subscript(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code
     if op.name == "slice":
         bounds = [
             (arguments["start"], (0, None)),
-            (arguments["end"], (_END, None)),
+            (arguments["end"], (TO_THE_END, None)),
             (arguments["step"], (1,)),
         ]
         parts = ["" if bound in whole else str(render(bound)) for bound, whole in bounds]

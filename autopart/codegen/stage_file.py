@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from autopart.codegen.classes import ClassWriter
 from autopart.codegen.conditions import Flags
-from autopart.codegen.division import Share
+from autopart.codegen.division import ModuleOps
 from autopart.codegen.frames import nest
 from autopart.compat import internals
 from autopart.errors import CaptureError
@@ -34,14 +34,14 @@ _TYPING = (
 )
 
 
-class Unit:
+class GeneratedModule:
     """A generated module: a stage, or the one that takes totals."""
 
-    def __init__(self, graph: Graph, flags: Flags, share: Share, class_name: str) -> None:
+    def __init__(self, graph: Graph, flags: Flags, share: ModuleOps, class_name: str) -> None:
         self.graph, self.share, self._flags = graph, share, flags
         root = nest(graph, share.ops, share.results, share.recomputed)
         self._writer = ClassWriter(graph, flags, root, class_name)
-        self.imports = list(dict.fromkeys(i for c in self._writer.kept_code for i in c.imports))
+        self.imports = list(dict.fromkeys(i for c in self._writer.opaque_code for i in c.imports))
         self.arguments = self._writer.forward.parameters
         self.results = dict(zip(share.results, self._writer.forward.result_names, strict=True))
         self.libraries = _libraries(graph, share)
@@ -75,8 +75,8 @@ class Unit:
             name: graph.inputs.get(need, need) if isinstance(need, int) else need
             for name, need in self.arguments.items()
         }
-        kept = {op.opaque.module for op in self.share.ops if op.opaque and op.opaque.module}
-        return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(kept)))
+        opaque = {op.opaque.module for op in self.share.ops if op.opaque and op.opaque.module}
+        return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(opaque)))
 
     def source(self, docstring: str) -> str:
         helpers = list(definitions(self.share.ops).values())
@@ -86,7 +86,7 @@ class Unit:
         return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'
 
 
-def _imports_for(body: str, libraries: Sequence[str], kept: Sequence[Import]) -> str:
+def _imports_for(body: str, libraries: Sequence[str], imports: Sequence[Import]) -> str:
     code = re.sub(r'"(?:[^"\\\n]|\\.)*"', "", body)
     lines = [line for pattern, line in _IMPORTS if re.search(pattern, code)]
     standard = [line for line in lines if "torch" not in line]
@@ -95,37 +95,31 @@ def _imports_for(body: str, libraries: Sequence[str], kept: Sequence[Import]) ->
     others.append(
         "from torch import Tensor, nn" if re.search(r"\bTensor\b", code) else "from torch import nn"
     )
-    others += [str(each) for each in kept if not each.file]
-    own = sorted(str(each) for each in kept if each.file)
+    others += [str(each) for each in imports if not each.file]
+    own = sorted(str(each) for each in imports if each.file)
     own = ["# isort: split", *own] if own else []
     return "\n\n".join("\n".join(group) for group in (standard, others, own) if group)
 
 
-def _libraries(graph: Graph, share: Share) -> list[str]:
+def _libraries(graph: Graph, share: ModuleOps) -> list[str]:
     """Return the modules that define the custom ops in a share."""
     found = set()
     for op in share.ops:
-        if (
-            "." in op.target
-            and not op.target.startswith(("aten.", "prims."))
-            and not operators.is_python(op.target)
-            and not is_standalone(op)
-        ):
+        is_custom = "." in op.target and not op.target.startswith(("aten.", "prims."))
+        if is_custom and not operators.is_python(op.target) and not is_standalone(op):
             library = internals.defining_module(op.target)
             if library in (None, "__main__") or not re.fullmatch(r"[\w.]+", library or ""):
                 raise CaptureError(
-                    f"{graph.calls[op.call].path or 'The model'} uses the custom op "
-                    f"{op.target}, and a stage "
-                    "file cannot tell what to import for it. "
-                    "Define it with torch.library.custom_op, in "
-                    "a module that can be imported."
+                    f"{graph.calls[op.call].path or 'The model'} uses the custom op {op.target}, "
+                    "and a stage file cannot tell what to import for it. Define it with "
+                    "torch.library.custom_op, in a module that can be imported."
                 )
             found.add(library)
     return sorted(filter(None, found))
 
 
 def stage_docstring(
-    plan: Plan, units: Sequence[Unit], index: int, readers: Mapping[int, Sequence[int]]
+    plan: Plan, units: Sequence[GeneratedModule], index: int, readers: Mapping[int, Sequence[int]]
 ) -> str:
     unit, figures = units[index], plan.prediction.stages[index]
     graph = unit.graph
@@ -133,18 +127,15 @@ def stage_docstring(
     rows = []
     for name, need in unit.arguments.items():
         if isinstance(need, int):
-            origin = (
-                f"stage {makers[need]}"
-                if need in makers
-                else "the batch"
-                if need in graph.inputs
-                else "totals.py"
-            )
+            outside = "the batch" if need in graph.inputs else "totals.py"
+            origin = f"stage {makers[need]}" if need in makers else outside
             rows.append(("Takes", name, need, f"from {origin}"))
     for value, name in unit.results.items():
         stages = list(map(str, readers.get(value, ())))
-        places = [f"stage{'s' * (len(stages) > 1)} {', '.join(stages)}"] * bool(stages)
-        places += ["the caller"] * (value in graph.results())
+        noun = "stages" if len(stages) > 1 else "stage"
+        places = [f"{noun} {', '.join(stages)}"] if stages else []
+        if value in graph.results():
+            places.append("the caller")
         rows.append(("Returns", name, value, f"to {' and '.join(places)}"))
 
     def described(value: int) -> str:
@@ -164,22 +155,23 @@ def stage_docstring(
         f"{format_seconds(figures.forward)} forward"
     )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
-    notes = kept_notes([op.opaque for op in unit.share.ops if op.opaque], graph)
-    notes += [f"Not standalone: it imports {', '.join(unit.outside)}."] * bool(unit.outside)
+    notes = opaque_notes([op.opaque for op in unit.share.ops if op.opaque], graph)
+    if unit.outside:
+        notes.append(f"Not standalone: it imports {', '.join(unit.outside)}.")
     wrapped = [line for note in notes for line in textwrap.wrap(prose(note), _WIDTH)]
     return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *wrapped])
 
 
-def kept_notes(opaque_calls: Sequence[OpaqueCall], graph: Graph) -> list[str]:
-    """Return a sentence on each kind of code that is kept whole."""
+def opaque_notes(opaque_calls: Sequence[OpaqueCall], graph: Graph) -> list[str]:
+    """Return a sentence on each kind of opaque code."""
     kinds: dict[tuple[str, str], dict[str, None]] = {}
-    for whole in opaque_calls:
-        path = whole.module
-        name = whole.code.expression if path is None else graph.modules[path].class_name
-        kinds.setdefault((name, whole.code.reason), {}).update({path: None} if path else {})
+    for call in opaque_calls:
+        path = call.module
+        name = call.code.expression if path is None else graph.modules[path].class_name
+        kinds.setdefault((name, call.code.reason), {}).update({path: None} if path else {})
     notes = []
     for (name, reason), paths in kinds.items():
-        more = f" and {len(paths) - 1} more" * (len(paths) > 1)
+        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         where = f" ({next(iter(paths))}{more})" if paths else ""
         notes.append(f"{name}{where} is kept whole: {reason}.")
     return notes

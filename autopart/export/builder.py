@@ -148,7 +148,7 @@ def _stage(
     takes = [names[s] if isinstance(s, int) else s for s in ports.arguments.values()]
     returns = [names[port.value] for port in ports.results]
     return Verbatim(
-        f"Stage({file!r}, {class_name!r}, {place=}, {takes=}, {returns=}, "
+        f"StageFile({file!r}, {class_name!r}, {place=}, {takes=}, {returns=}, "
         f"hands_on={[names[value] for value in hands_on]}, recomputes={list(recomputes)})"
     )
 

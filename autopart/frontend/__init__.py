@@ -1,1 +1,4 @@
-"""Building an original model from its name, and reading its weights."""
+"""A hub id, a folder or `file.py:function` -> a model, an example batch, and a way to its weights.
+
+Read `sources.py` first.
+"""

@@ -38,7 +38,11 @@ def by_name(
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """Return a copy of nested containers with `function(path, leaf)` in place of each leaf."""
+    """Return a copy of nested containers with `function(path, leaf)` in place of each leaf.
+
+    pytree looks only into registered types, which users' dataclasses and a tokenizer's output are
+    not. Registering them would change how torch treats them in the whole process.
+    """
 
     def child(key: object, item: Any) -> Any:
         return map_leaves(function, item, f"{path}.{key}" if path else str(key))

@@ -1,4 +1,4 @@
-"""The tasks of Transformers models, and a made-up batch for each."""
+"""The tasks of Transformers models, and a random example batch for each."""
 
 from typing import Any
 

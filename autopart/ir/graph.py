@@ -20,6 +20,8 @@ EITHER = "either"  # `taken` where its `when` holds, or else `otherwise`
 GUARD = "guard"  # raises unless its condition is as it was in the trace
 OPAQUE = "whole"  # calls code that could not be captured
 OPTIONAL_TENSOR = "optional tensor"  # the dtype of a value that may be None, and has no shape
+NO_REDUCTION, MEAN, SUM = range(3)  # ATen's codes for a loss's `reduction`
+TO_THE_END = 2**63 - 1  # ATen's `end` of a slice that has none
 # No device's autocast changes these, which include all that the rewrites of a graph add.
 _NEVER_AUTOCAST = {
     *("to", "clone", "detach", "full", "zeros", "ones", "arange", "embedding", "index"),
@@ -125,11 +127,15 @@ class Op(Record, frozen=True):
         parts = self.target.split(".")
         return parts[1] if len(parts) > 1 else self.target
 
-    def inputs(self, variants: VariantSet = -1) -> list[int]:
+    def operands(self, variants: VariantSet = -1) -> list[int]:
+        """Return the values among its arguments, once for each time that they occur."""
         atoms = (atom for item in self.arguments.values() for atom in atoms_of(item, variants))
-        read = [atom.value for atom in atoms if isinstance(atom, Ref)]
+        return [atom.value for atom in atoms if isinstance(atom, Ref)]
+
+    def inputs(self, variants: VariantSet = -1) -> list[int]:
+        """Return the distinct values that it reads, writes or runs under a test of."""
         tested = (condition.value for condition in self.when if condition.variants & variants)
-        return list(dict.fromkeys([*read, *self.writes, *tested]))
+        return list(dict.fromkeys([*self.operands(variants), *self.writes, *tested]))
 
 
 class GraphCall(Record, frozen=True):

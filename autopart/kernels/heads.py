@@ -8,7 +8,9 @@ from msgspec.structs import replace
 
 from autopart.ir.graph import (
     EITHER,
+    NO_REDUCTION,
     SELECT,
+    SUM,
     Argument,
     Condition,
     Expression,
@@ -26,7 +28,6 @@ from autopart.kernels.rewrite import Rewrite
 LARGE_VOCABULARY = 4096
 # Chunks cost a second product, which logits that are few and smaller than the head are not worth.
 _FEW_LOGITS = 2**23
-_NONE, _SUM = 0, 2  # ATen's codes for `reduction`
 _CROSS_ENTROPY, _NLL = "cross_entropy_loss", ("nll_loss_nd", "nll_loss")
 _SCALINGS = ("mul", "div", "add", "sub")
 _TRANSPOSES = ("t", "numpy_T")
@@ -149,7 +150,7 @@ def _is_plain_loss(rewrite: Rewrite, op: Op) -> bool:
         and rewrite.values[labels.value].has_known_shape
         and rewrite.values[labels.value].dtype == "int64"
         and arguments["weight"] is None
-        and arguments["reduction"] in (_NONE, _SUM)
+        and arguments["reduction"] in (NO_REDUCTION, SUM)
         and not op.when
     )
 
@@ -228,7 +229,7 @@ def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
     wide = "float64" if features.dtype == "float64" else "float32"
     shape = rewrite.values[labels.value].shape or ()  # type: ignore[union-attr]
     found = emit(standalone_calls.CHUNKED_CROSS_ENTROPY, Value("", wide, shape), given)
-    if loss.arguments["reduction"] == _SUM:
+    if loss.arguments["reduction"] == SUM:
         found = emit("aten.sum.default", Value("", wide, ()), {"self": found})
     if result.dtype != wide:
         emit("aten.to.dtype", result, {"self": found, "dtype": TorchName(result.dtype)})

@@ -1,1 +1,1 @@
-"""Writing Python source."""
+"""Names, tensors and text -> Python source that is safe and tidy. Read `names.py` first."""

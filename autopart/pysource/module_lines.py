@@ -14,13 +14,19 @@ def child_line(key: str, built: str, owner: str = "self") -> str:
     return f"{owner}.add_module({quoted(key)}, {built})"
 
 
+def init_line(takes_index: bool) -> str:
+    formals = "self, index: int" if takes_index else "self"
+    return f"def __init__({formals}) -> None:"
+
+
 def tensor_line(key: str, tensor: StateTensor, owner: str = "self") -> str:
-    dtype = f", dtype=torch.{tensor.dtype}" * (tensor.dtype != "float32")
+    dtype = "" if tensor.dtype == "float32" else f", dtype=torch.{tensor.dtype}"
     empty = f"torch.empty({', '.join(map(str, tensor.shape)) or '()'}{dtype})"
     if tensor.kind != "parameter":
-        unsaved = ", persistent=False" * (not tensor.in_checkpoint)
+        unsaved = "" if tensor.in_checkpoint else ", persistent=False"
         return f"{owner}.register_buffer({quoted(key)}, {empty}{unsaved})"
-    parameter = f"nn.Parameter({empty}{', requires_grad=False' * (not tensor.trainable)})"
+    frozen = "" if tensor.trainable else ", requires_grad=False"
+    parameter = f"nn.Parameter({empty}{frozen})"
     if is_identifier(key):
         return f"{owner}.{key} = {parameter}"
     return f"{owner}.register_parameter({quoted(key)}, {parameter})"

@@ -4,7 +4,7 @@ import builtins
 import json
 import keyword
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 _RESERVED = frozenset(
     {*dir(builtins), "F", "Tensor", "device", "math", "nn", "operator", "self", "torch", "training"}
@@ -27,6 +27,12 @@ def identifier(text: str) -> str:
 def quoted(text: str) -> str:
     """Return a string literal, whatever the text holds."""
     return json.dumps(text) if text.isascii() else ascii(text)
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    """Return the source of a tuple, given that of its items."""
+    texts = list(items)
+    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
 
 
 def unique(name: str, taken: Container[str]) -> str:

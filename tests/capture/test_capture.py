@@ -9,6 +9,7 @@ from torch import nn
 import autopart
 from autopart.capture import capture
 from autopart.compat import internals
+from autopart.compat.op_watcher import OpWatcher
 from autopart.errors import CaptureError, InputError
 from tests.support import models
 from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, close, split
@@ -234,7 +235,7 @@ def test_remembering_shapes_does_not_change_the_graph(monkeypatch):
     remembered = capture(model, batch, inference=True).graph
     forgetful = Forgetful()
     answers = property(lambda _: forgetful, lambda *_: None)
-    monkeypatch.setattr(internals.OpWatcher, "_answers", answers, raising=False)
+    monkeypatch.setattr(OpWatcher, "_answers", answers, raising=False)
     assert capture(model, batch, inference=True).graph == remembered
 
 

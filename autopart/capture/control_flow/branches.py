@@ -1,4 +1,4 @@
-"""Joining traces that took different sides of a branch into one draft with an `if`.
+"""Joining traces that took different sides of a branch into one variant with an `if`.
 
 After a decision the traces differ for a stretch, and then run the same ops on different values. The
 stretches become the two sides, and each pair of values an `EITHER`.
@@ -30,8 +30,8 @@ class Region:
     uses: dict[tuple[int, int], int] = dataclasses.field(default_factory=dict)
 
 
-def guards_of(draft: VariantGraph) -> list[int]:
-    return [at for at, op in enumerate(draft.ops) if op.target == GUARD]
+def guards_of(variant: VariantGraph) -> list[int]:
+    return [at for at, op in enumerate(variant.ops) if op.target == GUARD]
 
 
 def find_regions(
@@ -78,25 +78,21 @@ class _Comparison:
         return self._found
 
     def _common_ending(self, here: range, there: range, homes: tuple[int, int]) -> int:
-        sides = ((self._base, here, homes[0]), (self._other, there, homes[1]))
+        """Count the ops at the end of both stretches that are alike, in whole module calls."""
+        base, other = self._base, self._other
+        sides = ((base, here, homes[0]), (other, there, homes[1]))
         count = 0
         while count < min(len(here), len(there)):
-            if (
-                len({_signature(draft, draft.ops[span[-1 - count]]) for draft, span, _ in sides})
-                > 1
-            ):
+            own, theirs = base.ops[here[-1 - count]], other.ops[there[-1 - count]]
+            if _signature(base, own) != _signature(other, theirs):
                 break
             count += 1
 
-        def splits_a_call(draft: VariantGraph, span: range, home: int) -> bool:
+        def splits_a_call(variant: VariantGraph, span: range, home: int) -> bool:
             ends = span[max(len(span) - count - 1, 0) : len(span) - count + 1]
-            children = [_child(draft, draft.ops[at].call, home) for at in ends]
-            return (
-                len(ends) == 2
-                and count < len(span)
-                and children[0] == children[1] != home
-                and children[0] is not None
-            )
+            children = [_child(variant, variant.ops[at].call, home) for at in ends]
+            is_inside = len(ends) == 2 and count < len(span)
+            return is_inside and children[0] == children[1] and children[0] not in (home, None)
 
         while count and any(splits_a_call(*side) for side in sides):
             count -= 1
@@ -104,9 +100,9 @@ class _Comparison:
 
     def _open(self, number: int, here: range, there: range, homes: tuple[int, int]) -> None:
         base, other = self._base, self._other
-        for draft, span, home in ((base, here, homes[0]), (other, there, homes[1])):
-            for op in draft.ops[span.start : span.stop]:
-                if op.target == GUARD or _child(draft, op.call, home) is None:
+        for variant, span, home in ((base, here, homes[0]), (other, there, homes[1])):
+            for op in variant.ops[span.start : span.stop]:
+                if op.target == GUARD or _child(variant, op.call, home) is None:
                     raise MismatchError
         calls = {homes[1]: homes[0]}
 
@@ -151,8 +147,8 @@ class _Comparison:
 
 
 def joined(base: VariantGraph, regions: dict[int, Region]) -> VariantGraph:
-    """Return the base with its regions. Their guards stay, for `agrees` to count by."""
-    draft = dataclasses.replace(base, ops=[], guards=list(base.guards))
+    """Return the base with its regions. Their guards stay, for `check_agreement` to count."""
+    variant = dataclasses.replace(base, ops=[], guards=list(base.guards))
     uses = {use: merge for region in regions.values() for use, merge in region.uses.items()}
     beyond: dict[int, int | None] = {}  # what stands for a side's value once the side has ended
 
@@ -171,33 +167,33 @@ def joined(base: VariantGraph, regions: dict[int, Region]) -> VariantGraph:
     for at, op in enumerate(base.ops):
         if at in inside:
             continue
-        draft.ops.append(op := renamed(at, op))
+        variant.ops.append(op := renamed(at, op))
         if (region := following.get(at)) is None:
             continue
         when = Condition(op.inputs()[0], bool(op.arguments["expected"]))
         sides = [replace(renamed(i, base.ops[i]), when=(when,)) for i in region.taken]
         opposite = replace(when, outcome=not when.outcome)
         sides += [replace(renamed(None, each), when=(opposite,)) for each in region.other]
-        draft.ops += sides
+        variant.ops += sides
         for (taken, other), merge in region.merges.items():
             options: dict[str, Argument] = {
                 "taken": Ref(visible(None, taken)),
                 "otherwise": Ref(visible(None, other)),
             }
-            draft.ops.append(Op(EITHER, options, (merge,), op.call, when=(when,)))
+            variant.ops.append(Op(EITHER, options, (merge,), op.call, when=(when,)))
         for value in (value for each in sides for value in each.outputs):
             beyond[value] = next((m for pair, m in region.merges.items() if value in pair), None)
-    draft.rename_results({value: visible(_RESULTS, value) for value in base.results()})
-    return draft
+    variant.rename_results({value: visible(_RESULTS, value) for value in base.results()})
+    return variant
 
 
-def check_agreement(draft: VariantGraph, other: VariantGraph) -> None:
-    """Raise unless a joined draft runs just what `other` does, given the same decisions."""
+def check_agreement(variant: VariantGraph, other: VariantGraph) -> None:
+    """Raise unless a joined variant runs just what `other` does, given the same decisions."""
     outcomes = (other.ops[at].arguments["expected"] for at in guards_of(other))
     chosen: dict[int, int] = {}
     decided: dict[int, object] = {}
-    plain = dataclasses.replace(draft, ops=[])
-    for op in draft.ops:
+    plain = dataclasses.replace(variant, ops=[])
+    for op in variant.ops:
         holds = all(decided[when.value] == when.outcome for when in op.when)
         if op.target == GUARD:
             decided[op.inputs()[0]] = next(outcomes, None)
@@ -210,25 +206,15 @@ def check_agreement(draft: VariantGraph, other: VariantGraph) -> None:
     find_regions(plain, other, ())
 
 
-def inherit_conditions(draft: VariantGraph) -> None:
-    """Put the ops that later rewrites added for a side on that side."""
-    under: dict[int, tuple[Condition, ...]] = {}
-    for at, op in enumerate(draft.ops):
-        if op.target != EITHER:
-            when = op.when or next((under[v] for v in op.inputs() if v in under), ())
-            draft.ops[at] = replace(op, when=when)
-            under |= dict.fromkeys(op.outputs if when else (), when)
-
-
-def _segments(draft: VariantGraph) -> list[range]:
+def _segments(variant: VariantGraph) -> list[range]:
     """Return the stretches of ops that each end with a guard, and the last one."""
-    bounds = [0, *(at + 1 for at in guards_of(draft)), len(draft.ops)]
+    bounds = [0, *(at + 1 for at in guards_of(variant)), len(variant.ops)]
     return [range(bounds[at], bounds[at + 1]) for at in range(len(bounds) - 1)]
 
 
-def _child(draft: VariantGraph, call: int, home: int) -> int | None:
+def _child(variant: VariantGraph, call: int, home: int) -> int | None:
     """Return the call directly below `home` that holds another. None if it lies outside."""
-    while call != home and (parent := draft.calls[call].parent) != home:
+    while call != home and (parent := variant.calls[call].parent) != home:
         if parent is None:
             return None
         call = parent
@@ -236,32 +222,26 @@ def _child(draft: VariantGraph, call: int, home: int) -> int | None:
 
 
 def _operands(op: Op) -> list[int]:
-    atoms = (atom for argument in op.arguments.values() for atom in atoms_of(argument))
-    return [*(atom.value for atom in atoms if isinstance(atom, Ref)), *op.writes]
+    return [*op.operands(), *op.writes]
 
 
-def _kind(draft: VariantGraph, value: int) -> Hashable:
-    return draft.values[value].dtype, draft.values[value].shape
+def _kind(variant: VariantGraph, value: int) -> Hashable:
+    return variant.values[value].dtype, variant.values[value].shape
 
 
-def _signature(draft: VariantGraph, op: Op) -> Hashable:
+def _signature(variant: VariantGraph, op: Op) -> Hashable:
     arguments = [
-        (name, [_kind(draft, a.value) if isinstance(a, Ref) else a for a in atoms_of(argument)])
+        (name, [_kind(variant, a.value) if isinstance(a, Ref) else a for a in atoms_of(argument)])
         for name, argument in op.arguments.items()
         if op.target != GUARD or name == "condition"
     ]
-    results = [_kind(draft, value) for value in op.outputs]
-    return (
-        op.target,
-        draft.calls[op.call].path,
-        op.opaque,
-        op.autocast,
-        repr((arguments, results, len(op.writes))),
-    )
+    results = [_kind(variant, value) for value in op.outputs]
+    operands = repr((arguments, results, len(op.writes)))
+    return op.target, variant.calls[op.call].path, op.opaque, op.autocast, operands
 
 
-def _form(draft: VariantGraph) -> Hashable:
+def _form(variant: VariantGraph) -> Hashable:
     """Return the structure of the results, without their values."""
-    nameless = dataclasses.replace(draft)
-    nameless.rename_results(dict.fromkeys(draft.results(), 0))
+    nameless = dataclasses.replace(variant)
+    nameless.rename_results(dict.fromkeys(variant.results(), 0))
     return nameless.output, nameless.loss

@@ -1,4 +1,4 @@
-"""Deciding what becomes of each branch on data that is not inside a kept module.
+"""Deciding what becomes of each branch on data that is not inside an opaque module.
 
 A branch around at most one layer becomes an `if` in the stage. A larger one becomes two variants if
 it depends on the inputs alone. Otherwise the longer side is captured, and guarded.
@@ -19,19 +19,22 @@ from autopart.capture.trace.decisions import EndlessError, Outcomes, Site
 from autopart.capture.trace.exporting import TraceError
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.errors import CaptureError
+from autopart.ir.graph import Op
 
 _MOST_VARIED_SITES = 2
 
 
 class BranchExplorer:
+    """Traces one call again and again, with other answers to its questions on data."""
+
     def __init__(self, trace: Callable[[Outcomes], VariantGraph], stacks: Stacks) -> None:
         self._trace, self._stacks = trace, stacks
         self._traced: dict[Outcomes, VariantGraph | CaptureError] = {}
 
-    def drafts(self) -> list[VariantGraph]:
-        return list(self._variants(self._first_to_run(), ()))
+    def variants(self) -> list[VariantGraph]:
+        return list(self._explore(self._first_to_run(), ()))
 
-    def _draft(self, outcomes: Outcomes) -> VariantGraph:
+    def _variant(self, outcomes: Outcomes) -> VariantGraph:
         if outcomes not in self._traced:
             try:
                 self._traced[outcomes] = self._trace(outcomes)
@@ -47,7 +50,7 @@ class BranchExplorer:
         outcomes = Outcomes()
         while True:
             try:
-                self._draft(outcomes)
+                self._variant(outcomes)
                 return outcomes
             except TraceError as error:
                 site = error.last_site
@@ -57,26 +60,25 @@ class BranchExplorer:
 
     def _with_longer_sides(self, outcomes: Outcomes, settled: tuple[Site, ...]) -> Outcomes:
         seen = set(settled)
-        while site := next((s for s in self._draft(outcomes).sites if s not in seen), None):
+        while site := next((s for s in self._variant(outcomes).sites if s not in seen), None):
             seen.add(site)
-            base = self._draft(outcomes)
+            base = self._variant(outcomes)
             try:
-                other = self._draft(
-                    outcomes.flipping((site, t) for t in range(0, base.sites.count(site), 2))
-                )
+                every_other = ((site, time) for time in range(0, base.sites.count(site), 2))
+                other = self._variant(outcomes.flipping(every_other))
                 if len(other.ops) > len(base.ops):
-                    self._draft(outcomes.switched(site))
+                    self._variant(outcomes.switched(site))
                     outcomes = outcomes.switched(site)
             except CaptureError as error:
                 if isinstance(error.__cause__, EndlessError):
                     raise
         return outcomes
 
-    def _variants(self, outcomes: Outcomes, settled: tuple[Site, ...]) -> Iterator[VariantGraph]:
+    def _explore(self, outcomes: Outcomes, settled: tuple[Site, ...]) -> Iterator[VariantGraph]:
         """`settled` are the sites whose other side is another variant's."""
         regions = self._all_at_once(outcomes, settled)
         outcomes = outcomes if regions else self._with_longer_sides(outcomes, settled)
-        base = self._draft(outcomes)
+        base = self._variant(outcomes)
         mark_local(base)
         guards = branches.guards_of(base)
         sites = [site for site in dict.fromkeys(base.sites) if site not in settled]
@@ -98,26 +100,28 @@ class BranchExplorer:
         others = []
         for index, site in enumerate(varied):
             try:
-                found = self._variants(outcomes.switched(site), (*settled, *varied[: index + 1]))
+                found = self._explore(outcomes.switched(site), (*settled, *varied[: index + 1]))
                 others += [dataclasses.replace(d, cases=(*d.cases, str(site))) for d in found]
             except CaptureError:
                 varied[index] = Site("", 0, 0)
-        draft = branches.joined(base, regions)
-        draft.coupled, draft.mixing, draft.row_axes = [], set(), {}
-        draft.values, draft.state = list(draft.values), dict(draft.state)
-        draft.guards += [
+        variant = branches.joined(base, regions)
+        variant.coupled, variant.mixing, variant.row_axes = [], set(), {}
+        variant.values, variant.state = list(variant.values), dict(variant.state)
+        variant.guards += [
             guard
             for tried, other in self._traced.items()
             if isinstance(other, VariantGraph) and tried.usual == outcomes.usual
             if tried.flipped and {site for site, _ in tried.flipped} <= set(joined)
             for guard in other.guards
         ]
-        self._settle_guards(draft, joined, checks, {*settled, *varied})
-        yield from (draft, *others)
+        self._settle_guards(variant, joined, checks, {*settled, *varied})
+        yield from (variant, *others)
 
     def _all_at_once(self, outcomes: Outcomes, settled: tuple[Site, ...]) -> dict[int, Region]:
         """Return every site's regions if they come out right together, which takes fewer traces."""
-        sites = [site for site in dict.fromkeys(self._draft(outcomes).sites) if site not in settled]
+        sites = [
+            site for site in dict.fromkeys(self._variant(outcomes).sites) if site not in settled
+        ]
         with contextlib.suppress(MismatchError, CaptureError):
             regions = self._with_regions(outcomes, {}, sites, []) if len(sites) > 1 else {}
             if all(len(region.taken) >= len(region.other) for region in regions.values()):
@@ -128,7 +132,7 @@ class BranchExplorer:
         self, outcomes: Outcomes, known: dict[int, Region], sites: list[Site], joined: list[Site]
     ) -> dict[int, Region]:
         """Add some sites' regions, from traces that flip every other one of their decisions."""
-        base, regions = self._draft(outcomes), dict(known)
+        base, regions = self._variant(outcomes), dict(known)
         numbers = collections.defaultdict(list)
         for number, site in enumerate(base.sites):
             numbers[site].append(number)
@@ -136,7 +140,7 @@ class BranchExplorer:
 
         def flipping(chosen: list[int]) -> VariantGraph:
             times = ((base.sites[n], numbers[base.sites[n]].index(n)) for n in chosen)
-            return self._draft(outcomes.flipping(times))
+            return self._variant(outcomes.flipping(times))
 
         patterns = [own[first::2] for first in range(min(len(own), 2))]
         for pattern in patterns:
@@ -145,12 +149,16 @@ class BranchExplorer:
             self._check_size(base, regions[number])
         # Sides that each work alone might not together, as where Python counts the dropped layers.
         halves = [n for s in sites for n in numbers[s][: max(2, len(numbers[s]) // 2)]]
-        patterns += [halves] * (len(own) > 1)
-        patterns += [[n for site in (*joined, *sites) for n in numbers[site][::2]]] * bool(joined)
-        draft = branches.joined(base, regions)
+        if len(own) > 1:
+            patterns.append(halves)
+        if joined:
+            patterns.append([n for site in (*joined, *sites) for n in numbers[site][::2]])
+        variant = branches.joined(base, regions)
         for pattern in patterns:
-            with _as_mismatch():
-                branches.check_agreement(draft, flipping(pattern))
+            try:
+                branches.check_agreement(variant, flipping(pattern))
+            except CaptureError as error:
+                raise MismatchError from error
         return regions
 
     def _check_size(self, base: VariantGraph, region: Region) -> None:
@@ -161,27 +169,20 @@ class BranchExplorer:
                 raise MismatchError
 
     def _settle_guards(
-        self, draft: VariantGraph, joined: list[Site], checks: set[Site], varied: set[Site]
+        self, variant: VariantGraph, joined: list[Site], checks: set[Site], varied: set[Site]
     ) -> None:
         """Drop the guards that have become an `if`, and give the others their messages."""
-        ops: list = list(draft.ops)  # type: ignore[type-arg]
-        draft.assumed = []
-        for at, site in zip(branches.guards_of(draft), draft.sites, strict=True):
-            op = ops[at]
-            where = f"{draft.calls[op.call].path or 'the model'} ({site})"
+        ops: list[Op | None] = list(variant.ops)
+        variant.assumed = []
+        for at, site in zip(branches.guards_of(variant), variant.sites, strict=True):
+            op = variant.ops[at]
+            where = f"{variant.calls[op.call].path or 'the model'} ({site})"
             if site in checks:
                 message = f"A check in {where} has failed."
             else:
-                message = f"The branch in {where} goes the way that this graph does not hold."
-                draft.assumed += [where] * (site not in varied and site not in joined)
+                message = f"The branch in {where} took the side that was not captured."
+                if site not in varied and site not in joined:
+                    variant.assumed.append(where)
             arguments = op.arguments | {"message": message, "is_check": site in checks}
             ops[at] = None if site in joined else replace(op, arguments=arguments)
-        draft.ops = list(filter(None, ops))
-
-
-@contextlib.contextmanager
-def _as_mismatch() -> Iterator[None]:
-    try:
-        yield
-    except CaptureError as error:
-        raise MismatchError from error
+        variant.ops = list(filter(None, ops))

@@ -1,1 +1,4 @@
-"""What capture reads from the model itself: its tensors, layers, outputs and side effects."""
+"""A model -> what capture reads from it without tracing: its tensors, layers and side effects.
+
+The files stand alone. `state.py` is the one that every trace uses.
+"""

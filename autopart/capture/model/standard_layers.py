@@ -23,9 +23,7 @@ def describe_module(module: nn.Module, in_step_with_model: bool) -> Module:
         return Module(cls.__name__, sizes={k: n for k, n in vars(module).items() if type(n) is int})
 
     arguments = []
-    for formal in inspect.signature(cls).parameters.values():
-        if formal.name.startswith("_") or formal.name in ("device", "dtype"):
-            continue
+    for formal in _formals(cls):
         setting = _setting(module, formal.name)
         if formal.default is formal.empty:
             arguments.append(repr(setting))
@@ -37,6 +35,11 @@ def describe_module(module: nn.Module, in_step_with_model: bool) -> Module:
     arguments += [f"dtype={dtype}" for dtype in dtypes - {"torch.float32"}]
     source = f"nn.{cls.__name__}({', '.join(arguments)})"
     return Module(cls.__name__, source if len(dtypes) <= 1 and _is_as_built(module) else "")
+
+
+def _formals(cls: type) -> list[inspect.Parameter]:
+    formals = inspect.signature(cls).parameters.values()
+    return [f for f in formals if not f.name.startswith("_") and f.name not in ("device", "dtype")]
 
 
 def _setting(module: nn.Module, name: str) -> Any:
@@ -52,11 +55,8 @@ def _setting(module: nn.Module, name: str) -> Any:
 
 def _is_as_built(module: nn.Module) -> bool:
     """Say whether the layer's settings still describe its tensors, which pruning can change."""
-    formals = inspect.signature(type(module)).parameters
-    names = [
-        name for name in formals if not name.startswith("_") and name not in ("device", "dtype")
-    ]
-    rebuilt = type(module)(**{name: _setting(module, name) for name in names}, device="meta")
+    settings = {formal.name: _setting(module, formal.name) for formal in _formals(type(module))}
+    rebuilt = type(module)(**settings, device="meta")
 
     def shapes(layer: nn.Module) -> list[dict[str, Any]]:
         groups = (layer.named_parameters(), layer.named_buffers())

@@ -16,23 +16,24 @@ from autopart.ops.modes import in_mode
 
 def state_of(model: nn.Module) -> tuple[list[tuple[StateTensor, Tensor]], list[str]]:
     """Return each distinct parameter and buffer, and all their names in `state_dict` order."""
-    found: dict[int, tuple[list[str], Any, Tensor]] = {}
+    found: dict[int, tuple[nn.Module, str, Tensor, list[str]]] = {}
     paths = []
     for path, module in model.named_modules(remove_duplicate=False):
         parameters, buffers = internals.own_tensors(module)
-        for name, tensor in (parameters | buffers).items():
-            if tensor is None:
-                continue
-            saved = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
-            kind = "parameter" if name in parameters else saved
-            paths.append(f"{path}.{name}" if path else name)
-            found.setdefault(id(tensor), ([], kind, tensor))[0].append(paths[-1])
-            _check_plain(paths[-1], tensor)
-    state = [
-        (StateTensor(tuple(names), kind, dtype_name(t.dtype), tuple(t.shape), t.requires_grad), t)
-        for names, kind, t in found.values()
-    ]
+        for key, tensor in (parameters | buffers).items():
+            if tensor is not None:
+                paths.append(f"{path}.{key}" if path else key)
+                found.setdefault(id(tensor), (module, key, tensor, []))[-1].append(paths[-1])
+                _check_plain(paths[-1], tensor)
+    state = [(describe_tensor(owner, key, names), t) for owner, key, t, names in found.values()]
     return state, paths
+
+
+def describe_tensor(owner: nn.Module, key: str, names: list[str]) -> StateTensor:
+    parameters, buffers = internals.own_tensors(owner)
+    t, saved = (parameters | buffers)[key], internals.is_saved(owner, key)
+    kind: Any = "parameter" if key in parameters else "buffer" if saved else "unsaved_buffer"
+    return StateTensor(tuple(names), kind, dtype_name(t.dtype), tuple(t.shape), t.requires_grad)
 
 
 def _check_plain(name: str, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Finding by trial whether kept code lets one row affect another."""
+"""Finding by trial whether opaque code lets one row affect another."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,30 +13,31 @@ from autopart.ops.dtypes import dtype_named
 Results = Callable[[Sequence[Tensor], Sequence[Any]], dict[str, Tensor]]
 
 
-def needs_true_flags(run: Results, made_up: ProbeOperands, sizes: Sizes) -> bool:
+def needs_true_flags(run: Results, samples: ProbeOperands, sizes: Sizes) -> bool:
     """Say whether it fails if its flags promise work that its masks do not have."""
-    if not any(number is True for number in made_up.operands.numbers):
+    if not any(number is True for number in samples.operands.numbers):
         return False
-    tensors = [t & False if t.dtype == torch.bool else t for t in made_up.tensors(sizes)]
+    tensors = [t & False if t.dtype == torch.bool else t for t in samples.tensors(sizes)]
     try:
-        run(tensors, made_up.operands.numbers_at(sizes))
+        run(tensors, samples.operands.numbers_at(sizes))
     except Exception:
         return True
     return False
 
 
 def keeps_rows_apart(
-    run: Results, made_up: ProbeOperands, sizes: Sizes, has_shortcuts: bool
+    run: Results, samples: ProbeOperands, sizes: Sizes, has_shortcuts: bool
 ) -> bool:
     """Compare a batch's first or last row with that row alone, which takes the same branches."""
-    operands = made_up.operands
+    operands = samples.operands
     alone = {**sizes, **dict.fromkeys(operands.rows, 1)}
-    trials = [(False, True, True), (True, False, True), *[(True, False, False)] * has_shortcuts]
+    trials = [(False, True, True), (True, False, True)]
+    if has_shortcuts:
+        trials.append((True, False, False))
     for varied, is_last, flags in trials if operands.rows else ():
-        tensors = made_up.tensors(sizes, varied)
-        parts = [
-            _end(t, s, is_last) for t, s in zip(tensors, operands.shapes_at(alone), strict=True)
-        ]
+        tensors = samples.tensors(sizes, varied)
+        pairs = zip(tensors, operands.shapes_at(alone), strict=True)
+        parts = [_end(tensor, shape, is_last) for tensor, shape in pairs]
         for part in (part for part in parts if part.dtype == torch.bool and not flags):
             part.fill_(False)
         try:
@@ -45,9 +46,8 @@ def keeps_rows_apart(
             apart, _ = _both_passes(run, parts, operands.numbers_at(alone, flags), given)
         except Exception:
             return False
-        for key in (
-            key for key in apart.keys() & together if apart[key].shape != together[key].shape
-        ):
+        with_rows = [k for k in apart.keys() & together if apart[k].shape != together[k].shape]
+        for key in with_rows:
             part = _end(together[key], apart[key].shape, is_last)
             if not _agree(part, apart[key], operands.autocast):
                 return False

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from autopart.capture.model.effects import own_attributes
 from autopart.ir.opaque import Import, OpaqueCode
-from autopart.pysource.names import identifier, is_identifier, quoted, unique
+from autopart.pysource.names import identifier, is_identifier, quoted, tuple_of, unique
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _DEEPEST = 12
@@ -30,11 +30,11 @@ _RESTORED = '''def restored(cls: type, fields: dict) -> object:
 
 
 class CannotBeOpaqueError(Exception):
-    """Why some code cannot be kept whole, as the end of a sentence."""
+    """Why some code cannot be opaque, as the end of a sentence."""
 
 
 class Literals:
-    """One for a model, so that a name means the same in all of its kept code."""
+    """Writes values as source. A model has one, so that a name means the same in all its code."""
 
     def __init__(self) -> None:
         self._names: dict[Any, str] = {_RESTORED: "restored"}
@@ -58,7 +58,8 @@ class Literals:
     def _name(self, key: Any, stem: str) -> str:
         if key not in self._names:
             stem = identifier(stem)
-            stem += "_" * bool(re.fullmatch(r"Stage\d+|Totals|index", stem))
+            if re.fullmatch(r"Stage\d+|Totals|index", stem):  # a stage file's own names
+                stem += "_"
             self._names[key] = unique(stem, self._names.values())
         return self._names[key]
 
@@ -70,9 +71,9 @@ class Literals:
                 return f"{alias}.{name}"
         module = sys.modules.get(getattr(item, "__module__", None) or "")
         outer, *inner = getattr(item, "__qualname__", "?").split(".")
-        found = functools.reduce(
-            lambda owner, key: getattr(owner, key, None), (outer, *inner), module
-        )
+        found: Any = module
+        for key in (outer, *inner):
+            found = getattr(found, key, None)
         if module is None or found != item or not all(map(is_identifier, (outer, *inner))):
             raise CannotBeOpaqueError(
                 f"{name or item!r} cannot be imported. Define it at the top level of a file"
@@ -116,7 +117,7 @@ class Literals:
         if kind is list:
             return f"[{', '.join(map(inner, item))}]"
         if kind in (tuple, torch.Size):
-            return f"({', '.join(map(inner, item))}{',' * (len(item) == 1)})"
+            return tuple_of(map(inner, item))
         if kind in (set, frozenset):
             return f"{kind.__name__}([{', '.join(sorted(map(inner, item)))}])"
         if kind is dict:
@@ -164,12 +165,9 @@ class Literals:
         if kind is types.SimpleNamespace:
             return f"{self.imported(kind)}({self.keywords(vars(item))})"
         # Anything with a base written in C, or with slots, has state that `vars` does not show.
-        is_plain = all("__slots__" not in vars(base) or not base.__slots__ for base in kind.__mro__)  # type: ignore[attr-defined]
-        if (
-            not is_plain
-            or any("__new__" in vars(base) for base in kind.__mro__[:-1])
-            or not hasattr(item, "__dict__")
-        ):
+        bases = [vars(base) for base in kind.__mro__[:-1]]
+        hides_state = any(base.get("__slots__") or "__new__" in base for base in bases)
+        if hides_state or not hasattr(item, "__dict__"):
             raise CannotBeOpaqueError(f"a {kind.__name__} cannot be written into a stage file")
         built = f"restored({self.imported(kind)}, {self.of(dict(vars(item)), None, depth + 1)})"
         self._definitions.setdefault("restored", _RESTORED)

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-DECISION, WHOLE = "autopart.decision.default", "autopart.whole.default"
+DECISION, OPAQUE = "autopart.decision.default", "autopart.opaque.default"
 
 _LIBRARY = torch.library.Library("autopart", "FRAGMENT")
 _LIBRARY.define("decision(int key, Tensor[] tensors, Scalar[] numbers) -> Tensor")
 _LIBRARY.define(
-    "whole(int key, Tensor[] tensors, Scalar[] numbers, Tensor[] state, Tensor[] like) -> Tensor[]"
+    "opaque(int key, Tensor[] tensors, Scalar[] numbers, Tensor[] state, Tensor[] like) -> Tensor[]"
 )
 torch.library.register_fake("autopart::decision", lambda *_: torch.empty(()), lib=_LIBRARY)
 torch.library.register_fake(
-    "autopart::whole", lambda *args: list(map(torch.empty_like, args[4])), lib=_LIBRARY
+    "autopart::opaque", lambda *args: list(map(torch.empty_like, args[4])), lib=_LIBRARY
 )
 
 
@@ -25,7 +25,7 @@ def decision(key: int, condition: Any) -> Tensor:
     return torch.ops.autopart.decision(key, *operands)
 
 
-def whole(
+def opaque(
     key: int, tensors: list[Tensor], numbers: Sequence[Any], state: list[Tensor], like: list[Tensor]
 ) -> list[Tensor]:
-    return torch.ops.autopart.whole(key, tensors, numbers, state, like)
+    return torch.ops.autopart.opaque(key, tensors, numbers, state, like)

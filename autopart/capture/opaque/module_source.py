@@ -1,4 +1,4 @@
-"""Source that builds a kept module again: a subclass that inherits `forward`, with its settings."""
+"""Source that builds an opaque module again: a subclass with its `forward` and its settings."""
 
 import dis
 import inspect
@@ -11,17 +11,18 @@ from torch import nn
 
 from autopart.capture.model.effects import own_attributes
 from autopart.capture.model.standard_layers import describe_module
+from autopart.capture.model.state import describe_tensor
 from autopart.capture.opaque.literals import CannotBeOpaqueError, Literals, is_installed
 from autopart.compat import internals
-from autopart.ir.interface import StateTensor
 from autopart.ir.opaque import INDEX
-from autopart.ops.dtypes import dtype_name
-from autopart.pysource.module_lines import child_line, indented, tensor_line
+from autopart.pysource.module_lines import child_line, indented, init_line, tensor_line
 from autopart.pysource.names import is_identifier, quoted
 
 _COUNTS_LAYERS = re.compile(r"layer_?(id|idx|index|num|number)$|block_?(id|idx|index)$")
 _PLAIN = (bool, int, float, str)
 _REFUSAL = 'raise RuntimeError("This attribute could not be copied.")'
+# This text is part of a profile's fingerprint, so rewording it would orphan saved profiles.
+_DOCSTRING = '"""Kept whole: the original\'s code, built from its settings."""'
 _RECURRENT_SETTINGS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
 
 
@@ -51,16 +52,15 @@ def _standard(module: nn.Module, children: dict[str, str], literals: Literals) -
         return ""
     if cls in (nn.LSTM, nn.GRU, nn.RNN):
         names = ["input_size", "hidden_size", *_RECURRENT_SETTINGS]
-        names += ["nonlinearity"] * (cls is nn.RNN) + ["proj_size"] * (cls is nn.LSTM)
+        names += {nn.RNN: ["nonlinearity"], nn.LSTM: ["proj_size"]}.get(cls, [])
         settings = {name: getattr(module, name) for name in names}
         return f"nn.{cls.__name__}({literals.keywords(settings)})"
     if any(internals.own_tensors(module)):
         return ""
     if cls is nn.ModuleDict:
         return f"nn.ModuleDict({{{', '.join(f'{quoted(k)}: {v}' for k, v in children.items())}}})"
-    if cls in (nn.ModuleList, nn.Sequential) and list(children) == list(
-        map(str, range(len(members)))
-    ):
+    is_numbered = list(children) == list(map(str, range(len(members))))
+    if cls in (nn.ModuleList, nn.Sequential) and is_numbered:
         if cls is nn.Sequential:
             return f"nn.Sequential({', '.join(members)})"
         if len(members) > 1 and len(set(members)) == 1:
@@ -90,12 +90,11 @@ def _subclass(
         try:
             source = INDEX if is_index else literals.of(item, module)
         except CannotBeOpaqueError as error:
-            if is_identifier(name) and name in _names_used(cls, "STORE_ATTR") - _names_used(
-                cls, "LOAD_ATTR"
-            ):
+            is_read = name in _names_used(cls, "LOAD_ATTR")
+            if is_identifier(name) and not is_read and name in _names_used(cls, "STORE_ATTR"):
                 lines.append(f"self.{name} = None")  # left over from an earlier call
                 continue
-            if name in _names_used(cls, "LOAD_ATTR") or not is_identifier(name):
+            if is_read or not is_identifier(name):
                 attribute = f"{path}.{name}".lstrip(".")
                 raise CannotBeOpaqueError(
                     f"it has the attribute {attribute}, and {error}"
@@ -111,26 +110,14 @@ def _subclass(
         if tensor is None:
             lines.append(child_line(name, "None"))
             continue
-        saved = "buffer" if internals.is_saved(module, name) else "unsaved_buffer"
-        kind: Any = "parameter" if name in parameters else saved
-        shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
-        lines.append(
-            tensor_line(name, StateTensor((name,), kind, dtype, shape, tensor.requires_grad))
-        )
+        lines.append(tensor_line(name, describe_tensor(module, name, [name])))
     lines += [child_line(key, built) for key, built in children.items()]
 
     is_numbered = any(INDEX in line for line in lines)
-    method = [
-        f"def __init__(self{', index: int' * is_numbered}) -> None:",
-        *indented(lines),
-        *left_out,
-    ]
-    body = "\n".join(
-        ['"""Kept whole: the original\'s code, built from its settings."""', "", *method]
-    )
-    body = "\n".join(indented(body.replace(INDEX, "index").split("\n")))
+    body = "\n".join([_DOCSTRING, "", init_line(is_numbered), *indented(lines), *left_out])
+    body = "\n".join(indented([body.replace(INDEX, "index")]))
     name = literals.define(cls.__name__, "class ", f"({base}):\n{body}")
-    return f"{name}({INDEX * is_numbered})"
+    return f"{name}({INDEX})" if is_numbered else f"{name}()"
 
 
 def _users_classes(cls: type) -> list[type]:
@@ -148,11 +135,8 @@ def _checks_of_globals(cls: type, literals: Literals) -> list[str]:
     for base in _users_classes(cls):
         scope = sys.modules[base.__module__]
         for name in sorted(_names_in(vars(base), "LOAD_GLOBAL") & vars(scope).keys()):
-            if (
-                type(value := getattr(scope, name)) in _PLAIN
-                and value == value
-                and name[:2] != "__"
-            ):
+            value = getattr(scope, name)
+            if type(value) in _PLAIN and value == value and name[:2] != "__":  # not NaN
                 message = quoted(f"{name} was {value!r} when the model was partitioned.")
                 lines += [f"if {literals.global_of(scope, name)} != {literals.of(value)}:"]
                 lines += [f"    raise RuntimeError({message})"]

@@ -1,4 +1,4 @@
-"""Made-up operands for kept code, and watching what its Python does with them."""
+"""Sample operands for opaque code, and watching what its Python does with them."""
 
 import linecache
 import sys
@@ -58,6 +58,8 @@ def probing_device() -> str:
 
 
 class ProbeOperands:
+    """Draws tensors for a call that most code will accept."""
+
     def __init__(self, operands: Operands) -> None:
         self.operands = operands
         self.least = 0  # of whole numbers: 0 suits any index, and 1 any length
@@ -73,9 +75,8 @@ class ProbeOperands:
             elif dtype.is_floating_point or dtype.is_complex:
                 made = torch.tensor(self._draw.standard_normal(shape))
             else:
-                made = torch.tensor(self._draw.random(shape)) < (
-                    0.5 if varied else dtype == torch.bool
-                )
+                share_of_ones = 0.5 if varied else float(dtype == torch.bool)
+                made = torch.tensor(self._draw.random(shape)) < share_of_ones
                 made = made if dtype == torch.bool else made + self.least
             tensors.append(made.to(probing_device(), dtype).contiguous())
         return tensors

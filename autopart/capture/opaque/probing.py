@@ -1,4 +1,4 @@
-"""Running kept code on made-up tensors, to learn what a trace would have shown."""
+"""Running opaque code on sample tensors, to learn what a trace would have shown."""
 
 import contextlib
 import dataclasses
@@ -33,8 +33,14 @@ _MOST_OTHER_SIDES = 4
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
+class ProbeError(CannotBeOpaqueError):
+    """The code raised on sample inputs, which may be no fault of its own."""
+
+
 @dataclasses.dataclass
 class Behaviour:
+    """What opaque code does for one kind of call."""
+
     output: Any = None  # as returned once, for its structure
     results: dict[str, tuple[torch.dtype, list[Rule]]] = dataclasses.field(default_factory=dict)
     nones: tuple[str, ...] = ()
@@ -43,11 +49,12 @@ class Behaviour:
     written: set[str] = dataclasses.field(default_factory=set)  # buffers
     assigned: set[str] = dataclasses.field(default_factory=set)  # other attributes
     mixes_rows: bool = False
-    decides: bool = False
-    has_shortcuts: bool = False
+    decides: bool = False  # it branches on the values of rows
+    has_shortcuts: bool = False  # it trusts flags that say which work its masks leave
 
 
 def _leaves(output: Any, accessor: str = "") -> dict[str, Tensor | None]:
+    """Return each result by the source that picks it out. pytree knows no user's dataclass."""
     children: dict[str, Any]
     if output is None or isinstance(output, Tensor):
         return {accessor: output}
@@ -69,7 +76,7 @@ class Probe:
     ) -> None:
         """`run` calls `module` with `state` as its tensors. A function has an empty module."""
         self._run, self._module, self._state, self._operands = run, module, state, operands
-        self._made_up, self._found = ProbeOperands(operands), Behaviour()
+        self._samples, self._found = ProbeOperands(operands), Behaviour()
 
     def behaviour(self, example: Sizes) -> Behaviour:
         try:
@@ -77,7 +84,7 @@ class Probe:
                 sizes, results, answers = self._first_run(example)
                 self._try_other_sides(sizes, results, answers)
                 self._find_shapes(sizes, results)
-                found, trial = self._found, (self._results, self._made_up, sizes)
+                found, trial = self._found, (self._results, self._samples, sizes)
                 found.has_shortcuts = coupling.needs_true_flags(*trial)
                 is_apart = coupling.keeps_rows_apart(*trial, found.has_shortcuts)
                 found.mixes_rows = bool(found.written) or not is_apart
@@ -88,16 +95,14 @@ class Probe:
     def _first_run(self, example: Sizes) -> tuple[Sizes, dict[str, Tensor], list[bool]]:
         few = {s: _ROWS if s in self._operands.rows else size for s, size in example.items()}
         errors = []
-        for self._made_up.least, sizes in itertools.product((0, 1), (few, example)):
+        for self._samples.least, sizes in itertools.product((0, 1), (few, example)):
             try:
                 return sizes, *self._observed(sizes)
             except (CannotBeOpaqueError, CaptureError, ArgumentChangedError):
                 raise
             except Exception as error:
                 errors.append(error)
-        raise CannotBeOpaqueError(
-            f"it fails on made-up inputs: {first_line(errors[0])}"
-        ) from errors[0]
+        raise ProbeError(f"it fails on sample inputs: {first_line(errors[0])}") from errors[0]
 
     def _try_other_sides(self, sizes: Sizes, usual: dict[str, Tensor], answers: list[bool]) -> None:
         output, nones = self._found.output, self._found.nones
@@ -116,7 +121,7 @@ class Probe:
         self, sizes: Sizes, answers: Sequence[bool] = ()
     ) -> tuple[dict[str, Tensor], list[bool]]:
         """Run once, note its effects, and return its results and the answer to each branch."""
-        found, tensors = self._found, self._made_up.tensors(sizes)
+        found, tensors = self._found, self._samples.tensors(sizes)
         numbers = self._operands.numbers_at(sizes)
         before = [internals.version(tensor) for tensor in (*tensors, *self._state.values())]
         with (
@@ -138,9 +143,8 @@ class Probe:
         found.decides |= reading.happened
         found.output, leaves = output, _leaves(output)
         found.nones = tuple(key for key, leaf in leaves.items() if leaf is None)
-        return {
-            k: leaf for k, leaf in leaves.items() if leaf is not None
-        } | attributes, reading.answers
+        results = {key: leaf for key, leaf in leaves.items() if leaf is not None}
+        return results | attributes, reading.answers
 
     def _check_unread(self, changed: list[effects.Attribute], *operands: Any) -> None:
         try:
@@ -189,7 +193,7 @@ class Probe:
         for sizes in each:
             with contextlib.suppress(Exception):
                 results = self._results(
-                    self._made_up.tensors(sizes), self._operands.numbers_at(sizes)
+                    self._samples.tensors(sizes), self._operands.numbers_at(sizes)
                 )
                 yield sizes, {key: tensor.to("meta") for key, tensor in results.items()}
 

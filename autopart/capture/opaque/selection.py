@@ -1,7 +1,6 @@
-"""Choosing what to keep whole."""
+"""Choosing the modules that are opaque: called as they are, and never cut."""
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from autopart.capture.model.state import following_the_mode
 from autopart.capture.opaque.literals import CannotBeOpaqueError, Literals
 from autopart.capture.opaque.module_source import source_to_rebuild
 from autopart.capture.opaque.probe_operands import Operands, probing_device, with_values
-from autopart.capture.opaque.probing import Behaviour, Probe
+from autopart.capture.opaque.probing import Behaviour, Probe, ProbeError
 from autopart.errors import CaptureError
 from autopart.ir.module_paths import block_index, is_within
 from autopart.ir.opaque import OpaqueCode
@@ -29,17 +28,17 @@ class Retrace(BaseException):
 
 
 @dataclasses.dataclass
-class Offer(Retrace):
-    """The trace has met something that keeping one of these nested modules whole would avoid."""
+class OpaqueNeeded(Retrace):
+    """The trace has met something that it would avoid if one of these modules were opaque."""
 
-    paths: list[str]
+    paths: list[str]  # each inside the one before
     reason: str
     axis: str = ""
 
 
 @dataclasses.dataclass
-class Request(Retrace):
-    """Kept code has been called in a way that has yet to be probed."""
+class ProbeNeeded(Retrace):
+    """Opaque code has been called in a way that has yet to be probed."""
 
     callee: Callee
     key: Hashable
@@ -51,12 +50,14 @@ class Request(Retrace):
 
 
 class OpaqueModules:
+    """Which of a model's modules are opaque, and what probing has shown. It outlives a trace."""
+
     def __init__(self, model: nn.Module) -> None:
         self.write_only: set[str] = set()  # attributes that `forward` sets and never reads
-        self.kept: dict[str, OpaqueCode] = {}
-        self.refused: dict[Callee, str] = {}
-        self.for_sizes: dict[str, str] = {}  # the input axis for whose sake a module is kept
-        self.fixed_anyway: set[str] = set()
+        self.chosen: dict[str, OpaqueCode] = {}  # by path
+        self.refused: dict[Callee, CannotBeOpaqueError] = {}
+        self.for_sizes: dict[str, str] = {}  # the input axis for whose sake a module is opaque
+        self.fixed_anyway: set[str] = set()  # the axes that no opaque module would let vary
         self.behaviours: dict[Hashable, Behaviour] = {}
         self.literals, self.stacks = Literals(), Stacks(model)
         self.modules = dict(model.named_modules(remove_duplicate=False))
@@ -64,79 +65,73 @@ class OpaqueModules:
 
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        before = copy.deepcopy((self.refused, self.for_sizes, self.fixed_anyway)), dict(self.kept)
+        before = dict(self.refused), dict(self.for_sizes), set(self.fixed_anyway), dict(self.chosen)
         try:
             yield
         except CaptureError:
-            (self.refused, self.for_sizes, self.fixed_anyway), self.kept = before
+            self.refused, self.for_sizes, self.fixed_anyway, self.chosen = before
             raise
 
     def offer(self, paths: Sequence[str], reason: str, axis: str = "") -> None:
-        """Raise an `Offer`, unless none of some nested modules could be kept."""
-        small = [path for path in paths if not self.stacks.holds_several_layers(path)]
-        untried = [
-            path
-            for path in small
-            if path not in self.refused and not any(is_within(path, kept) for kept in self.kept)
-        ]
-        if untried:
-            raise Offer(untried, reason, axis)
+        """Raise `OpaqueNeeded`, unless none of some nested modules could be opaque."""
+        if untried := list(filter(self._is_candidate, paths)):
+            raise OpaqueNeeded(untried, reason, axis)
 
-    def accept(self, offer: Offer) -> None:
-        """Keep the innermost module that can be kept, and the others of its class."""
-        path = next(
-            (p for p in reversed(offer.paths) if self._keep(p, offer.reason, offer.axis)), None
-        )
+    def _is_candidate(self, path: str) -> bool:
+        is_covered = any(is_within(path, outer) for outer in self.chosen)
+        return not (path in self.refused or self.stacks.holds_several_layers(path) or is_covered)
+
+    def accept(self, needed: OpaqueNeeded) -> None:
+        """Make the innermost module opaque that can be, and the others of its class."""
+        path = next((p for p in reversed(needed.paths) if self._make_opaque(p, needed)), None)
         cls = type(None if path is None else self.modules[path])
         for other, module in self.modules.items():
             if type(module) is cls and not cls.__module__.startswith("torch."):
-                self._keep(other, offer.reason, offer.axis)
+                self._make_opaque(other, needed)
 
-    def _keep(self, path: str, reason: str, axis: str) -> bool:
+    def _make_opaque(self, path: str, needed: OpaqueNeeded) -> bool:
         module = self.modules[path]
-        if path in self.refused or self.stacks.holds_several_layers(path):
-            return False
-        if any(is_within(path, outer) for outer in self.kept):
+        if not self._is_candidate(path):
             return False
         try:
             if not self._following.issuperset(module.modules()):
                 raise CannotBeOpaqueError("not all of it follows the model's train() and eval()")
-            code = self.literals.take(
-                source_to_rebuild(module, block_index(path), self.literals), reason
-            )
+            source = source_to_rebuild(module, block_index(path), self.literals)
         except CannotBeOpaqueError as error:
             self.literals.take("")
-            self.refused[path] = str(error)
+            self.refused[path] = error
             return False
-        self.kept = {inner: c for inner, c in self.kept.items() if not is_within(inner, path)}
-        self.kept[path] = code
-        self.for_sizes |= {path: axis} if axis else {}
+        self.chosen = {inner: c for inner, c in self.chosen.items() if not is_within(inner, path)}
+        self.chosen[path] = self.literals.take(source, needed.reason)
+        if needed.axis:
+            self.for_sizes[path] = needed.axis
         return True
 
-    def refuse(self, callee: Callee, why: str) -> None:
+    def refuse(self, callee: Callee, why: CannotBeOpaqueError) -> None:
         if isinstance(callee, str) and callee in self.for_sizes:
             self.give_up_on(self.for_sizes[callee])
             return
         self.refused[callee] = why
-        self.kept.pop(str(callee), None)
+        self.chosen.pop(str(callee), None)
 
     def give_up_on(self, axis: str) -> None:
-        """Capture the modules that were kept so that an axis could vary, since it cannot."""
+        """Capture the modules that were made opaque so that an axis could vary, since it cannot."""
         self.fixed_anyway.add(axis)
-        for path in [path for path, kept_for in self.for_sizes.items() if kept_for == axis]:
+        for path in [path for path, own in self.for_sizes.items() if own == axis]:
             del self.for_sizes[path]
-            self.kept.pop(path, None)
+            self.chosen.pop(path, None)
 
     def why_not(self, paths: Sequence[str], is_on_data: bool) -> str:
-        """Return a sentence on why none of some nested modules is kept whole."""
+        """Return a sentence on why none of some nested modules is opaque."""
         path = next((path for path in reversed(paths) if path in self.refused), None)
-        if path is not None and (is_on_data or "made-up" not in self.refused[path]):
-            return f"\n{path} cannot be kept whole: {self.refused[path]}."
+        if path is not None and (is_on_data or not isinstance(self.refused[path], ProbeError)):
+            return f"\nAs an opaque module, {path} cannot be kept whole: {self.refused[path]}."
         if is_on_data and paths[-1] and self.stacks.holds_several_layers(paths[-1]):
             return f"\n{paths[-1]} is not kept whole, since it holds several layers."
         return ""
 
-    def probe(self, request: Request) -> None:
+    def probe(self, request: ProbeNeeded) -> None:
+        """Build the code again and run it, and note how it behaves or why it is refused."""
         path = request.callee if isinstance(request.callee, str) else None
         state = {} if path is None else state_within(self.modules[path])
         with torch.random.fork_rng():
@@ -158,7 +153,7 @@ class OpaqueModules:
                 raise CannotBeOpaqueError("it returns no tensor")
             self.behaviours[request.key] = behaviour
         except CannotBeOpaqueError as error:
-            self.refuse(request.callee, str(error))
+            self.refuse(request.callee, error)
 
 
 def state_within(module: nn.Module) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Standing in for kept code during a trace."""
+"""Standing in for opaque code during a trace."""
 
 import contextlib
 import functools
@@ -15,37 +15,41 @@ from autopart.capture.model.effects import Unreadable
 from autopart.capture.opaque import markers
 from autopart.capture.opaque.literals import CannotBeOpaqueError
 from autopart.capture.opaque.probe_operands import Operands
-from autopart.capture.opaque.selection import Callee, OpaqueModules, Request, Retrace, state_within
+from autopart.capture.opaque.selection import (
+    Callee,
+    OpaqueModules,
+    ProbeNeeded,
+    Retrace,
+    state_within,
+)
 from autopart.compat import internals, patches
 from autopart.errors import CaptureError
 from autopart.frontend.batches import map_leaves
 from autopart.ir.opaque import ATTRIBUTE, OpaqueCall, OpaqueCode
 from autopart.ops import autocast
-from autopart.pysource.names import is_identifier, quoted
+from autopart.pysource.names import is_identifier, quoted, tuple_of
 
 _ANY_COUNT = 4  # stands for a number that depends on the data
 
 
 class StandIns:
-    """Within one trace, turns each call of kept code into a marker with the right results."""
+    """Within one trace, turns each call of opaque code into a marker with the right results."""
 
-    def __init__(self, keeper: OpaqueModules) -> None:
-        self.opaque_calls: list[
-            tuple[OpaqueCall, frozenset[str]]
-        ] = []  # each with the buffers it writes
+    def __init__(self, opaque_modules: OpaqueModules) -> None:
+        self.opaque_calls: list[tuple[OpaqueCall, frozenset[str]]] = []  # with buffers it writes
         self.inputs: list[Any] = []  # the symbolic sizes of the trace's inputs
         self.rows: list[Any] = []  # those of them that count rows
-        self._keeper = keeper
+        self._opaque = opaque_modules
 
     def for_functions(self, is_inside_op: Callable[[], bool]) -> patches.Patch:
         def apply(real_apply_of: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
             if is_inside_op():  # a custom op's own backward, which stays with the op
                 return real_apply_of(cls)(*args, **kwargs)
             try:
-                if cls in self._keeper.refused:
-                    raise CannotBeOpaqueError(self._keeper.refused[cls])
-                name = self._keeper.literals.imported(cls)
-                code = self._keeper.literals.take(f"{name}.apply", "it has its own backward")
+                if cls in self._opaque.refused:
+                    raise CannotBeOpaqueError(str(self._opaque.refused[cls]))
+                name = self._opaque.literals.imported(cls)
+                code = self._opaque.literals.take(f"{name}.apply", "it has its own backward")
                 return self._call(cls, code, args, kwargs)
             except CannotBeOpaqueError as error:
                 raise CaptureError(
@@ -59,36 +63,36 @@ class StandIns:
     def for_modules(self, current_path: Callable[[], str]) -> Iterator[None]:
         def forward(path: str, /, *args: Any, **kwargs: Any) -> Any:
             try:
-                if self._keeper.modules[current_path()] is not self._keeper.modules[path]:
+                if self._opaque.modules[current_path()] is not self._opaque.modules[path]:
                     raise CannotBeOpaqueError("it is called from outside the module that holds it")
-                return self._call(current_path(), self._keeper.kept[path], args, kwargs)
+                return self._call(current_path(), self._opaque.chosen[path], args, kwargs)
             except CannotBeOpaqueError as error:
-                self._keeper.refuse(path, str(error))
+                self._opaque.refuse(path, error)
                 raise Retrace from error
 
         with contextlib.ExitStack() as stack:
-            for path in list(self._keeper.kept):
-                module = self._keeper.modules[path]
+            for path in list(self._opaque.chosen):
+                module = self._opaque.modules[path]
                 stand_in = functools.wraps(module.forward)(functools.partial(forward, path))
                 stack.enter_context(mock.patch.dict(vars(module), forward=stand_in))
             yield
 
     def _call(self, callee: Callee, code: OpaqueCode, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Record one call as a marker, and return fake results of the structure that it has."""
         path = callee if isinstance(callee, str) else None
-        module = nn.Module() if path is None else self._keeper.modules[path]
+        module = nn.Module() if path is None else self._opaque.modules[path]
         tensors: list[Tensor] = []
         numbers: list[Any] = []
         try:
             texts = [self._written(item, tensors, numbers) for item in args]
             for name, item in kwargs.items():
-                text = self._written(item, tensors, numbers)
-                texts.append(
-                    f"{name}={text}"
-                    if is_identifier(name)
-                    else f"**{{{{{_escaped(quoted(name))}: {text}}}}}"
-                )
+                if is_identifier(name):
+                    texts.append(f"{name}={self._written(item, tensors, numbers)}")
+                else:
+                    text = self._written(item, tensors, numbers)
+                    texts.append(f"**{{{{{_escaped(quoted(name))}: {text}}}}}")
         finally:
-            more = self._keeper.literals.take("")
+            more = self._opaque.literals.take("")
         code = OpaqueCode(
             code.expression,
             tuple(dict.fromkeys(code.definitions + more.definitions)),
@@ -104,8 +108,8 @@ class StandIns:
             autocast=autocast.state_on("cpu"),
         )
         key = (code, arguments, operands, module.training)
-        if (behaviour := self._keeper.behaviours.get(key)) is None:
-            raise Request(callee, key, code, arguments, operands, module.training, example)
+        if (behaviour := self._opaque.behaviours.get(key)) is None:
+            raise ProbeNeeded(callee, key, code, arguments, operands, module.training, example)
 
         for size in self.inputs:
             if internals.expression_of(size) in behaviour.fixed:
@@ -121,7 +125,7 @@ class StandIns:
             for dtype, rules in behaviour.results.values()
         ]
         state = state_within(module)
-        whole = OpaqueCall(
+        opaque = OpaqueCall(
             code,
             path,
             arguments,
@@ -132,19 +136,18 @@ class StandIns:
             behaviour.decides,
             behaviour.has_shortcuts,
         )
-        self.opaque_calls.append((whole, frozenset(behaviour.written)))
+        self.opaque_calls.append((opaque, frozenset(behaviour.written)))
         tracks = torch.is_grad_enabled()
         with torch.enable_grad():  # or the module's tensors would be replaced with detached ones
-            made = markers.whole(
+            made = markers.opaque(
                 len(self.opaque_calls) - 1, tensors, numbers, [*state.values()], like
             )
         detached = made if tracks else [tensor.detach() for tensor in made]
         results = dict(zip(behaviour.results, detached, strict=True))
         for name in behaviour.assigned:
             owner, _, attribute = name.rpartition(".")
-            vars(module.get_submodule(owner))[attribute] = results.get(
-                ATTRIBUTE + name, Unreadable()
-            )
+            assigned = results.get(ATTRIBUTE + name, Unreadable())
+            vars(module.get_submodule(owner))[attribute] = assigned
         returned = iter(results.values())
         return map_leaves(
             lambda _, leaf: None if leaf is None else next(returned), behaviour.output
@@ -163,7 +166,7 @@ class StandIns:
             numbers.append(item)
             return f"{{numbers[{len(numbers) - 1}]}}"
         if type(item) in (tuple, torch.Size):
-            return f"({', '.join(map(inner, item))}{',' * (len(item) == 1)})"
+            return tuple_of(map(inner, item))
         if type(item) is list:
             if not item:
                 raise CannotBeOpaqueError("it is given an empty list, which it may fill")
@@ -171,7 +174,7 @@ class StandIns:
         if type(item) is dict:
             return "{{ " + ", ".join(f"{inner(k)}: {inner(v)}" for k, v in item.items()) + " }}"
         try:
-            return _escaped(self._keeper.literals.of(item))
+            return _escaped(self._opaque.literals.of(item))
         except CannotBeOpaqueError as error:
             raise CannotBeOpaqueError(f"it takes a {type(item).__name__}, and {error}") from error
 
@@ -189,9 +192,8 @@ class StandIns:
         )
         symbols = sorted({s for size in described.sizes for s in size.free_symbols}, key=str)
         rows = {*map(internals.expression_of, self.rows)}
-        rows |= {
-            s for _, shape in shapes for size in shape for s in size.free_symbols
-        } - known.keys()
+        in_shapes = {s for _, shape in shapes for size in shape for s in size.free_symbols}
+        rows |= in_shapes - known.keys()  # a size that depends on the data counts rows too
         example = {symbol: known.get(symbol, _ANY_COUNT) for symbol in symbols}
         return described._replace(rows=frozenset(rows & example.keys())), example
 

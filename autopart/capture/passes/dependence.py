@@ -12,62 +12,55 @@ from autopart.ir.sizes import BATCH
 
 _COSTLY = ("conv", "linear", "attention", "fft", "stft", "linalg", "sort", "upsample", "pool")
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum")
+_BUILT_IN = ("aten", "operator", "math", "torch", TOTAL, EITHER, GUARD)
 _SMALL_CONTRACTION = 8
 _SMALL_PARAMETER = 2**16
 
 
-def mark_local(draft: VariantGraph) -> None:
-    written = {draft.root(value) for op in draft.ops for value in op.writes}
-    fixed = {value: tensor for value, tensor in draft.state.items() if value not in written}
-    local = {*draft.inputs, *(v for v, tensor in fixed.items() if tensor.kind != "parameter")}
+def mark_local(variant: VariantGraph) -> None:
+    """Set each op's scope, which says whether a stage may compute it instead of receiving it."""
+    written = variant.written()
+    fixed = {value: tensor for value, tensor in variant.state.items() if value not in written}
+    local = {*variant.inputs, *(v for v, tensor in fixed.items() if tensor.kind != "parameter")}
     small = {v for v, tensor in fixed.items() if math.prod(tensor.shape) <= _SMALL_PARAMETER}
     repeatable = local | small
-    for index, op in enumerate(draft.ops):
+    for index, op in enumerate(variant.ops):
         scope: Literal["placed", "local", "repeatable"] = "placed"
-        if repeatable.issuperset(op.inputs()) and not op.random and _is_cheap(draft, op):
-            sizes = [size for value in op.outputs for size in draft.values[value].shape or ()]
+        if repeatable.issuperset(op.inputs()) and not op.random and _is_cheap(variant, op):
+            sizes = [size for value in op.outputs for size in variant.values[value].shape or ()]
             if op.target == TOTAL or local.issuperset(op.inputs()):
                 scope = "local"
                 local.update(op.outputs)
-            elif BATCH in draft.sizes and op.outputs and not any(map(has_rows, sizes)):
+            elif BATCH in variant.sizes and op.outputs and not any(map(has_rows, sizes)):
                 scope = "repeatable"
         if scope != "placed":
             repeatable.update(op.outputs)
-        draft.ops[index] = replace(op, scope=scope)
+        variant.ops[index] = replace(op, scope=scope)
 
 
-def _is_cheap(draft: VariantGraph, op: Op) -> bool:
+def _is_cheap(variant: VariantGraph, op: Op) -> bool:
     if op.name in _PRODUCTS:
         # Outer products, as in rotary embeddings, cost no more than an elementwise op.
-        widths = [draft.shape(op.arguments.get(name))[-1:] for name in ("self", "mat1", "batch1")]
+        widths = [variant.shape(op.arguments.get(name))[-1:] for name in ("self", "mat1", "batch1")]
         inner = max(widths, key=len)
         return bool(inner) and isinstance(inner[0], int) and inner[0] <= _SMALL_CONTRACTION
-    builtin = op.target.partition(".")[0] in (
-        "aten",
-        "operator",
-        "math",
-        "torch",
-        TOTAL,
-        EITHER,
-        GUARD,
-    )
-    return builtin and not any(word in op.name for word in _COSTLY)
+    return op.target.partition(".")[0] in _BUILT_IN and not any(w in op.name for w in _COSTLY)
 
 
-def mark_gradients(draft: VariantGraph) -> None:
+def mark_gradients(variant: VariantGraph) -> None:
     """Mark the values that lie on a differentiable path from a trained parameter to the loss."""
 
     def differentiable(op: Op) -> bool:
         return op.name != "detach" and not op.name.endswith("_like") and "new_" not in op.name
 
-    trained = {value for value, tensor in draft.state.items() if tensor.trainable}
-    for op in filter(differentiable, draft.ops):
+    trained = {value for value, tensor in variant.state.items() if tensor.trainable}
+    for op in filter(differentiable, variant.ops):
         if trained.intersection(op.inputs()):
-            trained.update(value for value in op.outputs if is_float(draft.values[value]))
+            trained.update(value for value in op.outputs if is_float(variant.values[value]))
     # With no loss of its own, the model is trained through its outputs.
-    needed = trained.intersection(draft.results() if draft.loss is None else [draft.loss])
-    for op in filter(differentiable, reversed(draft.ops)):
+    needed = trained.intersection(variant.results() if variant.loss is None else [variant.loss])
+    for op in filter(differentiable, reversed(variant.ops)):
         if needed.intersection(op.outputs):
             needed |= trained.intersection(op.inputs())
     for value in needed:
-        draft.values[value] = replace(draft.values[value], needs_grad=1)
+        variant.update(value, needs_grad=1)

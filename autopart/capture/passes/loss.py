@@ -10,16 +10,19 @@ import functools
 
 from msgspec.structs import replace
 
-from autopart.capture.control_flow.branches import inherit_conditions
 from autopart.capture.passes.dependence import mark_local
 from autopart.capture.passes.row_tracking import RowTracker, has_rows, uses_row_count
 from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
 from autopart.ir.graph import (
     EITHER,
     GUARD,
+    MEAN,
+    NO_REDUCTION,
+    SUM,
     TOTAL,
     Argument,
     Atom,
+    Condition,
     Expression,
     Op,
     Ref,
@@ -28,7 +31,6 @@ from autopart.ir.graph import (
 )
 from autopart.ir.sizes import BATCH, UNKNOWN
 
-_NONE, _MEAN, _SUM = range(3)  # ATen's codes for `reduction`
 _CLASSIFYING = ("cross_entropy_loss", "nll_loss_nd", "nll_loss", "nll_loss2d")
 _OPERANDS = ("self", "other", "alpha", "exponent", "fill_value", "value", "min", "max")
 _LINEAR = {
@@ -37,68 +39,81 @@ _LINEAR = {
 }
 
 
-class Parts(enum.Enum):
+class Combination(enum.Enum):
     """How the microbatches' versions of a value without rows give the whole batch's."""
 
     SUMMED = enum.auto()
     AVERAGED = enum.auto()  # weighted by rows
 
 
-def split_over_microbatches(draft: VariantGraph) -> None:
-    if BATCH in draft.sizes:
-        _MeanSplitter(draft).run()
-        inherit_conditions(draft)
-        mark_local(draft)
-        _take_totals(draft)
-        _Combiner(draft).run()
-        inherit_conditions(draft)
-        draft.remove_dead_ops()
-    mark_local(draft)
+def split_over_microbatches(variant: VariantGraph) -> None:
+    """Rewrite the loss, and note in `variant.coupled` where microbatches cannot add up."""
+    if BATCH in variant.sizes:
+        _MeanSplitter(variant).run()
+        _inherit_conditions(variant)
+        mark_local(variant)
+        _take_totals(variant)
+        _Combiner(variant).run()
+        _inherit_conditions(variant)
+        variant.remove_dead_ops()
+    mark_local(variant)
+
+
+def _inherit_conditions(variant: VariantGraph) -> None:
+    """Put the ops that have been added for one side of a branch on that side."""
+    under: dict[int, tuple[Condition, ...]] = {}
+    for at, op in enumerate(variant.ops):
+        if op.target != EITHER:
+            when = op.when or next((under[v] for v in op.inputs() if v in under), ())
+            variant.ops[at] = replace(op, when=when)
+            under |= dict.fromkeys(op.outputs if when else (), when)
 
 
 class _MeanSplitter:
     """Turns each mean whose count depends on the data into a sum and a count."""
 
-    def __init__(self, draft: VariantGraph) -> None:
-        self._draft = draft
-        self._producer = {value: op for op in draft.ops for value in op.outputs}
+    def __init__(self, variant: VariantGraph) -> None:
+        self._variant = variant
+        self._producer = variant.producers()
 
     def run(self) -> None:
-        draft = self._draft
-        ops, draft.ops = draft.ops, []
+        variant = self._variant
+        ops, variant.ops = variant.ops, []
         for op in ops:
-            self._call, first = op.call, len(draft.ops)
+            self._call, first = op.call, len(variant.ops)
             count = self._count(op)
             if count is None:
-                draft.ops.append(op)
+                variant.ops.append(op)
                 continue
-            result = draft.values[op.outputs[0]]
+            result = variant.values[op.outputs[0]]
             total = self._sum(op, result)
             division = Op("aten.div.Tensor", {"self": total, "other": count}, op.outputs, op.call)
-            if draft.values[total.value].dtype != result.dtype:
-                wide = draft.emit(
+            if variant.values[total.value].dtype != result.dtype:
+                wide = variant.emit(
                     division.target, _scalar("float32"), op.call, **division.arguments
                 )
                 arguments: dict[str, Argument] = {"self": wide, "dtype": TorchName(result.dtype)}
                 division = Op("aten.to.dtype", arguments, op.outputs, op.call)
-            draft.ops[first:] = [
+            variant.ops[first:] = [
                 replace(part, autocast=op.autocast) if part.heeds_autocast else part
-                for part in (*draft.ops[first:], division)
+                for part in (*variant.ops[first:], division)
             ]
 
     def _emit(self, target: str, result: Value, /, **arguments: Argument) -> Ref:
-        return self._draft.emit(f"aten.{target}", result, self._call, **arguments)
+        return self._variant.emit(f"aten.{target}", result, self._call, **arguments)
 
     def _sum(self, op: Op, result: Value) -> Ref:
         if op.name == "mean":
             terms = op.arguments["self"]
         elif result.dtype != "float16" or op.name not in _CLASSIFYING:
-            summed = op.arguments | {"reduction": _SUM}
-            return self._draft.emit(op.target, replace(result, name="loss_sum"), op.call, **summed)
+            summed = op.arguments | {"reduction": SUM}
+            return self._variant.emit(
+                op.target, replace(result, name="loss_sum"), op.call, **summed
+            )
         else:
-            each = Value("", result.dtype, self._draft.shape(op.arguments["target"]))
-            terms = self._draft.emit(
-                op.target, each, op.call, **op.arguments | {"reduction": _NONE}
+            each = Value("", result.dtype, self._variant.shape(op.arguments["target"]))
+            terms = self._variant.emit(
+                op.target, each, op.call, **op.arguments | {"reduction": NO_REDUCTION}
             )
         # A sum of many losses overflows float16 where their mean does not.
         dtype = "float32" if result.dtype == "float16" else result.dtype
@@ -107,19 +122,19 @@ class _MeanSplitter:
         )
 
     def _count(self, op: Op) -> Ref | None:
-        draft, arguments = self._draft, op.arguments
-        is_mean = op.name == "mean" or arguments.get("reduction") == _MEAN
-        if not is_mean or len(op.outputs) != 1 or draft.values[op.outputs[0]].shape != ():
+        variant, arguments = self._variant, op.arguments
+        is_mean = op.name == "mean" or arguments.get("reduction") == MEAN
+        if not is_mean or len(op.outputs) != 1 or variant.values[op.outputs[0]].shape != ():
             return None
         labels = arguments.get("target")
         if op.name in _CLASSIFYING and isinstance(labels, Ref):
-            described = draft.values[labels.value]
+            described = variant.values[labels.value]
             if "int" in described.dtype:
                 has_some = any(map(has_rows, described.shape or ()))
                 return self._count_labels(op, labels, described.shape) if has_some else None
         operand = next(iter(arguments.values()))
-        elementwise = op.name == "mean" or draft.shape(labels) == draft.shape(operand)
-        if UNKNOWN in draft.shape(operand) and elementwise and op.name not in _CLASSIFYING:
+        elementwise = op.name == "mean" or variant.shape(labels) == variant.shape(operand)
+        if UNKNOWN in variant.shape(operand) and elementwise and op.name not in _CLASSIFYING:
             return self._count_selected(operand)
         return None
 
@@ -128,7 +143,7 @@ class _MeanSplitter:
         kept = self._emit("ne.Scalar", Value("", "bool", shape), self=labels, other=ignored)
         dtype = "int64"
         if isinstance(weights, Ref):
-            dtype = self._draft.values[weights.value].dtype
+            dtype = self._variant.values[weights.value].dtype
             safe = self._emit("mul.Tensor", Value("", "int64", shape), self=labels, other=kept)
             each = self._emit(
                 "index.Tensor", Value("", dtype, shape), self=weights, indices=(safe,)
@@ -138,25 +153,21 @@ class _MeanSplitter:
 
     def _count_selected(self, operand: Argument) -> Ref | None:
         """Count the elements of something like `errors[mask]` from the mask."""
-        draft, shape = self._draft, self._draft.shape(operand)
+        variant, shape = self._variant, self._variant.shape(operand)
         if not isinstance(operand, Ref) or shape.count(UNKNOWN) > 1:
             return None
         op = self._producer[operand.value]
-        while selected := [v for v in op.inputs() if UNKNOWN in draft.shape(Ref(v))]:
-            if draft.shape(Ref(selected[0])).count(UNKNOWN) > 1 or op.name in (
-                "index",
-                "cat",
-                "slice",
-            ):
+        while selected := [v for v in op.inputs() if UNKNOWN in variant.shape(Ref(v))]:
+            changes_count = op.name in ("index", "cat", "slice")
+            if changes_count or variant.shape(Ref(selected[0])).count(UNKNOWN) > 1:
                 return None
             op = self._producer[selected[0]]
             if op.name in ("view", "reshape", "flatten", "repeat", "masked_select"):
                 break
-        masks = [v for v in replace(op, when=()).inputs() if draft.values[v].dtype == "bool"]
-        whole = op.name == "index" or draft.shape(op.arguments.get("self")) == draft.shape(
-            op.arguments.get("mask")
-        )
-        if op.name not in ("index", "masked_select") or len(masks) != 1 or not whole:
+        masks = [v for v in replace(op, when=()).inputs() if variant.values[v].dtype == "bool"]
+        source, mask = (variant.shape(op.arguments.get(name)) for name in ("self", "mask"))
+        is_counted = op.name == "index" or (op.name == "masked_select" and source == mask)
+        if not is_counted or len(masks) != 1:
             return None
         count = self._emit("sum.default", _scalar("int64", "count"), self=Ref(masks[0]))
         for size in shape:
@@ -172,33 +183,33 @@ def _scalar(dtype: str, name: str = "") -> Value:
     return Value(name, dtype, ())
 
 
-def _shortcuts(draft: VariantGraph) -> set[int]:
-    """Return each `mask.any()` that only tells kept code whether its own rows have such work."""
-    producer = {value: op for op in draft.ops for value in op.outputs}
+def _shortcuts(variant: VariantGraph) -> set[int]:
+    """Return each `mask.any()` that only tells opaque code whether its own rows have such work."""
+    producer = variant.producers()
     found: set[int] = set()
-    for op in (op for op in draft.ops if op.opaque and op.opaque.has_shortcuts):
-        for flag in (value for value in op.inputs() if draft.values[value].shape is None):
+    for op in (op for op in variant.ops if op.opaque and op.opaque.has_shortcuts):
+        for flag in (value for value in op.inputs() if variant.values[value].shape is None):
             if producer[flag].name == "item" and (source := producer[flag].inputs()[0]) in producer:
                 found |= {flag, source} if producer[source].name == "any" else set()
-    others = (op for op in draft.ops if not op.opaque and found.isdisjoint(op.outputs))
+    others = (op for op in variant.ops if not op.opaque and found.isdisjoint(op.outputs))
     return set() if any(found.intersection(op.inputs()) for op in others) else found
 
 
-def _take_totals(draft: VariantGraph) -> None:
+def _take_totals(variant: VariantGraph) -> None:
     """Take over the whole batch whatever is counted from the inputs and then used by the rows."""
-    rows, shortcuts = RowTracker(draft), _shortcuts(draft)
+    rows, shortcuts = RowTracker(variant), _shortcuts(variant)
     counted: set[int] = set()
     totals: dict[Atom, Ref] = {}
 
     def total(atom: Atom, call: int) -> Atom:
         if isinstance(atom, Ref) and atom.value in counted - shortcuts:
-            result = replace(draft.values[atom.value], view_of=None)
+            result = replace(variant.values[atom.value], view_of=None)
         elif isinstance(atom, Expression) and has_rows(atom.text):
             result = Value("total_rows" if atom.text == BATCH else "total_size", "int", None)
         else:
             return atom
         if atom not in totals:
-            totals[atom] = draft.emit(
+            totals[atom] = variant.emit(
                 TOTAL, replace(result, name=result.name or "total"), call, of=atom
             )
         return totals[atom]
@@ -207,7 +218,7 @@ def _take_totals(draft: VariantGraph) -> None:
         found = total(Ref(value), call)
         return found.value if isinstance(found, Ref) else value
 
-    ops, draft.ops = draft.ops, []
+    ops, variant.ops = variant.ops, []
     for op in ops:
         rows.visit(op)
         has_none = not any(value in rows.axes for value in op.outputs)
@@ -220,86 +231,77 @@ def _take_totals(draft: VariantGraph) -> None:
                 counted.update(op.outputs)
         else:
             op = with_inputs(op, functools.partial(total_of_value, call=op.call))
-            sizes = {
-                name: item for name in numbers if isinstance(item := op.arguments[name], Expression)
-            }
-            op = replace(
-                op, arguments=op.arguments | {n: total(item, op.call) for n, item in sizes.items()}
-            )
-        draft.ops.append(op)
-    if draft.loss in counted:
-        draft.loss = None  # it depends on no parameter
+            for name in numbers:
+                if isinstance(size := op.arguments[name], Expression):
+                    op = replace(op, arguments=op.arguments | {name: total(size, op.call)})
+        variant.ops.append(op)
+    if variant.loss in counted:
+        variant.loss = None  # it depends on no parameter
 
 
 class _Combiner:
     """Finds how each reduction over rows combines, and scales the loss's terms to add up."""
 
-    def __init__(self, draft: VariantGraph) -> None:
-        self._draft = draft
-        self._rows = RowTracker(draft)
-        self._parts: dict[int, Parts] = {}
+    def __init__(self, variant: VariantGraph) -> None:
+        self._variant = variant
+        self._rows = RowTracker(variant)
+        self._combinations: dict[int, Combination] = {}
         self._share: Ref | None = None
 
     def run(self) -> None:
-        draft = self._draft
-        exempt = self._feeding_only_totals(draft.ops) | _shortcuts(draft)
-        computed = self._feeding_results(draft.ops)
-        ops, draft.ops = draft.ops, []
+        variant = self._variant
+        exempt = self._feeding_only_totals(variant.ops) | _shortcuts(variant)
+        computed = self._feeding_results(variant.ops)
+        ops, variant.ops = variant.ops, []
         for op in ops:
             mixes = self._rows.visit(op)
             # A branch that each microbatch decides for itself couples rows, whatever its sides do.
-            tests = {c.value for c in op.when} | {*op.inputs()[: op.target == GUARD]}
-            decides = any(value in self._parts for value in tests) and not op.arguments.get(
-                "is_check"
-            )
+            tests = {c.value for c in op.when} | set(op.inputs()[:1] if op.target == GUARD else ())
+            decides = bool(tests & self._combinations.keys()) and not op.arguments.get("is_check")
             decides |= bool(op.opaque and op.opaque.decides)
-            partial = [
-                value for value in op.inputs() if value in self._parts and value not in tests
-            ]
+            partial = [v for v in op.inputs() if v in self._combinations and v not in tests]
             keeps_rows = any(value in self._rows.axes for value in op.outputs)
-            parts = None
-            if (
-                op.opaque
-                and keeps_rows
-                and (rest := [v for v in op.outputs if v not in self._rows.axes])
-            ):
-                self._parts |= dict.fromkeys(rest, Parts.AVERAGED)
+            combination = None
+            rest = [value for value in op.outputs if value not in self._rows.axes]
+            if op.opaque and keeps_rows and rest:
+                self._combinations |= dict.fromkeys(rest, Combination.AVERAGED)
                 decides |= self._matters(ops, replace(op, outputs=tuple(rest)))
             if op.target in (TOTAL, GUARD) or exempt.issuperset(op.outputs or [-1]):
                 mixes = False
-            elif any(draft.root(value) in draft.state for value in op.writes):
+            elif any(variant.root(value) in variant.state for value in op.writes):
                 mixes = True  # each microbatch updates it, where the whole batch would once
             elif keeps_rows:
                 mixes |= bool(partial)
             elif partial or self._rows.reduces(op):
                 if partial and not self._rows.reduces(op):
-                    op, parts = self._combine(op, partial)
+                    op, combination = self._combine(op, partial)
                 elif not partial:
-                    parts = self._reduce(op)
-                mixes = parts is None
+                    combination = self._reduce(op)
+                mixes = combination is None
                 # The best that can be done for a coupled term is what gradient accumulation does.
-                self._parts |= dict.fromkeys(op.outputs, parts or Parts.AVERAGED)
+                self._combinations |= dict.fromkeys(op.outputs, combination or Combination.AVERAGED)
             # A statistic that is only returned needs no warning: `predict` then splits nothing.
             mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
-            path = draft.calls[op.call].path
-            draft.coupled += [path] * (mixes or decides)
-            # What kept code sums up says nothing of which axis the rows lie along.
+            path = variant.calls[op.call].path
+            if mixes or decides:
+                variant.coupled.append(path)
+            # What opaque code sums up says nothing of which axis the rows lie along.
             is_summary = op.opaque and not keeps_rows and not op.writes
             if mixes and (op.writes or computed.intersection(op.outputs)) and not is_summary:
-                draft.mixing.add(path)
-            draft.ops.append(op)
-        draft.coupled = list(dict.fromkeys(draft.coupled))
+                variant.mixing.add(path)
+            variant.ops.append(op)
+        variant.coupled = list(dict.fromkeys(variant.coupled))
 
-        if draft.loss is not None and self._parts.get(draft.loss) != Parts.SUMMED:
-            scaled = self._summed(Ref(draft.loss), 0)
-            draft.rename_results({draft.loss: scaled.value})
-        for value in draft.output.values():
+        if variant.loss is not None and self._combinations.get(variant.loss) != Combination.SUMMED:
+            scaled = self._summed(Ref(variant.loss), 0)
+            variant.rename_results({variant.loss: scaled.value})
+        for value in variant.output.values():
             found = self._rows.axes.get(value)
-            if found and found.repeats == 1 and draft.values[value].has_known_shape:
-                draft.row_axes[value] = found.axis
+            if found and found.repeats == 1 and variant.values[value].has_known_shape:
+                variant.row_axes[value] = found.axis
 
     def _feeding_only_totals(self, ops: list[Op]) -> set[int]:
-        used = set(self._draft.results())
+        used = set(self._variant.results())
         for op in reversed(ops):
             if op.target != TOTAL and (op.scope != "local" or used.intersection(op.outputs)):
                 used.update(op.inputs())
@@ -307,7 +309,7 @@ class _Combiner:
 
     def _feeding_results(self, ops: list[Op]) -> set[int]:
         """Return the values that the results are computed from, and not merely chosen by."""
-        used = set(self._draft.results())
+        used = set(self._variant.results())
         for op in reversed(ops):
             if used.intersection(op.outputs):
                 used.update(replace(op, when=()).inputs())
@@ -318,21 +320,25 @@ class _Combiner:
         for op in ops:
             if reached.intersection(op.inputs()):
                 reached.update(op.outputs)
-        return self._draft.loss in reached
+        return self._variant.loss in reached
 
-    def _reduce(self, op: Op) -> Parts | None:
+    def _reduce(self, op: Op) -> Combination | None:
         reduction = op.arguments.get("reduction")
-        if op.name == "sum" or reduction == _SUM or op.name in ("dot", "mm", "matmul", "mv"):
-            return Parts.SUMMED
-        known = all(self._draft.values[value].has_known_shape for value in op.inputs())
-        return Parts.AVERAGED if known and (op.name == "mean" or reduction == _MEAN) else None
+        if op.name == "sum" or reduction == SUM or op.name in ("dot", "mm", "matmul", "mv"):
+            return Combination.SUMMED
+        known = all(self._variant.values[value].has_known_shape for value in op.inputs())
+        return Combination.AVERAGED if known and (op.name == "mean" or reduction == MEAN) else None
 
-    def _combine(self, op: Op, partial: list[int]) -> tuple[Op, Parts | None]:
+    def _combine(self, op: Op, partial: list[int]) -> tuple[Op, Combination | None]:
         """Return an op on partial values, rewritten to combine them like with like."""
-        name, first = op.name.rstrip("_"), self._parts[partial[0]]
+        name, first = op.name.rstrip("_"), self._combinations[partial[0]]
         operands = [op.arguments.get("self"), op.arguments.get("other")]
-        is_partial = [isinstance(item, Ref) and item.value in self._parts for item in operands]
-        if name in _LINEAR or (name == "to" and "float" in self._draft.values[op.outputs[0]].dtype):
+        is_partial = [
+            isinstance(item, Ref) and item.value in self._combinations for item in operands
+        ]
+        if name in _LINEAR or (
+            name == "to" and "float" in self._variant.values[op.outputs[0]].dtype
+        ):
             return op, first
         if name == "mul" and is_partial.count(True) == 1:
             return op, first
@@ -340,12 +346,12 @@ class _Combiner:
             return op, first
         if name not in ("add", "sub", "rsub", "stack", "cat", EITHER):
             return op, None
-        if all(self._parts[value] == Parts.AVERAGED for value in partial):
-            return op, Parts.AVERAGED  # a constant is its own average
+        if all(self._combinations[value] == Combination.AVERAGED for value in partial):
+            return op, Combination.AVERAGED  # a constant is its own average
         renamed = {
             value: self._summed(Ref(value), op.call).value
             for value in op.inputs()
-            if self._parts.get(value) != Parts.SUMMED
+            if self._combinations.get(value) != Combination.SUMMED
             and all(value != condition.value for condition in op.when)
         }
         op = with_inputs(op, lambda value: renamed.get(value, value))
@@ -353,26 +359,28 @@ class _Combiner:
         if isinstance(constant, int | float | Expression):
             number = Value("", "float", None)
             factors = {"0": constant, "1": self._share_of_rows(op.call)}
-            scaled = self._draft.emit("operator.mul", number, op.call, **factors)
+            scaled = self._variant.emit("operator.mul", number, op.call, **factors)
             op = replace(op, arguments=op.arguments | {"other": scaled})
-        return op, Parts.SUMMED
+        return op, Combination.SUMMED
 
     def _summed(self, averaged: Ref, call: int) -> Ref:
         share = self._share_of_rows(call)
-        result = replace(self._draft.values[averaged.value], view_of=None)
+        result = replace(self._variant.values[averaged.value], view_of=None)
         if result.shape is None:
             factors = {"0": averaged, "1": share}
-            return self._draft.emit("operator.mul", replace(result, dtype="float"), call, **factors)
+            return self._variant.emit(
+                "operator.mul", replace(result, dtype="float"), call, **factors
+            )
         if "float" not in result.dtype:
             result = replace(result, dtype="float32")
-        return self._draft.emit("aten.mul.Tensor", result, call, self=averaged, other=share)
+        return self._variant.emit("aten.mul.Tensor", result, call, self=averaged, other=share)
 
     def _share_of_rows(self, call: int) -> Ref:
         if self._share is None:
-            draft, rows = self._draft, Expression(BATCH)
-            total = draft.emit(TOTAL, Value("total_rows", "int", None), call, of=rows)
+            variant, rows = self._variant, Expression(BATCH)
+            total = variant.emit(TOTAL, Value("total_rows", "int", None), call, of=rows)
             operands: dict[str, Argument] = {"0": rows, "1": total}
-            self._share = draft.emit(
+            self._share = variant.emit(
                 "operator.truediv", Value("share", "float", None), call, **operands
             )
         return self._share

@@ -1,4 +1,4 @@
-"""Several variants' drafts -> one Graph."""
+"""Several VariantGraphs -> the ops and values of one Graph."""
 
 import difflib
 from collections.abc import Hashable, Mapping, Sequence
@@ -39,34 +39,34 @@ class Merger:
         # Each position holds what the ops there have in common, and the op of each variant.
         self._positions: list[tuple[Hashable, dict[int, Op]]] = []
 
-    def add(self, draft: VariantGraph) -> None:
+    def add(self, variant: VariantGraph) -> None:
         bit = 1 << len(self.variants)
         merged: dict[int, int] = {}
-        used = {*draft.results(), *(value for op in draft.ops for value in op.inputs())}
-        for value, tensor in draft.state.items():
+        used = {*variant.results(), *(value for op in variant.ops for value in op.inputs())}
+        for value, tensor in variant.state.items():
             if tensor.kind == "constant" and value not in used:
                 continue
-            merged[value] = self._source(tensor, draft.values[value])
+            merged[value] = self._source(tensor, variant.values[value])
             self.state[merged[value]] = tensor
-        for value, given in draft.inputs.items():
-            merged[value] = self._source(given.path, draft.values[value])
+        for value, given in variant.inputs.items():
+            merged[value] = self._source(given.path, variant.values[value])
             self.inputs.setdefault(merged[value], given.name)
-        calls = self._merge_calls(draft)
+        calls = self._merge_calls(variant)
 
-        keys = [self._key(draft, op, calls[op.call], merged) for op in draft.ops]
+        keys = [self._key(variant, op, calls[op.call], merged) for op in variant.ops]
         known = [key for key, _ in self._positions]
         positions = []
         matcher = difflib.SequenceMatcher(None, known, keys, autojunk=False)
         for tag, start, stop, first, last in matcher.get_opcodes():
             positions += self._positions[start:stop]
-            for offset, op in enumerate(draft.ops[first:last]):
+            for offset, op in enumerate(variant.ops[first:last]):
                 if tag == "equal":
                     shared = self._positions[start + offset][1]
                     results = next(iter(shared.values())).outputs
                 else:
                     shared = {}
                     positions.append((keys[first + offset], shared))
-                    results = tuple(self._new(draft.values[v], merged) for v in op.outputs)
+                    results = tuple(self._new(variant.values[v], merged) for v in op.outputs)
                 merged |= zip(op.outputs, results, strict=True)
                 op = with_inputs(op, merged.__getitem__)
                 when = tuple(replace(condition, variants=bit) for condition in op.when)
@@ -74,29 +74,29 @@ class Merger:
         self._positions = positions
 
         for value, target in merged.items():
-            if (shape := draft.values[value].shape) is not None and target not in self._unlike:
+            if (shape := variant.values[value].shape) is not None and target not in self._unlike:
                 self._shapes.setdefault(target, {})[bit] = shape
                 self.values[target] = _with_shapes(self.values[target], self._shapes[target])
-            if draft.values[value].needs_grad:
+            if variant.values[value].needs_grad:
                 described = self.values[target]
                 self.values[target] = replace(described, needs_grad=described.needs_grad | bit)
-        for call, number in zip(draft.calls, calls, strict=True):
+        for call, number in zip(variant.calls, calls, strict=True):
             for value, name in call.argument_names.items():
                 if value in merged:
                     self.calls[number].argument_names.setdefault(merged[value], name)
         self.variants.append(
             Variant(
-                training=draft.training,
+                training=variant.training,
                 inputs=tuple(
-                    replace(g, name=self.inputs[merged[v]]) for v, g in draft.inputs.items()
+                    replace(g, name=self.inputs[merged[v]]) for v, g in variant.inputs.items()
                 ),
-                constants=draft.constants,
-                guards=tuple(dict.fromkeys(draft.guards)),
-                output=outputs.renumber(draft.output, merged),
-                loss=None if draft.loss is None else merged[draft.loss],
-                coupled=tuple(draft.coupled),
-                row_axes={merged[value]: axis for value, axis in draft.row_axes.items()},
-                cases=draft.cases,
+                constants=variant.constants,
+                guards=tuple(dict.fromkeys(variant.guards)),
+                output=outputs.renumber(variant.output, merged),
+                loss=None if variant.loss is None else merged[variant.loss],
+                coupled=tuple(variant.coupled),
+                row_axes={merged[value]: axis for value, axis in variant.row_axes.items()},
+                cases=variant.cases,
             )
         )
 
@@ -117,10 +117,10 @@ class Merger:
             self.values[number] = replace(known, shape=unknown, other_shapes=())
         return number
 
-    def _merge_calls(self, draft: VariantGraph) -> list[int]:
+    def _merge_calls(self, variant: VariantGraph) -> list[int]:
         numbers: list[int] = []
         seen: dict[Hashable, int] = {}
-        for call in draft.calls:
+        for call in variant.calls:
             parent = None if call.parent is None else numbers[call.parent]
             seen[parent, call.path] = seen.get((parent, call.path), 0) + 1
             key = (parent, call.path, seen[parent, call.path])
@@ -130,7 +130,9 @@ class Merger:
             numbers.append(self._call_numbers[key])
         return numbers
 
-    def _key(self, draft: VariantGraph, op: Op, call: int, merged: dict[int, int]) -> Hashable:
+    def _key(self, variant: VariantGraph, op: Op, call: int, merged: dict[int, int]) -> Hashable:
+        """Return what two variants' ops must have in common to become one."""
+
         def common(argument: Argument) -> Hashable:
             if isinstance(argument, tuple):
                 return tuple(
@@ -139,7 +141,7 @@ class Merger:
             if isinstance(argument, Expression):
                 return Expression
             if isinstance(argument, Ref):
-                return ("state", merged[argument.value]) if argument.value in draft.state else Ref
+                return ("state", merged[argument.value]) if argument.value in variant.state else Ref
             return type(argument).__name__ if isinstance(argument, bool | float) else repr(argument)
 
         arguments = tuple((name, common(item)) for name, item in op.arguments.items())
@@ -149,7 +151,7 @@ class Merger:
                 v.dtype,
                 v.shape and tuple(n if isinstance(n, int) else n == UNKNOWN or "" for n in v.shape),
             )
-            for v in map(draft.values.__getitem__, op.outputs)
+            for v in map(variant.values.__getitem__, op.outputs)
         )
         expected = op.arguments["expected"] if op.target == graph.GUARD else None
         return call, op.target, op.scope, op.opaque, op.autocast, expected, arguments, results
@@ -199,10 +201,7 @@ class Merger:
         """Let the merge after a branch serve the variants that always run its first side too."""
         options = {atom: variants for variants, atom in choice.options}
         for at, op in enumerate(merged if len(options) == 2 else ()):
-            if op.target == EITHER and options.keys() == {
-                Ref(op.outputs[0]),
-                op.arguments["taken"],
-            }:
+            if op.target == EITHER and set(options) == {Ref(op.outputs[0]), op.arguments["taken"]}:
                 plain = options[op.arguments["taken"]]  # type: ignore[index]
                 if not any(condition.variants & plain for condition in op.when):
                     result, taken = op.outputs[0], op.inputs()[0]
@@ -219,6 +218,7 @@ class Merger:
         return None
 
     def _select(self, choice: Choice, call: int, merged: list[Op]) -> Ref:
+        """Add the op that picks the running variant's value, unless there is one."""
         options = [atom.value for _, atom in choice.options if isinstance(atom, Ref)]
         made = {value: index for index, op in enumerate(merged) for value in op.outputs}
         for op in merged:

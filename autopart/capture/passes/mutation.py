@@ -17,29 +17,29 @@ from autopart.ops import operators
 _RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "as_strided_", "swapaxes_")
 
 
-def version_writes(draft: VariantGraph) -> None:
-    ops = _without_buffer_results(draft, [_without_reshaping(draft, op) for op in draft.ops])
-    written = {draft.root(value) for op in ops for value in op.writes}
-    for tensor in (draft.state[root] for root in written & draft.state.keys()):
+def version_writes(variant: VariantGraph) -> None:
+    ops = _without_buffer_results(variant, [_without_reshaping(variant, op) for op in variant.ops])
+    written = {variant.root(value) for op in ops for value in op.writes}
+    for tensor in (variant.state[root] for root in written & variant.state.keys()):
         if tensor.kind == "parameter":
             raise CaptureError(
                 f"The forward pass changes the parameter {tensor.name} in place, so microbatches "
                 "would not see the same weights. Change it between steps instead."
             )
     producer = {value: op for op in ops for value in op.outputs}
-    draft.ops = []
+    variant.ops = []
     # For each written storage, the values that stand for it and for its views just now.
     fresh: dict[int, dict[int, int]] = {}
-    for root in sorted(written & draft.inputs.keys()):
-        copy = draft.emit(
-            "aten.clone.default", draft.values[root], 0, self=Ref(root), memory_format=None
-        )
+    for root in sorted(written & variant.inputs.keys()):
+        like = variant.values[root]
+        copy = variant.emit("aten.clone.default", like, 0, self=Ref(root), memory_format=None)
         fresh[root] = {root: copy.value}
-    roots = {value: draft.root(value) for value in range(len(draft.values))}
+    roots = {value: variant.root(value) for value in range(len(variant.values))}
 
-    bases = [value.view_of for value in draft.values]
+    bases = [value.view_of for value in variant.values]
 
     def current(value: int, call: int) -> int:
+        """Return what stands for a value after the writes so far, taking its view anew."""
         views = fresh.get(roots[value])
         if views is None:
             return value
@@ -50,66 +50,65 @@ def version_writes(draft: VariantGraph) -> None:
                 return current(base, call)
             again = with_inputs(op, lambda operand: current(operand, call))
             for output in op.outputs:
-                views[output] = draft.add(
-                    replace(draft.values[output], view_of=current(base, call))
-                )
+                view = replace(variant.values[output], view_of=current(base, call))
+                views[output] = variant.add(view)
             outputs = tuple(views[output] for output in op.outputs)
-            draft.ops.append(replace(again, outputs=outputs, call=call))
+            variant.ops.append(replace(again, outputs=outputs, call=call))
         return views[value]
 
     for original in ops:
-        targets = [value for value in original.writes if roots[value] not in draft.state]
+        targets = [value for value in original.writes if roots[value] not in variant.state]
         for root in (roots[value] for value in targets):
             # The view that is written through is taken just before, so that no cut parts the two.
             fresh[root] = {root: current(root, original.call)}
         op = with_inputs(original, functools.partial(current, call=original.call))
         for stale in original.inputs():
-            draft.pass_names_on(stale, current(stale, original.call))
+            variant.pass_names_on(stale, current(stale, original.call))
         if targets:
             if len(op.writes) > 1 or not op.name.endswith("_"):
-                where = draft.calls[op.call].path or "The model"
+                where = variant.where(op.call)
                 raise CaptureError(f"{where} writes through {op.target}. Use its result instead.")
             root = roots[targets[0]]
             before = current(root, op.call)
-            version = draft.add(replace(draft.values[before], view_of=None))
+            version = variant.add(replace(variant.values[before], view_of=None))
             fresh[root] = {root: version}
             op = replace(op, outputs=(version,), writes=(before,))
         else:
             for output in op.outputs:
-                base = draft.values[output].view_of
+                base = variant.values[output].view_of
                 if base is not None and roots[output] in fresh:
-                    draft.values[output] = replace(
-                        draft.values[output], view_of=current(base, op.call)
-                    )
+                    variant.update(output, view_of=current(base, op.call))
                     fresh[roots[output]][output] = output
-        draft.ops.append(op)
-    draft.rename_results({value: current(value, 0) for value in draft.results()})
+        variant.ops.append(op)
+    variant.rename_results({value: current(value, 0) for value in variant.results()})
 
 
-def _without_buffer_results(draft: VariantGraph, ops: list[Op]) -> list[Op]:
+def _without_buffer_results(variant: VariantGraph, ops: list[Op]) -> list[Op]:
     """An op that returns the buffer that it writes gets no output. Its readers read the buffer."""
     same: dict[int, int] = {}
     kept = []
     for op in ops:
-        op = with_inputs(op, lambda value: same.get(value, value))
-        for output in op.outputs:
-            if (base := draft.values[output].view_of) in same:
-                draft.values[output] = replace(draft.values[output], view_of=same[base])
-        if op.writes and op.outputs and not op.opaque and draft.root(op.outputs[0]) in draft.state:
+        op = variant.redirected(op, same)
+        if (
+            op.writes
+            and op.outputs
+            and not op.opaque
+            and variant.root(op.outputs[0]) in variant.state
+        ):
             same[op.outputs[0]] = op.writes[0]
             op = replace(op, outputs=())
         kept.append(op)
-    draft.rename_results(same)
+    variant.rename_results(same)
     return kept
 
 
-def _without_reshaping(draft: VariantGraph, op: Op) -> Op:
+def _without_reshaping(variant: VariantGraph, op: Op) -> Op:
     """Turn `x.squeeze_()` into a view. Export already has later ops read its result."""
     if op.name in _RESHAPING:
         target = op.target.replace(op.name, op.name[:-1])
         operators.resolve(target)
         return replace(op, target=target, writes=())
     if op.name in ("resize_", "set_", "requires_grad_", "resize_as_"):
-        where = draft.calls[op.call].path or "The model"
+        where = variant.where(op.call)
         raise CaptureError(f"{where} calls {op.name} on a tensor. Make a new tensor instead.")
     return op

@@ -1,4 +1,9 @@
-"""Following the batch axis through the ops, to find where one row can affect another."""
+"""Following the batch axis through the ops, to find where one row can affect another.
+
+To add a rule for an op, name it in the table below that says which axes it works across. One that
+needs to look at its arguments gets a case in `_works_across_rows`. An op with no rule is taken to
+work only across the axes in its `dim`. The tests are in `tests/capture/passes/`.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,6 +12,7 @@ from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate, evaluate_shape, names_in
 
+# These keep the order of the elements, move whole axes, or make a tensor from sizes alone.
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "_unsafe_view", "ravel"}
 _MOVES = {"transpose", "permute", "unsqueeze", "squeeze", "swapaxes", "swapdims", "stack"}
 _FILLS = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
@@ -14,8 +20,11 @@ _SIZE_ARGUMENTS = {"size", "shape", "sizes", "repeats", "output_size"}
 _DIM_ARGUMENTS = ("dim", "dims", "dimension")
 # How many trailing axes of its operands an op works across.
 _ACROSS_LAST = {"scaled_dot_product_attention": 2, "tril": 2, "triu": 2, "linear": 1}
+# An op with one of these in its name works across every axis but the first.
 _SPATIAL = ("conv", "pool", "upsample", "group_norm", "instance_norm", "im2col", "grid_sampler")
+# These work across all axes.
 _FLAT_INDEXING = ("take", "put", "masked_scatter", "embedding_bag", "isin", "as_strided")
+# These work across every axis but the one that `batch_first` names.
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
@@ -35,12 +44,12 @@ def uses_row_count(argument: Argument) -> bool:
 class RowTracker:
     """Call `visit` on each op in order."""
 
-    def __init__(self, draft: VariantGraph) -> None:
-        self._draft = draft
+    def __init__(self, variant: VariantGraph) -> None:
+        self._variant = variant
         self._row_numbers: set[int] = set()  # arange(batch) and its views
         self.axes = {
             value: RowAxis(described.batch_axis, 1)
-            for value, described in draft.inputs.items()
+            for value, described in variant.inputs.items()
             if described.batch_axis is not None
         }
 
@@ -54,7 +63,7 @@ class RowTracker:
         carried = [value for value in op.inputs() if value in self.axes]
         mixes = False
         for output in op.outputs if op.target != TOTAL else ():
-            shape = self._draft.values[output].shape or ()
+            shape = self._variant.values[output].shape or ()
             axes = [axis for axis, size in enumerate(shape) if has_rows(size)]
             if axes and (carried or shape[axes[0]] != UNKNOWN):
                 repeats = self._repeats(op, carried, shape, axes[0])
@@ -71,7 +80,7 @@ class RowTracker:
             return mixes or self._indexes_other_rows(op)
         if self._row_numbers.intersection(op.inputs()):
             self._row_numbers.update(op.outputs)
-            return self._draft.values[op.outputs[0]].view_of is None and op.name != "to"
+            return self._variant.values[op.outputs[0]].view_of is None and op.name != "to"
         if not carried:
             return mixes or op.name not in _FILLS | {"repeat"}
         counted = (item for name, item in op.arguments.items() if name not in _SIZE_ARGUMENTS)
@@ -80,30 +89,26 @@ class RowTracker:
     def _repeats(
         self, op: Op, carried: list[int], shape: tuple[Size, ...], axis: int
     ) -> int | None:
+        """Return how often the rows recur along an output's axis, or None if they are mixed up."""
         if shape[axis] == UNKNOWN:
             return 1
-        sizes = self._draft.sizes
-        if evaluate(shape[axis], sizes | {BATCH: 2 * sizes[BATCH]}) != 2 * evaluate(
-            shape[axis], sizes
-        ):
+        sizes = self._variant.sizes
+        length = evaluate(shape[axis], sizes)
+        if evaluate(shape[axis], sizes | {BATCH: 2 * sizes[BATCH]}) != 2 * length:
             return None
         if not carried:
             times = op.arguments.get("repeats")
             return 1 if not isinstance(times, tuple) or shape[axis] == BATCH else None
-        before, source = self._draft.shape(Ref(carried[0])), self.axes[carried[0]]
+        before, source = self._variant.shape(Ref(carried[0])), self.axes[carried[0]]
         if op.name in _RESHAPES and UNKNOWN not in before + shape:
             outer = math.prod(evaluate_shape(before[: source.axis], sizes)) * source.repeats
             repeats, rest = divmod(outer, math.prod(evaluate_shape(shape[:axis], sizes)) or 1)
-            fits = (
-                repeats
-                and not rest
-                and evaluate(shape[axis], sizes) % (repeats * sizes[BATCH]) == 0
-            )
+            fits = repeats and not rest and length % (repeats * sizes[BATCH]) == 0
             return repeats if fits else None
         alike = {
             self.axes[value].repeats
             for value in carried
-            if self._draft.shape(Ref(value))[self.axes[value].axis] == shape[axis]
+            if self._variant.shape(Ref(value))[self.axes[value].axis] == shape[axis]
         }
         return alike.pop() if len(alike) == 1 else None
 
@@ -113,8 +118,8 @@ class RowTracker:
             return any(isinstance(i, Ref) and i.value in self._row_numbers for i in indices)
         axis = 0
         for index in indices:
-            is_mask = isinstance(index, Ref) and self._draft.values[index.value].dtype == "bool"
-            axis += len(self._draft.shape(index)) if is_mask else 1
+            is_mask = isinstance(index, Ref) and self._variant.values[index.value].dtype == "bool"
+            axis += len(self._variant.shape(index)) if is_mask else 1
             if axis > self.axes[source.value].axis:
                 return (
                     isinstance(index, Ref) and not is_mask and index.value not in self._row_numbers
@@ -128,13 +133,13 @@ class RowTracker:
             return bool(op.arguments["scale_grad_by_freq"]) or op.inputs()[0] in self.axes
         if op.name in _RESHAPES | _MOVES:
             return False
-        first = next((value for value in op.inputs() if self._draft.shape(Ref(value))), None)
+        first = next((value for value in op.inputs() if self._variant.shape(Ref(value))), None)
         if op.name == "cat":
             first = next(value for value in op.inputs() if value in self.axes)
         if first not in self.axes:
             return False
         assert first is not None
-        axis, rank = self.axes[first].axis, len(self._draft.shape(Ref(first)))
+        axis, rank = self.axes[first].axis, len(self._variant.shape(Ref(first)))
         for name in _DIM_ARGUMENTS:
             dims = list(atoms_of(op.arguments.get(name, ())))
             if any(isinstance(dim, int) and dim % rank == axis for dim in dims):
@@ -154,4 +159,4 @@ class RowTracker:
         operand = op.arguments.get("self")
         if op.name not in ("matmul", "mm", "bmm") or not isinstance(operand, Ref):
             return False
-        return has_rows(self._draft.shape(operand)[-1])
+        return has_rows(self._variant.shape(operand)[-1])

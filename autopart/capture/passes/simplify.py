@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from autopart.capture.trace.variant_graph import VariantGraph, is_float, with_inputs
+from autopart.capture.trace.variant_graph import VariantGraph, is_float
 from autopart.ir.graph import (
+    TO_THE_END,
     Argument,
     Expression,
     Op,
@@ -11,71 +12,67 @@ from autopart.ir.graph import (
     RunningDevice,
     TorchName,
     Value,
-    atoms_of,
 )
 from autopart.ir.sizes import UNKNOWN
 
-END = 2**63 - 1
 _FILLS = ("zeros", "ones", "empty", "full")
 
 
-def simplify(draft: VariantGraph) -> None:
-    written = {draft.root(value) for op in draft.ops for value in op.writes}
-    has_autocast = any(op.autocast for op in draft.ops)
+def simplify(variant: VariantGraph) -> None:
+    """An op that has no effect gets a case in `_unchanged_operand`."""
+    written = variant.written()
+    has_autocast = any(op.autocast for op in variant.ops)
     same: dict[int, int] = {}
     producer: dict[int, Op] = {}
     ranges: dict[tuple[int, str], int] = {}
     # Whether a tensor is contiguous can differ between devices and modes, which `view` would mind.
-    draft.ops = [_as_reshape(op) if _only_views(draft, op, written) else op for op in draft.ops]
-    readers = [(value, op.name) for op in draft.ops for value in op.inputs()]
-    needs_layout = {*draft.results(), *(value for value, name in readers if name != "reshape")}
-    ops, draft.ops = [_canonical(draft, op) for op in draft.ops], []
+    variant.ops = [
+        _as_reshape(op) if _only_views(variant, op, written) else op for op in variant.ops
+    ]
+    readers = [(value, op.name) for op in variant.ops for value in op.inputs()]
+    needs_layout = {*variant.results(), *(value for value, name in readers if name != "reshape")}
+    ops, variant.ops = [_canonical(variant, op) for op in variant.ops], []
     for op in ops:
-        op = with_inputs(op, lambda value: same.get(value, value))
-        for output in op.outputs:
-            if (base := draft.values[output].view_of) in same:
-                draft.values[output] = replace(draft.values[output], view_of=same[base])
-        if op.name == "broadcast_tensors" and _are_alike(draft, op) and not op.when:
-            operands = (a.value for a in atoms_of(op.arguments["tensors"]) if isinstance(a, Ref))
-            same.update(zip(op.outputs, operands, strict=True))
+        op = variant.redirected(op, same)
+        if op.name == "broadcast_tensors" and _are_alike(variant, op) and not op.when:
+            same.update(zip(op.outputs, op.operands(), strict=True))
             continue
         op = _with_literals(op, producer)
         producer |= dict.fromkeys(op.outputs, op)
-        operand = _unchanged_operand(draft, op, producer)
-        if op.name == "to" and has_autocast and _may_convert_elsewhere(draft, op, written):
+        operand = _unchanged_operand(variant, op, producer)
+        if op.name == "to" and has_autocast and _may_convert_elsewhere(variant, op, written):
             operand = None
         if op.name == "arange" and op.outputs[0] not in written and not op.when:
             first = ranges.setdefault((op.call, repr(op.arguments)), op.outputs[0])
             operand = None if first == op.outputs[0] else first
         if op.name == "contiguous" and op.outputs[0] not in needs_layout:
             operand = op.inputs()[0]
-        is_view = operand is not None and draft.values[op.outputs[0]].view_of is not None
-        if operand is None or (not is_view and written & {draft.root(operand), *op.outputs}):
-            draft.ops.append(op)
+        is_view = operand is not None and variant.values[op.outputs[0]].view_of is not None
+        if operand is None or (not is_view and written & {variant.root(operand), *op.outputs}):
+            variant.ops.append(op)
             continue
         same[op.outputs[0]] = operand
-        if not draft.values[operand].name and operand not in draft.state:
-            name = draft.values[op.outputs[0]].name
-            draft.values[operand] = replace(draft.values[operand], name=name)
-    for call in draft.calls:
+        if not variant.values[operand].name and operand not in variant.state:
+            variant.update(operand, name=variant.values[op.outputs[0]].name)
+    for call in variant.calls:
         names = call.argument_names
         names |= {same[value]: name for value, name in names.items() if value in same}
-    draft.rename_results(same)
-    draft.remove_dead_ops()
+    variant.rename_results(same)
+    variant.remove_dead_ops()
 
 
-def _may_convert_elsewhere(draft: VariantGraph, op: Op, written: set[int]) -> bool:
+def _may_convert_elsewhere(variant: VariantGraph, op: Op, written: set[int]) -> bool:
     """An idle conversion of an activation has work on a device whose autocast has other rules.
 
     One that is written through must go all the same, since a copy would lose the write.
     """
-    root = draft.root(op.inputs()[0])
-    return is_float(draft.values[root]) and root not in draft.state and root not in written
+    root = variant.root(op.inputs()[0])
+    return is_float(variant.values[root]) and root not in variant.state and root not in written
 
 
-def _only_views(draft: VariantGraph, op: Op, written: set[int]) -> bool:
+def _only_views(variant: VariantGraph, op: Op, written: set[int]) -> bool:
     is_view = op.target in ("aten.view.default", "aten._unsafe_view.default")
-    return is_view and draft.root(op.outputs[0]) not in written
+    return is_view and variant.root(op.outputs[0]) not in written
 
 
 def _as_reshape(op: Op) -> Op:
@@ -83,9 +80,9 @@ def _as_reshape(op: Op) -> Op:
     return replace(op, target="aten.reshape.default", arguments=arguments)
 
 
-def _are_alike(draft: VariantGraph, op: Op) -> bool:
-    shapes = {draft.values[value].shape for value in op.inputs()}
-    return len(shapes) == 1 and draft.values[op.outputs[0]].has_known_shape
+def _are_alike(variant: VariantGraph, op: Op) -> bool:
+    shapes = {variant.values[value].shape for value in op.inputs()}
+    return len(shapes) == 1 and variant.values[op.outputs[0]].has_known_shape
 
 
 def _with_literals(op: Op, producer: dict[int, Op]) -> Op:
@@ -98,24 +95,24 @@ def _with_literals(op: Op, producer: dict[int, Op]) -> Op:
     return replace(op, target="aten.fill_.Scalar", arguments=arguments)
 
 
-def _unchanged_operand(draft: VariantGraph, op: Op, producer: dict[int, Op]) -> int | None:
+def _unchanged_operand(variant: VariantGraph, op: Op, producer: dict[int, Op]) -> int | None:
     arguments, operand = op.arguments, op.arguments.get("input" if op.name == "dropout" else "self")
     source = producer.get(operand.value) if isinstance(operand, Ref) else None
     is_true = bool(
-        source and source.name == "ones" and draft.values[source.outputs[0]].dtype == "bool"
+        source and source.name == "ones" and variant.values[source.outputs[0]].dtype == "bool"
     )
     if op.name == "__and__" and is_true:
         operand = arguments["other"]
     if not isinstance(operand, Ref) or len(op.outputs) != 1 or op.writes or op.returns_list:
         return None
-    before, after = draft.values[operand.value], draft.values[op.outputs[0]]
+    before, after = variant.values[operand.value], variant.values[op.outputs[0]]
     if (before.dtype, before.shape) != (after.dtype, after.shape):
         return None
     match op.name:
         case "to":
             unchanged = not arguments["copy"] and arguments["memory_format"] is None
         case "slice":
-            whole = arguments["start"] in (0, None) and arguments["end"] in (END, None)
+            whole = arguments["start"] in (0, None) and arguments["end"] in (TO_THE_END, None)
             unchanged = whole and arguments["step"] == 1
         case "add" | "sub":
             unchanged = arguments["other"] == 0
@@ -132,10 +129,10 @@ def _unchanged_operand(draft: VariantGraph, op: Op, producer: dict[int, Op]) -> 
     return operand.value if unchanged else None
 
 
-def _canonical(draft: VariantGraph, op: Op) -> Op:
+def _canonical(variant: VariantGraph, op: Op) -> Op:
     if not op.target.startswith("aten.") or len(op.outputs) != 1:
         return op
-    arguments, result = op.arguments, draft.values[op.outputs[0]]
+    arguments, result = op.arguments, variant.values[op.outputs[0]]
     operand, dtype = arguments.get("self"), TorchName(result.dtype)
 
     def rewritten(target: str, /, **changed: Argument) -> Op:
@@ -154,7 +151,7 @@ def _canonical(draft: VariantGraph, op: Op) -> Op:
     if op.name == "lift_fresh_copy":
         return rewritten("clone.default", self=operand, memory_format=None)
     if op.name == "squeeze":
-        return rewritten("squeeze.dims", self=operand, dim=_squeezed_axes(draft, op))
+        return rewritten("squeeze.dims", self=operand, dim=_squeezed_axes(variant, op))
     if not result.has_known_shape:
         return op
     if op.name in ("view_as", "reshape_as", "expand_as"):
@@ -173,15 +170,15 @@ def _size(value: Value) -> Argument:
     return tuple(size if isinstance(size, int) else Expression(size) for size in value.shape or ())
 
 
-def _squeezed_axes(draft: VariantGraph, op: Op) -> tuple[int, ...]:
+def _squeezed_axes(variant: VariantGraph, op: Op) -> tuple[int, ...]:
     """Name the axes, so that a microbatch of one row keeps its batch axis as the batch does."""
-    shape = draft.shape(op.arguments["self"])
+    shape = variant.shape(op.arguments["self"])
     asked = op.arguments.get("dim", tuple(range(len(shape))))
     axes = [a for a in (asked if isinstance(asked, tuple) else (asked,)) if isinstance(a, int)]
     varying = [shape[axis] for axis in axes if shape and isinstance(shape[axis], str)]
-    returned = [value for value in draft.output.values() if value != draft.loss]
-    readers = {other.name for other in draft.ops if op.outputs[0] in other.inputs()}
+    returned = [value for value in variant.output.values() if value != variant.loss]
+    readers = {other.name for other in variant.ops if op.outputs[0] in other.inputs()}
     is_only_assigned = op.outputs[0] not in returned and readers <= {"copy_", "expand"}
-    if varying and not is_only_assigned and op.outputs[0] in draft.ancestors(returned):
-        draft.guards += [f"{size} != 1" for size in varying if size != UNKNOWN]
+    if varying and not is_only_assigned and op.outputs[0] in variant.ancestors(returned):
+        variant.guards += [f"{size} != 1" for size in varying if size != UNKNOWN]
     return tuple(axis for axis in axes if shape and shape[axis] == 1)

@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram
 
 from autopart.capture.model import effects, outputs
 from autopart.capture.model.state import idle_conversion, on_fake_tensors
-from autopart.capture.opaque.selection import Offer, OpaqueModules, Request, Retrace
+from autopart.capture.opaque.selection import OpaqueModules, OpaqueNeeded, ProbeNeeded, Retrace
 from autopart.capture.opaque.stand_ins import StandIns
 from autopart.capture.trace.decisions import Decisions, Outcomes, Site
 from autopart.capture.trace.device import TracedDevice
@@ -50,7 +50,7 @@ class Shapes:
     rows: int
     paths: tuple[str, ...]  # of the inputs that these axes were found for
     lengths_vary: bool = True
-    keeps_any_failure: bool = False  # and not only those that are about data
+    any_failure_is_opaque: bool = False  # and not only those that are about data
     resized: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     def of(self, path: str, tensor: Tensor) -> list[int]:
@@ -60,6 +60,8 @@ class Shapes:
 
 @dataclasses.dataclass
 class Trace:
+    """torch.export's result, and all that was noticed beside it."""
+
     program: ExportedProgram
     observer: Observer
     decisions: list[tuple[Site, bool]]
@@ -80,25 +82,30 @@ class _FlatCall(nn.Module):
         return self.run(tensors)
 
 
-def trace(
-    subject: ModelWithLoss,
-    named: Mapping[str, Any],
-    shapes: Shapes,
-    training: bool,
-    keeper: OpaqueModules,
-    outcomes: Outcomes,
-    device: TracedDevice,
-) -> Trace:
+@dataclasses.dataclass(frozen=True)
+class TraceRequest:
+    """One call of the model, and how to trace it."""
+
+    original: ModelWithLoss
+    named: Mapping[str, Any]  # the call's arguments
+    shapes: Shapes
+    training: bool
+    opaque_modules: OpaqueModules
+    device: TracedDevice
+
+
+def trace(request: TraceRequest, outcomes: Outcomes) -> Trace:
+    """Export a call, starting again whenever a module has to be made opaque or probed."""
+    opaque_modules = request.opaque_modules
+
     def export(twice: bool = False) -> Trace:
         while True:
             try:
-                return _Export(subject, named, shapes, keeper, outcomes, device).run(
-                    training, twice
-                )
-            except Offer as offer:
-                keeper.accept(offer)
-            except Request as request:
-                keeper.probe(request)
+                return _Export(request, outcomes).run(twice)
+            except OpaqueNeeded as needed:
+                opaque_modules.accept(needed)
+            except ProbeNeeded as needed:
+                opaque_modules.probe(needed)
             except Retrace:
                 pass
 
@@ -106,14 +113,14 @@ def trace(
         """The changes are never read, or they set the model up once and alter no result."""
         with contextlib.suppress(CaptureError), effects.unreadable(changed):
             export()
-            keeper.write_only.update(path for _, name, path in changed if name[0] != "_")
+            opaque_modules.write_only.update(path for _, name, path in changed if name[0] != "_")
             return True
         with contextlib.suppress(CaptureError):
             again = export(twice=True)
             return not again.changed and halves_agree(again.program)
         return False
 
-    with keeper.undone_on_error():
+    with opaque_modules.undone_on_error():
         traced = export()
         if traced.changed and not is_harmless(traced.changed):
             paths = ", ".join(path for _, _, path in traced.changed[:3])
@@ -125,63 +132,46 @@ def trace(
     return traced
 
 
-def keeps_rows_apart(
-    subject: ModelWithLoss,
-    named: Mapping[str, Any],
-    shapes: Shapes,
-    training: bool,
-    keeper: OpaqueModules,
-    path: str,
-    device: TracedDevice,
-) -> bool:
-    """Try a module on real tensors, as it is first called, without keeping it whole."""
-    before = dict(keeper.kept), dict(keeper.refused)
+def keeps_rows_apart(request: TraceRequest, path: str) -> bool:
+    """Try a module on real tensors, as it is first called, and leave it traceable."""
+    modules = request.opaque_modules
+    before = dict(modules.chosen), dict(modules.refused)
     try:
-        keeper.accept(Offer([path], ""))
-        if path in keeper.kept:
-            _Export(subject, named, shapes, keeper, Outcomes(), device).run(training)
-    except Request as request:
-        keeper.probe(request)
-        found = keeper.behaviours.pop(request.key, None)
-        is_it = request.callee in keeper.kept.keys() - before[0].keys()
+        modules.accept(OpaqueNeeded([path], ""))
+        if path in modules.chosen:
+            _Export(request, Outcomes()).run()
+    except ProbeNeeded as needed:
+        modules.probe(needed)
+        found = modules.behaviours.pop(needed.key, None)
+        is_it = needed.callee in modules.chosen.keys() - before[0].keys()
         return is_it and found is not None and not found.mixes_rows and not found.decides
     except (Retrace, CaptureError):
         pass
     finally:
-        keeper.kept, keeper.refused = before
+        modules.chosen, modules.refused = before
     return False
 
 
 class _Export:
-    def __init__(
-        self,
-        subject: ModelWithLoss,
-        named: Mapping[str, Any],
-        shapes: Shapes,
-        keeper: OpaqueModules,
-        outcomes: Outcomes,
-        device: TracedDevice,
-    ) -> None:
-        self._subject, self._named, self._shapes, self._keeper = subject, named, shapes, keeper
-        self._device = device
-        self._tensors, _ = flatten(named, subject.defaults)
+    def __init__(self, request: TraceRequest, outcomes: Outcomes) -> None:
+        original, opaque_modules = request.original, request.opaque_modules
+        self._original, self._opaque = original, opaque_modules
+        self._request, self._shapes, self._device = request, request.shapes, request.device
+        self._tensors, _ = flatten(request.named, original.defaults)
         # Every strided layer rounds an image's sides again, so following them far is of no use.
         has_images = any(t.is_floating_point() and t.dim() > 3 for t in self._tensors.values())
+        opaque, most_nesting = list(opaque_modules.chosen), 2 if has_images else 3
         self._observer = Observer(
-            subject.model,
-            list(keeper.kept),
-            self._decide,
-            self._watch_sizes,
-            2 if has_images else 3,
+            original.model, opaque, self._decide, self._watch_sizes, most_nesting
         )
-        self._decisions = Decisions(outcomes, most=len(keeper.modules) + 32)
-        self._stand_ins = StandIns(keeper)
-        self._lengths: dict[str, Any] = {}  # the sizes that are worth keeping a module whole for
+        self._decisions = Decisions(outcomes, most=len(opaque_modules.modules) + 32)
+        self._stand_ins = StandIns(opaque_modules)
+        self._lengths: dict[str, Any] = {}  # the sizes that are worth making a module opaque for
         self._found: dict[str, Any] = {}
 
-    def run(self, training: bool, twice: bool = False) -> Trace:
+    def run(self, twice: bool = False) -> Trace:
         """With `twice` the graph holds two calls in a row, and `changed` is of the second."""
-        model, shapes, observer = self._subject.model, self._shapes, self._observer
+        model, shapes, observer = self._original.model, self._shapes, self._observer
         examples = [torch.empty(shapes.of(p, t), dtype=t.dtype) for p, t in self._tensors.items()]
         dynamic = [
             {
@@ -199,7 +189,7 @@ class _Export:
                 quietly(),
                 without_collection(),
                 torch.enable_grad(),
-                in_mode(model, training),
+                in_mode(model, self._request.training),
                 on_fake_tensors(model),
                 self._stand_ins.for_modules(lambda: observer.current_path),
                 observer.observing(),
@@ -223,11 +213,12 @@ class _Export:
                 if isinstance(size, torch.SymInt):
                     is_rows = axis == self._shapes.batch_axes.get(path)
                     self._stand_ins.inputs.append(size)
-                    self._stand_ins.rows += [size] * is_rows
+                    if is_rows:
+                        self._stand_ins.rows.append(size)
                     if is_rows or not is_features or (tensor.dim() == 3 and axis < 2):
                         self._lengths[f"axis {axis} of {path}"] = size
         watching = functools.partial(
-            effects.watching_python_state, self._subject.model, self._observer.is_unconverted
+            effects.watching_python_state, self._original.model, self._observer.is_unconverted
         )
         with watching() as self._found["changed"], self._intercepting(tensors):
             results = self._results(given)
@@ -247,14 +238,14 @@ class _Export:
             observer.watching(inputs),
             self._stand_ins.for_functions(observer.is_inside_op),
             patches.module_moves(idle_conversion),
-            patches.symbolic_len(self._subject.model),
+            patches.symbolic_len(self._original.model),
             device.showing(),
             Hooks(handlers, device.translate),
         ):
             yield
 
     def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
-        output, loss = self._subject.call(map_leaves(given.get, dict(self._named)))
+        output, loss = self._original.call(map_leaves(given.get, dict(self._request.named)))
         self._watch_sizes()
         flat: list[Tensor] = []
         self._found["output"] = outputs.describe(output, flat)
@@ -263,39 +254,42 @@ class _Export:
 
     def _decide(self, condition: Any, frame: FrameType) -> bool:
         site = Site(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
-        self._keeper.offer(self._observer.current_paths, f"{_ON_DATA} at {site}")
+        self._opaque.offer(self._observer.current_paths, f"{_ON_DATA} at {site}")
         return self._decisions.decide(condition, site)
 
     def _watch_sizes(self) -> None:
-        """Keep a module whole if it fixes a length, as a loop over tokens does."""
+        """Make a module opaque if it fixes a length, as a loop over tokens does."""
         self._device.check_answered()
-        keeper = self._keeper
+        opaque_modules = self._opaque
         for axis in [a for a, n in self._lengths.items() if internals.expression_of(n).is_number]:
             del self._lengths[axis]
             paths = self._observer.current_paths
-            if axis in keeper.fixed_anyway:
+            if axis in opaque_modules.fixed_anyway:
                 continue
-            if not any(path in keeper.kept for path in paths):
-                keeper.offer(paths, f"a trace would fix {axis}", axis)
-            if axis in keeper.for_sizes.values():
-                keeper.give_up_on(axis)
+            if not any(path in opaque_modules.chosen for path in paths):
+                opaque_modules.offer(paths, f"a trace would fix {axis}", axis)
+            if axis in opaque_modules.for_sizes.values():
+                opaque_modules.give_up_on(axis)
                 raise Retrace
 
     def _failure(self, error: Exception) -> TraceError:
+        """Make the failing module opaque and trace again, or else return the error to show."""
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
         frames = [f for f in frames if not f.filename.endswith("contextlib.py")]
         paths, last = self._observer.current_paths, next(reversed(frames), None)
         line = f" at {Path(last.filename).name}:{last.lineno}" if last else ""
         is_on_data = _is_on_data(error) or isinstance(error, AutopartError)
-        if is_on_data or (self._shapes.keeps_any_failure and not isinstance(error, OverflowError)):
+        if is_on_data or (
+            self._shapes.any_failure_is_opaque and not isinstance(error, OverflowError)
+        ):
             reason = _ON_DATA if _is_on_data(error) else "it cannot be traced"
-            self._keeper.offer(paths, reason + line)
+            self._opaque.offer(paths, reason + line)
         rows = {f"axis {axis} of {path}" for path, axis in self._shapes.batch_axes.items()}
-        lengths = [a for a in self._lengths if a not in rows | self._keeper.fixed_anyway]
+        lengths = [a for a in self._lengths if a not in rows | self._opaque.fixed_anyway]
         if isinstance(error, OverflowError) and lengths:
-            self._keeper.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
+            self._opaque.offer(paths, f"a trace would fix {lengths[0]}", lengths[0])
         place = f"\n  {last.filename}:{last.lineno}: {last.line}" if last else ""
-        why_not = self._keeper.why_not(paths, is_on_data)
+        why_not = self._opaque.why_not(paths, is_on_data)
         cause = _cause(error, last.filename if last else "")
         failure = TraceError(f"Cannot capture {paths[-1] or 'the model'}.{place}\n{cause}{why_not}")
         failure.last_site = next((site for site, _ in reversed(self._decisions.made)), None)
@@ -305,6 +299,7 @@ class _Export:
 
 
 def _is_on_data(error: Exception) -> bool:
+    """torch raises plain RuntimeErrors for some of these, so only its words can tell."""
     signs = ("DataDependent", "data-dependent", ".numpy()", "data pointer")
     return any(sign in f"{type(error).__name__} {error}" for sign in signs)
 

@@ -1,4 +1,4 @@
-"""An exported torch.fx graph -> Draft."""
+"""An exported torch.fx graph -> VariantGraph."""
 
 import math
 import operator
@@ -26,10 +26,13 @@ from autopart.ops.dtypes import dtype_name
 from autopart.pysource.names import identifier, unique
 
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "profiler.")
+_KEYWORD_FIELD = re.compile(r"(\w+)=\{(tensors|numbers)\[(\d+)\]\}")  # in an opaque call
 _NORMS_WITH_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
-class Reader:
+class FxReader:
+    """Turns each node of one trace into ops, with what the observer noted about it."""
+
     def __init__(self, trace: Trace, state: Sequence[StateTensor], constants: dict[str, Tensor]):
         """Tensors that are neither parameters nor buffers are added to `constants`."""
         self._trace, self._state, self._constants = trace, state, constants
@@ -37,46 +40,46 @@ class Reader:
 
     def read(
         self,
-        draft: VariantGraph,
+        variant: VariantGraph,
         paths: Sequence[str],
         batch_axes: Mapping[str, int],
         earlier_sizes: Mapping[str, int],
     ) -> None:
         program, observer = self._trace.program, self._trace.observer
-        self._draft = draft
-        draft.calls = [graph.GraphCall(path, parent, {}) for path, parent in observer.calls]
+        self._variant = variant
+        variant.calls = [graph.GraphCall(path, parent, {}) for path, parent in observer.calls]
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
         nodes = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         inputs = dict(zip(paths, nodes, strict=True))
         examples = {path: node.meta["val"] for path, node in inputs.items()}
         self._symbols = Symbols(examples, batch_axes, earlier_sizes, observer.conditions)
-        draft.sizes = self._symbols.sizes
-        draft.sites = [site for site, _ in self._trace.decisions]
-        draft.guards, draft.size_branches = self._symbols.guards(), self._symbols.branches()
+        variant.sizes = self._symbols.sizes
+        variant.sites = [site for site, _ in self._trace.decisions]
+        variant.guards, variant.size_branches = self._symbols.guards(), self._symbols.branches()
 
         by_name: dict[str | None, Ref] = {}
         for tensor in self._state:
-            value = draft.add(Value("", tensor.dtype, tensor.shape))
-            draft.state[value] = tensor
+            value = variant.add(Value("", tensor.dtype, tensor.shape))
+            variant.state[value] = tensor
             by_name |= {MODEL_PREFIX + name: Ref(value) for name in tensor.names}
         for node, spec in specs.items():
             if spec.target in by_name:
                 self._read[node] = by_name[spec.target]
             elif spec.kind != InputKind.USER_INPUT:
                 self._read[node] = self._constant(spec.target or "", node)
-        taken = set(draft.sizes)
+        taken = set(variant.sizes)
         for path, node in inputs.items():
             taken.add(name := unique(identifier(path), taken))
             value = self._new_value(examples[path], node)
-            described = draft.values[value] = replace(draft.values[value], name=name)
+            described = variant.values[value] = replace(variant.values[value], name=name)
             shape = described.shape or ()
-            draft.inputs[value] = Input(name, path, described.dtype, shape, batch_axes.get(path))
+            variant.inputs[value] = Input(name, path, described.dtype, shape, batch_axes.get(path))
             self._read[node] = Ref(value)
 
         results = dict(enumerate(ref.value for ref in self._read_graph(program.graph_module)))
-        draft.output = outputs.renumber(self._trace.output, results)
-        draft.loss = None if self._trace.loss is None else results[self._trace.loss]
+        variant.output = outputs.renumber(self._trace.output, results)
+        variant.loss = None if self._trace.loss is None else results[self._trace.loss]
 
     def _constant(self, target: str, node: fx.Node) -> Ref:
         program = self._trace.program
@@ -97,9 +100,9 @@ class Reader:
         name = next(same, None) or unique(stem, taken)
         self._constants[name] = tensor
         described = StateTensor((name,), "constant", dtype_name(tensor.dtype), tuple(tensor.shape))
-        known = (value for value, other in self._draft.state.items() if other == described)
-        value = next(known, None) or self._draft.add(Value("", described.dtype, described.shape))
-        self._draft.state[value] = described
+        known = (value for value, other in self._variant.state.items() if other == described)
+        value = next(known, None) or self._variant.add(Value("", described.dtype, described.shape))
+        self._variant.state[value] = described
         return Ref(value)
 
     def _read_graph(self, module: fx.GraphModule) -> Any:
@@ -142,36 +145,36 @@ class Reader:
             "condition": self._argument((*tensors, *numbers)[0]),
             "expected": self._trace.decisions[key][1],
         }
-        self._draft.ops.append(Op(graph.GUARD, arguments, (), self._trace.observer.note(node).call))
+        self._variant.ops.append(
+            Op(graph.GUARD, arguments, (), self._trace.observer.note(node).call)
+        )
         return Ref(-1)  # for its token, which is no result of the model's
 
-    def _as_whole(self, op: Op) -> Op:
+    def _as_opaque_call(self, op: Op) -> Op:
         """Turn a marker into a call, with the shape that each result is checked against."""
-        draft, marked = self._draft, op.arguments
+        variant, marked = self._variant, op.arguments
         assert isinstance(marked["key"], int)
-        whole, written = self._trace.opaque_calls[marked["key"]]
+        opaque, written = self._trace.opaque_calls[marked["key"]]
         arguments = {name: marked[name] for name in ("tensors", "numbers", "state")}
-        arguments["training"] = draft.training
+        arguments["training"] = variant.training
         for index, result in enumerate(op.outputs):
-            shape = draft.values[result].shape or ()
-            alike = [t for t in graph.atoms_of(marked["tensors"]) if draft.shape(t) == shape]
+            shape = variant.values[result].shape or ()
+            alike = [t for t in graph.atoms_of(marked["tensors"]) if variant.shape(t) == shape]
             sizes = tuple(n if isinstance(n, int) else graph.Expression(n) for n in shape)
             if alike or UNKNOWN not in shape:
                 arguments[f"shape{index}"] = alike[0] if alike else sizes
-        for name, kind, index in re.findall(
-            r"(\w+)=\{(tensors|numbers)\[(\d+)\]\}", whole.arguments
-        ):
+        for name, kind, index in _KEYWORD_FIELD.findall(opaque.arguments):
             given = list(graph.atoms_of(marked[kind]))[int(index)]
-            if isinstance(given, Ref) and not draft.values[given.value].name:
-                draft.values[given.value] = replace(draft.values[given.value], name=name)
-        state = zip(whole.state, graph.atoms_of(marked["state"]), strict=True)
+            if isinstance(given, Ref) and not variant.values[given.value].name:
+                variant.update(given.value, name=name)
+        state = zip(opaque.state, graph.atoms_of(marked["state"]), strict=True)
         writes = tuple(ref.value for name, ref in state if name in written and isinstance(ref, Ref))
-        changes = {"arguments": arguments, "writes": writes, "random": True, "whole": whole}
+        changes = {"arguments": arguments, "writes": writes, "random": True, "opaque": opaque}
         return replace(op, target=graph.OPAQUE, returns_list=False, **changes)
 
     def _scalar(self, node: Any) -> Ref:
         """Write a literal such as `torch.tensor(0.5)` out, instead of storing it."""
-        stored = self._draft.state[self._read[node.args[0]].value]
+        stored = self._variant.state[self._read[node.args[0]].value]
         number = self._argument(self._constants[stored.name].item())
         settings: dict[str, Argument] = {
             "dtype": graph.TorchName(stored.dtype),
@@ -180,17 +183,19 @@ class Reader:
         # Export makes this node after the observer has gone, so it goes where its reader is.
         call = self._trace.observer.note(next(iter(node.users), node)).call
         result = Value("", stored.dtype, ())
-        return self._draft.emit(
+        return self._variant.emit(
             "aten.full.default", result, call, size=(), fill_value=number, **settings
         )
 
     def _read_op(self, node: Any) -> Any:
-        draft, note, example = self._draft, self._trace.observer.note(node), node.meta.get("val")
-        where = draft.calls[note.call].path or "The model"
-        op = self._describe(node, where)
-        op = replace(
-            op, call=note.call if internals.is_operator(node.target) else self._last_call()
+        variant, note, example = (
+            self._variant,
+            self._trace.observer.note(node),
+            node.meta.get("val"),
         )
+        last_call = variant.ops[-1].call if variant.ops else 0
+        op = self._describe(node, variant.where(note.call))
+        op = replace(op, call=note.call if internals.is_operator(node.target) else last_call)
         op = replace(op, autocast=note.autocast) if op.heeds_autocast else op
         updated = Ref(op.writes[0]) if op.writes and op.name.endswith("_") else None
         if not note.grad_enabled:
@@ -198,24 +203,19 @@ class Reader:
 
         returns_list = isinstance(example, list | tuple)
         examples = example if returns_list else [] if example is None else [example]
-        atoms = (atom for item in op.arguments.values() for atom in graph.atoms_of(item))
-        operands = [a.value for a in atoms if isinstance(a, Ref)]
-        operands = [value for value in operands if draft.values[value].shape is not None]
+        operands = [value for value in op.operands() if variant.values[value].shape is not None]
         viewed = iter(note.viewed)
         results = []
         for item in examples:
             results.append(value := self._new_value(item, node))
             if isinstance(item, Tensor) and (index := next(viewed, None)) is not None:
-                draft.values[value] = replace(draft.values[value], view_of=operands[index])
+                variant.update(value, view_of=operands[index])
         op = replace(op, outputs=tuple(results), returns_list=returns_list)
-        draft.ops.append(self._as_whole(op) if op.target == markers.WHOLE else op)
+        variant.ops.append(self._as_opaque_call(op) if op.target == markers.OPAQUE else op)
         refs = [Ref(value) for value in results]
         if updated and not note.grad_enabled:
             return updated  # and not the detached alias, since it keeps its gradient
         return refs if returns_list else next(iter(refs), None)
-
-    def _last_call(self) -> int:
-        return self._draft.ops[-1].call if self._draft.ops else 0
 
     def _describe(self, node: Any, where: str) -> Op:
         target: Any = node.target
@@ -245,12 +245,12 @@ class Reader:
         return replace(op, writes=writes, random=random)
 
     def _detached(self, value: int, call: int) -> int:
-        described = self._draft.values[value]
-        state = self._draft.state.get(value)
+        described = self._variant.values[value]
+        state = self._variant.state.get(value)
         if not is_float(described) or (state and state.kind != "parameter"):
             return value
         alias = replace(described, name="", view_of=value)
-        return self._draft.emit("aten.detach.default", alias, call, self=Ref(value)).value
+        return self._variant.emit("aten.detach.default", alias, call, self=Ref(value)).value
 
     def _argument(self, item: Any) -> Argument:
         if isinstance(item, fx.Node):
@@ -274,15 +274,15 @@ class Reader:
             described = Value("", dtype_name(example.dtype), shape, order)
         else:
             described = Value("", type(example).__name__.removeprefix("Sym").lower(), None)
-        value = self._draft.add(described)
+        value = self._variant.add(described)
         self._apply_note(value, node)
         return value
 
     def _apply_note(self, value: int, node: fx.Node) -> None:
-        note, described = self._trace.observer.note(node), self._draft.values[value]
-        self._draft.values[value] = replace(described, name=described.name or note.name)
+        note = self._trace.observer.note(node)
+        self._variant.update(value, name=self._variant.values[value].name or note.name)
         for call, name in note.passed_as.items():
-            self._draft.calls[call].argument_names[value] = name
+            self._variant.calls[call].argument_names[value] = name
 
 
 def _memory_order(tensor: Tensor) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from autopart.compat import internals, patches
 from autopart.compat.code_origin import is_model_code
+from autopart.compat.op_watcher import OpWatcher
 from autopart.errors import CaptureError
 from autopart.ir.module_paths import is_within
 from autopart.ir.profile import MAX_OPS
@@ -42,22 +43,24 @@ class TooManyOps(BaseException):
 
 
 class Observer:
+    """Watches one trace, and attaches a `Note` to each node."""
+
     def __init__(
         self,
         model: nn.Module,
-        kept: Collection[str],
+        opaque: Collection[str],
         on_decision: Callable[[Any, FrameType], bool],
         on_progress: Callable[[], None],
         most_nesting: int,
     ) -> None:
         """`on_decision` answers a question on data. `on_progress` follows each op and call."""
-        self._kept, self._on_decision, self._on_progress = kept, on_decision, on_progress
+        self._opaque, self._on_decision, self._on_progress = opaque, on_decision, on_progress
         self.calls: list[tuple[str, int | None]] = [("", None)]
         self.conditions: list[tuple[Any, bool]] = []
         self.stack = [0]
         self._model = model
         self._notes: list[Note] = []
-        self._watcher = internals.OpWatcher(self._on_op, most_nesting)
+        self._watcher = OpWatcher(self._on_op, most_nesting)
         self._paths: dict[nn.Module, list[str]] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             self._paths.setdefault(module, []).append(path)
@@ -141,7 +144,7 @@ class Observer:
         self._on_progress()
         here = self.current_path
         below = [path for path in self._paths[module] if path != here and is_within(path, here)]
-        below = [p for p in below if not any(p.startswith(f"{kept}.") for kept in self._kept)]
+        below = [p for p in below if not any(p.startswith(f"{outer}.") for outer in self._opaque)]
         if not below:
             # A module reached by some other route than its parent: its ops count as the caller's.
             self.stack.append(self.stack[-1])

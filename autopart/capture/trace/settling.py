@@ -6,6 +6,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from autopart.capture.opaque import markers
+from autopart.compat.internals import tree_leaves
 
 
 def halves_agree(program: ExportedProgram) -> bool:
@@ -24,16 +25,13 @@ def halves_agree(program: ExportedProgram) -> bool:
                 what = position
             elif node.op == "get_attr":
                 what = outputs(getattr(module, str(node.target)), False)
-            is_marker = str(node.target) in (markers.DECISION, markers.WHOLE)
-            operands = fx.node.map_arg((node.args[is_marker:], node.kwargs), lambda n: (known[n],))
+            is_marker = str(node.target) in (markers.DECISION, markers.OPAQUE)
+            operands = fx.node.map_arg(
+                (node.args[1:] if is_marker else node.args, node.kwargs), lambda n: (known[n],)
+            )
             known[node] = numbers.setdefault(repr((what, operands)), len(numbers))
-        return [known[node] for node in _leaves(module.graph.output_node())]
+        results = tree_leaves(module.graph.output_node().args)
+        return [known[node] for node in results if isinstance(node, fx.Node)]
 
     found = outputs(program.graph_module, True)
     return found[: len(found) // 2] == found[len(found) // 2 :]
-
-
-def _leaves(node: fx.Node) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(node.args, found.append)
-    return found

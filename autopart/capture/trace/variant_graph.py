@@ -2,18 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from msgspec.structs import replace
 
 from autopart.capture.model import outputs
 from autopart.capture.trace.decisions import Site
-from autopart.ir.graph import GUARD, Argument, Atom, GraphCall, Op, Ref, Value
+from autopart.ir.graph import GUARD, Argument, GraphCall, Op, Ref, Value
 from autopart.ir.interface import Input, Output, StateTensor
 from autopart.ir.sizes import Size
 
 
 @dataclasses.dataclass
 class VariantGraph:
+    """One way of calling the model, as ops that can still be changed. A value is its index."""
+
     training: bool
     sizes: dict[str, int]  # as traced
     constants: dict[str, str]
@@ -25,19 +28,20 @@ class VariantGraph:
     calls: list[GraphCall] = dataclasses.field(default_factory=list)
     inputs: dict[int, Input] = dataclasses.field(default_factory=dict)
     state: dict[int, StateTensor] = dataclasses.field(default_factory=dict)
-    coupled: list[str] = dataclasses.field(default_factory=list)
+    coupled: list[str] = dataclasses.field(default_factory=list)  # modules where rows interact
     mixing: set[str] = dataclasses.field(default_factory=set)  # coupled by more than a branch
     row_axes: dict[int, int] = dataclasses.field(default_factory=dict)
     sites: list[Site] = dataclasses.field(default_factory=list)  # of each decision on data
     size_branches: list[str] = dataclasses.field(default_factory=list)  # the model's own guards
-    cases: tuple[str, ...] = ()
-    assumed: list[str] = dataclasses.field(
-        default_factory=list
-    )  # branches of which it has one side
+    cases: tuple[str, ...] = ()  # what tells it from other variants of the same call
+    assumed: list[str] = dataclasses.field(default_factory=list)  # branches with one side only
 
     def add(self, value: Value) -> int:
         self.values.append(value)
         return len(self.values) - 1
+
+    def update(self, value: int, **fields: Any) -> None:
+        self.values[value] = replace(self.values[value], **fields)
 
     def emit(self, target: str, result: Value, call: int, /, **arguments: Argument) -> Ref:
         """Append an op with one output."""
@@ -54,6 +58,24 @@ class VariantGraph:
             value = base
         return value
 
+    def written(self) -> set[int]:
+        """Return the values whose storage some op changes in place."""
+        return {self.root(value) for op in self.ops for value in op.writes}
+
+    def producers(self) -> dict[int, Op]:
+        return {value: op for op in self.ops for value in op.outputs}
+
+    def where(self, call: int) -> str:
+        """Name a call's module, at the start of a message."""
+        return self.calls[call].path or "The model"
+
+    def redirected(self, op: Op, same: Mapping[int, int]) -> Op:
+        """Return an op that reads, and whose results view, the values that stand for others."""
+        for output in op.outputs:
+            if (base := self.values[output].view_of) is not None and base in same:
+                self.update(output, view_of=same[base])
+        return with_inputs(op, lambda value: same.get(value, value))
+
     def paths_to(self, call: int) -> list[str]:
         """Return the modules whose calls enclose one, and its own."""
         parent = self.calls[call].parent
@@ -61,12 +83,10 @@ class VariantGraph:
 
     def pass_names_on(self, value: int, successor: int) -> None:
         if successor != value:
-            name = self.values[successor].name or self.values[value].name
-            self.values[successor] = replace(self.values[successor], name=name)
-            for names in (
-                call.argument_names for call in self.calls if value in call.argument_names
-            ):
-                names.setdefault(successor, names[value])
+            self.update(successor, name=self.values[successor].name or self.values[value].name)
+            for call in self.calls:
+                if value in call.argument_names:
+                    call.argument_names.setdefault(successor, call.argument_names[value])
 
     def results(self) -> list[int]:
         return self.output.values() + ([] if self.loss is None else [self.loss])
@@ -92,17 +112,15 @@ class VariantGraph:
         self.ops = kept[::-1]
 
 
-def map_atoms(op: Op, function: Callable[[Atom], Atom]) -> Op:
-    def mapped(argument: Argument) -> Argument:
-        if isinstance(argument, tuple):
-            return tuple(map(function, argument))
-        return function(argument)  # type: ignore[arg-type]  # a draft has no Choice
-
-    return replace(op, arguments={name: mapped(item) for name, item in op.arguments.items()})
-
-
 def with_inputs(op: Op, rename: Callable[[int], int]) -> Op:
-    op = map_atoms(op, lambda atom: Ref(rename(atom.value)) if isinstance(atom, Ref) else atom)
+    """Return an op with each value that it reads, writes or tests renamed."""
+
+    def renamed(argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return tuple(map(renamed, argument))
+        return Ref(rename(argument.value)) if isinstance(argument, Ref) else argument
+
+    op = replace(op, arguments={name: renamed(item) for name, item in op.arguments.items()})
     when = tuple(replace(condition, value=rename(condition.value)) for condition in op.when)
     return replace(op, writes=tuple(map(rename, op.writes)), when=when)
 

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 
-class Stage(NamedTuple):
+class StageFile(NamedTuple):
     file: str
     class_name: str
     place: int  # its pp_rank: the rank within a replica
@@ -55,8 +55,8 @@ DEPTH: int = 1  # the ranks of one replica
 REPLICAS: int = 1
 MICROBATCHES: int = 1
 
-TOTALS: Stage | None = None  # counts over the whole batch, such as its labels
-STAGES: list[Stage] = []
+TOTALS: StageFile | None = None  # counts over the whole batch, such as its labels
+STAGES: list[StageFile] = []
 CALLS: list[ModelCall] = []
 POSITIONAL: list[str] = []
 DEFAULTS: dict[str, str] = {}
@@ -94,7 +94,7 @@ class Weights:
         self._stored, self._device = source, device
         self._constants = opened(BUNDLE / "constants.safetensors")
 
-    def built(self, stage: Stage) -> nn.Module:
+    def built(self, stage: StageFile) -> nn.Module:
         """Import a stage's file, and return its module with the weights loaded."""
         path = BUNDLE / stage.file
         spec: Any = importlib.util.spec_from_file_location(f"{path.stem}_{PLAN_CHECKSUM}", path)
@@ -197,7 +197,7 @@ def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     module.forward = keeping_inputs
 
 
-def run(module: nn.Module, stage: Stage, values: dict[str, Any]) -> dict[str, Any]:
+def run(module: nn.Module, stage: StageFile, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values together with a stage's results."""
     device_type = values["device"].type
     if torch.is_autocast_enabled(device_type):

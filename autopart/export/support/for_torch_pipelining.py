@@ -114,7 +114,7 @@ def schedule_of(stages: list[PipelineStage]) -> Any:
 
 
 class TorchPipeline:
-    """One rank's `stages` and their `schedule`, which are built anew when the sizes change."""
+    """One rank's `stages` and their `schedule`, built anew for other sizes, and for `loss`."""
 
     def __init__(self, weights: WeightSource, device: torch.device | str | None = None) -> None:
         """By default the device is this rank's GPU if the process group has NCCL, else the CPU."""
@@ -202,15 +202,14 @@ class TorchPipeline:
                 f"and {batch.rows} rows do not divide into that."
             )
         sizes = {name: n // count if name == "batch" else n for name, n in batch.sizes.items()}
-        if self._built_for != (batch.call, sizes):
+        if self._built_for != (batch.call, sizes, backward):
             self.build(batch.call, sizes)
-            self._built_for = batch.call, sizes
-        if not backward and any(index + 1 in self.modules for index in self.modules):
-            # torch's `eval` would try to hand gradients between two stages of one rank.
-            self.schedule.register_custom_function(
-                schedules.FULL_BACKWARD, lambda action, context: None
-            )
-            self._built_for = None
+            self._built_for = batch.call, sizes, backward
+            if not backward and any(index + 1 in self.modules for index in self.modules):
+                # torch's `eval` would try to hand gradients between two stages of one rank.
+                self.schedule.register_custom_function(
+                    schedules.FULL_BACKWARD, lambda action, context: None
+                )
 
         numbers = torch.arange(MICROBATCHES) + self.replica * MICROBATCHES
         losses: list[Tensor] = []
