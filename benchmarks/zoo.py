@@ -35,12 +35,15 @@ def try_one(task, name):
         except Exception as error:
             return "WRONG", f"{type(error).__name__}: {first_line(error)}"
     said = " ".join(str(warning.message) for warning in caught)
-    kept = re.findall(r"([\w.]+)(?: \([^)]*\))? is kept whole", said)
-    notes = [f"keeps `{each}` whole" for each in kept]
-    notes += ["imports a custom op"] * ("not standalone" in said and not kept)
-    notes += ["warns of coupled rows"] * bool(plan.coupled)
-    notes += ["needs labels"] * ("will need labels" in said)
-    notes += ["guards a branch"] * ("Only one side" in said)
+    opaque = re.findall(r"([\w.]+)(?: \([^)]*\))? is kept whole", said)
+    notes = [f"`{each}` is opaque" for each in opaque]
+    others = {
+        "imports a custom op": "not standalone" in said and not opaque,
+        "warns of coupled rows": plan.coupled,
+        "needs labels": "will need labels" in said,
+        "guards a branch": "Only one side" in said,
+    }
+    notes += [note for note, applies in others.items() if applies]
     return MATCHES, ", ".join(notes)
 
 

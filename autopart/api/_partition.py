@@ -51,7 +51,9 @@ def partition(
     )
     folder = Path(out) if out is not None else default_folder(model)
     if not force and (folder / MANIFEST_FILE).exists():
-        stored.check_unedited(folder / PLAN_FILE, "Give another folder, or --force.", earlier.draft)
+        stored.check_unedited(
+            folder / PLAN_FILE, "Give another folder, or --force.", earlier.unchecked_plan
+        )
     earlier.check_options(devices, hardware, planning, capturing.autocast)
     measuring = earlier.as_measured(measuring)
 

@@ -29,12 +29,12 @@ class EarlierWork:
 
     def __init__(self, profile: Profile | StrPath | None, plan: Plan | StrPath | None) -> None:
         self._profile = None if profile is None else read_profile(profile)
-        self.draft: UncheckedPlan | None = plan if isinstance(plan, Plan) else None
+        self.unchecked_plan: UncheckedPlan | None = plan if isinstance(plan, Plan) else None
         if isinstance(plan, str | os.PathLike):
-            self.draft = stored.read_unchecked(Path(plan))
-            self._profile = self._profile or stored.own_profile(self.draft, Path(plan))
-        self.plan: Plan | None = None  # the draft, once `check_options` has accepted it
-        made = self.draft or self._profile
+            self.unchecked_plan = stored.read_unchecked(Path(plan))
+            self._profile = self._profile or stored.own_profile(self.unchecked_plan, Path(plan))
+        self.plan: Plan | None = None  # the same, once `check_options` has accepted it
+        made = self.unchecked_plan or self._profile
         self.autocast = made.autocast if made else ""
         self.origin: Origin | None = self._profile.origin if self._profile else None
 
@@ -47,9 +47,9 @@ class EarlierWork:
     def check_options(
         self, devices: int | None, hardware: Devices, planning: PlanOptions, autocast: str
     ) -> None:
-        if self.draft:
-            _check_nothing_to_solve(self.draft, devices, hardware, planning)
-            self.plan = stored.checked(self.draft, self._profile, "The plan")
+        if self.unchecked_plan:
+            _check_nothing_to_solve(self.unchecked_plan, devices, hardware, planning)
+            self.plan = stored.checked(self.unchecked_plan, self._profile, "The plan")
             check_fits(self.plan)
         for given in self._given():
             if given is not self._profile_without_autocast:
@@ -134,9 +134,11 @@ def _check_outline(given: Profile | Plan, original: Original) -> None:
 def _carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
     """Give a plan that was made from a profile without autocast to the profile with it."""
     stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
-    draft = replace(UncheckedPlan(**asdict(plan)), graph=profile.graph, stages=tuple(stages))
+    unchecked_plan = replace(
+        UncheckedPlan(**asdict(plan)), graph=profile.graph, stages=tuple(stages)
+    )
     try:
-        moved = revised(draft, profile)
+        moved = revised(unchecked_plan, profile)
     except ValueError as error:
         raise AutopartError(
             f"The plan's cuts do not suit the model under autocast: {error}. "
