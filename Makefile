@@ -6,7 +6,10 @@ FLOORS := .venv-floors
 NEWEST := .venv-newest
 PYTEST_FLAGS := --numprocesses 2 --dist worksteal
 
-.PHONY: demo test test-floors test-newest test-wheel test-trainers lint example zoo
+# Or each rank that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-end-to-end test-floors test-newest test-wheel test-trainers lint example zoo
 
 demo: $(INSTALLED)
 	$(BIN)/autopart partition examples/tiny_t5.py:build -n 2 -o generated/demo
@@ -14,7 +17,10 @@ demo: $(INSTALLED)
 	$(BIN)/autopart verify generated/demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m "not end_to_end"
+
+test-end-to-end: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_FLAGS) -m end_to_end
 
 test-floors: $(FLOORS)/installed
 	$(FLOORS)/bin/pytest $(PYTEST_FLAGS)

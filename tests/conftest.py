@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -11,6 +12,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="autopart-tests-")
         os.environ["AUTOPART_TESTS_SHARED"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks all of torch and Transformers again
 
 
 @pytest.fixture(autouse=True)

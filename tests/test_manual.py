@@ -36,8 +36,9 @@ def commands(text):
 
 def run(line):
     _, command, *arguments = shlex.split(line, comments=True)
-    arguments = [command, *arguments, *BRIEFLY.get(command, [])]
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    if "--plan" not in arguments:
+        arguments += BRIEFLY.get(command, [])
+    result = CliRunner().invoke(main, [command, *arguments], catch_exceptions=False)
     assert result.exit_code == 0, f"{line}\n{result.output}"
     return result.stdout
 
@@ -71,12 +72,14 @@ def recipe_of(line):
     return found.replace(".venv/bin/", "").splitlines()
 
 
+@pytest.mark.end_to_end
 def test_the_first_two_commands(clone):
     demo, test = blocks(README, "sh")[0].splitlines()
     assert "PASSED" in [run(line) for line in recipe_of(demo)][-1]
     assert recipe_of(test)[0].startswith("pytest")  # which is what runs this
 
 
+@pytest.mark.end_to_end
 def test_the_readmes_other_commands(clone):
     printed = {line: run(line) for line in commands(README)}
     assert (clone / "generated" / "t5-small.html").exists()
@@ -93,6 +96,7 @@ def test_the_readmes_stage_file_is_real():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES[1:] if commands(page.read_text())], ids=lambda page: page.name
 )
+@pytest.mark.end_to_end
 def test_each_pages_commands_succeed_and_write_what_they_name(page, clone):
     for line in commands(page.read_text()):
         run(line)

@@ -10,6 +10,12 @@ VariantSet = int  # bit i stands for variant i
 OtherShapes = tuple[tuple[VariantSet, tuple[Size, ...]], ...]  # where they are not the usual one
 
 
+def variants_shape(
+    usual: tuple[Size, ...] | None, others: OtherShapes, variant: VariantSet
+) -> tuple[Size, ...]:
+    return next((shape for variants, shape in others if variants & variant), usual or ())
+
+
 class Input(Record, frozen=True):
     name: str  # in generated code
     path: str  # in the call, such as `extras.mask`

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from msgspec import field
 
 from autopart.ir.files import Document, Record, require
-from autopart.ir.interface import Interface, OtherShapes, VariantSet
+from autopart.ir.interface import Interface, OtherShapes, VariantSet, variants_shape
 from autopart.ir.model_source import Source
 from autopart.ir.sizes import Size
 
@@ -36,8 +36,7 @@ class Port(Record, frozen=True):
     other_shapes: OtherShapes = ()
 
     def shape_in(self, variant: VariantSet) -> tuple[Size, ...]:
-        others = (shape for variants, shape in self.other_shapes if variants & variant)
-        return next(others, self.shape or ())
+        return variants_shape(self.shape, self.other_shapes, variant)
 
 
 class StagePorts(Record, frozen=True):

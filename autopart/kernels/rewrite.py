@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from autopart.ir.graph import SELECT, Argument, Choice, Graph, Op, Ref, Value
-from autopart.ir.interface import VariantSet
+from autopart.ir.interface import VariantSet, variants_shape
 from autopart.ir.sizes import Size
 
 
@@ -48,8 +48,7 @@ class Rewrite:
 
     def shape(self, value: int, variant: VariantSet) -> tuple[Size, ...]:
         described = self.values[self.chosen(value, variant)]
-        others = (shape for variants, shape in described.other_shapes if variants & variant)
-        return next(others, described.shape or ())
+        return variants_shape(described.shape, described.other_shapes, variant)
 
     def ancestors(self, value: int, variants: VariantSet) -> list[Op]:
         """Return the ops that some variants make a value by, in order."""

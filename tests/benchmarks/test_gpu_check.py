@@ -7,6 +7,7 @@ from autopart.ir.profile import Origin
 from benchmarks.gpu_check import main, nearest_sheet
 
 
+@pytest.mark.end_to_end
 def test_its_cpu_mode_runs_ranks_a_race_and_a_profile(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # so that it is restored
     with pytest.raises(SystemExit) as ended:

@@ -11,7 +11,7 @@ import autopart
 from tests.support import models, zoo
 from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, assert_tidy, split
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*not standalone")
+pytestmark = [pytest.mark.end_to_end, pytest.mark.filterwarnings("ignore:.*not standalone")]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import autopart
 from autopart.errors import AutopartError, InputError
 from tests.support import models
 from tests.support.parity import assert_loaded_matches, assert_tidy, close, gradients, split
+from tests.support.shared import split_shared
 
 
 def classes_in(path):
@@ -50,7 +51,7 @@ def test_modules_that_differ_only_in_size_share_a_class(tmp_path):
 
 def test_stages_compile_as_whole_graphs(tmp_path):
     model, batch = models.gpt2().eval(), models.tokens(3, 7)
-    split(model, models.tokens(2, 8), tmp_path / "b")
+    split_shared(model, models.tokens(2, 8), tmp_path / "b")
     module = autopart.load(tmp_path / "b", model.state_dict())
     for stage in vars(module)["_autopart_pipeline"].children():
         stage.compile(backend="aot_eager", fullgraph=True)

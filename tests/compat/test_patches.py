@@ -13,7 +13,7 @@ from transformers import core_model_loading
 
 from autopart.capture import capture, self_check
 from autopart.capture.trace import exporting
-from autopart.compat import internals, patches, versions
+from autopart.compat import op_watcher, patches, versions
 from autopart.errors import CaptureError
 from autopart.frontend import conversions
 from tests.support import models
@@ -93,7 +93,7 @@ def test_a_patch_that_does_nothing_is_blamed_on_torch(patch, missed, monkeypatch
 
 
 def test_a_private_name_that_is_gone_is_blamed_on_torch(monkeypatch, checked_afresh):
-    monkeypatch.setattr(internals, "proxy_tensor", object())
+    monkeypatch.setattr(op_watcher, "proxy_tensor", object())
     with pytest.raises(versions.VersionError, match=r"with torch .*AttributeError"):
         capture(models.Stack(), models.stack_batch(2))
 

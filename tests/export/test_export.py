@@ -19,6 +19,7 @@ from autopart.ir.targets import EXPORTS
 from autopart.solve.stored import read_bundle
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, close, split
+from tests.support.shared import split_shared
 
 
 def command(*arguments):
@@ -64,7 +65,8 @@ def test_a_refusal_names_the_limit_and_a_command_that_works(tmp_path):
 )
 def test_what_a_target_cannot_express_is_refused(model, target, options, message, tmp_path):
     options = {"schedule": "1f1b"} | options
-    split(getattr(models, model)(), models.tokens(2, 8), tmp_path / "bundle", **options)
+    batch = (models.t5_batch if model == "t5" else models.tokens)(2, 8)
+    split_shared(getattr(models, model)(), batch, tmp_path / "bundle", **options)
     with pytest.raises(autopart.AutopartError, match=message):
         autopart.export_to(tmp_path / "bundle", target)
 
@@ -79,7 +81,9 @@ def test_a_plan_that_the_targets_buffers_would_overfill_is_refused(tmp_path):
 
 def test_a_plan_for_a_target_still_runs_on_autoparts_runtime(tmp_path):
     model, cuts = models.t5(), ["encoder.block.1", "decoder.block.0", "decoder.block.1"]
-    split(model, models.t5_batch(2, 8), tmp_path / "t5", 4, target="deepspeed", cut_before=cuts)
+    split_shared(
+        model, models.t5_batch(2, 8), tmp_path / "t5", 4, target="deepspeed", cut_before=cuts
+    )
     assert_pipeline_matches(tmp_path / "t5", model, models.t5_batch(5, 7))
 
 
@@ -92,7 +96,9 @@ def test_a_plan_for_a_target_still_runs_on_autoparts_runtime(tmp_path):
 )
 def test_megatrons_switches(model, dtype, replicas, expected, tmp_path):
     model, folder = getattr(models, model)(2).to(dtype), tmp_path / "bundle"
-    split(model, models.tokens(2, 8), folder, 2 * replicas, target="megatron", replicas=replicas)
+    split_shared(
+        model, models.tokens(2, 8), folder, 2 * replicas, target="megatron", replicas=replicas
+    )
     lines = autopart.export_to(folder, "megatron").path.read_text().splitlines()
     assert [line for line in lines if " " not in line] == expected
 
@@ -102,7 +108,7 @@ def bundle(tmp_path_factory):
     """A plan that every target can express."""
     folder = tmp_path_factory.mktemp("exported") / "llama-4"
     options = {"schedule": "1f1b", "cut_before": "model.layers.3"}
-    split(models.llama(4), models.tokens(2, 8), folder, **options)
+    split_shared(models.llama(4), models.tokens(2, 8), folder, **options)
     return folder
 
 
@@ -205,7 +211,7 @@ def test_a_builder_reads_checkpoints_and_checks_what_it_is_given(tmp_path):
 @pytest.mark.usefixtures("one_rank")
 def test_a_builder_reads_berts_old_names(tmp_path):
     model, folder = models.bert(), tmp_path / "bundle"
-    split(model, models.tokens(2, 8), folder, 1, target="torch-pipelining")
+    split_shared(model, models.tokens(2, 8), folder, 1, target="torch-pipelining")
     pipeline = runpy.run_path(str(autopart.export_to(folder, "torch-pipelining").path))["Pipeline"]
     old = {n.replace("LayerNorm.bias", "LayerNorm.beta"): t for n, t in model.state_dict().items()}
     close(pipeline(old).state_dict(), model.state_dict())
@@ -227,7 +233,7 @@ def test_a_model_that_no_plan_would_suit_gets_no_command(target, forward, messag
 
 def test_the_settings_and_the_remedy_carry_autocast_and_compilation(tmp_path):
     options = {"autocast": "bfloat16", "compile": True, "target": "torchtitan", "schedule": "1f1b"}
-    split(models.llama(2), models.tokens(2, 8), folder := tmp_path / "b", **options)
+    split_shared(models.llama(2), models.tokens(2, 8), folder := tmp_path / "b", **options)
     usage = autopart.export_to(folder, "torchtitan").usage
     assert "mixed_precision_param = 'bfloat16'" in usage and "local_compile_regions" in usage
     with (

@@ -1,10 +1,13 @@
 """The builder under the real torch.distributed.pipelining, on gloo ranks."""
 
+import pytest
+
 from tests.support.exported import assert_trains, exported
 
 TARGET = "torch-pipelining"
 
 
+@pytest.mark.end_to_end
 def test_t5_and_tied_gpt2_get_the_unsplit_models_gradients(tmp_path):
     cuts = ["encoder.block.1", "decoder.block.0", "decoder.block.1"]
     t5, plan = exported(tmp_path / "a", "t5", TARGET, cut_before=cuts, microbatches=4)
@@ -14,6 +17,7 @@ def test_t5_and_tied_gpt2_get_the_unsplit_models_gradients(tmp_path):
     assert_trains(TARGET, 2, t5, gpt2)
 
 
+@pytest.mark.end_to_end
 def test_each_schedule_with_skips_frozen_stages_and_recomputation(tmp_path):
     blocks = ["blocks.1", "blocks.2", "blocks.3"]
     cases = [

@@ -12,6 +12,7 @@ from tests.support import models, zoo
 from tests.support.parity import ESTIMATED, assert_same_outputs, close
 
 
+@pytest.mark.end_to_end
 def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path):
     models.llama(2).save_pretrained(tmp_path / "a" / "llama", max_shard_size="8KB")
     autopart.partition(
@@ -27,6 +28,7 @@ def test_a_moved_bundle_reads_a_sharded_folder_and_its_unsaved_buffers(tmp_path)
 
 
 @pytest.mark.parametrize("task", ["classification", "question-answering"])
+@pytest.mark.end_to_end
 def test_a_head_that_the_checkpoint_lacks_starts_from_the_same_values(task, tmp_path):
     zoo.build("masked-lm", "distilbert").save_pretrained(tmp_path / "model")
     settings = {"task": task, "seq_len": 8, **ESTIMATED}
@@ -53,6 +55,7 @@ def test_a_tensor_is_found_under_any_of_its_names(stored, name, save, tmp_path):
         Checkpoint(tmp_path / name)
 
 
+@pytest.mark.end_to_end
 def test_a_function_is_built_without_weights_even_if_it_asks_for_a_gpu(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from tests.support import models\n"

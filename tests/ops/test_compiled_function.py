@@ -55,6 +55,7 @@ def with_deferral(module, given):
     return sink
 
 
+@pytest.mark.end_to_end
 def test_inductor_defers_every_weight_and_adds_in_place(monkeypatch):
     # Trying out the processor's vector units would start a process for each kind.
     monkeypatch.setitem(compiled_function.CPU_OPTIONS, "cpp.vec_isa_ok", False)

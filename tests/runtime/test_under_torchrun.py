@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.processes import finished, torchrun
 from tests.support.shared import shared_folder, split_shared
 
+pytestmark = pytest.mark.end_to_end
+
 
 @pytest.fixture(scope="module")
 def seen_by_ranks():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autopart.ir.verdict import Check
+from autopart.ops.dtypes import is_narrow
 
 # The largest relative error that a different order of summing can explain.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -53,9 +54,8 @@ def compare(
 
 def widened(tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Cast 16-bit tensors to float32, since a CPU's and a GPU's autocast narrow different ones."""
-    narrow = (torch.float16, torch.bfloat16)
     return {
-        name: item.float() if isinstance(item, Tensor) and item.dtype in narrow else item
+        name: item.float() if isinstance(item, Tensor) and is_narrow(item.dtype) else item
         for name, item in tensors.items()
     }
 

@@ -32,6 +32,7 @@ def run(*arguments):
 @pytest.mark.skipif(
     torch.cuda.device_count() == 1, reason="a GPU profile needs a GPU for each rank"
 )
+@pytest.mark.end_to_end
 def test_a_model_from_memory_is_timed_with_a_synthetic_batch_and_weights(tmp_path):
     model = models.Stack(blocks=2, width=32, dropout=0.1, tied=True)
     plan = autopart.partition(model, models.stack_batch(4), 2, tmp_path / "b", microbatches=4)
@@ -50,6 +51,7 @@ def test_a_model_from_memory_is_timed_with_a_synthetic_batch_and_weights(tmp_pat
         assert names == [*actions.split(), "exchange"] * 2
 
 
+@pytest.mark.end_to_end
 def test_peak_memory_is_as_predicted(tmp_path):
     cases = {
         "recomputed": (torch.float32, False, {"optimizer": "sgd", "recompute": "always"}),
@@ -70,6 +72,7 @@ def test_peak_memory_is_as_predicted(tmp_path):
             assert 0.95 <= ratio <= 1.15, name
 
 
+@pytest.mark.end_to_end
 def test_an_estimated_plan_under_torchrun_says_that_it_is_for_other_devices(tmp_path):
     split_shared(models.Stack(), models.stack_batch(2), tmp_path / "b")
     command = "-m", "autopart", "bench", tmp_path / "b", "--steps=1", "--device=cpu"
@@ -80,6 +83,7 @@ def test_an_estimated_plan_under_torchrun_says_that_it_is_for_other_devices(tmp_
     assert max(map(len, out.splitlines())) <= 100
 
 
+@pytest.mark.end_to_end
 def test_measured_links_make_a_cluster_file_to_plan_with(tmp_path):
     path = tmp_path / "here.json"
     assert run("links", "--device=cpu", "-o", path).exit_code == 0

@@ -13,6 +13,8 @@ from autopart.frontend.checkpoints import Checkpoint
 from tests.support import texts
 from tests.support.processes import AUTOPART, ROOT, finished, started, torchrun, wait_until
 
+pytestmark = pytest.mark.end_to_end
+
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):

@@ -43,6 +43,7 @@ def verified(made, tmp_path, old="", new=""):
     return CliRunner().invoke(main, ["verify", str(folder), "--timeout", "60"])
 
 
+@pytest.mark.end_to_end
 def test_an_untouched_bundle_passes(made, tmp_path):
     result = verified(made, tmp_path)
     assert result.exit_code == 0, result.output
@@ -90,6 +91,7 @@ def test_a_rank_leaves_the_warning_filters_as_they_were(tmp_path, monkeypatch):
     assert autopart.verify(tmp_path, model, batch)
 
 
+@pytest.mark.end_to_end
 def test_a_stage_that_raises_ends_all_ranks_and_is_named(made, tmp_path):
     result = verified(made, tmp_path, "self.norm(hidden)", "self.norm(hidden[..., :3])")
     assert result.exit_code == 1
@@ -101,12 +103,14 @@ def test_a_stage_that_does_not_parse_is_a_mistake(made, tmp_path):
     assert (result.exit_code, "stage_01.py: SyntaxError" in result.stderr) == (2, True)
 
 
+@pytest.mark.end_to_end
 def test_two_replicas_of_a_model_in_memory(tmp_path):
     model, batch = models.Stack(tied=True), models.stack_batch(2)
     split_shared(model, batch, tmp_path / "b", 4, replicas=2, schedule="gpipe")
     assert autopart.verify(tmp_path / "b", model, batch, timeout=60)
 
 
+@pytest.mark.end_to_end
 def test_a_script_under_torchrun(made, tmp_path):
     (script := tmp_path / "train.py").write_text(
         "import autopart, torch\n"

@@ -79,7 +79,7 @@ class Centring(Two):
         return self.a(x) - torch.tensor(x.detach().numpy().mean(0))
 
 
-def test_rows_that_mix_inside_kept_code_are_noticed(tmp_path):
+def test_rows_that_mix_inside_opaque_code_are_noticed(tmp_path):
     with pytest.warns(AutopartWarning) as caught:
         split(Layers(Centring), models.pair(2), tmp_path / "b")
     assert "affect each other in layers.0.inner" in str(caught[0].message)
@@ -136,7 +136,7 @@ def recorded(function):
 
 
 @pytest.mark.parametrize(
-    ("inner", "kept", "is_coupled"),
+    ("inner", "named", "is_coupled"),
     [
         (Scan, "Scan (layers.0.inner and 2 more)", False),
         (ThroughNumpy, "ThroughNumpy (", True),
@@ -146,10 +146,10 @@ def recorded(function):
         (lambda: nn.GRU(4, 4, batch_first=True), "GRU (", False),
     ],
 )
-def test_the_rest_is_still_split(inner, kept, is_coupled, tmp_path):
+def test_the_rest_is_still_split(inner, named, is_coupled, tmp_path):
     model, folder = Layers(inner), tmp_path / "b"
     plan, said = recorded(lambda: split(model, models.pair(2, 6), folder, 3, recompute="always"))
-    assert kept in said
+    assert named in said
     assert bool(plan.coupled) == is_coupled
     assert all(device.peak_memory for device in plan.prediction.devices)
     assert any("is kept whole" in path.read_text() for path in folder.glob("stage_*.py"))
@@ -161,7 +161,7 @@ def test_the_rest_is_still_split(inner, kept, is_coupled, tmp_path):
 def test_a_branch_that_goes_the_other_way_at_run_time(tmp_path):
     model, (x, y) = Layers(Gate), models.pair(1, 3)
     plan, said = recorded(lambda: split(model, (x + 5, y), tmp_path / "b", 3))
-    assert "test_kept_whole.py:" in said
+    assert "test_opaque_calls.py:" in said
     assert "not standalone" in said
     assert plan.coupled[0] == "layers.0.inner"
     for by in (5, -5):
@@ -169,7 +169,7 @@ def test_a_branch_that_goes_the_other_way_at_run_time(tmp_path):
         assert_loaded_matches(tmp_path / "b", model, (x + by, y))
 
 
-def test_a_kept_module_is_costed_as_one_op():
+def test_an_opaque_module_is_costed_as_one_op():
     with pytest.warns(AutopartWarning, match="gradient accumulation"):
         profile = autopart.profile(Layers(Gate), models.pair(2, 3))
     whole = [node for node in profile.nodes if node.op == "whole"]
@@ -205,7 +205,7 @@ class Particular(Scan):
         return super().forward(self.method(self.act(x)) / 100 + self.offset)
 
 
-def test_a_kept_module_gets_its_settings_back(tmp_path):
+def test_an_opaque_module_gets_its_settings_back(tmp_path):
     with pytest.warns(AutopartWarning, match="Particular"):
         split(model := Layers(Particular), models.pair(2, 3), tmp_path / "b")
     assert_loaded_matches(tmp_path / "b", model, models.pair(3, 5))
@@ -220,7 +220,8 @@ class Normalised(Gate):
         return super().forward(self.norm(x))
 
 
-def test_a_kept_modules_buffers_are_updated_once(tmp_path):
+@pytest.mark.end_to_end
+def test_an_opaque_modules_buffers_are_updated_once(tmp_path):
     model = Layers(Normalised)
     with pytest.warns(AutopartWarning):
         split(model, models.pair(3), tmp_path / "b", recompute="always", microbatches=2)
@@ -252,7 +253,7 @@ def test_a_class_that_cannot_be_imported(tmp_path):
     x, y = models.pair(2, 3)
     for by in (5, -5):
         assert_loaded_matches(tmp_path / "b", model, (x + by, y))
-    with pytest.raises(CaptureError, match=r"test_kept_whole.py:\d+[\s\S]*top level of a file"):
+    with pytest.raises(CaptureError, match=r"test_opaque_calls.py:\d+[\s\S]*top level of a file"):
         split(Layers(LocalNumpy), (x, y), tmp_path / "c")
 
 
@@ -282,6 +283,7 @@ def build():
 """
 
 
+@pytest.mark.end_to_end
 def test_the_users_file_is_found_from_another_process_after_a_move(tmp_path):
     (tmp_path / "here").mkdir()
     (tmp_path / "here" / "my-model.py").write_text(MINE)

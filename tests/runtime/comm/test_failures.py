@@ -37,6 +37,7 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", CAUSES)
+@pytest.mark.end_to_end
 def test_the_first_cause_under_our_own_launcher(fault, made):
     with pytest.raises(RankError) as caught:
         run_locally(Job(faults.Faulty(made, fault), 3, "cpu", faults.NO_TIMEOUT))
@@ -44,6 +45,7 @@ def test_the_first_cause_under_our_own_launcher(fault, made):
 
 
 @pytest.mark.parametrize("fault", ["dies", "raises and lingers"])
+@pytest.mark.end_to_end
 def test_the_first_cause_under_torchrun(fault, made):
     status, _, err = finished(*torchrun(3), "-m", "tests.support.faults", made, fault)
     assert status
