@@ -370,7 +370,7 @@ class FunctionWriter:
             axes = {size: shape.index(size) for size in missing if size in shape}
             missing = [size for size in missing if size not in axes]
             if len(axes) > 1 and sorted(axes.values()) == list(range(len(axes))):
-                leading = f"[:{len(axes)}]" * (len(axes) < len(shape))
+                leading = f"[:{len(axes)}]" if len(axes) < len(shape) else ""
                 names = ", ".join(sorted(axes, key=axes.__getitem__))
                 lines.append(f"{names} = {name}.shape{leading}")
             else:

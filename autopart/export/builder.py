@@ -84,16 +84,16 @@ def _copied(module: str, tables: Mapping[str, object]) -> tuple[str, str]:
 def _shared_tables(job: ExportRequest) -> dict[str, object]:
     manifest, plan, interface = job.manifest, job.plan, job.manifest.interface
     names, state, recorded = _value_names(manifest), interface.state, manifest.pretrained
-    places = collections.defaultdict(set)
+    pp_ranks = collections.defaultdict(set)
     for ports, stage in zip(manifest.stages, plan.stages, strict=True):
         for value in ports.state.values():
-            places[value].add(stage.device)
+            pp_ranks[value].add(stage.device)
     bundle = files.relative(job.folder, job.out.resolve().parent)
     totals = _stage(TOTALS_FILE, "Totals", 0, manifest.totals, names)
     return {
         "BUNDLE": Verbatim(f"Path(__file__).resolve().parent / {bundle!a}"),
         "PLAN_CHECKSUM": zlib.crc32(b"".join((job.folder / PLAN_FILE).read_bytes().split())),
-        "DEPTH": plan.pp_size,
+        "PP_SIZE": plan.pp_size,
         "REPLICAS": plan.replicas,
         "MICROBATCHES": plan.schedule.microbatches,
         "TOTALS": totals if TOTALS_FILE in manifest.files else None,
@@ -105,9 +105,9 @@ def _shared_tables(job: ExportRequest) -> dict[str, object]:
         "ALIASES": [list(tensor.names) for tensor in state.values() if len(tensor.names) > 1],
         "FROZEN": [t.name for t in state.values() if t.kind == "parameter" and not t.trainable],
         "SHARED": {
-            tensor.name: tuple(sorted(places[value]))
+            tensor.name: tuple(sorted(pp_ranks[value]))
             for value, tensor in state.items()
-            if len(places[value]) > 1 and tensor.trainable
+            if len(pp_ranks[value]) > 1 and tensor.trainable
         },
         "UPDATED_BUFFERS": [state[value].name for value in manifest.written],
         "PREFIX": manifest.checkpoint_prefix and manifest.checkpoint_prefix + ".",
@@ -139,7 +139,7 @@ def _value_names(manifest: Manifest) -> dict[int, str]:
 def _stage(
     file: str,
     class_name: str,
-    place: int,
+    pp_rank: int,
     ports: StagePorts,
     names: dict[int, str],
     hands_on: Iterable[int] = (),
@@ -148,7 +148,7 @@ def _stage(
     takes = [names[s] if isinstance(s, int) else s for s in ports.arguments.values()]
     returns = [names[port.value] for port in ports.results]
     return Verbatim(
-        f"StageFile({file!r}, {class_name!r}, {place=}, {takes=}, {returns=}, "
+        f"StageFile({file!r}, {class_name!r}, {pp_rank=}, {takes=}, {returns=}, "
         f"hands_on={[names[value] for value in hands_on]}, recomputes={list(recomputes)})"
     )
 

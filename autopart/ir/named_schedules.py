@@ -1,7 +1,7 @@
 """The well-known schedules, whose order of work follows from the placement alone.
 
-To add one, write its order here and give it a row in `NAMED_SCHEDULES`. `--schedule`, the search
-and edited plans all read that table, and the list scheduler adds the transfers and recomputation.
+To add one, write its order here and give it a row in `NAMED_SCHEDULES`. `--schedule` and edited
+plans read that table, and the list scheduler adds the transfers and recomputation.
 """
 
 from collections.abc import Callable, Sequence

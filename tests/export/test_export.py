@@ -1,5 +1,6 @@
 """What `export` writes and refuses. None of it needs a trainer."""
 
+import copy
 import json
 import runpy
 import shlex
@@ -15,10 +16,11 @@ from safetensors.torch import save_file
 
 import autopart
 from autopart.export.remedy import partition_command
+from autopart.export.support import builder_base
 from autopart.ir.targets import EXPORTS
 from autopart.solve.stored import read_bundle
 from tests.support import models
-from tests.support.parity import assert_pipeline_matches, close, split
+from tests.support.parity import assert_pipeline_matches, close, gradients, split
 from tests.support.shared import split_shared
 
 
@@ -206,6 +208,29 @@ def test_a_builder_reads_checkpoints_and_checks_what_it_is_given(tmp_path):
     split(model, batch, folder, 1, target="torch-pipelining", recompute="always")
     with pytest.raises(RuntimeError, match="now holds another plan"):
         pipeline(path)
+
+
+@pytest.mark.parametrize("updated", [[], ["scale"]])
+def test_a_builders_recomputation_survives_a_second_backward(updated, monkeypatch):
+    class Growing(torch.nn.Linear):
+        def forward(self, x):
+            if updated:
+                self.scale += 1
+            return (super().forward(x) * self.scale.clone()).tanh()
+
+    monkeypatch.setattr(builder_base, "UPDATED_BUFFERS", updated)
+    original, rows = Growing(4, 4), torch.randn(2, 4)
+    original.register_buffer("scale", torch.ones(()))
+    recomputing = copy.deepcopy(original)
+    builder_base.recompute(recomputing, dict(recomputing.named_buffers()))
+    if not updated:
+        recomputing.compile(backend="eager", fullgraph=True)
+    for module in (original, recomputing):
+        loss = module(rows).sum()
+        for _ in range(2):
+            loss.backward(retain_graph=True)
+    close(gradients(recomputing), gradients(original))
+    close(recomputing.scale, original.scale)
 
 
 @pytest.mark.usefixtures("one_rank")

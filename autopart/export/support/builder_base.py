@@ -1,13 +1,12 @@
 """What every builder has: the plan's tables, a rank's weights, and a checked batch."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import json
 import sys
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 class StageFile(NamedTuple):
     file: str
     class_name: str
-    place: int  # its pp_rank: the rank within a replica
+    pp_rank: int  # the rank within a replica
     takes: list[str]
     returns: list[str]
     hands_on: list[str]  # to the next stage: also what it only passes through
@@ -51,7 +50,7 @@ class ModelCall(NamedTuple):
 
 BUNDLE: Path = Path()
 PLAN_CHECKSUM: int = 0
-DEPTH: int = 1  # the ranks of one replica
+PP_SIZE: int = 1  # the ranks of one replica
 REPLICAS: int = 1
 MICROBATCHES: int = 1
 
@@ -64,7 +63,7 @@ AUTOCAST: str = ""  # the dtype that the stages autocast to, if any
 
 ALIASES: list[list[str]] = []
 FROZEN: list[str] = []
-# The parameters that several ranks train, and the places of those.
+# The parameters that several ranks train, and the pp_ranks of those.
 SHARED: dict[str, tuple[int, ...]] = {}
 UPDATED_BUFFERS: list[str] = []
 # How a checkpoint may differ from the model.
@@ -82,8 +81,8 @@ class Weights:
     def __init__(self, source: WeightSource, device: torch.device) -> None:
         if zlib.crc32(b"".join((BUNDLE / "plan.json").read_bytes().split())) != PLAN_CHECKSUM:
             raise RuntimeError(f"{BUNDLE} now holds another plan. Run `autopart export` again.")
-        if (ranks := dist.get_world_size()) != DEPTH * REPLICAS:
-            raise RuntimeError(f"The plan is for {DEPTH * REPLICAS} ranks, not {ranks}.")
+        if (ranks := dist.get_world_size()) != PP_SIZE * REPLICAS:
+            raise RuntimeError(f"The plan is for {PP_SIZE * REPLICAS} ranks, not {ranks}.")
         if not isinstance(source, Mapping):
             if NEEDS_CONVERSION:
                 raise TypeError(
@@ -169,6 +168,9 @@ def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     forward = module.forward
 
     def keeping_inputs(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(lambda *args: forward(*args, **kwargs), *args, use_reentrant=False)
+
+    def keeping_buffers_too(*args: Any, **kwargs: Any) -> Any:
         updated = {tensors.get(name) for name in UPDATED_BUFFERS}
         before = [
             (owner, key, buffer, buffer.clone())
@@ -177,24 +179,25 @@ def recompute(module: nn.Module, tensors: dict[str, Tensor]) -> None:
             if buffer in updated
         ]
 
-        @contextlib.contextmanager
-        def as_before() -> Iterator[None]:
+        has_run = False
+
+        def run_from_before(*inputs: Any) -> Any:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return forward(*inputs, **kwargs)
             for owner, key, _, copy in before:
-                setattr(owner, key, copy)
+                setattr(owner, key, copy.clone())  # it may be run yet again
             try:
-                yield
+                return forward(*inputs, **kwargs)
             finally:
                 for owner, key, buffer, _ in before:
                     setattr(owner, key, buffer)
 
-        return checkpoint(
-            lambda *args: forward(*args, **kwargs),
-            *args,
-            use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), as_before()),
-        )
+        return checkpoint(run_from_before, *args, use_reentrant=False)
 
-    module.forward = keeping_inputs
+    # torch.compile can follow only the first.
+    module.forward = keeping_buffers_too if UPDATED_BUFFERS else keeping_inputs
 
 
 def run(module: nn.Module, stage: StageFile, values: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from autopart.export.support.builder_base import (
     CALLS,
-    DEPTH,
+    PP_SIZE,
     REPLICAS,
     SHARED,
     STAGES,
@@ -131,9 +131,9 @@ class Tied(nn.Module):
         self.weights = nn.ParameterList(weights.tensors[name] for name in names)
 
 
-def tied_layer(places: tuple[int, ...], weights: Weights) -> Any:
-    names = [name for name in SHARED if SHARED[name] == places]
-    key, attributes = "_".join(map(str, places)), [f"weights.{n}" for n in range(len(names))]
+def tied_layer(pp_ranks: tuple[int, ...], weights: Weights) -> Any:
+    names = [name for name in SHARED if SHARED[name] == pp_ranks]
+    key, attributes = "_".join(map(str, pp_ranks)), [f"weights.{n}" for n in range(len(names))]
     return TiedLayerSpec(
         key, Tied, names, weights, forward_fn=unchanged, tied_weight_attr=attributes
     )
@@ -143,14 +143,14 @@ class DeepSpeedPipeline(PipelineModule):  # type: ignore[misc]
     def __init__(self, weights: WeightSource) -> None:
         device = get_accelerator().device_name(int(os.environ["LOCAL_RANK"]))
         source, layers = Weights(weights, torch.device(device)), []
-        for index in range(DEPTH):
+        for index in range(PP_SIZE):
             layers.append(LayerSpec(StageLayer, index, source))
             # Each stage gets as many layers as any other, so that the uniform split is the plan's.
-            for places in sorted(set(SHARED.values())):
-                layers.append(tied_layer(places, source) if index in places else unchanged)
+            for pp_ranks in sorted(set(SHARED.values())):
+                layers.append(tied_layer(pp_ranks, source) if index in pp_ranks else unchanged)
         super().__init__(
             layers,
-            topology=ProcessTopology(axes=["data", "pipe"], dims=[REPLICAS, DEPTH]),
+            topology=ProcessTopology(axes=["data", "pipe"], dims=[REPLICAS, PP_SIZE]),
             partition_method="uniform",
             dynamic_shape=True,
         )
@@ -191,5 +191,5 @@ def microbatches(engine: Any, given: Any, training: bool = True) -> Iterator[tup
         link = torch.zeros(1, dtype=WIRE_DTYPE, device=engine.device)
         return pack({name: values.get(name) for name in names}, link), None
 
-    first = dist.get_rank() // DEPTH * own
+    first = dist.get_rank() // PP_SIZE * own
     return map(packed, range(first, first + own))

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, schedules
 
 from autopart.export.support.builder_base import (
-    DEPTH,
     MICROBATCHES,
+    PP_SIZE,
     REPLICAS,
     SHARED,
     STAGES,
@@ -125,9 +125,12 @@ class TorchPipeline:
             self.device = torch.device("cuda", index)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)  # or NCCL would use the first GPU on every rank
-        self.replica, self.place = divmod(dist.get_rank(), DEPTH)
+        self.replica, self.pp_rank = divmod(dist.get_rank(), PP_SIZE)
+        self.place = self.pp_rank  # as earlier builders named it
         self._weights = source = Weights(weights, self.device)
-        self.modules = {i: source.built(s) for i, s in enumerate(STAGES) if s.place == self.place}
+        self.modules = {
+            i: source.built(s) for i, s in enumerate(STAGES) if s.pp_rank == self.pp_rank
+        }
         self._totals = TOTALS and source.built(TOTALS)
         source.close()
         self.stages: list[PipelineStage] = []
@@ -135,23 +138,23 @@ class TorchPipeline:
         self._built_for: object = None
 
         # Every rank makes every group, in the same order.
-        firsts = range(0, DEPTH * REPLICAS, DEPTH)
-        self._group = [dist.new_group(range(at, at + DEPTH)) for at in firsts][self.replica]
+        firsts = range(0, PP_SIZE * REPLICAS, PP_SIZE)
+        self._group = [dist.new_group(range(at, at + PP_SIZE)) for at in firsts][self.replica]
         self._sharing = []
-        for places in sorted({*SHARED.values(), *((place,) for place in range(DEPTH))}):
-            if len(places) * REPLICAS > 1:
-                group = dist.new_group([first + place for first in firsts for place in places])
-                own = [p for n, p in sorted(self.named_parameters()) if self._places(n) == places]
+        for holders in sorted({*SHARED.values(), *((pp_rank,) for pp_rank in range(PP_SIZE))}):
+            if len(holders) * REPLICAS > 1:
+                group = dist.new_group([first + rank for first in firsts for rank in holders])
+                own = [p for n, p in sorted(self.named_parameters()) if self._holders(n) == holders]
                 if own:
                     self._sharing.append((group, own))
                 for parameter in own:  # only gradients are exchanged later
-                    dist.broadcast(parameter.detach(), src=places[0], group=group)
+                    dist.broadcast(parameter.detach(), src=holders[0], group=group)
 
-    def _places(self, name: str) -> tuple[int, ...]:
-        return SHARED.get(name, (self.place,))
+    def _holders(self, name: str) -> tuple[int, ...]:
+        return SHARED.get(name, (self.pp_rank,))
 
     def _leads(self, name: str) -> bool:
-        return dist.get_rank() == self._places(name)[0]
+        return dist.get_rank() == self._holders(name)[0]
 
     def build(self, call: ModelCall, sizes: dict[str, int]) -> None:
         """Make the stages and the schedule for microbatches of these sizes."""
