@@ -8,6 +8,7 @@
 import argparse
 import contextlib
 import csv
+import itertools
 import json
 import os
 import subprocess
@@ -77,13 +78,17 @@ def unsplit_losses(order):
 def curve(bundle, scratch):
     options = "--steps 30 --lr 3e-4 --lr-schedule constant --no-dropout --no-shuffle"
     quietly(*AUTOPART, "train", bundle, *DATA, *options.split(), "-o", scratch / "curve")
-    expected = torch.tensor(list(unsplit_losses(1)))
-    print(f"curve: the unsplit model's loss goes from {expected[0]:.3f} to {expected[-1]:.3f}")
-    others = {"the pipeline": losses(scratch / "curve"), "itself, reversed": unsplit_losses(-1)}
-    for name, found in others.items():
-        errors = (torch.tensor(list(found)) - expected).abs()
+    curves = {
+        "unsplit": list(unsplit_losses(1)),
+        "unsplit, reversed": list(unsplit_losses(-1)),
+        "the pipeline": losses(scratch / "curve"),
+    }
+    first, *_, last = curves["unsplit"]
+    print(f"curve: the unsplit model's loss goes from {first:.3f} to {last:.3f}")
+    for one, other in itertools.combinations(curves, 2):
+        errors = (torch.tensor(curves[one]) - torch.tensor(curves[other])).abs()
         shown = ", ".join(f"{errors[:steps].max():.1e} in {steps}" for steps in (1, 10, 20, 30))
-        print(f"  {name} differs by at most {shown} steps")
+        print(f"  {one} and {other} differ by at most {shown} steps")
 
 
 def right_answers(checkpoint):

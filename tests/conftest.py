@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 import torch
+import torch.distributed as dist
 
 
 def pytest_configure(config):
@@ -23,3 +24,6 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOPART_CACHE", str(tmp_path / "cache"))
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    yield
+    if dist.is_initialized():  # a `Pipeline` of one rank leaves its process group, as documented
+        dist.destroy_process_group()

@@ -171,8 +171,6 @@ def test_a_file_that_differs_is_not_overwritten_unasked(bundle, tmp_path):
 @pytest.fixture
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.usefixtures("one_rank")
