@@ -12,8 +12,10 @@ weight gradients in place, so it can pass that.
 """
 
 import collections
+import copy
 import functools
 import itertools
+import math
 import statistics
 import subprocess
 import sys
@@ -39,6 +41,7 @@ from benchmarks.workloads import MICROBATCHES, parser, partition_arguments, prin
 
 FINALISTS = 2
 TOLERANCE = 1e-3
+LOOSEST_TOLERANCE = 0.1  # for a model whose own rounding is beyond the first
 # Each column is one contender's time over another's.
 RATIOS = {
     "Eager against its best": ("peer", "eager"),
@@ -88,31 +91,51 @@ def side_by_side(modules, batch, flip):
     return seconds.tolist()
 
 
-def expected_gradients(model, batch):
-    with FixedDraws():
-        passes(model, batch)
-    found = {name: parameter.grad for name, parameter in model.named_parameters()}
-    model.zero_grad()
-    return found
-
-
-def is_right(step, holder, expected):
-    """Say whether a contender gives every gradient of the unsplit model."""
+def gradients_of(step, holder):
     holder.zero_grad()
     with FixedDraws():
         step()
-    own = {name: p.grad for name, p in holder.named_parameters() if p.grad is not None}
-    floor = 1e-3 * statistics.median(gradient.norm().item() for gradient in expected.values())
-    errors = [
-        (own[name] - right).norm() / (right.norm() + floor / TOLERANCE) if name in own else -1
-        for name, right in expected.items()
-    ]
-    dist.all_reduce(errors := torch.tensor(errors).nan_to_num(1), dist.ReduceOp.MAX)
+    found = {name: p.grad for name, p in holder.named_parameters() if p.grad is not None}
     holder.zero_grad()
-    return bool(((errors >= 0) & (errors <= TOLERANCE)).all())
+    return found
 
 
-def finalists(peer, choices, expected):
+class Oracle:
+    """The unsplit model's gradients, which every contender must give."""
+
+    def __init__(self, model, batch):
+        self._model, self._batch = model, batch
+        self._expected = gradients_of(lambda: passes(model, batch), model)
+
+    def accepts(self, step, holder):
+        errors = self._errors(gradients_of(step, holder))
+        dist.all_reduce(errors, dist.ReduceOp.MAX)
+        worst = errors.max().item() if errors.min() >= 0 else math.inf
+        if worst <= TOLERANCE or worst > LOOSEST_TOLERANCE:
+            return worst <= TOLERANCE
+        log(f"a gradient is off by {worst:.1e}, and the original's own by {self._rounding:.1e}")
+        return worst <= 2 * self._rounding  # either may be that far from the exact one
+
+    @functools.cached_property
+    def _rounding(self):
+        """How far the original is from its float64 copy. BatchNorm can make that 2%."""
+        wide = copy.deepcopy(self._model).double()
+        batch = {n: t.double() if t.is_floating_point() else t for n, t in self._batch.items()}
+        rounding = self._errors(gradients_of(lambda: passes(wide, batch), wide)).max()
+        dist.all_reduce(rounding, dist.ReduceOp.MAX)
+        return rounding.item()
+
+    def _errors(self, found):
+        """Return each gradient's relative error, or -1 where this rank does not hold it."""
+        floor = statistics.median(gradient.norm().item() for gradient in self._expected.values())
+        errors = [
+            (found[name] - right).norm() / (right.norm() + floor) if name in found else -1
+            for name, right in self._expected.items()
+        ]
+        return torch.tensor(errors, dtype=torch.float32).nan_to_num(1)
+
+
+def finalists(peer, choices, oracle):
     """Time each choice once, and return the steps of the fastest that give the right gradients."""
     steps, seconds = {choice: peer.step_of(choice) for choice in choices}, {}
     for choice, step in steps.items():
@@ -120,7 +143,7 @@ def finalists(peer, choices, expected):
         seconds[choice] = timed(step, peer.model)
         log(f"{choice}: {seconds[choice]:.2f} s")
     fastest = sorted(steps, key=seconds.__getitem__)
-    right = (choice for choice in fastest if is_right(steps[choice], peer.model, expected))
+    right = (choice for choice in fastest if oracle.accepts(steps[choice], peer.model))
     found = {choice: steps[choice] for choice in itertools.islice(right, FINALISTS)}
     assert found, "none gives the right gradients"
     return found
@@ -131,10 +154,10 @@ def log(text):
         print(f"  {time.strftime('%X')} {text}", file=sys.stderr, flush=True)
 
 
-def checked_pipeline(folder, transport, batch, expected):
+def checked_pipeline(folder, transport, batch, oracle):
     pipe = autopart.Pipeline(folder, transport=transport)
     step = functools.partial(pipe.step, batch)
-    assert is_right(step, pipe, expected), f"{folder.name} gives wrong gradients"
+    assert oracle.accepts(step, pipe), f"{folder.name} gives wrong gradients"
     log(f"{folder.name} is right")
     return step, pipe
 
@@ -145,28 +168,28 @@ def race(folders, rounds, more, transport):
     bundle = Bundle(folders[0])
     batch, model = whole_batch(bundle), sources.build(bundle.source, weights=True).model.train()
     model.config.use_cache = False
-    expected = expected_gradients(model, batch)
-    ours = functools.partial(checked_pipeline, transport=transport, batch=batch, expected=expected)
+    oracle = Oracle(model, batch)
+    ours = functools.partial(checked_pipeline, transport=transport, batch=batch, oracle=oracle)
     contenders = {"eager": ours(folders[0]), "compiled": ours(folders[1])}
 
     peer = Peer(model, batch)
     choices = dict.fromkeys([peer.equal_blocks(), *peer.choices()])
-    rivals = {"peer": finalists(peer, choices, expected)}
+    rivals = {"peer": finalists(peer, choices, oracle)}
     # A compiled backward cannot be split: each half would compute all of it. So of the schedules
     # that split it, only the best eager choice is tried.
     compiled = Peer(model, batch, known_options(CPU_OPTIONS))
     choices = [*compiled.choices(["1F1B", "Interleaved1F1B"]), next(iter(rivals["peer"]))]
     choices = filter(compiled.can_run, dict.fromkeys(choices))
-    rivals["compiled peer"] = finalists(compiled, choices, expected)
+    rivals["compiled peer"] = finalists(compiled, choices, oracle)
     for kind, steps in rivals.items():
         contenders |= {f"{kind}: {choice}": (step, model) for choice, step in steps.items()}
     if more:
         contenders["equal"] = peer.step_of(peer.equal_blocks()), model
-        assert is_right(*contenders["equal"], expected)
+        assert oracle.accepts(*contenders["equal"])
         contenders["alone"] = (lambda: transport.rank or passes(model, batch)), model
         singles = [model, autopart.load(folders[0]).train()]
         side_by_side(singles, batch, 0)  # to warm up, as the check did for the others
-    expected.clear()
+    del oracle, ours  # and with them a copy of every gradient
 
     times = collections.defaultdict(list)
     for number in range(rounds):
