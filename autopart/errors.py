@@ -24,6 +24,10 @@ class InputError(AutopartError):
     """A call breaks something that capture assumed."""
 
 
+class UncapturedCall(InputError):
+    """The model may well take a call, but no graph was captured for its arguments or sizes."""
+
+
 class RankError(AutopartError):
     """A rank has died, got stuck or raised. The message gives the first cause."""
 

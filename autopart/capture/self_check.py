@@ -47,7 +47,7 @@ def _trace_sample(noticed: dict[str, bool]) -> None:
     traced = trace(TraceRequest(original, batch, shapes, True, opaque_modules, device), Outcomes())
     variant = VariantGraph(True, {}, {}, [], traced.output)
     reader = FxReader(traced, [state for state, _ in state_of(model)[0]], {})
-    reader.read(variant, ["x"], shapes.batch_axes, {})
+    reader.read(variant, ["x"], shapes, {})
     ops = {op.name: op for op in variant.ops}
     noticed |= {
         "module calls": variant.calls[ops["linear"].call].path == "layer",

@@ -50,13 +50,16 @@ class Tracer:
         """Return all variants of a call. A new input has its rows where a known one does."""
         tensors, _ = flatten(named, original.defaults)
         axes = {path: axis for path, axis in like.batch_axes.items() if path in tensors}
+        groups = dict(like.groups)
         for known, axis in list(axes.items())[:1]:
             rows = tensors[known].shape[axis]
             for path, tensor in tensors.items():
                 if path not in like.paths and rows in tensor.shape:
                     same = tensor.shape[axis : axis + 1] == (rows,)
                     axes[path] = axis if same else tensor.shape.index(rows)
-        shapes, variants = dataclasses.replace(like, batch_axes=axes), []
+                    if known in groups:
+                        groups[path] = groups[known]
+        shapes, variants = dataclasses.replace(like, batch_axes=axes, groups=groups), []
         for training in self.modes:
             try:
                 own = self.variants(original, named, shapes, training)
@@ -86,7 +89,7 @@ class Tracer:
             traced = trace(request, outcomes)
             variant = VariantGraph(training, {}, constants, [], traced.output)
             reader = FxReader(traced, list(self._state), self.constants)
-            reader.read(variant, list(tensors), shapes.batch_axes, self.sizes | dict(sizes or {}))
+            reader.read(variant, list(tensors), shapes, self.sizes | dict(sizes or {}))
             version_writes(variant)
             return variant
 
@@ -122,6 +125,9 @@ class Tracer:
             for name, size in zip(given.shape, known[value].shape, strict=True)
             if isinstance(name, str)
         }
+        for value, given in variant.inputs.items():
+            if given.batch_axis is not None:
+                sizes[BATCH] = known[value].shape[given.batch_axis] // given.rows_per_example
         guards = [op for op in variant.ops if op.target == GUARD and op.scope == "local"]
         needed = variant.ancestors([value for op in guards for value in op.inputs()])
         try:

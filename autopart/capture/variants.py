@@ -85,7 +85,8 @@ def _captured(
     tensors, _ = flatten(named, original.defaults)
     tracer = Tracer(model, modes, device)
     shapes, _ = find_batch_axes(tracer, original, named, dict(batch_axes))
-    rows = next((tensors[path].shape[axis] for path, axis in shapes.batch_axes.items()), None)
+    axes = shapes.batch_axes.items()
+    rows = next((tensors[p].shape[axis] // shapes.groups.get(p, 1) for p, axis in axes), None)
     # A module that is opaque in one variant must be so in all.
     chosen_before = None
     while chosen_before != tracer.opaque_modules.chosen:

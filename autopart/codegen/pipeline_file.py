@@ -9,7 +9,7 @@ from autopart.codegen.stage_file import GeneratedModule
 from autopart.ir.graph import Graph
 from autopart.ir.interface import Input
 from autopart.ir.manifest import stage_file
-from autopart.ir.sizes import format_shape, names_in
+from autopart.ir.sizes import BATCH, format_shape, names_in
 from autopart.pysource.formatting import prose
 from autopart.pysource.module_lines import indented
 from autopart.pysource.names import identifier, quoted, unique
@@ -98,6 +98,15 @@ def _ties(units: dict[str, GeneratedModule]) -> list[str]:
     return lines
 
 
+def _size(given: Input, name: str) -> str:
+    """Return the source that reads a size off an input, or nothing if it has no such axis."""
+    if name in given.shape:
+        return f"{given.name}.shape[{given.shape.index(name)}]"
+    if name == BATCH and given.batch_axis is not None:
+        return f"{given.name}.shape[{given.batch_axis}] // {given.rows_per_example}"
+    return ""
+
+
 def _forward(graph: Graph, flags: Flags, units: dict[str, GeneratedModule]) -> list[str]:
     variants = graph.interface.variants
     optional = {value for value, given in flags.given.items() if given != flags.everything}
@@ -120,8 +129,7 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, GeneratedModule]) -> l
         for index, variant in enumerate(variants):
             names = [given.name for given in variant.inputs]
             alike = (v.inputs for v in variants if [given.name for given in v.inputs] == names)
-            having = (given for inputs in alike for given in inputs if need in given.shape)
-            found = [f"{given.name}.shape[{given.shape.index(need)}]" for given in having]
+            found = [text for inputs in alike for given in inputs if (text := _size(given, need))]
             source = f"{variant.inputs[0].name}.device" if need == DEVICE else [*found, "0"][0]
             sources[source] = sources.get(source, 0) | 1 << index
         *conditional, last = sources

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from autopart.ir.files import Record
-from autopart.ir.sizes import Size
+from autopart.ir.sizes import BATCH, Size, evaluate
 
 Constant = bool | int | float | str | None
 VariantSet = int  # bit i stands for variant i
@@ -22,6 +22,13 @@ class Input(Record, frozen=True):
     dtype: str
     shape: tuple[Size, ...]
     batch_axis: int | None
+    # A batch of groups, such as chosen rows and then rejected ones, has the size `2 * batch`.
+    repeats: int = 1  # how many groups follow each other. With 1, rows that belong together adjoin.
+
+    @property
+    def rows_per_example(self) -> int:
+        """How far its batch axis grows when `batch` grows by one."""
+        return 0 if self.batch_axis is None else evaluate(self.shape[self.batch_axis], {BATCH: 1})
 
 
 class Output(Record, frozen=True):

@@ -53,9 +53,13 @@ class Shapes:
     any_failure_is_opaque: bool = False  # and not only those that are about data
     resized: Mapping[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
+    groups: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of rows, where several
+    is_interleaved: bool = False  # whether the groups' rows take turns, and do not follow
+
     def of(self, path: str, tensor: Tensor) -> list[int]:
         axis, shape = self.batch_axes.get(path), self.resized.get(path, tensor.shape)
-        return [self.rows if index == axis else size for index, size in enumerate(shape)]
+        rows = self.rows * self.groups.get(path, 1)
+        return [rows if index == axis else size for index, size in enumerate(shape)]
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from torch.export.graph_signature import InputKind
 
 from autopart.capture.model import outputs
 from autopart.capture.opaque import markers
-from autopart.capture.trace.exporting import MODEL_PREFIX, Trace
+from autopart.capture.trace.exporting import MODEL_PREFIX, Shapes, Trace
 from autopart.capture.trace.symbols import Symbols
 from autopart.capture.trace.variant_graph import VariantGraph, is_float, with_inputs
 from autopart.compat import internals
@@ -42,7 +42,7 @@ class FxReader:
         self,
         variant: VariantGraph,
         paths: Sequence[str],
-        batch_axes: Mapping[str, int],
+        shapes: Shapes,
         earlier_sizes: Mapping[str, int],
     ) -> None:
         program, observer = self._trace.program, self._trace.observer
@@ -53,7 +53,7 @@ class FxReader:
         nodes = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         inputs = dict(zip(paths, nodes, strict=True))
         examples = {path: node.meta["val"] for path, node in inputs.items()}
-        self._symbols = Symbols(examples, batch_axes, earlier_sizes, observer.conditions)
+        self._symbols = Symbols(examples, shapes, earlier_sizes, observer.conditions)
         variant.sizes = self._symbols.sizes
         variant.sites = [site for site, _ in self._trace.decisions]
         variant.guards, variant.size_branches = self._symbols.guards(), self._symbols.branches()
@@ -73,8 +73,9 @@ class FxReader:
             taken.add(name := unique(identifier(path), taken))
             value = self._new_value(examples[path], node)
             described = variant.values[value] = replace(variant.values[value], name=name)
-            shape = described.shape or ()
-            variant.inputs[value] = Input(name, path, described.dtype, shape, batch_axes.get(path))
+            shape, axis = described.shape or (), shapes.batch_axes.get(path)
+            repeats = 1 if shapes.is_interleaved else shapes.groups.get(path, 1)
+            variant.inputs[value] = Input(name, path, described.dtype, shape, axis, repeats)
             self._read[node] = Ref(value)
 
         results = dict(enumerate(ref.value for ref in self._read_graph(program.graph_module)))

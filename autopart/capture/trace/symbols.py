@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from autopart.capture.trace.exporting import Shapes
 from autopart.compat import internals
 from autopart.errors import CaptureError
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate
@@ -18,7 +19,7 @@ class Symbols:
     def __init__(
         self,
         inputs: Mapping[str, Tensor],
-        batch_axes: Mapping[str, int],
+        shapes: Shapes,
         earlier_sizes: Mapping[str, int],
         decisions: Iterable[tuple[Any, bool]],
     ) -> None:
@@ -42,11 +43,10 @@ class Symbols:
         for test in (test for test in self._decided if isinstance(test, sympy.Eq | sympy.Le)):
             if test.rhs == 0 and "Mod" in type(test.lhs).__name__:
                 self._zeros[self._unified(test.lhs)] = sympy.Integer(0)
-        for path, axis in batch_axes.items():
-            size = inputs[path].shape[axis]
-            if not isinstance(size, torch.SymInt) or not internals.expression_of(size).is_Symbol:
+        for path, axis in shapes.batch_axes.items():
+            if not self._bind_rows(inputs[path].shape[axis], shapes.groups.get(path, 1)):
                 raise CaptureError(f"The model fixes the size of axis {axis} of {path}.")
-            self._bind(size, BATCH)
+            self.sizes[BATCH] = shapes.rows
         for path, axis, size in axes:
             symbol = internals.expression_of(size)
             if symbol.is_Symbol and symbol not in self._names:
@@ -61,6 +61,16 @@ class Symbols:
                 "The inputs' sizes depend on each other in a way that is not supported."
             )
 
+    def _bind_rows(self, size: Any, groups: int) -> bool:
+        """Name a batch axis `groups * batch`, unless the model allows it no such size."""
+        if not isinstance(size, torch.SymInt):
+            return False
+        factor, symbol = internals.expression_of(size).as_coeff_Mul()
+        if not symbol.is_Symbol or groups % factor:
+            return False
+        self._names[symbol] = groups // factor * sympy.Symbol(BATCH, integer=True, positive=True)
+        return True
+
     def _bind(self, size: Any, name: str) -> None:
         self._names[internals.expression_of(size)] = sympy.Symbol(name, integer=True, positive=True)
         self.sizes[name] = internals.example_value(size) or 0
@@ -71,7 +81,7 @@ class Symbols:
             if isinstance(guard, sympy.Eq) and symbol in self._resolved(guard).free_symbols:
                 guard = self._resolved(guard)
                 same = sympy.cancel(guard.lhs / guard.rhs).as_numer_denom() if guard.rhs else ()
-                for other in self._names.values():
+                for other in (name for name in self._names.values() if name.is_Symbol):
                     if set(same) == {symbol, other}:
                         return other.name
         return ""
@@ -98,7 +108,7 @@ class Symbols:
             named = self._resolved(expression)
             if named.is_Integer:
                 self._texts[expression] = int(named)
-            elif not named.free_symbols <= set(self._names.values()):
+            elif not named.free_symbols <= sympy.Tuple(*self._names.values()).free_symbols:
                 self._texts[expression] = UNKNOWN
             else:
                 text = self._texts[expression] = _printed(named)

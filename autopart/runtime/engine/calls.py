@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopart.errors import InputError
+from autopart.errors import InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
 from autopart.ir.interface import Interface, Variant
 from autopart.ir.plan import Plan
@@ -127,7 +127,7 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
     for given in variant.inputs:
         tensor = tensors[given.path]
         if dtype_name(tensor.dtype) != given.dtype:
-            raise InputError(
+            raise UncapturedCall(
                 f"{given.path} is {dtype_name(tensor.dtype)}, and the bundle was made for "
                 f"{given.dtype}."
             )
@@ -136,12 +136,20 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
         for size, actual in zip(given.shape, tensor.shape, strict=True):
             if isinstance(size, str) and size.isidentifier():
                 sizes.setdefault(size, actual)
+        if given.batch_axis is not None:
+            examples, rest = divmod(tensor.shape[given.batch_axis], given.rows_per_example)
+            if rest:
+                raise InputError(
+                    f"{given.path} has {tensor.shape[given.batch_axis]} rows, and the model needs "
+                    f"{given.rows_per_example} equal groups of them."
+                )
+            sizes.setdefault(BATCH, examples)
     for given in variant.inputs:
         if tuple(evaluate(size, sizes) for size in given.shape) != tensors[given.path].shape:
             raise _misshapen(given.path, tensors[given.path], given.shape, sizes)
     for guard in variant.guards:
         if not evaluate(guard, sizes):
-            raise InputError(
+            raise UncapturedCall(
                 f"The stages hold only where {guard}, and this batch has {_listed(sizes)}. "
                 "Pad or cut the inputs, or partition with an example of these sizes."
             )
@@ -175,7 +183,7 @@ def _variants_for(
             "Call eval(), or partition again without --inference."
         )
     remedy = f"Add {lacking[0]}. Or partition" if lacking else "Partition"
-    raise InputError(
+    raise UncapturedCall(
         f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
         f"It has {' and '.join(calls)}. {remedy} with such a batch, or add one to `other_batches`."
     )
@@ -191,14 +199,14 @@ def _listed(sizes: Mapping[str, int]) -> str:
 
 def _misshapen(
     path: str, tensor: Tensor, shape: Sequence[int | str], sizes: Mapping[str, int]
-) -> InputError:
+) -> UncapturedCall:
     message = (
         f"{path} has the shape {list(tensor.shape)}, and the bundle needs {format_shape(shape)}"
     )
     for axis, size in enumerate(shape if len(shape) == tensor.dim() else ()):
         if isinstance(size, int) and size != tensor.shape[axis]:
-            return InputError(
+            return UncapturedCall(
                 f"{message}: the model fixes axis {axis} of {path} at {size}. "
                 "Pad or cut to that, or partition again."
             )
-    return InputError(f"{message} with {_listed(sizes)}." if sizes else f"{message}.")
+    return UncapturedCall(f"{message} with {_listed(sizes)}." if sizes else f"{message}.")
