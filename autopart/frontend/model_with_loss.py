@@ -1,7 +1,7 @@
 """Calling an original model on a batch, and finding its loss."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ class ModelWithLoss:
         }
         # A key-value cache is no tensor, and of no use in one pass over whole sequences.
         self._implied = {"use_cache": False} if self._is_transformers("use_cache") else {}
-        if self._is_transformers("return_dict") and self.config.return_dict:
+        if self._is_transformers("return_dict") and getattr(self.config, "return_dict", False):
             self.defaults["return_dict"] = "True"
         self.defaults |= {name: repr(value) for name, value in self._implied.items()}
 
@@ -50,8 +50,11 @@ class ModelWithLoss:
         return getattr(self.model, "config", None)
 
     def _is_transformers(self, option: str) -> bool:
+        """Say whether this is a Transformers model whose call takes an option of its config."""
         accepted = option in self._named or self._takes_more_kwargs
-        return accepted and hasattr(self.config, "model_type") and hasattr(self.config, option)
+        if not accepted or not hasattr(self.config, "model_type"):
+            return False
+        return any(hasattr(config, option) for config in _with_parts(self.config))
 
     def named(self, batch: Batch) -> dict[str, Any]:
         named = by_name(*as_call(batch), self.positional)
@@ -114,3 +117,11 @@ class ModelWithLoss:
 
     def without_loss(self) -> "ModelWithLoss":
         return ModelWithLoss(self.model, None, () if self._given_by_position else {})
+
+
+def _with_parts(config: Any) -> Iterator[Any]:
+    """Yield a config and those inside it, such as a vision-language model's `text_config`."""
+    yield config
+    for part in vars(config).values():
+        if hasattr(part, "model_type") and part is not config:
+            yield from _with_parts(part)
