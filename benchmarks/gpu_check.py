@@ -35,6 +35,7 @@ from autopart.ir.hardware import DATA_SHEETS
 from autopart.report import measured, plans, tables, terminal
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import match
+from autopart.runtime.engine.microbatches import split
 from autopart.runtime.engine.ports import take_totals
 from autopart.runtime.engine.stage_runner import StageRunner
 from autopart.runtime.loading.bundle import Bundle
@@ -162,7 +163,7 @@ def try_stage(bundle, index, call, values, device):
 def compare_stages(bundle, device):
     step = match(bundle.interface, (), whole_batch(bundle), training=True)
     step = dataclasses.replace(step, loss_only=True)
-    call = step.part(0, bundle.plan.sizes["batch"], device, step.inputs)
+    call = split(bundle.plan, step, dict)[0].on(device, step.inputs)
     values, errors = take_totals(bundle.totals(), bundle.manifest, call, device), []
     print("\nStage  Forward, ms (error)  Backward, ms (error)  Beside its weights, MiB (error)")
     for index, stage in enumerate(bundle.plan.prediction.stages):

@@ -55,7 +55,7 @@ def main():
     hidden = torch.randn(1, options.tokens, width).to(device, getattr(torch, options.dtype))
 
     def both_passes(loss_only):
-        call = dataclasses.replace(whole.part(0, 1, device, whole.inputs), loss_only=loss_only)
+        call = dataclasses.replace(whole.on(device, whole.inputs), loss_only=loss_only)
         given = inputs | {received: hidden.clone().requires_grad_()}
         loss = runner.forward(0, call, given, split=False)[call.variant.loss]
         runner.backward(0, {call.variant.loss: torch.ones_like(loss)})

@@ -16,6 +16,7 @@ from autopart.capture.device_types import for_device_type
 from autopart.capture.model import outputs
 from autopart.capture.model.standard_layers import describe_module
 from autopart.capture.model.state import following_the_mode, state_of
+from autopart.capture.passes.gathering import with_coupled_ops_last
 from autopart.capture.passes.merging import Merger
 from autopart.capture.self_check import check_torch
 from autopart.capture.trace.device import TracedDevice
@@ -29,7 +30,6 @@ from autopart.frontend.model_with_loss import LossFunction, ModelWithLoss
 from autopart.ir.graph import Graph, Module
 from autopart.ir.interface import Interface
 from autopart.ir.profile import MAX_OPS
-from autopart.ir.sizes import BATCH
 from autopart.ops.autocast import turned_off
 
 _MAX_MODULES = 100_000
@@ -85,8 +85,6 @@ def _captured(
     tensors, _ = flatten(named, original.defaults)
     tracer = Tracer(model, modes, device)
     shapes, _ = find_batch_axes(tracer, original, named, dict(batch_axes))
-    axes = shapes.batch_axes.items()
-    rows = next((tensors[p].shape[axis] // shapes.groups.get(p, 1) for p, axis in axes), None)
     # A module that is opaque in one variant must be so in all.
     chosen_before = None
     while chosen_before != tracer.opaque_modules.chosen:
@@ -106,7 +104,7 @@ def _captured(
         named_positional=original.named_positional,
         defaults=original.defaults,
         variants=tuple(merger.variants),
-        sizes=tracer.sizes | ({BATCH: rows} if rows else {}),
+        sizes=tracer.sizes | merger.variants[0].sizes_of({p: t.shape for p, t in tensors.items()}),
         state=merger.state,
         paths=tuple(tracer.paths),
         training=model.training and True in modes,
@@ -123,6 +121,7 @@ def _captured(
     graph = Graph(
         interface, merger.inputs, merger.values, ops, tuple(merger.calls), _modules(model)
     )
+    graph = with_coupled_ops_last(graph, merger.coupling)
     _name_results(graph)
     example = {given.name: tensors[given.path] for given in interface.variants[0].inputs}
     used = [tensor.name for tensor in merger.state.values() if tensor.kind == "constant"]

@@ -164,6 +164,7 @@ class Graph(Document, frozen=True):
     ops: tuple[Op, ...]
     calls: tuple[GraphCall, ...]
     modules: dict[str, Module]
+    gathered_from: int | None = None  # the ops from here on couple rows, and can run once for all
 
     @property
     def opaque_calls(self) -> list[OpaqueCall]:

@@ -1,5 +1,6 @@
 """A model as its callers see it: the calls it takes, what it returns and the tensors it owns."""
 
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from autopart.ir.files import Record
@@ -47,6 +48,27 @@ class Output(Record, frozen=True):
         return [value for item in self.items for value in item.values()]
 
 
+class Join(Record, frozen=True):
+    """How the microbatches' versions of a value give the whole batch's."""
+
+    kind: Literal["rows", "sum", "mean", "max", "min", "same", "size"]
+    axis: int = 0  # of rows, which lie along it as [repeats, batch, anything]
+    repeats: Size = 1
+    weight: Size = BATCH  # how many elements a microbatch's mean is taken over, or the size itself
+
+
+class Splitting(Record, frozen=True):
+    """What it takes to run a call as microbatches that are more than equal slices of its rows."""
+
+    joins: dict[int, Join]  # of outputs, totals and what the gathered stage takes
+    # Inputs that belong to certain rows without lining up with them, such as images.
+    ragged: tuple[str, ...] = ()
+    places: int | None = None  # the total that marks where in the rows a ragged input's items go
+    shared: tuple[str, ...] = ()  # inputs that the loss reads apart from any row
+    undivided: tuple[str, ...] = ()  # modules that need all rows of the inputs in one tensor
+    gathered: tuple[int, ...] = ()  # the results that the gathered stage makes
+
+
 class Variant(Record, frozen=True):
     """One way of calling the model, and all that capture assumed about it."""
 
@@ -61,6 +83,27 @@ class Variant(Record, frozen=True):
     # What sets it apart from another variant of the same call: a condition on the sizes, or the
     # file and line of a branch on the inputs.
     cases: tuple[str, ...] = ()
+    splitting: Splitting | None = None  # where it has a batch axis
+
+    def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+        """Read the symbolic sizes off the shapes of a call's inputs, which are by path."""
+        sizes: dict[str, int] = {}
+        for given in self.inputs:
+            for axis, (size, actual) in enumerate(
+                zip(given.shape, shapes[given.path], strict=True)
+            ):
+                if axis == given.batch_axis:
+                    sizes.setdefault(BATCH, actual // given.rows_per_example)
+                elif isinstance(size, str) and size.isidentifier():
+                    sizes.setdefault(size, actual)
+        return sizes
+
+    def join_of(self, value: int) -> Join | None:
+        if value == self.loss:
+            return Join("sum")
+        if value in self.row_axes:
+            return Join("rows", self.row_axes[value])
+        return self.splitting.joins.get(value) if self.splitting else None
 
 
 class StateTensor(Record, frozen=True):

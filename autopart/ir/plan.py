@@ -131,6 +131,7 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     autocast: str = ""  # as in its profile
     inner_autocast: tuple[str, ...] = ()  # likewise
     compiled: bool = False  # whether the stages run under `torch.compile`
+    gathers: bool = False  # whether the last stage runs once, on what all microbatches give it
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from autopart.errors import AutopartError, AutopartWarning, InputError
-from autopart.frontend.batches import Batch, as_call
+from autopart.frontend.batches import Batch, as_call, by_name, map_leaves
 from autopart.frontend.checkpoints import Weights
 from autopart.ir import schedule
 from autopart.ir.files import StrPath
+from autopart.ir.interface import Join
 from autopart.ir.manifest import Port
 from autopart.ir.sizes import BATCH
 from autopart.ops import autocast
@@ -28,15 +30,48 @@ from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, fro
 from autopart.runtime.comm.sharing import SharedTensors, holders_of
 from autopart.runtime.comm.transport import DistributedTransport, Transport
 from autopart.runtime.engine.action_timer import Timeline
-from autopart.runtime.engine.calls import MatchedCall, check_device, evenly, match, split_rows
-from autopart.runtime.engine.executor import Executor, Reduce
+from autopart.runtime.engine.calls import MatchedCall, check_device, match
+from autopart.runtime.engine.executor import Executor
+from autopart.runtime.engine.gathering import Gathering
 from autopart.runtime.engine.gradient_sums import GradientSums
-from autopart.runtime.engine.output_builder import OutputBuilder, joined
+from autopart.runtime.engine.microbatches import (
+    Microbatches,
+    evenly,
+    join_of,
+    joined,
+    obstacle,
+    split,
+)
+from autopart.runtime.engine.output_builder import OutputBuilder
+from autopart.runtime.engine.own_split import as_one_batch
 from autopart.runtime.engine.ports import HostCopies, take_totals
 from autopart.runtime.engine.stage_runner import StageRunner
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors, has_no_weights
 from autopart.runtime.rank_state import RankState
+
+Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
+Results = dict[int, Any]  # by value
+Kept = dict[int, Results]  # by microbatch
+Choose = Callable[[int, MatchedCall, Results], Results]  # what to keep of a microbatch's results
+
+
+def _loss_of(_: int, call: MatchedCall, results: Results) -> Results:
+    return {value: results[value] for value in results.keys() & {call.variant.loss}}
+
+
+def _outputs_of(_: int, call: MatchedCall, results: Results) -> Results:
+    return {value: results[value] for value in results.keys() & call.variant.output.values()}
+
+
+def _listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | None) -> list[Batch]:
+    if (batch is None) == (microbatches is None):
+        raise InputError(f"Give `{method}` either a batch or microbatches=[first, second, ...].")
+    if microbatches is None:
+        return [batch]
+    if isinstance(microbatches, Mapping | Tensor) or not (listed := list(microbatches)):
+        raise InputError("`microbatches` must be a list of one or more batches.")
+    return listed
 
 
 class Pipeline(RankState):
@@ -83,6 +118,7 @@ class Pipeline(RankState):
 
         self._replica, self._pp_rank = divmod(self.rank, self.plan.pp_size)
         self._actions = self.plan.schedule.actions()[self._pp_rank]
+        self._forwards = [action for action in self._actions if action.is_forward]
         drawn_from = seed if from_scratch or is_bare else None
         on_all(self.transport, "reading its weights", lambda: self._load(weights, drawn_from))
         self._shared = SharedTensors(bundle, self.tensors, self.transport)
@@ -116,11 +152,14 @@ class Pipeline(RankState):
             tensors.fill(self._totals)
         self._totals_buffers = HostCopies(self._totals or nn.Module())
 
-    def step(self, batch: Batch) -> Tensor:
-        """Run forward and backward on a whole batch, add to the gradients, and return its loss."""
-        call, comparison = self._match(batch, "step")
-        loss = call.variant.loss
-        assert loss is not None
+    def step(
+        self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
+    ) -> Tensor:
+        """Run forward and backward on a whole batch, add to the gradients, and return its loss.
+
+        Give the batch in one piece, or as `microbatches` of your own, of any sizes.
+        """
+        divided, comparison = self._divided("step", batch, microbatches)
         if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
             self._warn_once(
                 "loss scale",
@@ -130,63 +169,112 @@ class Pipeline(RankState):
         self._shared.before_step()
         with self._sums.adding(self.precision.masters if self.precision else ()):
             with torch.enable_grad():
-                rows = split_rows(self.plan, call.rows)
-                parts, present = self._execute(call, rows, self._actions, {loss: None})
-            total = self._sum_over_ranks(parts[loss])
+                kept, present = self._execute(divided, self._actions, _loss_of)
+            loss = self._whole_loss(divided, kept)
             self._shared.sum_gradients(present)
         self._shared.copy_statistics()
         comparison.finish()
-        return total.to(dtype_named(self._maker_of(loss)[1].dtype))
+        return loss
 
-    def predict(self, batch: Batch) -> Any:
-        """Return the original's outputs for a whole batch, on every rank and without gradients."""
-        call, comparison = self._match(batch, "predict")
-        results = self._forward(call, comparison, dict.fromkeys(call.variant.output.values()))
-        return self._outputs.build(call.variant.output, results.__getitem__)
+    @torch.no_grad()
+    def predict(
+        self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
+    ) -> Any:
+        """Return the original's outputs for a whole batch, on every rank and without gradients.
 
-    def loss(self, batch: Batch) -> Tensor:
+        With `microbatches` it returns a list: what the original returns for each of them.
+        """
+        divided, comparison = self._divided("predict", batch, microbatches)
+        are_apart = microbatches is not None
+        kept, _ = self._execute(divided, self._forwards, _outputs_of, are_apart)
+        everything = range(len(divided.calls))
+        outputs = []
+        for some in [[index] for index in everything] if are_apart else [everything]:
+            value_of = functools.partial(self._collected, divided, kept, some)
+            output = divided.calls[some[0]].variant.output
+            outputs.append(self._outputs.build(output, functools.cache(value_of)))
+        comparison.finish()
+        return outputs if are_apart else outputs[0]
+
+    @torch.no_grad()
+    def loss(
+        self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
+    ) -> Tensor:
         """Return a whole batch's loss, without gradients and without keeping its other outputs."""
-        call, comparison = self._match(batch, "loss")
-        assert call.variant.loss is not None
-        return self._forward(call, comparison, {call.variant.loss: None})[call.variant.loss]
+        divided, comparison = self._divided("loss", batch, microbatches)
+        loss = self._whole_loss(divided, self._execute(divided, self._forwards, _loss_of)[0])
+        comparison.finish()
+        return loss
 
+    @torch.no_grad()
     def select(self, batch: Batch, key: str | int, reduce: Reduce) -> Tensor:
         """Return `reduce(output[key], rows)` for each microbatch, joined along the first axis.
 
         It runs where the output is made, so that logits are neither kept nor sent.
         """
-        call, comparison = self._match(batch, "select")
+        with self._checking("select") as comparison:
+            (call,) = self._matched("select", [batch], comparison)
         output = call.variant.output
         items = dict(zip(output.keys or itertools.count(), output.items, strict=False))
         if key not in items or items[key].kind != "value" or items[key].value == call.variant.loss:
             raise InputError(f"The output has no tensor {key!r} to select. It has {list(items)}.")
-        return self._forward(call, comparison, {items[key].value: reduce})[items[key].value]
+        value = items[key].value
+        # `rows` can only name the rows of an output that has each once, in the batch's order.
+        is_by_row = join_of(self.plan, call, value) == Join(
+            "rows", call.variant.row_axes.get(value, -1)
+        )
+        divided = self._split(call, is_by_row and not obstacle(self.plan, call, [value]))
+        ranges = evenly(call.rows, len(divided.calls))
 
-    def run_forward(self, batch: Batch) -> None:
-        """Do the work of `predict` without keeping or gathering its outputs, as for timing it."""
-        self._forward(*self._match(batch, "run_forward"), {})
+        def reduced(index: int, _: MatchedCall, results: Results) -> Results:
+            return {value: reduce(results[value], ranges[index])} if value in results else {}
+
+        kept, _ = self._execute(divided, self._forwards, reduced)
+        selected = self._collected(divided, kept, range(len(ranges)), value, Join("rows"))
+        comparison.finish()
+        return selected
 
     @torch.no_grad()
-    def _forward(
-        self, call: MatchedCall, comparison: Comparison, wanted: Mapping[int, Reduce | None]
-    ) -> dict[int, Tensor]:
-        """Run the schedule's forward passes, and return the wanted values on every rank."""
-        rows = split_rows(self.plan, call.rows) if call.can_split(wanted) else [range(call.rows)]
-        parts, _ = self._execute(call, rows, [a for a in self._actions if a.is_forward], wanted)
-        results = {}
-        for value, reduce in wanted.items():
-            stage, port = self._maker_of(value)
-            if value == call.variant.loss:
-                results[value] = self._sum_over_ranks(parts[value]).to(dtype_named(port.dtype))
-                continue
-            axis, by_replica = 0 if reduce else call.variant.row_axes.get(value, 0), []
-            for replica in range(min(self.plan.replicas, len(rows))):
-                source = replica * self.plan.pp_size + self.plan.placement[stage]
-                own = joined(parts.pop(value), axis) if source == self.rank else None
-                by_replica.append(from_rank(self.transport, source, own))
-            results[value] = joined(by_replica, axis)
+    def run_forward(self, batch: Batch) -> None:
+        """Do the work of `predict` without keeping or gathering its outputs, as for timing it."""
+        divided, comparison = self._divided("run_forward", batch, None)
+        self._execute(divided, self._forwards, lambda *_: {})
         comparison.finish()
-        return results
+
+    def _whole_loss(self, divided: Microbatches, kept: Kept) -> Tensor:
+        loss = divided.whole.variant.loss
+        assert loss is not None
+        total = self._sum_over_ranks(part for own in kept.values() for part in own.values())
+        return total.to(dtype_named(self._maker_of(loss)[1].dtype))
+
+    def _collected(
+        self,
+        divided: Microbatches,
+        kept: Kept,
+        indices: Sequence[int],
+        value: int,
+        join: Join | None = None,
+    ) -> Tensor:
+        """Return on every rank a value that is joined from some of the microbatches."""
+        calls, (stage, _) = divided.calls, self._maker_of(value)
+        join = join or join_of(self.plan, calls[indices[0]], value)
+        if self.plan.gathers and stage == len(self.plan.stages) - 1:
+            indices = indices[:1]
+        shares = evenly(len(calls), self.plan.replicas)
+        parts, sources = [], []
+        for replica, share in enumerate(shares):
+            own = [index for index in indices if index in share]
+            # A mean is joined only once, since that needs each microbatch's own weight.
+            groups = [[index] for index in own] if join and join.kind == "mean" else [own]
+            source = replica * self.plan.pp_size + self.plan.placement[stage]
+            for group in filter(None, groups):
+                part = None
+                if source == self.rank:
+                    made = [kept[index].pop(value) for index in group]
+                    part = joined(made, join, [calls[index] for index in group])
+                parts.append(from_rank(self.transport, source, part))
+                sources.append(calls[group[0]])
+        return joined(parts, join, sources)
 
     def _maker_of(self, value: int) -> tuple[int, Port]:
         """Return the stage that returns a value, and the port through which it does."""
@@ -198,15 +286,41 @@ class Pipeline(RankState):
         self.transport.all_reduce(total := sum((number.double() for number in numbers), zero))
         return total
 
-    def _match(self, batch: Batch, method: str) -> tuple[MatchedCall, Comparison]:
+    def _divided(
+        self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
+    ) -> tuple[Microbatches, Comparison]:
         """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
+        with self._checking(method) as comparison:
+            batches = _listed(method, batch, microbatches)
+            calls = self._matched(method, batches, comparison)
+            comparison(repr(microbatches is None).encode())
+            if microbatches is not None and method == "predict":
+                totals = [self._take_totals(call) for call in calls]
+                return Microbatches(calls, totals, calls[0]), comparison
+            if microbatches is not None:
+                rematch = functools.partial(self._rematch, batches[0])
+                settings = self._manifest, self.plan.gathers, self._take_totals, rematch
+                return as_one_batch(calls, *settings), comparison
+        (call,) = calls
+        wanted = call.variant.output.values() if method == "predict" else []
+        # Where rows are coupled, a step accumulates gradients. All else stays exact.
+        return self._split(
+            call, method == "step" or not obstacle(self.plan, call, wanted)
+        ), comparison
+
+    def _checking(self, method: str) -> contextlib.AbstractContextManager[Comparison]:
         self.transport.note(f"checking the batch for `{method}`")
-        loss_only = method in ("step", "loss")
-        with alike_on_all(
+        return alike_on_all(
             self.transport,
             "The ranks were given different batches, or are in different modes or calls. "
             "All must have the same.",
-        ) as compare:
+        )
+
+    def _matched(
+        self, method: str, batches: Sequence[Batch], compare: Comparison
+    ) -> list[MatchedCall]:
+        loss_only, calls = method in ("step", "loss"), []
+        for batch in batches:
             call = match(self.bundle.interface, *as_call(batch), self.training, self._take_totals)
             if method == "step":
                 self._check_trainable(call)
@@ -216,11 +330,34 @@ class Pipeline(RankState):
                 )
             compare(repr((method, call.bit, call.sizes)).encode())
             compare.sample(call.inputs.values())
-        for name, size in call.sizes.items():
+            calls.append(dataclasses.replace(call, loss_only=loss_only))
+        return calls
+
+    def _rematch(self, batch: Batch, tensors: Mapping[str, Tensor]) -> MatchedCall:
+        interface = self.bundle.interface
+        named = map_leaves(tensors.get, by_name(*as_call(batch), interface.positional))
+        return match(interface, (), named, self.training, self._take_totals)
+
+    def _split(self, call: MatchedCall, may_split: bool) -> Microbatches:
+        on_host = functools.partial(self._take_totals, device=torch.device("cpu"))
+        calls = split(self.plan, call, on_host) if may_split else [call]
+        if calls is None:
+            assert call.variant.splitting is not None
+            self._warn_once(
+                "ragged",
+                f"{call.variant.splitting.ragged[0]} does not line up with the rows, so this batch "
+                "goes through whole: nothing overlaps, and memory may run out. Split it yourself, "
+                "and call step(microbatches=[first, second, ...]).",
+                stacklevel=5,
+            )
+            calls = [call]
+        return Microbatches(calls, [self._take_totals(call)] * len(calls), call)
+
+    def _warn_of_sizes(self, calls: Sequence[MatchedCall]) -> None:
+        for name, size in (pair for call in calls for pair in call.sizes.items()):
             if name != BATCH and size > (planned := self.plan.sizes.get(name, size)):
                 message = f"{name} is {size} and was planned as {planned}, so memory may run out."
-                self._warn_once("sizes", message, stacklevel=4)
-        return dataclasses.replace(call, loss_only=loss_only), compare
+                self._warn_once("sizes", message, stacklevel=5)
 
     def _check_trainable(self, call: MatchedCall) -> None:
         if self.plan.inference:
@@ -245,39 +382,74 @@ class Pipeline(RankState):
             self._warned_of.add(topic)
             warnings.warn(message, AutopartWarning, stacklevel=stacklevel)
 
-    def _take_totals(self, call: MatchedCall) -> dict[int, Any]:
+    def _take_totals(self, call: MatchedCall, device: torch.device | None = None) -> dict[int, Any]:
         self._totals_buffers.refresh()
-        return take_totals(self._totals, self._manifest, call, self.device)
+        return take_totals(self._totals, self._manifest, call, device or self.device)
 
     def _execute(
         self,
-        call: MatchedCall,
-        rows: list[range],
+        divided: Microbatches,
         actions: Sequence[schedule.Action],
-        wanted: Mapping[int, Reduce | None],
-    ) -> tuple[dict[int, list[Tensor]], list[bool]]:
-        """Return this rank's parts of the wanted values, and which shared gradients exist."""
+        choose: Choose,
+        are_apart: bool = False,
+    ) -> tuple[Kept, list[bool]]:
+        """Return what `choose` keeps of this rank's results, and which shared gradients exist."""
+        self._warn_of_sizes(divided.calls)
         if self.device.type == "cpu" and self._malloc_scope is None:
             # For as long as the pipeline lives, or each step would fault its pages in again.
             self._malloc_scope = contextlib.ExitStack()
             self._malloc_scope.enter_context(keeping_freed_memory())
             weakref.finalize(self, self._malloc_scope.close)
-        totals = self._take_totals(call)
+        shares, planned = (
+            evenly(len(divided.calls), self.plan.replicas),
+            self.plan.schedule.microbatches,
+        )
+        own = shares[self._replica]
+        calls = [divided.calls[index] for index in own]
         if self.device.type == "cuda" and torch.cuda.is_available():
-            call = self._pinned(call)
-        own = [rows[index] for index in evenly(len(rows), self.plan.replicas)[self._replica]]
+            calls = [self._pinned(call) for call in calls]
         ranks = [self._replica * self.plan.pp_size + pp_rank for pp_rank in self.plan.placement]
-        executor = Executor(self._manifest, self._runners, ranks, self.transport, call, own, totals)
-        resized = schedule.resized(actions, self.plan.schedule.microbatches, len(own))
+        gathering = (
+            self._gathering(divided, shares) if self.plan.gathers and not are_apart else None
+        )
+        executor = Executor(
+            self._manifest,
+            self._runners,
+            ranks,
+            self.transport,
+            calls,
+            divided.totals[own.start : own.stop],
+            gathering,
+            # A gathered step holds all its microbatches at once, and not a schedule's worth.
+            unplanned=range(planned, len(own)) if gathering else (),
+        )
+        kept: Kept = {index: {} for index in own}
+
+        def keep(microbatch: int, results: Results) -> None:
+            index = own[microbatch]
+            kept[index] |= choose(index, divided.calls[index], results)
+
+        resized = schedule.resized(actions, planned, len(own))
         randomness = RankRandomness(self.transport)
         # The stages set their own autocast. The caller's would reach their backward passes too.
         with randomness.scope(), autocast.turned_off():
-            parts = executor.run(resized, wanted, self.loss_scale, self.timeline)
+            executor.run(resized, keep, self.loss_scale, self.timeline)
         flags = [randomness.has_drawn, *self._shared.gradients_present()]
         has_drawn, *present = each_anywhere(self.transport, flags)
         if has_drawn:
             randomness.advance()
-        return parts, present
+        return kept, present
+
+    def _gathering(self, divided: Microbatches, shares: list[range]) -> Gathering:
+        plan, last = self.plan, len(self.plan.stages) - 1
+        holders = [
+            replica * plan.pp_size + plan.placement[last] for replica in range(plan.replicas)
+        ]
+        made = (port for stage in self._manifest.stages for port in stage.results)
+        ports = [
+            port for port in made if last in port.readers and port.variants & divided.whole.bit
+        ]
+        return Gathering(divided, shares, holders, ports, self.transport)
 
     def _pinned(self, call: MatchedCall) -> MatchedCall:
         """Pin the inputs. A copy from pageable memory may wait for all that the GPU has queued."""

@@ -4,7 +4,6 @@ import re
 from html.parser import HTMLParser
 
 import pytest
-from autopart_cli.main import main
 from click.testing import CliRunner
 from msgspec.structs import replace
 
@@ -12,6 +11,7 @@ import autopart
 from autopart.ir import files
 from autopart.report import drawing, page
 from autopart.solve.explain.timeline import timeline
+from autopart_cli.main import main
 from tests.support.processes import ROOT
 from tests.support.profiles import chain_profile
 

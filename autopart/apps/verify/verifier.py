@@ -30,7 +30,8 @@ from autopart.ops.autocast import Autocast
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.process.quiet import quietly
 from autopart.process.threads import threads_for, using_threads
-from autopart.runtime.engine.calls import match, split_rows
+from autopart.runtime.engine.calls import match
+from autopart.runtime.engine.microbatches import split_rows
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
 from autopart.runtime.loading.bundle import Bundle

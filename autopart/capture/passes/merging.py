@@ -19,8 +19,8 @@ from autopart.ir.graph import (
     Ref,
     Value,
 )
-from autopart.ir.interface import StateTensor, Variant
-from autopart.ir.sizes import UNKNOWN, Size
+from autopart.ir.interface import Splitting, StateTensor, Variant
+from autopart.ir.sizes import BATCH, UNKNOWN, Size
 
 
 class Merger:
@@ -32,6 +32,7 @@ class Merger:
         self.state: dict[int, StateTensor] = {}
         self.calls: list[GraphCall] = []
         self.variants: list[Variant] = []
+        self.coupling: set[int] = set()  # the values in which the rows of some variant meet
         self._shapes: dict[int, dict[int, tuple[Size, ...]]] = {}  # by value and variant
         self._unlike: set[int] = set()
         self._sources: dict[Hashable, int] = {}
@@ -84,6 +85,10 @@ class Merger:
             for value, name in call.argument_names.items():
                 if value in merged:
                     self.calls[number].argument_names.setdefault(merged[value], name)
+        coupling = variant.coupling.items()
+        self.coupling |= {
+            merged[v] for v, path in coupling if v in merged and path in variant.coupled
+        }
         self.variants.append(
             Variant(
                 training=variant.training,
@@ -97,7 +102,21 @@ class Merger:
                 coupled=tuple(variant.coupled),
                 row_axes={merged[value]: axis for value, axis in variant.row_axes.items()},
                 cases=variant.cases,
+                splitting=self._splitting(variant, merged) if BATCH in variant.sizes else None,
             )
+        )
+
+    def _splitting(self, variant: VariantGraph, merged: dict[int, int]) -> Splitting:
+        own, names = (
+            variant.splitting,
+            {g.name: self.inputs[merged[v]] for v, g in variant.inputs.items()},
+        )
+        return replace(
+            own,
+            joins={merged[value]: join for value, join in own.joins.items() if value in merged},
+            ragged=tuple(names[name] for name in own.ragged),
+            places=None if own.places is None else merged[own.places],
+            shared=tuple(names[name] for name in own.shared),
         )
 
     def _new(self, value: Value, merged: dict[int, int]) -> int:

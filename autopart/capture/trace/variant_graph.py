@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from autopart.capture.model import outputs
 from autopart.capture.trace.decisions import Site
 from autopart.ir.graph import GUARD, Argument, GraphCall, Op, Ref, Value
-from autopart.ir.interface import Input, Output, StateTensor
+from autopart.ir.interface import Input, Output, Splitting, StateTensor
 from autopart.ir.sizes import Size
 
 
@@ -31,6 +31,8 @@ class VariantGraph:
     coupled: list[str] = dataclasses.field(default_factory=list)  # modules where rows interact
     mixing: set[str] = dataclasses.field(default_factory=set)  # coupled by more than a branch
     row_axes: dict[int, int] = dataclasses.field(default_factory=dict)
+    splitting: Splitting = dataclasses.field(default_factory=lambda: Splitting({}))
+    coupling: dict[int, str] = dataclasses.field(default_factory=dict)  # values, with their modules
     sites: list[Site] = dataclasses.field(default_factory=list)  # of each decision on data
     size_branches: list[str] = dataclasses.field(default_factory=list)  # the model's own guards
     cases: tuple[str, ...] = ()  # what tells it from other variants of the same call

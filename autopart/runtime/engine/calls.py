@@ -1,10 +1,8 @@
-"""Checking a call against what capture assumed, and splitting it into microbatches."""
+"""Checking a call against what capture assumed."""
 
 import contextlib
 import dataclasses
-import itertools
-import math
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from torch import Tensor
 from autopart.errors import InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
 from autopart.ir.interface import Interface, Variant
-from autopart.ir.plan import Plan
 from autopart.ir.sizes import BATCH, evaluate, format_shape
 from autopart.ops import autocast
 from autopart.ops.dtypes import dtype_name
@@ -33,24 +30,10 @@ class MatchedCall:
     def rows(self) -> int:
         return self.sizes.get(BATCH, 1)
 
-    def can_split(self, wanted: Iterable[int]) -> bool:
-        """Say whether these values, joined from microbatches, would be the whole batch's."""
-        variant = self.variant
-        return not variant.coupled and all(
-            v in variant.row_axes or v == variant.loss for v in wanted
-        )
-
-    def part(
-        self, start: int, stop: int, device: torch.device, read: Container[object]
-    ) -> "MatchedCall":
-        """Return the call for some of the rows, with only the inputs that are `read`."""
-        inputs = {}
-        for given in (given for given in self.variant.inputs if given.name in read):
-            tensor = self.inputs[given.name]
-            if given.batch_axis is not None:
-                tensor = tensor.narrow(given.batch_axis, start, stop - start)
-            inputs[given.name] = moved(tensor, device).contiguous()
-        return dataclasses.replace(self, inputs=inputs, sizes=self.sizes | {BATCH: stop - start})
+    def on(self, device: torch.device, read: Container[object]) -> "MatchedCall":
+        """Return the call with only the inputs that are `read`, and those on a device."""
+        inputs = {n: moved(t, device).contiguous() for n, t in self.inputs.items() if n in read}
+        return dataclasses.replace(self, inputs=inputs)
 
 
 def moved(value: Any, device: torch.device) -> Any:
@@ -108,22 +91,7 @@ def check_autocast(interface: Interface) -> None:
         )
 
 
-def split_rows(plan: Plan, rows: int) -> list[range]:
-    """Divide rows into the planned number of microbatches, or more if they would be too large."""
-    planned = plan.schedule.microbatches * plan.replicas
-    count = min(rows, max(planned, math.ceil(rows / plan.sizes.get(BATCH, 1))))
-    return evenly(rows, count)
-
-
-def evenly(total: int, parts: int) -> list[range]:
-    """Divide `range(total)` into parts whose lengths differ by at most one."""
-    size, extra = divmod(total, parts)
-    bounds = [part * size + min(part, extra) for part in range(parts + 1)]
-    return [range(*pair) for pair in itertools.pairwise(bounds)]
-
-
 def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> MatchedCall:
-    sizes: dict[str, int] = {}
     for given in variant.inputs:
         tensor = tensors[given.path]
         if dtype_name(tensor.dtype) != given.dtype:
@@ -133,17 +101,12 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
             )
         if tensor.dim() != len(given.shape) or not tensor.numel():
             raise _misshapen(given.path, tensor, given.shape, {})
-        for size, actual in zip(given.shape, tensor.shape, strict=True):
-            if isinstance(size, str) and size.isidentifier():
-                sizes.setdefault(size, actual)
-        if given.batch_axis is not None:
-            examples, rest = divmod(tensor.shape[given.batch_axis], given.rows_per_example)
-            if rest:
-                raise InputError(
-                    f"{given.path} has {tensor.shape[given.batch_axis]} rows, and the model needs "
-                    f"{given.rows_per_example} equal groups of them."
-                )
-            sizes.setdefault(BATCH, examples)
+        if given.batch_axis is not None and tensor.shape[given.batch_axis] % given.rows_per_example:
+            raise InputError(
+                f"{given.path} has {tensor.shape[given.batch_axis]} rows, and the model needs "
+                f"{given.rows_per_example} equal groups of them."
+            )
+    sizes = variant.sizes_of({path: tensor.shape for path, tensor in tensors.items()})
     for given in variant.inputs:
         if tuple(evaluate(size, sizes) for size in given.shape) != tensors[given.path].shape:
             raise _misshapen(given.path, tensors[given.path], given.shape, sizes)

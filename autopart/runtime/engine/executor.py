@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from autopart.ir import schedule
 from autopart.ir.manifest import Manifest, Port
 from autopart.ir.measurement import EXCHANGE
 from autopart.ir.schedule import Action, Message
-from autopart.ir.sizes import BATCH, evaluate_shape
+from autopart.ir.sizes import evaluate_shape
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.comm.transport import Pending, Transport, as_bytes
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall
+from autopart.runtime.engine.gathering import Gathering, Values
 from autopart.runtime.engine.stage_runner import StageRunner
 
-Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
+Routes = dict[tuple[int, int], list[Port]]  # values to a later stage, gradients to an earlier one
+Keep = Callable[[int, dict[int, Any]], None]  # takes a microbatch's number and a stage's results
 
 
 @dataclasses.dataclass
@@ -31,74 +34,95 @@ class Executor:
     runners: Mapping[int, StageRunner]  # by stage
     ranks: Sequence[int]  # of each stage, in this replica
     transport: Transport
-    call: MatchedCall
-    rows: Sequence[range]  # of each microbatch
-    totals: Mapping[int, Any]
+    calls: Sequence[MatchedCall]  # of each microbatch, as are the totals
+    totals: Sequence[Mapping[int, Any]]
+    gathering: Gathering | None = None
+    unplanned: Collection[int] = ()  # microbatches for whose activations there is no room
 
     def __post_init__(self) -> None:
-        call = self.call
         # A chunked head adds to its weight's gradient itself, which a hook would not see.
-        self._calls = {
-            stage: dataclasses.replace(call, loss_only=False) if own.has_gradient_hooks() else call
-            for stage, own in self.runners.items()
-        }
-        # What goes from one stage to another: values to a later one, gradients to an earlier one.
-        self._routes: dict[tuple[int, int], list[Port]] = collections.defaultdict(list)
-        for stage, ports in enumerate(self.manifest.stages):
-            for port in (port for port in ports.results if port.variants & call.bit):
-                for reader in port.readers:
-                    self._routes[stage, reader].append(port)
-                    if port.needs_grad & call.bit and torch.is_grad_enabled():
-                        self._routes[reader, stage].append(port)
+        self._hooked = {stage for stage, own in self.runners.items() if own.has_gradient_hooks()}
+        routes = functools.cache(functools.partial(_routes, self.manifest))
+        self._routes = [routes(call.bit) for call in self.calls]
         self._messages: dict[Message, list[Tensor]] = {}
         self._pending: dict[Message, list[tuple[Pending, Tensor]]] = {}
         self._losses: dict[tuple[int, int], Tensor] = {}
+        self._gathered_stage = len(self.ranks) - 1 if self.gathering else None
+        self._gathered: list[
+            Values
+        ] = []  # by microbatch: that stage's inputs, then their gradients
 
     def run(
-        self,
-        actions: Sequence[Action],
-        wanted: Mapping[int, Reduce | None],
-        loss_scale: float,
-        timeline: Timeline | None,
-    ) -> dict[int, list[Tensor]]:
-        """Run the actions, and return each microbatch's part of the wanted values made here."""
-        runners, self._wanted, self._loss_scale = self.runners, wanted, loss_scale
-        self._parts: dict[int, list[Tensor]] = {value: [] for value in wanted}
+        self, actions: Sequence[Action], keep: Keep, loss_scale: float, timeline: Timeline | None
+    ) -> None:
+        """Run the actions, and show `keep` all results. A gathered stage's are microbatch 0's."""
+        self._keep, self._loss_scale, self._timeline = keep, loss_scale, timeline
         splitting = (action for action in actions if action.kind == schedule.INPUT_GRADIENT)
         self._split = {(action.stage, action.microbatch) for action in splitting}
-        handlers = {
-            schedule.FORWARD: self._forward,
-            schedule.RECOMPUTE: lambda a: runners[a.stage].recompute(a.microbatch),
-            schedule.BACKWARD: self._backward,
-            schedule.INPUT_GRADIENT: self._backward,
-            schedule.WEIGHT_GRADIENT: lambda a: runners[a.stage].weight_gradients(a.microbatch),
-            schedule.SEND: self._send,
-            schedule.RECEIVE: self._receive,
-            schedule.WAIT: self._wait,
-        }
+        self._doing = "at the start of a step"
         try:
-            for action in actions:
-                if timeline:
-                    timeline.mark(str(action))
-                if action.kind not in schedule.TRANSFERS:
-                    self.transport.note(self._where(action), is_timed=True)
-                handlers[action.kind](action)
+            if self.gathering:
+                # Leaving actions out keeps the global order of posts, so each half ends by itself.
+                self._carry_out([action for action in actions if action.is_forward])
+                self._gather(self.gathering)
+                actions = [action for action in actions if not action.is_forward]
+            self._carry_out(actions)
             if timeline:
                 timeline.mark(EXCHANGE)
-            return self._parts
         except RankError:
             raise
         except BaseException as error:
-            rank, where = self.transport.rank, self._where(action)
-            error.add_note(f"On rank {rank}, {where}.")
+            rank = self.transport.rank
+            error.add_note(f"On rank {rank}, {self._doing}.")
             self.transport.fail(
-                f"Rank {rank} raised {type(error).__name__} {where}: {first_line(error)}"
+                f"Rank {rank} raised {type(error).__name__} {self._doing}: {first_line(error)}"
             )
             raise
         finally:
             self.transport.note("between steps")
-            for runner in runners.values():
+            for runner in self.runners.values():
                 runner.reset()
+
+    def _carry_out(self, actions: Sequence[Action]) -> None:
+        handlers = {
+            schedule.FORWARD: self._forward,
+            schedule.RECOMPUTE: lambda a: self.runners[a.stage].recompute(a.microbatch),
+            schedule.BACKWARD: self._backward,
+            schedule.INPUT_GRADIENT: self._backward,
+            schedule.WEIGHT_GRADIENT: lambda a: self.runners[a.stage].weight_gradients(
+                a.microbatch
+            ),
+            schedule.SEND: self._send,
+            schedule.RECEIVE: self._receive,
+            schedule.WAIT: self._wait,
+        }
+        for action in actions:
+            self._doing, handler = self._where(action), handlers[action.kind]
+            if self._timeline:
+                self._timeline.mark(str(action))
+            if action.kind not in schedule.TRANSFERS:
+                self.transport.note(self._doing, is_timed=True)
+                if action.stage == self._gathered_stage:
+                    handler = self._in_gathered_stage
+            handler(action)
+
+    def _in_gathered_stage(self, action: Action) -> None:
+        """Its forward only collects a microbatch's values, and its backward deals out gradients."""
+        kind, stage, microbatch, _ = action
+        if kind == schedule.FORWARD:
+            inbox = self._inbox(stage, microbatch, forward=True)
+            self._gathered.append({port.value: tensor for port, tensor in inbox})
+        elif kind in (schedule.BACKWARD, schedule.INPUT_GRADIENT):
+            self._deliver(stage, microbatch, self._gathered[microbatch], forward=False)
+
+    def _gather(self, gathering: Gathering) -> None:
+        stage = len(self.ranks) - 1
+        self._doing = f"in stage {stage}, which runs on all microbatches at once"
+        self.transport.note(self._doing, is_timed=True)
+        runner = self.runners.get(stage)
+        results, self._gathered = gathering.run(runner, self._gathered, self._loss_scale)
+        if results:
+            self._keep(0, results)
 
     def _where(self, action: Action) -> str:
         stage = action.stage if action.stage in self.runners else action.target
@@ -108,7 +132,7 @@ class Executor:
         """Take the values, or else the gradients, that have come for a stage."""
         return [
             pair
-            for (source, target), ports in self._routes.items()
+            for (source, target), ports in self._routes[microbatch].items()
             if target == stage and (source < stage) == forward
             for pair in zip(ports, self._messages.pop((source, stage, microbatch)), strict=True)
         ]
@@ -116,25 +140,23 @@ class Executor:
     def _deliver(
         self, stage: int, microbatch: int, tensors: Mapping[int, Tensor], forward: bool
     ) -> None:
-        for (source, target), ports in self._routes.items():
+        for (source, target), ports in self._routes[microbatch].items():
             if source == stage and (target > stage) == forward:
                 self._messages[stage, target, microbatch] = [tensors[port.value] for port in ports]
 
     def _forward(self, action: Action) -> None:
         _, stage, microbatch, _ = action
-        rows, inputs = self.rows[microbatch], dict(self.totals)
+        call, inputs = self.calls[microbatch], dict(self.totals[microbatch])
         for port, tensor in self._inbox(stage, microbatch, forward=True):
-            needs_grad = bool(port.needs_grad & self.call.bit) and torch.is_grad_enabled()
+            needs_grad = bool(port.needs_grad & call.bit) and torch.is_grad_enabled()
             inputs[port.value] = tensor.detach().requires_grad_(needs_grad)
-        read = self.runners[stage].ports.arguments.values()
-        call = self._calls[stage].part(rows.start, rows.stop, self.transport.device, read)
-        results = self.runners[stage].forward(
-            microbatch, call, inputs, (stage, microbatch) in self._split
-        )
+        call = call.on(self.transport.device, self.runners[stage].ports.arguments.values())
+        if stage in self._hooked:
+            call = dataclasses.replace(call, loss_only=False)
+        is_split, recomputes = (stage, microbatch) in self._split, microbatch in self.unplanned
+        results = self.runners[stage].forward(microbatch, call, inputs, is_split, recomputes)
         self._deliver(stage, microbatch, results, forward=True)
-        for value in results.keys() & self._wanted.keys():
-            reduce = self._wanted[value]
-            self._parts[value].append(reduce(results[value], rows) if reduce else results[value])
+        self._keep(microbatch, results)
         if call.variant.loss in results:
             self._losses[stage, microbatch] = results[call.variant.loss]
 
@@ -142,8 +164,9 @@ class Executor:
         _, stage, microbatch, _ = action
         gradients: dict[int, Tensor] = {}
         if (loss := self._losses.pop((stage, microbatch), None)) is not None:
-            assert self.call.variant.loss is not None
-            gradients[self.call.variant.loss] = torch.ones_like(loss) * self._loss_scale
+            value = self.calls[microbatch].variant.loss
+            assert value is not None
+            gradients[value] = torch.ones_like(loss) * self._loss_scale
         for port, gradient in self._inbox(stage, microbatch, forward=False):
             earlier = gradients.get(port.value)
             gradients[port.value] = gradient if earlier is None else earlier + gradient
@@ -155,12 +178,12 @@ class Executor:
         self._post(action, tensors, self.transport.send, self.ranks[action.target])
 
     def _receive(self, action: Action) -> None:
-        ports = self._routes.get((action.stage, action.target), [])
-        sizes = self.call.sizes | {BATCH: len(self.rows[action.microbatch])}
+        ports = self._routes[action.microbatch].get((action.stage, action.target), [])
+        call = self.calls[action.microbatch]
         # The sender's order of axes is kept, so that a later `view` works as it would have there.
         tensors = [
             torch.empty_permuted(
-                evaluate_shape(port.shape_in(self.call.bit), sizes),
+                evaluate_shape(port.shape_in(call.bit), call.sizes),
                 port.order or tuple(range(len(port.shape or ()))),
                 dtype=dtype_named(port.dtype),
                 device=self.transport.device,
@@ -173,10 +196,21 @@ class Executor:
 
     def _post(self, action: Action, tensors: list[Tensor], post: Any, peer: int) -> None:
         """Start a transfer. Its buffers are held, and must not change, until it is waited for."""
-        ports = self._routes.get((action.stage, action.target), [])
+        ports = self._routes[action.microbatch].get((action.stage, action.target), [])
         raw = [as_bytes(tensor, port.order) for port, tensor in zip(ports, tensors, strict=True)]
         self._pending[action.message] = [(post(data, peer), data) for data in raw if data.numel()]
 
     def _wait(self, action: Action) -> None:
         for pending, _ in self._pending.pop(action.message):
             pending.wait()
+
+
+def _routes(manifest: Manifest, variant: int) -> Routes:
+    found: Routes = collections.defaultdict(list)
+    for stage, ports in enumerate(manifest.stages):
+        for port in (port for port in ports.results if port.variants & variant):
+            for reader in port.readers:
+                found[stage, reader].append(port)
+                if port.needs_grad & variant and torch.is_grad_enabled():
+                    found[reader, stage].append(port)
+    return found

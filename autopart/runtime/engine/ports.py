@@ -58,7 +58,7 @@ def take_totals(
     read = manifest.totals.arguments.values()
     inputs = (tensor for name, tensor in call.inputs.items() if name in read)
     where = next((t.device for t in (*totals.buffers(), *inputs)), torch.device("cpu"))
-    whole = call.part(0, call.rows, where, read)
+    whole = call.on(where, read)
     found = call_module(totals, manifest.totals, manifest.flags, whole, {}, where)
     return {value: moved(total, device) for value, total in found.items()}
 

@@ -65,14 +65,22 @@ class StageRunner:
         self._in_flight.clear()
 
     def forward(
-        self, microbatch: int, call: MatchedCall, inputs: dict[int, Any], split: bool
+        self,
+        microbatch: int,
+        call: MatchedCall,
+        inputs: dict[int, Any],
+        split: bool,
+        recompute: bool = False,
     ) -> dict[int, Any]:
-        """Return the results by value. `split` leaves the weights' gradients out of `backward`."""
+        """Return the results by value. `split` leaves the weights' gradients out of `backward`.
+
+        With `recompute` it keeps only its inputs, whatever the plan says.
+        """
         state = _InFlight(call, inputs, WeightGradients(defer=split))
         if not torch.is_grad_enabled():
             return self._run(state)
         self._in_flight[microbatch] = state
-        if not self.planned.recompute:
+        if not self.planned.recompute and not recompute:
             return self._run(state)
         state.snapshot = self._snapshot(self.module)
         # Not under no_grad, where an op may choose another kernel and draw other random numbers.
@@ -86,6 +94,7 @@ class StageRunner:
         assert state.snapshot is not None
         with state.snapshot.restored():
             self._run(state)
+        state.snapshot = None
 
     def _run(self, state: _InFlight) -> dict[int, Any]:
         self._scope = state.gradients
@@ -109,6 +118,8 @@ class StageRunner:
     def backward(self, microbatch: int, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Take the gradients of the results, and return those of the inputs that need one."""
         state = self._in_flight[microbatch]
+        if state.snapshot:
+            self.recompute(microbatch)
         roots = [value for value in state.edges if value in gradients]
         self._scope = state.gradients  # for the blocks that are recomputed
         lacking = [parameter for parameter in self._parameters if parameter.grad is None]

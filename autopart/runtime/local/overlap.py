@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from autopart.errors import AutopartWarning, InputError
 from autopart.ops.dtypes import is_narrow
 from autopart.ops.modes import in_mode
-from autopart.runtime.engine.calls import MatchedCall, check_device, match, moved, split_rows
+from autopart.runtime.engine.calls import MatchedCall, check_device, match, moved
+from autopart.runtime.engine.gathering import gathered
 from autopart.runtime.engine.gradient_sums import SummedUses
-from autopart.runtime.engine.output_builder import OutputBuilder, joined
+from autopart.runtime.engine.microbatches import TakeTotals, join_of, joined, obstacle, split
+from autopart.runtime.engine.output_builder import OutputBuilder
 from autopart.runtime.engine.ports import call_module, take_totals
 from autopart.runtime.engine.replay import Snapshot, recompute_in_backward
 from autopart.runtime.loading.bundle import Bundle
@@ -81,8 +83,9 @@ class Overlap:
                 return take_totals(self._totals, self._manifest, call, devices[0])
 
         call = match(self._manifest.interface, args, kwargs, training, totals_of)
-        totals, rows = totals_of(call), self._rows(call)
-        summed = functools.cache(SummedUses) if len(rows) > 1 and torch.is_grad_enabled() else None
+        totals = totals_of(call)
+        parts = self._microbatches(call, lambda _: totals)
+        summed = functools.cache(SummedUses) if len(parts) > 1 and torch.is_grad_enabled() else None
 
         def filling(index: int) -> _Filling:
             """Return a stage's tensors for one microbatch."""
@@ -99,16 +102,14 @@ class Overlap:
             for index, device in enumerate(devices):
                 # The copies between devices are made here, before any of the work is queued.
                 arranged.enter_context(self._recomputing(index, filling(index), written, device))
-            results = self._run(call, rows, totals, devices, filling)
+            results = self._run(call, parts, totals, devices, filling)
 
         home, variant = next(iter(call.inputs.values())).device, call.variant
 
         @functools.cache
         def whole(value: int) -> Any:
-            parts = [moved(values[value], home) for values in results]
-            if value == variant.loss and len(parts) > 1:
-                return torch.stack(parts).sum()
-            return joined(parts, variant.row_axes.get(value, 0))
+            made = [moved(values[value], home) for values in results if value in values]
+            return joined(made, join_of(self._plan, call, value), parts)
 
         return self._outputs.build(variant.output, whole)
 
@@ -137,20 +138,22 @@ class Overlap:
             for block in blocks:
                 del block.forward
 
-    def _rows(self, call: MatchedCall) -> list[range]:
-        rows = split_rows(self._plan, call.rows)
-        if len(rows) == 1 or call.can_split(call.variant.output.values()):
-            return rows
-        reason = "An output has no batch axis"
-        if call.variant.coupled:
-            reason = f"Rows affect each other in {call.variant.coupled[0] or 'the model'}"
+    def _microbatches(self, call: MatchedCall, take_totals: TakeTotals) -> list[MatchedCall]:
+        parts = split(self._plan, call, take_totals)
+        if parts is not None and len(parts) == 1:
+            return parts
+        reason = obstacle(self._plan, call, call.variant.output.values())
+        if parts is None:
+            reason = "An input does not line up with the rows"
+        elif not reason:
+            return parts
         self._warn(f"{reason}, so a batch goes through whole, and one device works at a time.")
-        return [range(call.rows)]
+        return [call]
 
     def _run(
         self,
         call: MatchedCall,
-        rows: list[range],
+        parts: list[MatchedCall],
         totals: dict[int, Any],
         devices: list[torch.device],
         filling: Callable[[int], _Filling],
@@ -158,23 +161,35 @@ class Overlap:
         """Return each microbatch's outputs. In wave `w`, stage `s` runs microbatch `w - s`."""
         ports, flags = self._manifest.stages, self._manifest.flags
         outputs = set(call.variant.output.values())
-        values = [dict(totals) for _ in rows]
-        for wave in range(len(rows) + len(ports) - 1):
+        values = [dict(totals) for _ in parts]
+
+        def run(index: int, part: MatchedCall, received: dict[int, Any]) -> dict[int, Any]:
+            with holding(filling(index)):
+                stage, device = self._stages[index], devices[index]
+                return call_module(stage, ports[index], flags, part, received, device)
+
+        pipelined = len(ports) - self._plan.gathers
+        for wave in range(len(parts) + pipelined - 1):
             # A copy makes both its devices wait, so all of a wave's come before any of its work.
             ready = []
-            for index in reversed(range(max(wave - len(rows) + 1, 0), min(wave + 1, len(ports)))):
-                own, known, device = rows[wave - index], values[wave - index], devices[index]
+            for index in reversed(range(max(wave - len(parts) + 1, 0), min(wave + 1, pipelined))):
+                own, known, device = parts[wave - index], values[wave - index], devices[index]
                 read = ports[index].arguments.values()
                 received = {v: moved(known[v], device) for v in known if v in read}
                 for value in known.keys() - outputs:
                     if self._last_use.get(value, 0) <= index:
                         del known[value]
-                ready.append((index, call.part(own.start, own.stop, device, read), received))
+                ready.append((index, own.on(device, read), received))
             for index, part, received in ready:
-                with holding(filling(index)):
-                    values[wave - index] |= call_module(
-                        self._stages[index], ports[index], flags, part, received, devices[index]
-                    )
+                values[wave - index] |= run(index, part, received)
+        if self._plan.gathers:
+            read, device = ports[-1].arguments.values(), devices[-1]
+            received = {value: moved(total, device) for value, total in totals.items()}
+            for port in (port for stage in ports for port in stage.results):
+                if pipelined in port.readers and port.value in values[0]:
+                    each = [moved(known[port.value], device) for known in values]
+                    received[port.value] = gathered(port, each, parts)
+            values[0] |= run(pipelined, call.on(device, read), received)
         return values
 
     def _warn(self, message: str) -> None:

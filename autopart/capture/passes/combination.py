@@ -1,0 +1,212 @@
+"""Finding how each reduction over rows combines, and scaling the loss's terms to add up."""
+
+from collections.abc import Set
+
+from msgspec.structs import replace
+
+from autopart.capture.passes.ragged import inputs_behind
+from autopart.capture.passes.row_tracking import RowTracker, uses_row_count
+from autopart.capture.passes.totals import shortcuts, weight_of_mean
+from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
+from autopart.ir.graph import EITHER, GUARD, MEAN, SUM, TOTAL, Argument, Expression, Op, Ref, Value
+from autopart.ir.interface import Join
+from autopart.ir.sizes import BATCH, Size
+
+_LINEAR = {
+    *("sum", "mean", "neg", "clone", "detach", "contiguous", "select", "slice", "expand"),
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute"),
+}
+_SUMMED, _AVERAGED = Join("sum"), Join("mean")
+
+
+class Combiner:
+    """Follows the values that hold one microbatch's part of something that has no rows."""
+
+    def __init__(self, variant: VariantGraph, bridges: Set[int]) -> None:
+        """`bridges` are the values in which a ragged input meets the rows."""
+        self._variant, self._bridges = variant, bridges
+        self._rows = RowTracker(variant)
+        self._combinations: dict[int, Join] = {}
+        self._inexact: set[int] = set()  # what follows from coupled rows, and so joins in no way
+        self._shares: dict[Size, Ref] = {}
+        self._behind = inputs_behind(variant)
+        self._shared: set[str] = set()
+
+    def run(self) -> None:
+        variant = self._variant
+        exempt = self._feeding_only_totals(variant.ops) | shortcuts(variant)
+        computed = self._feeding_results(variant.ops)
+        ops, variant.ops = variant.ops, []
+        for op in ops:
+            mixes = self._rows.visit(op)
+            # A branch that each microbatch decides for itself couples rows, whatever its sides do.
+            tests = {c.value for c in op.when} | set(op.inputs()[:1] if op.target == GUARD else ())
+            decides = bool(tests & self._combinations.keys()) and not op.arguments.get("is_check")
+            decides |= bool(op.opaque and op.opaque.decides)
+            partial = [v for v in op.inputs() if v in self._combinations and v not in tests]
+            keeps_rows = any(value in self._rows.axes for value in op.outputs)
+            combination = None
+            rest = [value for value in op.outputs if value not in self._rows.axes]
+            if op.opaque and keeps_rows and rest:
+                self._combinations |= dict.fromkeys(rest, _AVERAGED)
+                self._inexact.update(rest)
+                decides |= self._matters(ops, replace(op, outputs=tuple(rest)))
+            if op.target in (TOTAL, GUARD) or exempt.issuperset(op.outputs or [-1]):
+                mixes = False
+            elif any(variant.root(value) in variant.state for value in op.writes):
+                mixes = True  # each microbatch updates it, where the whole batch would once
+            elif keeps_rows:
+                mixes |= bool(partial)
+            elif partial or self._rows.reduces(op):
+                if partial and not self._rows.reduces(op):
+                    op, combination = self._combine(op, partial)
+                elif not partial:
+                    combination = self._reduce(op)
+                mixes = combination is None
+                if mixes or self._inexact.intersection(op.inputs()):
+                    self._inexact.update(op.outputs)
+                if partial:
+                    self._shared.update(*(self._behind.get(value, ()) for value in op.inputs()))
+                # The best that can be done for a coupled term is what gradient accumulation does.
+                self._combinations |= dict.fromkeys(op.outputs, combination or _AVERAGED)
+            # A statistic that is only returned needs no warning: `predict` then splits nothing.
+            mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
+            path = variant.calls[op.call].path
+            if (mixes or decides) and not (keeps_rows and self._bridges.intersection(op.outputs)):
+                variant.coupled.append(path)
+                variant.coupling |= dict.fromkeys(op.outputs or op.inputs(), path)
+            # What opaque code sums up says nothing of which axis the rows lie along.
+            is_summary = op.opaque and not keeps_rows and not op.writes
+            if mixes and (op.writes or computed.intersection(op.outputs)) and not is_summary:
+                variant.mixing.add(path)
+            variant.ops.append(op)
+        variant.coupled = list(dict.fromkeys(variant.coupled))
+
+        if variant.loss is not None and self._combinations.get(variant.loss) != _SUMMED:
+            self._shared.update(self._behind.get(variant.loss, ()))
+            scaled = self._summed(Ref(variant.loss), 0)
+            variant.rename_results({variant.loss: scaled.value})
+        self._note_joins()
+
+    def _feeding_only_totals(self, ops: list[Op]) -> set[int]:
+        used = set(self._variant.results())
+        for op in reversed(ops):
+            if op.target != TOTAL and (op.scope != "local" or used.intersection(op.outputs)):
+                used.update(op.inputs())
+        return {value for op in ops if op.scope == "local" for value in op.outputs} - used
+
+    def _feeding_results(self, ops: list[Op]) -> set[int]:
+        """Return the values that the results are computed from, and not merely chosen by."""
+        used = set(self._variant.results())
+        for op in reversed(ops):
+            if used.intersection(op.outputs):
+                used.update(replace(op, when=()).inputs())
+        return used
+
+    def _matters(self, ops: list[Op], source: Op) -> bool:
+        reached = set(source.outputs)
+        for op in ops:
+            if reached.intersection(op.inputs()):
+                reached.update(op.outputs)
+        return self._variant.loss in reached
+
+    def _reduce(self, op: Op) -> Join | None:
+        reduction = op.arguments.get("reduction")
+        if op.name == "sum" or reduction == SUM or op.name in ("dot", "mm", "matmul", "mv"):
+            return _SUMMED
+        known = all(self._variant.values[value].has_known_shape for value in op.inputs())
+        if known and (op.name == "mean" or reduction == MEAN):
+            return Join("mean", weight=weight_of_mean(self._variant, op))
+        return None
+
+    def _combine(self, op: Op, partial: list[int]) -> tuple[Op, Join | None]:
+        """Return an op on partial values, rewritten to combine them like with like."""
+        name, first = op.name.rstrip("_"), self._combinations[partial[0]]
+        operands = [op.arguments.get("self"), op.arguments.get("other")]
+        is_partial = [
+            isinstance(item, Ref) and item.value in self._combinations for item in operands
+        ]
+        if name in _LINEAR or (
+            name == "to" and "float" in self._variant.values[op.outputs[0]].dtype
+        ):
+            return op, first
+        if name == "mul" and is_partial.count(True) == 1:
+            return op, first
+        if name == "div" and is_partial == [True, False] and not op.arguments.get("rounding_mode"):
+            return op, first
+        if name not in ("add", "sub", "rsub", "stack", "cat", EITHER):
+            return op, None
+        if first.kind == "mean" and all(self._combinations[value] == first for value in partial):
+            return op, first  # a constant is its own average
+        renamed = {
+            value: self._summed(Ref(value), op.call).value
+            for value in op.inputs()
+            if self._combinations.get(value) != _SUMMED
+            and all(value != condition.value for condition in op.when)
+        }
+        op = with_inputs(op, lambda value: renamed.get(value, value))
+        constant = op.arguments.get("other")
+        if isinstance(constant, int | float | Expression):
+            number = Value("", "float", None)
+            factors = {"0": constant, "1": self._share(BATCH, op.call)}
+            scaled = self._variant.emit("operator.mul", number, op.call, **factors)
+            op = replace(op, arguments=op.arguments | {"other": scaled})
+        return op, _SUMMED
+
+    def _summed(self, part: Ref, call: int) -> Ref:
+        """Scale a mean, or something that is the same in each microbatch, so that it adds up."""
+        variant = self._variant
+        share = self._share(self._combinations.get(part.value, _AVERAGED).weight, call)
+        result = replace(variant.values[part.value], view_of=None)
+        if result.shape is None:
+            factors = {"0": part, "1": share}
+            scaled = variant.emit("operator.mul", replace(result, dtype="float"), call, **factors)
+        else:
+            if "float" not in result.dtype:
+                result = replace(result, dtype="float32")
+            scaled = variant.emit("aten.mul.Tensor", result, call, self=part, other=share)
+        self._combinations[scaled.value] = _SUMMED
+        if part.value in self._inexact:
+            self._inexact.add(scaled.value)
+        return scaled
+
+    def _share(self, weight: Size, call: int) -> Ref:
+        """Return this microbatch's share of the rows, or of a product of sizes."""
+        if weight not in self._shares:
+            variant, own = self._variant, Expression(str(weight))
+            name = "total_rows" if weight == BATCH else "total_size"
+            total = variant.emit(TOTAL, Value(name, "int", None), call, of=own)
+            variant.splitting.joins[total.value] = Join("size", weight=weight)
+            operands: dict[str, Argument] = {"0": own, "1": total}
+            self._shares[weight] = variant.emit(
+                "operator.truediv", Value("share", "float", None), call, **operands
+            )
+        return self._shares[weight]
+
+    def _note_joins(self) -> None:
+        variant, ragged = self._variant, set(self._variant.splitting.ragged)
+        for value in variant.output.values():
+            found = self._rows.axes.get(value)
+            if found and found.repeats == 1 and variant.values[value].has_known_shape:
+                variant.row_axes[value] = found.axis
+        joins, alike = variant.splitting.joins, {*variant.state, *variant.inputs}
+        alike -= {*self._rows.axes, *variant.written()}
+        alike -= {value for value, given in variant.inputs.items() if given.name in ragged}
+        for op in variant.ops:
+            if op.target == TOTAL or (alike.issuperset(op.inputs()) and not _varies(op)):
+                alike.update(value for value in op.outputs if value not in self._rows.axes)
+            for value in () if op.target == TOTAL else op.outputs:
+                if not variant.values[value].has_known_shape:
+                    continue
+                if found := self._rows.axes.get(value):
+                    joins[value] = Join("rows", found.axis, found.repeats)
+                elif value in self._combinations and value not in self._inexact:
+                    joins[value] = self._combinations[value]
+                elif value in alike:
+                    joins[value] = Join("same")
+        variant.splitting = replace(variant.splitting, shared=tuple(sorted(self._shared)))
+
+
+def _varies(op: Op) -> bool:
+    """Say whether an op may give each microbatch another result from the same operands."""
+    return op.random or any(map(uses_row_count, op.arguments.values()))

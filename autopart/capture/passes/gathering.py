@@ -1,0 +1,137 @@
+"""Moving all that follows from coupled rows to the end of the graph.
+
+Under `--coupled exact` those ops are the *gathered stage*. It runs once, on what the microbatches
+have made, and so gives the whole batch's loss.
+"""
+
+import math
+from collections.abc import Set
+
+from msgspec.structs import replace
+
+from autopart.ir.graph import SELECT, TOTAL, Graph, Op
+from autopart.ir.interface import Join, Variant
+
+_MOST_WEIGHTS = 0.1  # the share of the model's matrices that the gathered stage may hold
+
+
+def with_coupled_ops_last(graph: Graph, coupling: Set[int]) -> Graph:
+    """Set `gathered_from`, unless layers follow the values in `coupling`. Drop the unused joins."""
+    variants = [
+        _with_selected_joins(graph, index) for index in range(len(graph.interface.variants))
+    ]
+    gathered = _gathered_ops(graph, variants, coupling)
+    moved = _moved_to_the_end(graph, gathered) if _is_small(graph, gathered) else None
+    ops = [graph.ops[index] for index in gathered] if moved else []
+    made, taken = {v for op in ops for v in op.outputs}, {v for op in ops for v in op.inputs()}
+    totals = {op.outputs[0] for op in graph.ops if op.target == TOTAL}
+    for index, variant in enumerate(variants):
+        if variant.splitting:
+            results = {*variant.output.values(), variant.loss} - {None}
+            needed = (taken | totals | results) - made
+            needed -= {*variant.row_axes, variant.loss}
+            joins = {v: join for v, join in variant.splitting.joins.items() if v in needed}
+            splitting = replace(
+                variant.splitting, joins=joins, gathered=tuple(sorted(made & results))
+            )
+            variants[index] = replace(variant, splitting=splitting)
+    return replace(moved or graph, interface=replace(graph.interface, variants=tuple(variants)))
+
+
+def _with_selected_joins(graph: Graph, index: int) -> Variant:
+    variant = graph.interface.variants[index]
+    if variant.splitting is None:
+        return variant
+    joins = dict(variant.splitting.joins)
+    for op in (op for op in graph.ops if op.target == SELECT):
+        for option in op.operands(1 << index):
+            if join := Join("same") if option in graph.interface.state else joins.get(option):
+                joins[op.outputs[0]] = join
+    return replace(variant, splitting=replace(variant.splitting, joins=joins))
+
+
+def _gathered_ops(graph: Graph, variants: list[Variant], coupling: Set[int]) -> list[int]:
+    """Return the ops that depend on coupled values, and those that cannot be parted from them."""
+    producer, values = graph.producers(), set(coupling)
+    while values:
+        gathered = _following(graph, values)
+        taken = {
+            value
+            for index in gathered
+            for value in graph.ops[index].inputs()
+            if value in producer and value not in values
+            if graph.ops[producer[value]].scope != "local"
+            if not _can_be_gathered(graph, variants, value, graph.ops[producer[value]], index)
+        }
+        if not taken:
+            return [index for index in gathered if graph.ops[index].scope != "local"]
+        values |= taken
+    return []
+
+
+def _following(graph: Graph, values: set[int]) -> list[int]:
+    """Add to `values` all that follows from them, and return the ops that make or read those."""
+    found, read = [], set[int]()
+    for index, op in enumerate(graph.ops):
+        overwrites = read.intersection(map(graph.root, op.writes))
+        if op.target != TOTAL and (overwrites or values.intersection([*op.inputs(), *op.outputs])):
+            found.append(index)
+            values.update(op.outputs, op.writes if graph.interface.state.keys() & op.writes else ())
+            read.update(map(graph.root, op.inputs()))
+    return found
+
+
+def _can_be_gathered(
+    graph: Graph, variants: list[Variant], value: int, maker: Op, reader_index: int
+) -> bool:
+    reader, described = graph.ops[reader_index], graph.values[value]
+    is_bound = described.view_of is not None and (
+        value in reader.writes or reader.name == "as_strided"
+    )
+    is_test = any(condition.value == value for condition in reader.when)
+    if not described.has_known_shape or maker.conditions or is_bound or is_test:
+        return False
+    running = (variant for index, variant in enumerate(variants) if maker.variants >> index & 1)
+    return all(variant.splitting and value in variant.splitting.joins for variant in running)
+
+
+def _is_small(graph: Graph, gathered: list[int]) -> bool:
+    """Say whether the gathered ops are a loss, with at most a small head, and not the model."""
+    matrices = {
+        value: math.prod(tensor.shape)
+        for value, tensor in graph.interface.state.items()
+        if tensor.kind == "parameter" and len(tensor.shape) > 1
+    }
+    read = {graph.root(value) for index in gathered for value in graph.ops[index].inputs()}
+    held = sum(matrices[value] for value in matrices.keys() & read)
+    placed = sum(op.scope != "local" for op in graph.ops)
+    return 0 < len(gathered) < placed and held <= _MOST_WEIGHTS * sum(matrices.values())
+
+
+def _moved_to_the_end(graph: Graph, gathered: list[int]) -> Graph | None:
+    late = set(gathered)
+    after = range(gathered[0], len(graph.ops))
+    if all(index in late or graph.ops[index].scope == "local" for index in after):
+        return replace(graph, gathered_from=gathered[0])
+
+    needed: set[int] = set()  # by the ops that stay
+    for index, op in reversed(list(enumerate(graph.ops))):
+        if (
+            op.scope == "local"
+            and op.target != TOTAL
+            and op.outputs
+            and needed.isdisjoint(op.outputs)
+        ):
+            late.add(index)
+        elif index not in late:
+            needed.update(op.inputs())
+    early = [op for index, op in enumerate(graph.ops) if index not in late]
+    begun = {call for op in early for call in graph.call_chain(op.call)[1:]}
+    ops = []
+    for op in (graph.ops[index] for index in sorted(late)):
+        # A module's call is one stretch of ops, so one that has ended hands the rest to the model.
+        has_ended = begun.intersection(graph.call_chain(op.call))
+        if has_ended and op.opaque:
+            return None
+        ops.append(replace(op, call=0) if has_ended else op)
+    return replace(graph, ops=(*early, *ops), gathered_from=len(early))
