@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ def _listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | No
     if (batch is None) == (microbatches is None):
         raise InputError(f"Give `{method}` either a batch or microbatches=[first, second, ...].")
     if microbatches is None:
-        return [batch]
+        return [cast(Batch, batch)]
     if isinstance(microbatches, Mapping | Tensor) or not (listed := list(microbatches)):
         raise InputError("`microbatches` must be a list of one or more batches.")
     return listed

@@ -72,7 +72,7 @@ class Combiner:
             # A statistic that is only returned needs no warning: `predict` then splits nothing.
             mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
             path = variant.calls[op.call].path
-            if (mixes or decides) and not (keeps_rows and self._bridges.intersection(op.outputs)):
+            if (mixes or decides) and not (keeps_rows and self._bridges & set(op.outputs)):
                 variant.coupled.append(path)
                 variant.coupling |= dict.fromkeys(op.outputs or op.inputs(), path)
             # What opaque code sums up says nothing of which axis the rows lie along.

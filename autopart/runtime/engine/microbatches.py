@@ -21,7 +21,7 @@ class Microbatches(NamedTuple):
     """A batch, as it goes through the stages."""
 
     calls: list[MatchedCall]
-    totals: list[Mapping[int, Any]]  # for each call
+    totals: Sequence[Mapping[int, Any]]  # for each call
     whole: MatchedCall  # what a gathered stage gets
 
 

@@ -145,7 +145,7 @@ def _gathered_call(calls: Sequence[MatchedCall], manifest: Manifest) -> MatchedC
     if any(call.bit != first.bit for call in calls):
         raise InputError(f"{reason}, so all microbatches must be the same kind of call. {_PAD}")
     read = set(manifest.stages[-1].arguments.values())
-    for name in sorted(read.intersection(first.sizes) - {BATCH}):
+    for name in (name for name in first.sizes if name in read and name != BATCH):
         if any(call.sizes[name] != first.sizes[name] for call in calls):
             raise InputError(f"{reason}, and needs one value for {name}. {_PAD}")
     for port in (port for stage in manifest.stages for port in stage.results):
