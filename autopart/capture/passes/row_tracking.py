@@ -1,40 +1,41 @@
 """Following the batch axis through the ops, to find where one row can affect another.
 
-To add a rule for an op, name it in the table below that says which axes it works across. One that
-needs to look at its arguments gets a case in `_works_across_rows`. An op with no rule is taken to
-work only across the axes in its `dim`. The tests are in `tests/capture/passes/`.
+An op keeps rows apart only if its rule in `rows/rules.py` says so or, where it has none, running it
+shows so. Apart means that microbatches' results, joined as `RowAxis` says, are the whole batch's.
 """
 
-import math
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from autopart.capture.passes.rows import periods, rules
+from autopart.capture.passes.rows.identities import Identities
+from autopart.capture.passes.rows.layouts import Layout, Operand, Result, RowOp, Rows
+from autopart.capture.passes.rows.size_algebra import SizeAlgebra, has_rows
+from autopart.capture.passes.rows.trial import tried
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
-from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate, evaluate_shape, names_in
+from autopart.ir.sizes import BATCH, UNKNOWN, Size
+from autopart.ops.operators import is_in_place
 
-# These keep the order of the elements, move whole axes, or make a tensor from sizes alone.
-_RESHAPES = {"view", "reshape", "flatten", "unflatten", "_unsafe_view", "ravel"}
-_MOVES = {"transpose", "permute", "unsqueeze", "squeeze", "swapaxes", "swapdims", "stack"}
-_FILLS = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
-_SIZE_ARGUMENTS = {"size", "shape", "sizes", "repeats", "output_size"}
-_DIM_ARGUMENTS = ("dim", "dims", "dimension")
-# How many trailing axes of its operands an op works across.
-_ACROSS_LAST = {"scaled_dot_product_attention": 2, "tril": 2, "triu": 2, "linear": 1}
-# An op with one of these in its name works across every axis but the first.
-_SPATIAL = ("conv", "pool", "upsample", "group_norm", "instance_norm", "im2col", "grid_sampler")
-# These work across all axes.
-_FLAT_INDEXING = ("take", "put", "masked_scatter", "embedding_bag", "isin", "as_strided")
-# These work across every axis but the one that `batch_first` names.
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+__all__ = ["RowAxis", "RowTracker", "has_rows", "uses_row_count"]
+
+# The arguments in which the rules expect the number of rows. In any other it is a mere number.
+_SIZE_ARGUMENTS = {
+    *("size", "shape", "sizes", "repeats", "dims"),
+    *("start", "end", "length", "split_size", "split_sizes", "indices"),
+}
+_REARRANGING = rules.MOVES | rules.COPIES | rules.RESHAPES | rules.EXPANSIONS
+_MOST_READINGS = 16
 
 
 class RowAxis(NamedTuple):
+    """Along `axis` a value is laid out as [repeats, batch, inner]."""
+
     axis: int
-    repeats: int  # how often the rows recur along it: 1 for [batch*seq], seq for [seq*batch]
-
-
-def has_rows(size: Size) -> bool:
-    return size == UNKNOWN or BATCH in names_in(size)
+    # 1 for [batch*seq], and "seq" for [seq*batch]. It is `UNKNOWN` after a selection such as
+    # `x[mask]` in which the rows' elements take turns. Those stay apart, but cannot be joined.
+    repeats: Size
 
 
 def uses_row_count(argument: Argument) -> bool:
@@ -45,13 +46,17 @@ class RowTracker:
     """Call `visit` on each op in order."""
 
     def __init__(self, variant: VariantGraph) -> None:
-        self._variant = variant
-        self._row_numbers: set[int] = set()  # arange(batch) and its views
-        self.axes = {
-            value: RowAxis(described.batch_axis, 1)
-            for value, described in variant.inputs.items()
-            if described.batch_axis is not None
-        }
+        self.axes: dict[int, RowAxis] = {}
+        # `arange(batch)` and its views. Each microbatch numbers its own, so they cannot be joined.
+        self.row_numbers: set[int] = set()
+        self._variant, self._algebra = variant, SizeAlgebra(variant.sizes, variant.guards)
+        self._rows: dict[int, Rows] = {}
+        self._identities = Identities(variant)
+        self._results = set(variant.results())
+        for value, given in variant.inputs.items():
+            if given.batch_axis is not None:
+                layout = Layout(given.repeats, given.rows_per_example // given.repeats)
+                self._record(value, Rows(given.batch_axis, layout))
 
     def reduces(self, op: Op) -> bool:
         """Say whether a visited op turns rows into something that has none."""
@@ -59,104 +64,119 @@ class RowTracker:
         return op.target != TOTAL and reads_rows and not any(v in self.axes for v in op.outputs)
 
     def visit(self, op: Op) -> bool:
-        """Record where the outputs' rows are, and say whether the op mixes rows that it keeps."""
-        carried = [value for value in op.inputs() if value in self.axes]
-        mixes = False
-        for output in op.outputs if op.target != TOTAL else ():
-            shape = self._variant.values[output].shape or ()
-            axes = [axis for axis, size in enumerate(shape) if has_rows(size)]
-            if axes and (carried or shape[axes[0]] != UNKNOWN):
-                repeats = self._repeats(op, carried, shape, axes[0])
-                self.axes[output] = RowAxis(axes[0], repeats or 1)
-                mixes |= len(axes) > 1 or repeats is None
-        if not any(output in self.axes for output in op.outputs):
-            return False
-        if op.opaque:
-            return mixes or op.opaque.mixes_rows
-        if op.name == "arange" and op.arguments.get("start", 0) == 0:
-            self._row_numbers.update(op.outputs)
-            return False
-        if op.name in ("index", "index_put", "index_put_"):
-            return mixes or self._indexes_other_rows(op)
-        if self._row_numbers.intersection(op.inputs()):
-            self._row_numbers.update(op.outputs)
-            return self._variant.values[op.outputs[0]].view_of is None and op.name != "to"
-        if not carried:
-            return mixes or op.name not in _FILLS | {"repeat"}
-        counted = (item for name, item in op.arguments.items() if name not in _SIZE_ARGUMENTS)
-        return mixes or any(map(uses_row_count, counted)) or self._works_across_rows(op)
+        """Record where the outputs' rows are, and say whether the op mixes rows.
 
-    def _repeats(
-        self, op: Op, carried: list[int], shape: tuple[Size, ...], axis: int
-    ) -> int | None:
-        """Return how often the rows recur along an output's axis, or None if they are mixed up."""
-        if shape[axis] == UNKNOWN:
-            return 1
-        sizes = self._variant.sizes
-        length = evaluate(shape[axis], sizes)
-        if evaluate(shape[axis], sizes | {BATCH: 2 * sizes[BATCH]}) != 2 * length:
+        One that reduces them does so if it pairs the wrong rows, or does not treat all alike.
+        """
+        self._identities.note(op)
+        if op.target == TOTAL:
+            return False
+        reads_rows = any(value in self._rows for value in op.inputs())
+        axes = {v: own for v in op.outputs if (own := self._row_axes(v, reads_rows))}
+        if not axes:
+            return reads_rows and not any(map(rules.reduces_alike, self._readings(op, [])))
+        found = self._written(op) if is_in_place(op) else self._made(op, axes)
+        for index, (value, (axis, *_)) in enumerate(axes.items()):
+            self._record(value, found[index] if found else self._guess(value, axis))
+        return not found or bool(self.row_numbers.intersection(op.outputs) & self._results)
+
+    def _record(self, value: int, rows: Rows) -> None:
+        self._rows[value] = rows
+        self.axes[value] = RowAxis(rows.axis, rows.layout.repeats)
+        if rows.is_numbers:
+            self.row_numbers.add(value)
+
+    def _row_axes(self, value: int, reads_rows: bool) -> list[int]:
+        shape = self._variant.shape(Ref(value))
+        return [a for a, n in enumerate(shape) if has_rows(n) and (reads_rows or n != UNKNOWN)]
+
+    def _guess(self, value: int, axis: int) -> Rows:
+        """Give rows that have been mixed some layout, so that later ops can still be judged."""
+        size = self._variant.shape(Ref(value))[axis]
+        if size == UNKNOWN:
+            return Rows(axis, Layout(selection="mixed"))
+        return Rows(axis, Layout(1, self._algebra.quotient(size, BATCH) or 1))
+
+    def _made(self, op: Op, axes: dict[int, list[int]]) -> list[Rows] | None:
+        if any(len(each) > 1 for each in axes.values()):
             return None
-        if not carried:
-            times = op.arguments.get("repeats")
-            return 1 if not isinstance(times, tuple) or shape[axis] == BATCH else None
-        before, source = self._variant.shape(Ref(carried[0])), self.axes[carried[0]]
-        if op.name in _RESHAPES and UNKNOWN not in before + shape:
-            outer = math.prod(evaluate_shape(before[: source.axis], sizes)) * source.repeats
-            repeats, rest = divmod(outer, math.prod(evaluate_shape(shape[:axis], sizes)) or 1)
-            fits = repeats and not rest and length % (repeats * sizes[BATCH]) == 0
-            return repeats if fits else None
-        alike = {
-            self.axes[value].repeats
-            for value in carried
-            if self._variant.shape(Ref(value))[self.axes[value].axis] == shape[axis]
-        }
-        return alike.pop() if len(alike) == 1 else None
-
-    def _indexes_other_rows(self, op: Op) -> bool:
-        source, indices = op.arguments["self"], list(atoms_of(op.arguments["indices"]))
-        if not isinstance(source, Ref) or source.value not in self.axes:
-            return any(isinstance(i, Ref) and i.value in self._row_numbers for i in indices)
-        axis = 0
-        for index in indices:
-            is_mask = isinstance(index, Ref) and self._variant.values[index.value].dtype == "bool"
-            axis += len(self._variant.shape(index)) if is_mask else 1
-            if axis > self.axes[source.value].axis:
-                return (
-                    isinstance(index, Ref) and not is_mask and index.value not in self._row_numbers
+        results = [Result(self._variant.shape(Ref(v)), axis) for v, (axis,) in axes.items()]
+        if op.name == "arange" and (op.arguments.get("start", 0), op.arguments.get("step", 1)) == (
+            0,
+            1,
+        ):
+            inner = self._algebra.quotient(results[0].size, BATCH)
+            return None if inner is None else [Rows(0, Layout(1, inner), 1, is_numbers=True)]
+        for call in self._readings(op, results):
+            layouts = self._judge(call, is_partly_rows=len(axes) < len(op.outputs))
+            if layouts and all(map(self._fits, layouts, results)):
+                period = periods.period_after(call, layouts)
+                is_numbers = call.name in _REARRANGING and any(
+                    o.rows.is_numbers for o in call.operands
                 )
-        return False
+                if is_numbers and (period != 1 or layouts[0] != call.operands[0].rows.layout):
+                    return None
+                pairs = zip(results, layouts, strict=True)
+                return [Rows(result.axis, layout, period, is_numbers) for result, layout in pairs]
+        return None
 
-    def _works_across_rows(self, op: Op) -> bool:
-        if op.name.rstrip("_") in _FLAT_INDEXING:
-            return True
-        if op.name == "embedding":
-            return bool(op.arguments["scale_grad_by_freq"]) or op.inputs()[0] in self.axes
-        if op.name in _RESHAPES | _MOVES:
-            return False
-        first = next((value for value in op.inputs() if self._variant.shape(Ref(value))), None)
-        if op.name == "cat":
-            first = next(value for value in op.inputs() if value in self.axes)
-        if first not in self.axes:
-            return False
-        assert first is not None
-        axis, rank = self.axes[first].axis, len(self._variant.shape(Ref(first)))
-        for name in _DIM_ARGUMENTS:
-            dims = list(atoms_of(op.arguments.get(name, ())))
-            if any(isinstance(dim, int) and dim % rank == axis for dim in dims):
-                return op.name != "repeat_interleave"
-        if op.name == "batch_norm":
-            return bool(op.arguments["training"])
-        if op.name in _RECURRENT:
-            return axis != (0 if op.arguments.get("batch_first") else 1)
-        if any(word in op.name for word in _SPATIAL):
-            return axis != 0
-        if op.name == "roll":
-            return not op.arguments["dims"]
-        return axis >= rank - _ACROSS_LAST.get(op.name, 0) or self._contracts_rows(op)
+    def _written(self, op: Op) -> list[Rows] | None:
+        """Judge a write through a view, whose output is the next version of the whole storage."""
+        view, storage = op.operands()[0], self._rows.get(op.writes[0])
+        if storage is None or storage.is_numbers or view not in self._rows:
+            return None
+        found = self._made(op, {view: self._row_axes(view, reads_rows=True)})
+        if found is None:
+            return None
+        before, after = self._rows[view], found[0]
+        if storage.period is not None and before.period is not None:
+            # The storage suited several layouts, and this write may settle which it has.
+            inner = self._algebra.quotient(storage.layout.per_row, after.layout.repeats)
+            if inner is None or not self._algebra.quotient(inner, storage.period):
+                return None
+            period = 1 if storage.period == after.period == 1 else None
+            return [Rows(storage.axis, Layout(after.layout.repeats, inner), period)]
+        is_settled = storage.period is None or storage.layout.per_row == 1
+        return [Rows(storage.axis, storage.layout)] if is_settled else None
 
-    def _contracts_rows(self, op: Op) -> bool:
-        """Catch a product over rows whose result has rows too, as in attention across the batch."""
-        operand = op.arguments.get("self")
-        if op.name not in ("matmul", "mm", "bmm") or not isinstance(operand, Ref):
+    def _readings(self, op: Op, results: list[Result]) -> Iterator[RowOp]:
+        """Yield the op with each layout that its periodic operands might be taken to have."""
+        operands = [
+            Operand(name, atom.value, self._variant.shape(atom), self._rows[atom.value])
+            for name, argument in op.arguments.items()
+            for atom in atoms_of(argument)
+            if isinstance(atom, Ref) and atom.value in self._rows
+        ]
+        fixed = [operand.rows.layout for operand in operands if operand.rows.period is None]
+        options = [periods.readings(operand, fixed, self._algebra) for operand in operands]
+        for chosen in itertools.islice(itertools.product(*options), _MOST_READINGS):
+            yield RowOp(
+                op, list(chosen), results, self._variant, self._algebra, self._identities.of
+            )
+
+    def _judge(self, call: RowOp, is_partly_rows: bool) -> list[Layout] | None:
+        op = call.op
+        if not all(self._is_regular(operand) for operand in call.operands):
+            return None
+        takes_numbers = call.name in _REARRANGING | {"index", "index_put"}
+        if not takes_numbers and any(operand.rows.is_numbers for operand in call.operands):
+            return None
+        if op.opaque:
+            return None if op.opaque.mixes_rows else rules.opaque(call)
+        rule = None if is_partly_rows else rules.rule_for(op)
+        if rule is None:
+            return tried(call)
+        numbers = (item for name, item in op.arguments.items() if name not in _SIZE_ARGUMENTS)
+        return None if any(map(uses_row_count, numbers)) else rule(call)
+
+    def _is_regular(self, operand: Operand) -> bool:
+        """Say whether an operand has one axis of rows, as all have that nothing has mixed."""
+        is_alone = sum(map(has_rows, operand.shape)) == 1
+        return is_alone and self._fits(
+            operand.rows.layout, Result(operand.shape, operand.rows.axis)
+        )
+
+    def _fits(self, layout: Layout, result: Result) -> bool:
+        if has_rows(layout.inner) or (layout.repeats != UNKNOWN and has_rows(layout.repeats)):
             return False
-        return has_rows(self._variant.shape(operand)[-1])
+        return layout.size == result.size or self._algebra.equal(layout.size, result.size)
