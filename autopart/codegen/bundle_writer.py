@@ -13,8 +13,9 @@ from torch import Tensor
 
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide, stage_starts
+from autopart.codegen.header import opaque_notes, stage_docstring, totals_docstring
 from autopart.codegen.pipeline_file import pipeline_source, result_names
-from autopart.codegen.stage_file import GeneratedModule, opaque_notes, stage_docstring
+from autopart.codegen.stage_file import GeneratedModule
 from autopart.errors import AutopartWarning, FileError
 from autopart.frontend.sources import is_bare
 from autopart.ir import files, manifest
@@ -26,9 +27,6 @@ from autopart.ir.profile import Profile
 from autopart.kernels import with_fast_kernels
 from autopart.pysource.formatting import format_folder
 
-_TOTALS_DOCSTRING = """What is counted or decided for the whole batch, before it is split.
-
-Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's."""
 _DATA_FILES = (
     manifest.MANIFEST_FILE,
     manifest.PLAN_FILE,
@@ -86,9 +84,10 @@ def write_bundle(
     graph, starts = with_fast_kernels(graph, stage_starts(graph, plan))
     flags = Flags(graph)
     counting, shares = divide(graph, plan, starts)
-    totals = GeneratedModule(graph, flags, counting, "Totals")
+    totals = GeneratedModule(graph, flags, counting, "Totals", constants)
     stages = [
-        GeneratedModule(graph, flags, share, f"Stage{index}") for index, share in enumerate(shares)
+        GeneratedModule(graph, flags, share, f"Stage{index}", constants)
+        for index, share in enumerate(shares)
     ]
     readers = collections.defaultdict(list)
     for index, stage in enumerate(stages):
@@ -102,7 +101,7 @@ def write_bundle(
     }
     sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
     if counting.ops:
-        sources[manifest.TOTALS_FILE] = totals.source(_TOTALS_DOCSTRING)
+        sources[manifest.TOTALS_FILE] = totals.source(totals_docstring(totals, readers))
     notes = opaque_notes(graph.opaque_calls, graph)
     if notes:
         notes.insert(0, "Some code is opaque to the trace, so the stages call it as it is.")

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopart.codegen.code import attribute
 from autopart.codegen.conditions import Flags
@@ -12,6 +13,7 @@ from autopart.codegen.expressions import Function
 from autopart.codegen.families import Class, define, reference
 from autopart.codegen.frames import Frame
 from autopart.codegen.functions import FunctionWriter
+from autopart.codegen.loading import Loading
 from autopart.codegen.statements import as_range
 from autopart.ir.graph import Graph
 from autopart.ir.module_paths import is_number, is_within
@@ -42,13 +44,16 @@ class _Built(NamedTuple):
 class ClassWriter:
     """Writes one stage's classes into `definitions`, and answers its methods as `Modules`."""
 
-    def __init__(self, graph: Graph, flags: Flags, root: Frame, name: str) -> None:
+    def __init__(
+        self, graph: Graph, flags: Flags, root: Frame, name: str, constants: Mapping[str, Tensor]
+    ) -> None:
         self._graph, self._flags = graph, flags
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
         self._classes: dict[tuple[str, str], Class] = {}
         self._opaque = {w.module: w.code for w in graph.opaque_calls if w.module is not None}
         self.state: dict[str, int] = {}  # the value behind each parameter and buffer, by its path
+        self._declared: set[str] = set()  # those of them that are in no standard layer
         self.opaque_code = [op.opaque.code for op in root.ops if op.opaque]
 
         frames = [root, *root.descendants()]
@@ -59,8 +64,12 @@ class ClassWriter:
             self._node(frame.path).frames.append(frame)
         for path in (op.opaque.module for op in root.ops if op.opaque and op.opaque.module):
             self._node(path)
-        self.forward = self._method(root)[1]
-        body = self._class_body(self._root)
+        self.forward = FunctionWriter(graph, flags, self, root).write()
+        setup = self._all_setup(self._root)
+        self.loading = Loading(graph, self.state, constants, self._declared)
+        lines = indented([*self.loading.first_lines(), *self.forward.lines])
+        forward = "\n".join([f"def forward{self.forward.signature}:", *lines])
+        body = _class_body([*setup, *self.loading.setup()], [forward])
         classes, body = define(list(self._classes.values()), body, {name, *flags.reserved})
         self.definitions = [
             *dict.fromkeys(text for code in self.opaque_code for _, text in code.definitions),
@@ -127,7 +136,8 @@ class ClassWriter:
 
         is_part = any(frame.is_part for frame in node.frames)
         stem = module.class_name[:1].upper() + module.class_name[1:] + ("Part" if is_part else "")
-        body = self._class_body(node)
+        methods = [f"def {name}{source}" for source, name in node.methods.items()]
+        body = _class_body(self._all_setup(node), methods)
         self._classes.setdefault((stem, body), Class(stem, body, [])).settings.append(module.sizes)
         name = reference(list(self._classes).index((stem, body)))
         return _Built(f"{name}({INDEX})" if init_line(True) in body else f"{name}()")
@@ -172,6 +182,7 @@ class ClassWriter:
         lines = []
         for key, value in node.tensors.items():
             self.state[_join(node.path, key)] = value
+            self._declared.add(_join(node.path, key))
             lines.append(tensor_line(key, self._graph.interface.state[value], owner))
         for key, child in node.children.items():
             built = self._build(child)
@@ -180,18 +191,21 @@ class ClassWriter:
             lines += [_bound(line, key) for line in own]
         return lines
 
-    def _class_body(self, node: _Node) -> str:
+    def _all_setup(self, node: _Node) -> list[str]:
         setup = self._setup(node, "self")
         for path in node.hoisted:
             parent, _, key = path.rpartition(".")
             built = self._build(self._hoisted[path]).expression
             setup.append(child_line(key, built, self.reach(node.path, parent)))
-        methods = [f"def {name}{source}" for source, name in node.methods.items()]
-        if setup:
-            takes_index = any(INDEX in line for line in setup)
-            lines = [init_line(takes_index), *indented(["super().__init__()", *setup])]
-            methods.insert(0, "\n".join(lines).replace(INDEX, "index"))
-        return "\n".join(indented(["\n\n".join(methods)]))
+        return setup
+
+
+def _class_body(setup: list[str], methods: list[str]) -> str:
+    if setup:
+        takes_index = any(INDEX in line for line in setup)
+        lines = [init_line(takes_index), *indented(["super().__init__()", *setup])]
+        methods = ["\n".join(lines).replace(INDEX, "index"), *methods]
+    return "\n".join(indented(["\n\n".join(methods)]))
 
 
 def _join(path: str, key: str) -> str:

@@ -10,6 +10,7 @@ from autopart.codegen.conditions import Flags
 from autopart.codegen.expressions import DEVICE, Expressions, Function, Modules, Need
 from autopart.codegen.frames import Frame, Item, ops_of, own_name
 from autopart.codegen.inlining import choose_inlined
+from autopart.codegen.size_checks import size_checks
 from autopart.codegen.spelling import as_assignment
 from autopart.codegen.statements import Statement
 from autopart.ir import graph as ir
@@ -51,6 +52,7 @@ class FunctionWriter:
 
         body = self._device_check() + self._copies_of_written_arguments()
         body += self._in_regions(self._statements())
+        body[:0] = self._size_checks()
         prologue, passed_down = self._prologue()
         on_one_side = {v for item in frame.items if item.conditions for v in item.outputs}
         unset = {self._variables[v]: None for v in frame.results if v in on_one_side}
@@ -196,6 +198,26 @@ class FunctionWriter:
 
     def _device(self) -> str:
         return self._write.render(ir.RunningDevice(), self._variants).text
+
+    def _size_checks(self) -> list[str]:
+        """Test the sizes that a stage can read off its arguments, for whoever calls it alone."""
+        if not self._is_stage or all(op.scope == "local" for op in self._frame.ops):
+            return []
+        values, flags = self._graph.values, self._flags
+        shapes = (values[v].agreed_shape for v in self._arguments if not self._is_optional(v))
+        known = {size for shape in shapes for size in shape if isinstance(size, str)}
+
+        def test_for(variants: int) -> str | None:
+            if variants == flags.everything:
+                return ""
+            before = set(self._write.needs)
+            test = self._write.condition(variants, flags.everything)
+            takes_more, self._write.needs = self._write.needs != before, before
+            return None if takes_more else test
+
+        lines, sizes = size_checks(self._graph, known, test_for)
+        self._write.needs |= sizes
+        return lines
 
     def _device_check(self) -> list[str]:
         only = self._graph.interface.device_type

@@ -2,25 +2,19 @@
 
 from collections.abc import Sequence
 
+from autopart.codegen import header, support
 from autopart.codegen.code import parsed
 from autopart.codegen.conditions import TRAINING, Flags, flag_test
 from autopart.codegen.expressions import DEVICE
+from autopart.codegen.loading import source_of
 from autopart.codegen.stage_file import GeneratedModule
 from autopart.ir.graph import Graph
 from autopart.ir.interface import Input
-from autopart.ir.manifest import stage_file
+from autopart.ir.manifest import PIPELINE_FILE, stage_file
 from autopart.ir.sizes import BATCH, format_shape, names_in
 from autopart.pysource.formatting import prose
 from autopart.pysource.module_lines import indented
 from autopart.pysource.names import identifier, quoted, unique
-
-_LOAD_WEIGHTS = '''
-def load_weights(self, tensors: dict[str, Tensor]) -> None:
-    """Take the model's state dict, together with constants.safetensors if there is one."""
-    for stage in self.children():
-        for name, tensor in (*stage.named_parameters(), *stage.named_buffers()):
-            tensor.data = tensors[name].to(tensor)
-'''
 
 
 def result_names(graph: Graph) -> dict[int, str]:
@@ -41,17 +35,33 @@ def pipeline_source(
         units = {"totals": totals} | units
         imports.append("from totals import Totals")
         setup.insert(0, "self.totals = Totals()")
+    tying = []
+    if ties := _ties(units):
+        setup += [
+            "self.tie_weights()",
+            "self.register_load_state_dict_post_hook(Pipeline.tie_weights)",
+        ]
+        docstring = '"""Share the tied weights, which `assign=True` and `to_empty` set apart."""'
+        tying = [
+            "    self.tie_weights()",
+            "",
+            "def tie_weights(self, *_: object) -> None:",
+            *indented([docstring, *ties]),
+        ]
     methods = [
         "def __init__(self) -> None:",
-        *indented(["super().__init__()", *setup, *_ties(units)]),
+        *indented(["super().__init__()", *setup]),
         "",
         *_forward(totals.graph, flags, units),
-        *_LOAD_WEIGHTS.splitlines(),
+        "",
+        source_of(support.load_weights).replace("self: nn.Module", "self"),
+        *tying,
     ]
     return "\n".join(
         [
             f'"""The stages of {prose(model)} in one process, in the order that the data takes.',
             *_described_inputs(totals.graph),
+            *_usage(totals.graph, any(u.loading.needs_constants_file for u in units.values())),
             '"""',
             "",
             *(["import math\n"] if any("math." in t for t in flags.size_tests.values()) else []),
@@ -75,6 +85,15 @@ def _described_inputs(graph: Graph) -> list[str]:
     if any(isinstance(size, int) for given in inputs.values() for size in given.shape):
         lines.append("A number is a size that the model fixes. No other will do.")
     return ["", *lines]
+
+
+def _usage(graph: Graph, needs_constants: bool) -> list[str]:
+    """Return the example, which is of the call that the plan was made for."""
+    names = [given.name for given in graph.interface.variants[0].inputs]
+    variable, results = unique("pipeline", names), unique("results", names)
+    lines = [f"{variable}.load_weights(state_dict)"]
+    lines += header.call_lines([results], variable, (f"{name}={name}" for name in names))
+    return header.example(PIPELINE_FILE, "Pipeline", variable, lines, needs_constants)
 
 
 def _ties(units: dict[str, GeneratedModule]) -> list[str]:

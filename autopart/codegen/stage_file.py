@@ -2,8 +2,9 @@
 
 import re
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
+
+from torch import Tensor
 
 from autopart.codegen.classes import ClassWriter
 from autopart.codegen.conditions import Flags
@@ -13,15 +14,10 @@ from autopart.compat import internals
 from autopart.errors import CaptureError
 from autopart.ir.graph import Graph
 from autopart.ir.manifest import Port, StagePorts
-from autopart.ir.opaque import Import, OpaqueCall
-from autopart.ir.plan import Plan
-from autopart.ir.sizes import format_shape
-from autopart.ir.units import format_count, format_seconds
+from autopart.ir.opaque import Import
 from autopart.kernels.standalone_calls import definitions, is_standalone
 from autopart.ops import operators
-from autopart.pysource.formatting import prose
 
-_WIDTH = 88
 _IMPORTS = (
     (r"\bmath\.", "import math"),
     (r"\boperator\.", "import operator"),
@@ -37,10 +33,18 @@ _TYPING = (
 class GeneratedModule:
     """A generated module: a stage, or the one that takes totals."""
 
-    def __init__(self, graph: Graph, flags: Flags, share: ModuleOps, class_name: str) -> None:
-        self.graph, self.share, self._flags = graph, share, flags
+    def __init__(
+        self,
+        graph: Graph,
+        flags: Flags,
+        share: ModuleOps,
+        class_name: str,
+        constants: Mapping[str, Tensor],
+    ) -> None:
+        self.graph, self.share, self.flags, self.class_name = graph, share, flags, class_name
         root = nest(graph, share.ops, share.results, share.recomputed)
-        self._writer = ClassWriter(graph, flags, root, class_name)
+        self._writer = ClassWriter(graph, flags, root, class_name, constants)
+        self.loading, self.has_tensors = self._writer.loading, bool(self._writer.state)
         self.imports = list(dict.fromkeys(i for c in self._writer.opaque_code for i in c.imports))
         self.arguments = self._writer.forward.parameters
         self.results = dict(zip(share.results, self._writer.forward.result_names, strict=True))
@@ -54,10 +58,10 @@ class GeneratedModule:
         return sorted(name for name in names if name.partition(".")[0] not in included)
 
     def ports(self, readers: Mapping[int, Sequence[int]]) -> StagePorts:
-        graph, presence = self.graph, self._flags.presence
+        graph, presence = self.graph, self.flags.presence
         results = []
         for value, name in self.results.items():
-            described, variants = graph.values[value], presence.get(value, self._flags.everything)
+            described, variants = graph.values[value], presence.get(value, self.flags.everything)
             results.append(
                 Port(
                     name=name,
@@ -80,8 +84,10 @@ class GeneratedModule:
 
     def source(self, docstring: str) -> str:
         helpers = list(definitions(self.share.ops).values())
-        body = "\n\n\n".join([*helpers, *self._writer.definitions])
-        typing = [line for name, line in _TYPING if any(name in text for text in helpers)]
+        loading = self.loading.definitions()
+        body = "\n\n\n".join([*helpers, *self._writer.definitions, *loading])
+        copied = "".join([*helpers, *loading[-1:]])
+        typing = [line for name, line in _TYPING if name in copied]
         imports = "\n".join([*typing, _imports_for(body, self.libraries, self.imports)])
         return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'
 
@@ -116,62 +122,3 @@ def _libraries(graph: Graph, share: ModuleOps) -> list[str]:
                 )
             found.add(library)
     return sorted(filter(None, found))
-
-
-def stage_docstring(
-    plan: Plan, units: Sequence[GeneratedModule], index: int, readers: Mapping[int, Sequence[int]]
-) -> str:
-    unit, figures = units[index], plan.prediction.stages[index]
-    graph = unit.graph
-    makers = {value: stage for stage, other in enumerate(units[:index]) for value in other.results}
-    rows = []
-    for name, need in unit.arguments.items():
-        if isinstance(need, int):
-            outside = "the batch" if need in graph.inputs else "totals.py"
-            origin = f"stage {makers[need]}" if need in makers else outside
-            rows.append(("Takes", name, need, f"from {origin}"))
-    for value, name in unit.results.items():
-        stages = list(map(str, readers.get(value, ())))
-        noun = "stages" if len(stages) > 1 else "stage"
-        places = [f"{noun} {', '.join(stages)}"] if stages else []
-        if value in graph.results():
-            places.append("the caller")
-        rows.append(("Returns", name, value, f"to {' and '.join(places)}"))
-
-    def described(value: int) -> str:
-        found = graph.values[value]
-        return found.dtype if found.shape is None else f"{found.dtype} {format_shape(found.shape)}"
-
-    name_width = max((len(row[1]) for row in rows), default=0)
-    type_width = max((len(described(row[2])) for row in rows), default=0)
-    table = []
-    for at, (verb, name, value, place) in enumerate(rows):
-        heading = "" if at and verb == rows[at - 1][0] else verb
-        table.append(f"{heading:8} {name:{name_width}}  {described(value):{type_width}}  {place}")
-    title = f"Stage {index} of {len(units)} of {plan.model}, "
-    title += f"on device {plan.stages[index].device}: {figures.modules}."
-    cost = (
-        f"{format_count(figures.parameters)} parameters. Predicted: "
-        f"{format_seconds(figures.forward)} forward"
-    )
-    cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
-    notes = opaque_notes([op.opaque for op in unit.share.ops if op.opaque], graph)
-    if unit.outside:
-        notes.append(f"Not standalone: it imports {', '.join(unit.outside)}.")
-    wrapped = [line for note in notes for line in textwrap.wrap(prose(note), _WIDTH)]
-    return "\n".join([*textwrap.wrap(prose(title), _WIDTH - 3), "", *table, cost, *wrapped])
-
-
-def opaque_notes(opaque_calls: Sequence[OpaqueCall], graph: Graph) -> list[str]:
-    """Return a sentence on each kind of opaque code."""
-    kinds: dict[tuple[str, str], dict[str, None]] = {}
-    for call in opaque_calls:
-        path = call.module
-        name = call.code.expression if path is None else graph.modules[path].class_name
-        kinds.setdefault((name, call.code.reason), {}).update({path: None} if path else {})
-    notes = []
-    for (name, reason), paths in kinds.items():
-        more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        where = f" ({next(iter(paths))}{more})" if paths else ""
-        notes.append(f"{name}{where} is kept whole: {reason}.")
-    return notes

@@ -3,6 +3,9 @@
 from autopart.ir.interface import StateTensor
 from autopart.pysource.names import is_identifier, quoted
 
+GUARD_ATTRIBUTE = "_weights_guard"  # where a stage keeps its `WeightsGuard`
+WEIGHTS_CHECK = f"self.{GUARD_ATTRIBUTE}.check()"
+
 
 def indented(lines: list[str]) -> list[str]:
     return [f"    {line}" if line else line for text in lines for line in text.split("\n")]

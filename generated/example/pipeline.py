@@ -4,6 +4,16 @@ input_ids          int64 [batch, seq]
 attention_mask     int64 [batch, seq]
 labels             int64 [batch, target]
 decoder_input_ids  int64 [batch, target]
+
+To run it alone, given the model's `state_dict` and those arguments:
+
+    from pipeline import Pipeline
+
+    pipeline = Pipeline().eval()  # or .train()
+    pipeline.load_weights(state_dict)
+    results = pipeline(
+        input_ids=input_ids, attention_mask=attention_mask, labels=labels
+    )
 """
 
 from torch import Tensor, nn
@@ -20,10 +30,8 @@ class Pipeline(nn.Module):
         self.totals = Totals()
         self.stage_0 = Stage0()
         self.stage_1 = Stage1()
-        self.stage_0.decoder.embed_tokens.weight = (
-            self.stage_0.encoder.embed_tokens.weight
-        )
-        self.stage_1.lm_head.weight = self.stage_0.encoder.embed_tokens.weight
+        self.tie_weights()
+        self.register_load_state_dict_post_hook(Pipeline.tie_weights)
 
     def forward(
         self,
@@ -51,7 +59,17 @@ class Pipeline(nn.Module):
         }
 
     def load_weights(self, tensors: dict[str, Tensor]) -> None:
-        """Take the model's state dict, together with constants.safetensors if there is one."""
+        """Take the model's state dict. Raise if a stage then lacks a tensor."""
         for stage in self.children():
-            for name, tensor in (*stage.named_parameters(), *stage.named_buffers()):
-                tensor.data = tensors[name].to(tensor)
+            is_empty = any(tensor.is_meta for tensor in stage.state_dict().values())
+            stage.load_state_dict(tensors, strict=False, assign=is_empty)
+            if guard := getattr(stage, "_weights_guard", None):
+                guard.check()
+        self.tie_weights()
+
+    def tie_weights(self, *_: object) -> None:
+        """Share the tied weights, which `assign=True` and `to_empty` set apart."""
+        self.stage_0.decoder.embed_tokens.weight = (
+            self.stage_0.encoder.embed_tokens.weight
+        )
+        self.stage_1.lm_head.weight = self.stage_0.encoder.embed_tokens.weight

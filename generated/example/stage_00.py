@@ -5,10 +5,24 @@ Takes    input_ids                  int64 [batch, seq]            from the batch
          attention_mask             int64 [batch, seq]            from the batch
          labels                     int64 [batch, target]         from the batch
          decoder_input_ids          int64 [batch, target]         from the batch
+         target                     int                           that size in the batch
 Returns  encoder_last_hidden_state  float32 [batch, seq, 128]     to stage 1 and the caller
          hidden_states              float32 [batch, target, 128]  to stage 1
 718.8K parameters. Predicted: 17.2 ms forward, 11.0 ms backward.
+
+To run it alone, given the model's `state_dict` and those arguments:
+
+    from stage_00 import Stage0
+
+    stage = Stage0().eval()  # or .train()
+    stage.load_state_dict(state_dict, strict=False)  # picks out its own
+    encoder_last_hidden_state, hidden_states = stage(
+        input_ids, attention_mask, labels, decoder_input_ids, target
+    )
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -163,6 +177,17 @@ class Stage0(nn.Module):
         super().__init__()
         self.encoder = T5Stack()
         self.decoder = T5StackPart()
+        self._weights_guard = WeightsGuard(
+            self,
+            tied=(
+                (
+                    "shared.weight",
+                    "encoder.embed_tokens.weight",
+                    "decoder.embed_tokens.weight",
+                    "lm_head.weight",
+                ),
+            ),
+        )
 
     def forward(
         self,
@@ -172,8 +197,11 @@ class Stage0(nn.Module):
         decoder_input_ids: Tensor | None,
         target: int,
     ) -> tuple[Tensor, Tensor]:
-        batch = input_ids.shape[0]
+        self._weights_guard.check()
+        batch, seq = input_ids.shape
         device = input_ids.device
+        if not (seq > 1):
+            raise ValueError("The model was captured only for sizes that meet seq > 1.")
         encoder_last_hidden_state = self.encoder(input_ids, attention_mask)
         if labels is not None:
             shifted_input_ids = torch.zeros(
@@ -186,3 +214,88 @@ class Stage0(nn.Module):
             shifted_input_ids if labels is not None else decoder_input_ids
         )
         return encoder_last_hidden_state, self.decoder(decoder_input_ids_2)
+
+
+class WeightsGuard:
+    """Has `load_state_dict` fill all of a stage, which may not run until it has."""
+
+    def __init__(
+        self,
+        stage: nn.Module,
+        constants: Callable[[], dict[str, Tensor]] = dict,
+        tied: tuple[tuple[str, ...], ...] = (),
+    ) -> None:
+        self.constants, self.tied = constants, tied
+        self.loaded: set[str] = set()
+        self.missing: list[str] = []
+        self.fill(stage, {}, set())
+        self.hooks = [
+            stage.register_load_state_dict_pre_hook(self.before_load),
+            stage.register_load_state_dict_post_hook(self.after_load),
+        ]
+
+    def check(self) -> None:
+        if self.missing:
+            raise RuntimeError(
+                f"{self.missing[0]} is not loaded ({len(self.missing)} missing in all). "
+                "Give load_state_dict the model's state dict, and constants.safetensors "
+                "if there is one. A stage that was built on the meta device needs assign=True."
+            )
+
+    def release(self) -> None:
+        """Step aside, for a caller that puts every tensor in its place itself."""
+        self.missing = []
+        for hook in self.hooks:
+            hook.remove()
+
+    @staticmethod
+    def tensors(stage: nn.Module) -> dict[str, Tensor]:
+        parameters = stage.named_parameters(remove_duplicate=False)
+        return dict([*parameters, *stage.named_buffers(remove_duplicate=False)])
+
+    def before_load(
+        self, stage: nn.Module, given: dict[str, Any], prefix: str, *rest: Any
+    ) -> None:
+        own = self.tensors(stage)
+        for names in self.tied:  # a checkpoint may hold just one of these
+            found = [given[prefix + name] for name in names if prefix + name in given]
+            for name in own.keys() & names if found else ():
+                given.setdefault(prefix + name, found[0])
+        unsaved = own.keys() - stage.state_dict().keys()
+        taken = {
+            name: given.pop(prefix + name) for name in unsaved if prefix + name in given
+        }
+        self.loading = prefix, unsaved, taken, rest[-1]
+
+    def after_load(self, stage: nn.Module, result: Any) -> None:
+        prefix, unsaved, taken, errors = vars(self).pop("loading")
+        saved = self.tensors(stage).keys() - unsaved
+        copied = {name for name in saved if prefix + name not in result.missing_keys}
+        if not errors:
+            self.fill(stage, taken, copied)
+
+    def fill(
+        self, stage: nn.Module, given: dict[str, Tensor], copied: set[str]
+    ) -> None:
+        """Set the unsaved buffers, tie the weights, and note what is missing."""
+        own = self.tensors(stage)
+        values = self.constants() | given
+        real = [tensor.device for tensor in own.values() if not tensor.is_meta]
+        for name, value in values.items():
+            if value.shape != own[name].shape:
+                raise RuntimeError(
+                    f"{name} must be {own[name].shape}, not {value.shape}."
+                )
+            device = real[0] if real else value.device
+            own[name] = value.detach().to(device, own[name].dtype, copy=True)
+        changed = set(values)
+        for names in self.tied:
+            held = [name for name in names if name in own]
+            own |= dict.fromkeys(held, own[held[0]])
+            changed.update(held[1:])
+        for name in changed:
+            path, _, key = name.rpartition(".")
+            setattr(stage.get_submodule(path), key, own[name])
+        known = self.loaded.union(copied, values)
+        self.loaded = {name for name in own if name in known and not own[name].is_meta}
+        self.missing = [name for name in own if name not in self.loaded]

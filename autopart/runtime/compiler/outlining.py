@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
+from autopart.pysource.module_lines import WEIGHTS_CHECK
+
 DETACHED = "_autopart_detached"  # the name under which the parts look for `detached`
 IS_UNUSED = "is_result_unused"  # a stage's method, which takes positions among its results
 # These capture variables, or leave a function in a way that a part could not pass on.
@@ -81,7 +83,7 @@ class Outline:
                     run[0].body = self._outlined(run[0].body, read, used)
                 if is_staying and isinstance(run[0], ast.If):
                     run[0].orelse = self._outlined(run[0].orelse, read, used)
-                does_work = any(isinstance(node, _WORK) for node in _nodes(run))
+                does_work = any(isinstance(node, _WORK) for node in _nodes(_unchecked(run)))
                 found[:0] = [self._part(run, read, used)] if does_work and not is_staying else run
                 read, used = before
         return found
@@ -89,7 +91,7 @@ class Outline:
     def _is_staying(self, statement: ast.stmt) -> bool:
         nested = (node for node in ast.walk(statement) if node is not statement)
         has_exit = statement is self._return or any(isinstance(n, ast.Return) for n in nested)
-        return has_exit or self._stays(statement)
+        return has_exit or ast.unparse(statement) == WEIGHTS_CHECK or self._stays(statement)
 
     def _part(self, run: list[ast.stmt], read: set[str], used: set[str]) -> ast.stmt:
         """Make a function of some statements, and return the statement that calls it."""
@@ -109,6 +111,15 @@ class Outline:
         returned = (f"{DETACHED}({o}, {flags[o]})" if o in flags else o for o in outputs)
         part.body.append(_parsed(f"return {_tuple(returned)}", run[-1]))
         return _parsed(f"{_tuple(outputs)} = {call}", run[0])
+
+
+def _unchecked(run: list[ast.stmt]) -> Iterable[ast.stmt]:
+    """Leave out each `if` that only raises, which is not worth a graph of its own."""
+    for each in run:
+        if not (
+            isinstance(each, ast.If) and isinstance(each.body[0], ast.Raise) and not each.orelse
+        ):
+            yield each
 
 
 def _tuple(items: Iterable[str]) -> str:

@@ -118,7 +118,12 @@ class Bundle:
     def _build(self, name: str, class_name: str) -> nn.Module:
         module = self._import(name)
         with self._blaming(name), torch.device("meta"):
-            return getattr(module, class_name)()
+            built = getattr(module, class_name)()
+        # The runtime puts each tensor in its place itself. Older stage files have no guard.
+        for part in (built, *built.children()):
+            if guard := vars(part).get("_weights_guard"):
+                guard.release()
+        return built
 
     @contextlib.contextmanager
     def _blaming(self, name: str) -> Iterator[None]:
