@@ -20,3 +20,8 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
 def is_out_of_memory(error: Exception) -> bool:
     """The CPU's allocator raises a plain RuntimeError, so only its message can tell."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a sparse tensor's indices and values. The public methods need it coalesced."""
+    return tensor._indices(), tensor._values()

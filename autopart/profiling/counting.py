@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopart.compat import internals
-from autopart.compat.op_accounting import flops_of
+from autopart.compat.op_accounting import flops_of, sparse_parts
 from autopart.ir.hardware import Work
 
 _GATHERS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
@@ -28,7 +28,7 @@ class _Counter(internals.TorchDispatchMode):
             result = kwargs["out"]  # torch 2.11 has no meta kernel for it
         else:
             result = func(*args, **kwargs)
-        operands, results = internals.tensors_in((args, kwargs)), internals.tensors_in(result)
+        operands, results = _stored((args, kwargs)), _stored(result)
         known = {internals.storage_key(operand) for operand in operands}
         fresh = [item for item in results if internals.storage_key(item) not in known]
         for storage in (item.untyped_storage() for item in fresh):
@@ -39,15 +39,26 @@ class _Counter(internals.TorchDispatchMode):
         name = func.overloadpacket.__name__
         writes = fresh or name.endswith("_") or "out" in kwargs
         if writes and "empty" not in name:
-            written = sum(map(dense_bytes, operands[-1:] if name in _SCATTERS else results))
+            is_scatter = name in _SCATTERS or (name == "add_" and _is_sparse(args[1]))
+            written = sum(map(dense_bytes, operands[-1:] if is_scatter else results))
             sources = operands[:-1] if "out" in kwargs else operands
             read = written if name in _GATHERS else sum(map(dense_bytes, sources))
-            read = 2 * written if name in _SCATTERS else read
+            read = 2 * written if is_scatter else read
             self.work += Work(flops_of(func, args, kwargs, result), read + written, 1)
         return result
 
     def _free(self, size: int) -> None:
         self.live -= size
+
+
+def _is_sparse(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.is_sparse
+
+
+def _stored(tree: Any) -> list[Tensor]:
+    """Return the tensors in a tree, with a sparse one's indices and values in its place."""
+    tensors = internals.tensors_in(tree)
+    return [part for t in tensors for part in (sparse_parts(t) if t.is_sparse else [t])]
 
 
 def count(run: Callable[[], Any] | None) -> tuple[Work, int]:

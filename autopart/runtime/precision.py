@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from autopart.compat import foreach
 from autopart.errors import InputError
 from autopart.ops.dtypes import is_narrow
+from autopart.ops.sparse_gradients import elements_of
 from autopart.runtime.comm.collectives import anywhere
 from autopart.runtime.rank_state import PrecisionState, RankState
 from autopart.runtime.updates import planned_optimizer, step_in_batches
@@ -65,7 +66,7 @@ class MixedPrecision(torch.optim.Optimizer):
         if closure is not None:
             raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
         pipeline, scaling = self._pipeline, self._scaling
-        gradients = [weight.grad for weight in self.masters if weight.grad is not None]
+        gradients = [elements_of(weight.grad) for weight in self.masters if weight.grad is not None]
         largest = nn.utils.get_total_norm([g for g in gradients if g.numel()], math.inf)
         overflowed = anywhere(pipeline.transport, ~largest.isfinite())
         del gradients

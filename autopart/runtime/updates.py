@@ -51,8 +51,19 @@ def planned_optimizer(
     kind: Optimizer, groups: list[dict[str, Any]], lr: float
 ) -> torch.optim.Optimizer:
     """Build the optimizer that a plan names, in the form whose memory the plan allows for."""
+    optimizer: torch.optim.Optimizer
     if kind == "adafactor":
-        return Adafactor(groups, lr=lr, foreach=True)
-    can_fuse = all(each.is_floating_point() for group in groups for each in group["params"])
-    build = torch.optim.AdamW if kind == "adamw" else torch.optim.SGD
-    return build(groups, lr=lr, fused=can_fuse, foreach=False)
+        optimizer = Adafactor(groups, lr=lr, foreach=True)
+    else:
+        can_fuse = all(each.is_floating_point() for group in groups for each in group["params"])
+        build = torch.optim.AdamW if kind == "adamw" else torch.optim.SGD
+        optimizer = build(groups, lr=lr, fused=can_fuse, foreach=False)
+    optimizer.register_step_pre_hook(_make_gradients_dense)
+    return optimizer
+
+
+def _make_gradients_dense(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """None of those takes a sparse gradient, and a plan has room for a dense one."""
+    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from autopart.compat.op_accounting import flops_of, is_out_of_memory
+from autopart.compat.op_accounting import flops_of, is_out_of_memory, sparse_parts
 
 aten = torch.ops.aten
 
@@ -22,3 +22,10 @@ def test_a_failed_allocation_on_the_cpu_is_told_from_other_errors(size, is_lack_
     with pytest.raises(RuntimeError) as raised:
         torch.empty(size, dtype=torch.uint8)
     assert is_out_of_memory(raised.value) == is_lack_of_memory
+
+
+def test_a_sparse_tensors_parts_are_read_as_they_are_stored():
+    weight = torch.ones(9, 4, requires_grad=True)
+    torch.embedding(weight, torch.tensor([2, 7, 2]), sparse=True).sum().backward()
+    indices, values = sparse_parts(weight.grad)
+    assert (indices.tolist(), values.shape) == ([[2, 7, 2]], (3, 4))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autopart.ir.verdict import Check
 from autopart.ops.dtypes import is_narrow
+from autopart.ops.sparse_gradients import elements_of
 
 # The largest relative error that a different order of summing can explain.
 TOLERANCES = {"float64": 1e-8, "float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -64,8 +65,13 @@ def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
     """Return |found - expected| / (|expected| + floor), or infinity if they differ in kind."""
     if not isinstance(found, Tensor) or not isinstance(expected, Tensor):
         return 0.0 if type(found) is type(expected) and found == expected else math.inf
-    if found.shape != expected.shape or found.dtype != expected.dtype:
+    if (found.shape, found.dtype, found.layout) != (
+        expected.shape,
+        expected.dtype,
+        expected.layout,
+    ):
         return math.inf
+    found, expected = found.to_dense(), expected.to_dense()
     if not (expected.is_floating_point() or expected.is_complex()):
         return 0.0 if torch.equal(found, expected) else math.inf
     # A NaN matches nothing, not even a NaN. Masks' huge values must be equal, and set no scale.
@@ -78,4 +84,5 @@ def relative_error(found: Any, expected: Any, floor: float = 0.0) -> float:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.abs().nan_to_num(0, 0, 0), dtype=torch.float64))
+    magnitudes = elements_of(tensor).abs().nan_to_num(0, 0, 0)
+    return float(torch.linalg.vector_norm(magnitudes, dtype=torch.float64))

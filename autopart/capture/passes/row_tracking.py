@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autopart.capture.passes.rows import periods, rules
 from autopart.capture.passes.rows.identities import Identities
 from autopart.capture.passes.rows.layouts import Layout, Operand, Result, RowOp, Rows
-from autopart.capture.passes.rows.size_algebra import SizeAlgebra, has_rows
+from autopart.capture.passes.rows.size_algebra import SizeAlgebra, has_rows, product
 from autopart.capture.passes.rows.trial import tried
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
@@ -75,9 +75,12 @@ class RowTracker:
         axes = {v: own for v in op.outputs if (own := self._row_axes(v, reads_rows))}
         if not axes:
             return reads_rows and not any(map(rules.reduces_alike, self._readings(op, [])))
+        for value in op.outputs[1:] if op.name in rules.WITH_BOOKKEEPING else ():
+            if own := axes.pop(value, None):
+                self._record(value, self._guess(op, value, own[0])._replace(step=UNKNOWN))
         found = self._written(op) if is_in_place(op) else self._made(op, axes)
         for index, (value, (axis, *_)) in enumerate(axes.items()):
-            self._record(value, found[index] if found else self._guess(value, axis))
+            self._record(value, found[index] if found else self._guess(op, value, axis))
         return not found or bool(self.row_numbers.intersection(op.outputs) & self._results)
 
     def _record(self, value: int, rows: Rows) -> None:
@@ -90,35 +93,45 @@ class RowTracker:
         shape = self._variant.shape(Ref(value))
         return [a for a, n in enumerate(shape) if has_rows(n) and (reads_rows or n != UNKNOWN)]
 
-    def _guess(self, value: int, axis: int) -> Rows:
-        """Give rows that have been mixed some layout, so that later ops can still be judged."""
+    def _guess(self, op: Op, value: int, axis: int) -> Rows:
+        """Give rows that have been mixed their operands' groups, which sorting back restores."""
         size = self._variant.shape(Ref(value))[axis]
         if size == UNKNOWN:
             return Rows(axis, Layout(selection="mixed"))
-        return Rows(axis, Layout(1, self._algebra.quotient(size, BATCH) or 1))
+        operands = (self._rows[v] for v in op.operands() if v in self._rows)
+        for repeats in (*(rows.layout.repeats for rows in operands if rows.period is None), 1):
+            if inner := self._algebra.quotient(size, product(repeats, BATCH)):
+                return Rows(axis, Layout(repeats, inner))
+        return Rows(axis, Layout())
 
     def _made(self, op: Op, axes: dict[int, list[int]]) -> list[Rows] | None:
-        if any(len(each) > 1 for each in axes.values()):
+        outputs = op.outputs[:1] if op.name in rules.WITH_BOOKKEEPING else op.outputs
+        if not axes or any(len(each) > 1 for each in axes.values()):
             return None
         results = [Result(self._variant.shape(Ref(v)), axis) for v, (axis,) in axes.items()]
-        if op.name == "arange" and (op.arguments.get("start", 0), op.arguments.get("step", 1)) == (
-            0,
-            1,
-        ):
-            inner = self._algebra.quotient(results[0].size, BATCH)
-            return None if inner is None else [Rows(0, Layout(1, inner), 1, is_numbers=True)]
         for call in self._readings(op, results):
-            layouts = self._judge(call, is_partly_rows=len(axes) < len(op.outputs))
-            if layouts and all(map(self._fits, layouts, results)):
-                period = periods.period_after(call, layouts)
-                is_numbers = call.name in _REARRANGING and any(
-                    o.rows.is_numbers for o in call.operands
-                )
-                if is_numbers and (period != 1 or layouts[0] != call.operands[0].rows.layout):
+            if op.target.startswith("aten.arange."):
+                return self._numbered(call)
+            layouts = self._judge(call, is_partly_rows=len(axes) < len(outputs))
+            if not layouts or not all(map(self._fits, layouts, results)):
+                continue
+            period, step = periods.period_after(call, layouts), None
+            if call.name in _REARRANGING and call.operands and call.operands[0].rows.is_numbers:
+                source = call.operands[0].rows
+                if period != 1 or layouts[0] != source.layout:
                     return None
-                pairs = zip(results, layouts, strict=True)
-                return [Rows(result.axis, layout, period, is_numbers) for result, layout in pairs]
+                step = source.step
+            pairs = zip(results, layouts, strict=True)
+            return [Rows(result.axis, layout, period, step) for result, layout in pairs]
         return None
+
+    def _numbered(self, call: RowOp) -> list[Rows] | None:
+        """An `arange` over the rows is harmless as long as it only picks out those same rows."""
+        (start,), (step,) = call.sizes("start") or [0], call.sizes("step") or [1]
+        inner = self._algebra.quotient(call.results[0].size, BATCH)
+        if start != 0 or inner is None or has_rows(step):
+            return None
+        return [Rows(0, Layout(1, inner), period=1, step=step)]
 
     def _written(self, op: Op) -> list[Rows] | None:
         """Judge a write through a view, whose output is the next version of the whole storage."""
@@ -158,7 +171,7 @@ class RowTracker:
         op = call.op
         if not all(self._is_regular(operand) for operand in call.operands):
             return None
-        takes_numbers = call.name in _REARRANGING | {"index", "index_put"}
+        takes_numbers = call.name in _REARRANGING | rules.TAKING_ROW_NUMBERS
         if not takes_numbers and any(operand.rows.is_numbers for operand in call.operands):
             return None
         if op.opaque:

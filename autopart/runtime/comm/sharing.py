@@ -75,18 +75,51 @@ class SharedTensors:
                 self._own[value].grad = None
 
     def gradients_present(self) -> list[bool]:
-        """Say for each shared parameter whether this rank has a gradient for it."""
-        return [v in self._own and self._own[v].grad is not None for _, v in self._trained]
+        """Say for each shared parameter whether this rank has a dense gradient, and a sparse one."""
+        gradients = (self._own[v].grad if v in self._own else None for _, v in self._trained)
+        return [
+            gradient is not None and gradient.is_sparse == is_sparse
+            for gradient in gradients
+            for is_sparse in (False, True)
+        ]
 
     def sum_gradients(self, present_anywhere: Sequence[bool]) -> None:
-        """Sum each gradient over its holders. One that no rank has stays None."""
-        for (ranks, value), has_gradient in zip(self._trained, present_anywhere, strict=True):
-            if has_gradient and value in self._own:
-                parameter = self._own[value]
+        """Sum each gradient over its holders. As under autograd, it is sparse if all terms are.
+
+        One that no rank has stays None.
+        """
+        kinds = zip(self._trained, present_anywhere[::2], present_anywhere[1::2], strict=True)
+        for (ranks, value), has_dense, has_sparse in kinds:
+            if value not in self._own:
+                continue
+            parameter = self._own[value]
+            if has_dense:
                 if (gradient := parameter.grad) is None:
                     gradient = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
-                parameter.grad = gradient.contiguous()
+                parameter.grad = gradient.to_dense().contiguous()
                 self._transport.all_reduce(parameter.grad, ranks)
+            elif has_sparse:
+                parameter.grad = self._sparse_sum(parameter, ranks)
+
+    def _sparse_sum(self, parameter: Tensor, ranks: tuple[int, ...]) -> Tensor:
+        """Exchange only the places that some holder's gradient has."""
+        transport, position = self._transport, ranks.index(self._transport.rank)
+        own = None if parameter.grad is None else parameter.grad.coalesce()
+        shapes = torch.zeros(len(ranks), 2, dtype=torch.int64, device=parameter.device)
+        if own is not None:
+            shapes[position] = shapes.new_tensor(own.indices().shape)
+        transport.all_reduce(shapes, ranks)
+        sparse_axes, counts = shapes.T.tolist()
+        indices = shapes.new_zeros(max(sparse_axes), sum(counts))
+        shape = sum(counts), *parameter.shape[max(sparse_axes) :]
+        values = parameter.new_zeros(shape, dtype=parameter.grad_dtype)
+        if own is not None:
+            indices.split(counts, 1)[position].copy_(own.indices())
+            values.split(counts)[position].copy_(own.values())
+        for part in (indices, values) if sum(counts) else ():
+            transport.all_reduce(part, ranks)
+        summed = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+        return summed.coalesce()
 
     def copy_statistics(self) -> None:
         """Give all holders the first one's values of the buffers that forward updates."""

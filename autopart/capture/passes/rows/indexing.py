@@ -12,6 +12,21 @@ def embedding(call: RowOp) -> list[Layout] | None:
     return call.each(call.shared_layout())
 
 
+def embedding_bag(call: RowOp) -> list[Layout] | None:
+    """The bags must be of one length, as those of a two-dimensional input are."""
+    arguments, offsets = call.op.arguments, call.named("offsets")
+    contents = [operand for operand in call.operands if operand.argument != "offsets"]
+    layout = call.shared_layout(contents)
+    if arguments["scale_grad_by_freq"] or arguments["include_last_offset"] or call.named("weight"):
+        return None
+    if not layout or not offsets or offsets.rows.step is None:
+        return None
+    bags = call.algebra.quotient(layout.inner, offsets.rows.step)
+    if bags is None or any(operand.rows.is_numbers for operand in contents):
+        return None
+    return [layout._replace(inner=bags)]
+
+
 def index_select(call: RowOp) -> list[Layout] | None:
     return named_axes("dim")(call) if call.named("self") else call.each(call.shared_layout())
 
@@ -83,7 +98,7 @@ def _indexed(call: RowOp) -> Layout | None:
         return _selected_by(call, picker) if is_aligned else None
     if source is None:
         return call.shared_layout(with_rows)
-    is_own_row = picker is not None and picker.rows.is_numbers
+    is_own_row = picker is not None and picker.rows.step == 1
     return call.shared_layout([source, *with_rows]) if is_own_row else None
 
 

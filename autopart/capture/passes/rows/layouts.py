@@ -38,7 +38,12 @@ class Rows(NamedTuple):
     # Set if it is the same every so many places, as `zeros(batch * seq)` is at each. It then suits
     # any layout whose `inner` is a multiple of that.
     period: Size | None = None
-    is_numbers: bool = False  # each place holds its own number, as in `arange(batch)`
+    # Set if each place holds its own number times this, as in `arange(0, batch * step, step)`.
+    step: Size | None = None
+
+    @property
+    def is_numbers(self) -> bool:
+        return self.step is not None
 
 
 class Operand(NamedTuple):

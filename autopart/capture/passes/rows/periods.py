@@ -34,7 +34,7 @@ def period_after(call: RowOp, layouts: list[Layout]) -> Size | None:
     if not call.operands:
         return 1 if name in rules.FILLS | rules.EXPANSIONS else None
     source = call.operands[0]
-    if name in ("index", "index_put") and any(each.rows.is_numbers for each in call.operands):
+    if name in rules.TAKING_ROW_NUMBERS and any(each.rows.is_numbers for each in call.operands):
         return None
     if name not in rules.RESHAPES:
         return source.rows.period if set(layouts) == {source.rows.layout} else None

@@ -23,6 +23,8 @@ COPIES = {"to", "_to_copy", "clone", "contiguous", "detach", "alias", "lift_fres
 FILLS = {"zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full"}
 EXPANSIONS = {"expand", "broadcast_to"}
 TILINGS = {"repeat", "tile"}
+TAKING_ROW_NUMBERS = {"index", "index_put", "embedding_bag"}
+WITH_BOOKKEEPING = {"embedding_bag"}  # all results but the first number places, for backward
 _ELEMENTWISE_LOSSES = {
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_margin_loss"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "poisson_nll_loss"),
@@ -103,6 +105,7 @@ _BY_NAME: dict[str, Rule] = {
     **_each(rearranging.split, "split split_with_sizes chunk tensor_split unsafe_chunk"),
     **_each(rearranging.sliced, "slice narrow"),
     "embedding": indexing.embedding,
+    "embedding_bag": indexing.embedding_bag,
     "index_select": indexing.index_select,
     **_each(indexing.gathered, "gather scatter scatter_add scatter_reduce"),
     "masked_select": indexing.masked_select,
