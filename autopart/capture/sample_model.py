@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopart.capture.model import pieces
 from autopart.capture.opaque.selection import ProbeNeeded
 
 
@@ -30,6 +31,8 @@ class SampleModel(nn.Module):
         self.to(x.device)
         self._report("len of a tensor", isinstance(len(x), torch.SymInt))
         self._report("a tensor's device", x.is_cuda and x.device.type == "cuda")
+        self._report("tolist", False)
+        self._report("tolist", pieces.is_tensors(x.split(x[:, 0].long().tolist())))
         self._report("an autograd.Function", False)
         try:
             Unchanged.apply(x)

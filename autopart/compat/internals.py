@@ -28,6 +28,8 @@ __all__ = [
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 REQUIRED = object()
+# Transformers sets this on a model once it has hooked the layers whose outputs a call may ask for.
+HOOKED_BY_TRANSFORMERS = "_output_capturing_hooks_installed"
 
 
 class Formal(NamedTuple):

@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -70,6 +70,18 @@ def device_reads(wrap: Wrap) -> Patch:
     return _patched(internals.FakeTensor, "device", as_property)
 
 
+def list_reads(replacement: Callable[..., Any]) -> Patch:
+    """A fake tensor's `tolist` is written in Python, and passes no mode.
+
+    The replacement takes the caller's frame, the tensor and the original.
+    """
+
+    def wrap(original: Any) -> Any:
+        return lambda tensor: replacement(sys._getframe(1), tensor, original)
+
+    return _patched(internals.FakeTensor, "tolist", wrap)
+
+
 @contextlib.contextmanager
 def autocast_regions(wrap_init: Wrap, enter: Any, leave: Any) -> Iterator[None]:
     """`torch.autocast("cuda")` turns itself off on a host without a GPU, and leaves no sign."""
@@ -95,6 +107,19 @@ def autocast_queries(wrap: Wrap) -> Patch:
         return replacement(sys._getframe(1), *args, **kwargs)
 
     return mock.patch.object(torch, "is_autocast_enabled", query)
+
+
+@contextlib.contextmanager
+def globals_replaced(replacements: Iterable[tuple[dict[str, Any], str, Any]]) -> Iterator[None]:
+    """Give names other values in some files' globals. Each must serve other threads as before."""
+    with contextlib.ExitStack() as stack:
+        for scope, name, value in replacements:
+            if name in scope:
+                stack.callback(scope.__setitem__, name, scope[name])
+            else:
+                stack.callback(scope.pop, name)
+            scope[name] = value
+        yield
 
 
 @contextlib.contextmanager

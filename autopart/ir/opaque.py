@@ -5,6 +5,9 @@ from autopart.ir.files import Record
 # In source, this stands for a block's number in its list, so that all blocks can share a class.
 INDEX = "\x01"
 ATTRIBUTE = "@"  # begins a result that is left in an attribute of the module, and not returned
+# The `constant` of an `Output` that is a list or a tuple of any length. Its two items are a tensor,
+# and the sizes of the pieces that its first axis is cut into, or None for one index each.
+PIECES = "pieces"
 
 
 class Import(Record, frozen=True):

@@ -13,7 +13,7 @@ from transformers import core_model_loading
 
 from autopart.capture import capture, self_check
 from autopart.capture.trace import exporting
-from autopart.compat import op_watcher, patches, versions
+from autopart.compat import internals, op_watcher, patches, versions
 from autopart.errors import CaptureError
 from autopart.frontend import conversions
 from tests.support import models
@@ -79,6 +79,7 @@ def checked_afresh():
         ("custom_functions", "autograd.Function"),
         ("module_moves", "Module.to"),
         ("device_reads", "a tensor's device"),
+        ("list_reads", "tolist"),
         ("autocast_regions", "own sample fails"),
         ("symbolic_len", "len of a tensor"),
     ],
@@ -111,3 +112,9 @@ def test_a_failure_in_another_transformers_names_both_versions(monkeypatch):
 def test_the_versions_that_messages_advise_are_the_pinned_ones():
     pins = (Path(__file__).parents[2] / "constraints.txt").read_text().split()
     assert {f"{name}=={version}" for name, version in versions.WORKING.items()} <= set(pins)
+
+
+def test_transformers_marks_a_model_that_it_has_hooked():
+    model = models.llama(1)
+    model(torch.ones(1, 2, dtype=torch.long), output_hidden_states=True)
+    assert vars(model.model)[internals.HOOKED_BY_TRANSFORMERS]

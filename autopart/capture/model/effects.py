@@ -66,6 +66,8 @@ def watching_python_state(
             names = [
                 n for n, item in own_attributes(module).items() if before.get(n) != _mark(item)
             ]
+            # Known to be harmless, which would otherwise take three more traces to show.
+            names = [name for name in names if name != internals.HOOKED_BY_TRANSFORMERS]
             changed += [(module, name, f"{path}.{name}".lstrip(".")) for name in names]
     finally:
         for (_, module), own in zip(modules, attributes, strict=True):

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from autopart.capture.model import pieces
 from autopart.errors import CaptureError
 from autopart.ir.interface import Output
+from autopart.ir.opaque import PIECES
 
 
 def describe(output: Any, tensors: list[Tensor]) -> Output:
@@ -19,6 +21,10 @@ def describe(output: Any, tensors: list[Tensor]) -> Output:
         return Output("constant", constant=output)
 
     kind: Any
+    if pieces.is_tensors(output):
+        kind, parts = type(output).__name__, (output.whole, output.sizes)
+        return Output(kind, constant=PIECES, items=tuple(describe(p, tensors) for p in parts))
+    output = pieces.resolved(output)
     cls = type(output)
     if isinstance(output, Mapping) and all(isinstance(key, str | int) for key in output):
         kind, children = "dict", dict(output)
@@ -56,5 +62,7 @@ def names(output: Output, name: str = "output") -> dict[int, str]:
     if output.kind == "value":
         return {output.value: name}
     keys = output.keys or [f"{name}_{index}" for index in range(len(output.items))]
+    if output.constant == PIECES and output.items:
+        keys = [name, f"{name}_sizes"]
     pairs = reversed(list(zip(keys, output.items, strict=True)))
     return {value: found for key, item in pairs for value, found in names(item, str(key)).items()}

@@ -58,6 +58,8 @@ class OpaqueModules:
         self.refused: dict[Callee, CannotBeOpaqueError] = {}
         self.for_sizes: dict[str, str] = {}  # the input axis for whose sake a module is opaque
         self.fixed_anyway: set[str] = set()  # the axes that no opaque module would let vary
+        # Where the model's code makes a list of a tensor: the file's globals, and the builtin.
+        self.listing: list[tuple[dict[str, Any], type]] = []
         self.behaviours: dict[Hashable, Behaviour] = {}
         self.literals, self.stacks = Literals(), Stacks(model)
         self.modules = dict(model.named_modules(remove_duplicate=False))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from autopart.capture.model import effects, outputs
+from autopart.capture.model import effects, outputs, pieces
 from autopart.capture.model.state import idle_conversion, on_fake_tensors
 from autopart.capture.opaque.selection import OpaqueModules, OpaqueNeeded, ProbeNeeded, Retrace
 from autopart.capture.opaque.stand_ins import StandIns
@@ -237,16 +237,32 @@ class _Export:
         handlers = device.handlers | {
             Tensor.__bool__: observer.truth_of,
             Tensor.register_hook: effects.refuse_gradient_hook,
+            Tensor.unbind: self._unbind,
         }
+        sequences = (
+            (scope, base.__name__, pieces.stand_in_for(base))
+            for scope, base in self._opaque.listing
+        )
         with (
             observer.watching(inputs),
             self._stand_ins.for_functions(observer.is_inside_op),
             patches.module_moves(idle_conversion),
             patches.symbolic_len(self._original.model),
+            patches.list_reads(pieces.to_list),
+            patches.globals_replaced(sequences),
             device.showing(),
             Hooks(handlers, device.translate),
         ):
             yield
+
+    def _unbind(self, caller: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Trace again with stand-ins for `list` and `tuple`, if one may be about to fix a size."""
+        frame = caller.f_back if caller.f_code is Tensor.__iter__.__code__ else None
+        if frame and is_model_code(frame.f_code.co_filename) and pieces.has_symbolic_length(tensor):
+            for base in pieces.sequences_named(frame):
+                self._opaque.listing.append((frame.f_globals, base))
+                raise Retrace
+        return tensor.unbind(*args, **kwargs)
 
     def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
         output, loss = self._original.call(map_leaves(given.get, dict(self._request.named)))

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from autopart.capture.model import pieces
+
 Handler = Callable[..., Any]  # takes the caller's frame, and then the call's own arguments
 Translation = Callable[[Any, Any, dict[str, Any]], tuple[Any, dict[str, Any]]]
 _DISPATCHERS = ("__torch_function__", "handle_torch_function")
@@ -24,5 +26,4 @@ class Hooks(TorchFunctionMode):
             while caller.f_back and caller.f_code.co_name in _DISPATCHERS:
                 caller = caller.f_back
             return handler(caller, *args, **kwargs or {})
-        args, kwargs = self._translate(func, args, kwargs or {})
-        return func(*args, **kwargs)
+        return pieces.call(func, *self._translate(func, args, kwargs or {}))

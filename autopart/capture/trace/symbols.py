@@ -160,7 +160,7 @@ class _Subtracting(ast.NodeTransformer):
 
 
 def _printed(expression: Any) -> str:
-    source = internals.PythonPrinter().doprint(expression)
+    source = internals.PythonPrinter().doprint(expression).replace("torch.sym_float(", "float(")
     return ast.unparse(_Subtracting().visit(ast.parse(source, mode="eval")))
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autopart.ir.interface import Output
+from autopart.ir.opaque import PIECES
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -31,6 +32,9 @@ class OutputBuilder:
         if output.kind in ("value", "constant"):
             return value_of(output.value) if output.kind == "value" else output.constant
         items = [self.build(item, value_of) for item in output.items]
+        if output.constant == PIECES:
+            whole, sizes = items
+            items = list(whole.unbind() if sizes is None else whole.split(sizes.tolist()))
         if output.kind in ("tuple", "list"):
             return tuple(items) if output.kind == "tuple" else items
         fields: dict[Any, Any] = dict(zip(output.keys, items, strict=True))
