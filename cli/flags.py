@@ -100,6 +100,11 @@ common = _together(
     ),
     click.option("--compile", is_flag=True, help="Run the stages under torch.compile."),
     click.option(
+        "--coupled",
+        type=_choice("accumulate", "exact"),
+        help="Where rows affect each other: accumulate gradients, or get the whole batch's result.",
+    ),
+    click.option(
         "--hardware",
         metavar="NAME",
         help="Estimate for a GPU such as a100-80gb instead of measuring.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,10 +11,11 @@ from autopart import solve
 from autopart.api.options import Capturing, Devices, Measuring, Workload, grouped, with_autocast
 from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.api.reuse import EarlierWork
+from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
 from autopart.ir.files import StrPath
 from autopart.ir.manifest import MANIFEST_FILE, PLAN_FILE
-from autopart.ir.plan import Plan
+from autopart.ir.plan import Plan, UncheckedPlan
 from autopart.ir.profile import Profile
 from autopart.ir.targets import ONE_PROCESS, TARGETS
 from autopart.report.progress import step
@@ -54,10 +56,13 @@ def partition(
         stored.check_unedited(
             folder / PLAN_FILE, "Give another folder, or --force.", earlier.unchecked_plan
         )
+    if made := earlier.unchecked_plan:
+        planning = _without_coupled(planning, made)
     earlier.check_options(devices, hardware, planning, capturing.autocast)
     measuring = earlier.as_measured(measuring)
 
     from autopart import codegen, profiling
+    from autopart.profiling.coupled_ops import with_coupled_ops
 
     # Refuse whatever can be refused before the slow passes.
     codegen.check_destination(folder, force)
@@ -79,13 +84,17 @@ def partition(
 
     # Capture -> Graph.
     captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
+    costs = earlier.profile_for(profiling.fingerprint(captured.graph))
     is_one_process = planning.target == ONE_PROCESS.name
     if not is_one_process:
+        if (reused := earlier.plan or costs) and reused.gathers and not capturing.coupled:
+            capturing = dataclasses.replace(capturing, coupled="exact")
         warn_about_steps(captured, capturing)
 
     # Profiling -> Profile.
-    costs = earlier.profile_for(profiling.fingerprint(captured.graph))
-    if not costs:
+    if costs:
+        costs = with_coupled_ops(costs, captured.graph)  # an older one lacks them
+    else:
         ranks = 1 if is_one_process else _ranks_on_a_host(cluster, earlier.plan, measuring)
         needs_link = not earlier.plan and hardware.bandwidth is None
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
@@ -110,6 +119,17 @@ def partition(
             force,
         )
     return chosen
+
+
+def _without_coupled(planning: solve.PlanOptions, plan: UncheckedPlan) -> solve.PlanOptions:
+    """Leave out `coupled`, which a given plan has settled, after checking that the two agree."""
+    planned = "exact" if plan.gathers else "accumulate"
+    if plan.coupled and planning.coupled not in ("", planned):
+        raise AutopartError(
+            f"That plan was made with --coupled {planned}. "
+            f"Plan again with --coupled {planning.coupled}."
+        )
+    return dataclasses.replace(planning, coupled="")
 
 
 def _ranks_on_a_host(cluster: Cluster, plan: Plan | None, measuring: Measuring) -> int | None:

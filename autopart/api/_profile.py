@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from autopart.api.options import (
     Capturing,
     Measuring,
@@ -50,6 +52,7 @@ def profile(
     captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
     warn_about_steps(captured, capturing)
     costs = profile_of(original, captured, measuring, devices, progress)
+    costs = replace(costs, gathers=capturing.coupled == "exact")
     if out is not None:
         files.write(costs, out)
     return costs

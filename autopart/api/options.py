@@ -18,6 +18,7 @@ from autopart.ir.cluster import (
 from autopart.ir.files import StrPath
 from autopart.ir.hardware import hardware_named
 from autopart.ir.profile import Origin
+from autopart.solve.plan_options import check_coupled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Capturing:
     inference: bool = False
     autocast: str = ""
     device_type: str = ""  # that the model is captured for. By default, that of the plan.
+    coupled: str = ""
 
     def __post_init__(self) -> None:
+        check_coupled(self.coupled)
         if self.device_type not in ("", "cpu", "cuda"):
             raise AutopartError(f"device_type must be cpu or cuda, not {self.device_type!r}.")
 

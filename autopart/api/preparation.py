@@ -17,6 +17,7 @@ from autopart.ir.hardware import Link
 from autopart.ir.model_source import Source
 from autopart.ir.profile import Origin, Profile
 from autopart.report.progress import step
+from autopart.solve.cost.gathered_stage import cannot_be_exact
 
 if TYPE_CHECKING:
     from torch import nn
@@ -115,15 +116,19 @@ def captured_from(
 
 def warn_about_steps(captured: Captured, capturing: Capturing) -> None:
     """Warn if `Pipeline.step` will not work, or will not give the whole batch's result."""
-    primary = captured.graph.interface.variants[0]
-    if primary.coupled and not capturing.inference:
-        others = len(primary.coupled) - 1
-        more = f" and {others} more modules" if others else ""
+    primary, coupled = captured.graph.interface.variants[0], captured.graph.interface.coupled
+    can_be_exact = captured.graph.gathered_from is not None
+    if coupled and capturing.coupled == "exact" and not can_be_exact:
+        raise cannot_be_exact(coupled[0])
+    if coupled and capturing.coupled != "exact" and not capturing.inference:
+        more = f" and {len(coupled) - 1} more modules" if coupled[1:] else ""
+        remedy = "For that, give --coupled exact."
+        if not can_be_exact:
+            remedy = "Layers follow that place, so --coupled exact cannot mend it."
         _warn(
-            "Rows of a batch can affect each other in "
-            f"{primary.coupled[0] or 'the model'}{more}. A step gives "
-            "the result of gradient accumulation over its microbatches, not that of "
-            "one large batch."
+            f"Rows of a batch can affect each other in {coupled[0] or 'the model'}{more}. A step "
+            "gives the result of gradient accumulation over its microbatches, not that of one "
+            f"large batch. {remedy}"
         )
     if primary.loss is None and not capturing.inference:
         _warn(
@@ -151,6 +156,7 @@ def profile_of(
     from autopart import profiling
     from autopart.ops import autocast
     from autopart.profiling import profile_cache
+    from autopart.profiling.coupled_ops import with_coupled_ops
 
     origin = profiling.origin(measuring.hardware, measuring.threads, ranks)
     is_measured, label = origin.kind == "measured", original.source.label
@@ -168,6 +174,7 @@ def profile_of(
             )
             if is_measured:
                 profile_cache.store(path, costs)
+    costs = with_coupled_ops(costs, captured.graph)
     needs_link &= is_measured and ranks != 1
     link = _local_link(origin, measuring.cache, progress) if needs_link else None
     return replace(costs, model=label, task=original.task, origin=replace(origin, link=link))

@@ -1,12 +1,17 @@
 """Finding each input's batch axis."""
 
+import contextlib
+import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import sympy
 from torch import Tensor
 
+from autopart.capture.passes.ragged import scattered_inputs
+from autopart.capture.passes.row_tracking import has_rows
 from autopart.capture.trace.exporting import Shapes
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.capture.tracer import Tracer
@@ -15,47 +20,43 @@ from autopart.frontend.batches import flatten
 from autopart.frontend.model_with_loss import ModelWithLoss
 
 _MAX_GUESSES = 24
+_MOST_GROUPS = 8
+
+Found = tuple[Shapes, VariantGraph]
 
 
 def find_batch_axes(
     tracer: Tracer, original: ModelWithLoss, named: Mapping[str, Any], given: dict[str, int]
-) -> tuple[Shapes, VariantGraph]:
+) -> Found:
     """Trace with other sizes along each possible set of axes, until the rows prove independent."""
     tensors, _ = flatten(named, original.defaults)
-    sizes = {size for tensor in tensors.values() for size in tensor.shape}
-    if 0 in sizes or not tensors:
+    if not tensors or not all(tensor.numel() for tensor in tensors.values()):
         raise InputError("The example batch must hold at least one tensor, and no empty one.")
-    rows = next(prime for prime in (5, 7, 11, 13, 17, 19, 23, 29, 31, 37) if prime not in sizes)
     guesses = list(itertools.islice(_guesses(tensors, given), _MAX_GUESSES))
 
-    def attempt(axes: dict[str, int]) -> tuple[Shapes, VariantGraph]:
-        """Fix the lengths, and then make whatever fails opaque, only as far as is needed."""
-        keeping = (False, True) if axes in ({}, *guesses[:1]) else (False,)
-        for keeps, lengths_vary in itertools.product(keeping, (True, False)):
-            shapes = Shapes(axes, rows, tuple(tensors), lengths_vary, keeps)
-            try:
-                return shapes, tracer.variants(original, named, shapes, tracer.modes[0])[0]
-            except CaptureError as error:
-                failure = error
-        raise failure
+    def traced(shapes: Shapes) -> Found:
+        return shapes, tracer.variants(original, named, shapes, tracer.modes[0])[0]
 
-    found: list[tuple[Shapes, VariantGraph]] = []
-    fixed = None
+    attempts = _Attempts(traced, tensors, guesses[0] if guesses else {})
+    found: list[Found] = []
+    fixed = likeliest = None
     for axes in guesses:
         if found and len(axes) < len(found[0][0].batch_axes):
             break
         try:
-            found.append(attempt(axes))
+            found.append(attempts.along(axes))
         except CaptureError:
             # If the example fails as it stands, that is the error to show, and to show at once.
-            fixed = fixed or attempt({})
+            fixed = fixed or attempts.along({})
             if given:
                 raise
             continue
         if not found[-1][1].mixing:
             return found[-1]
+        if axes == guesses[0]:
+            likeliest = found[0]
     # Cutting along an axis that couples rows is only a last resort, and only along the likeliest.
-    if not found or found[0][0].batch_axes != guesses[0]:
+    if likeliest is None:
         warnings.warn(
             "The model runs only at the example's batch size, so a step is one microbatch and "
             "nothing overlaps. Take sizes from the inputs, as in `x.view(x.shape[0], -1)`, or if "
@@ -63,14 +64,88 @@ def find_batch_axes(
             AutopartWarning,
             stacklevel=2,
         )
-        return fixed or attempt({})
-    if all(found[0][1].mixing < other.mixing for _, other in found[1:]):
-        return found[0]
+        return fixed or attempts.along({})
+    if all(likeliest[1].mixing < other.mixing for _, other in found[1:]):
+        return likeliest
     options = "; or ".join(str(shapes.batch_axes) for shapes, _ in found)
     raise CaptureError(
         f"The batch axes could be {options}. Rows affect each other along each of them. "
         'Say which, with batch_axes={"name": axis} or --batch-axis NAME=AXIS.'
     )
+
+
+class _Attempts:
+    """Traces the example with some axes as its rows, at sizes that the example has nowhere."""
+
+    def __init__(
+        self,
+        traced: Callable[[Shapes], Found],
+        tensors: Mapping[str, Tensor],
+        likeliest: dict[str, int],
+    ) -> None:
+        self._traced, self._tensors, self._likeliest = traced, tensors, likeliest
+        sizes = {size for tensor in tensors.values() for size in tensor.shape}
+        unused = (prime for prime in sympy.primerange(5, 10_000) if prime not in sizes)
+        self._rows, self._items = itertools.islice(unused, 2)
+
+    def along(self, axes: dict[str, int]) -> Found:
+        """Fix the lengths, and then make whatever fails opaque, only as far as is needed."""
+        is_likeliest = axes == self._likeliest
+        keeping = (False, True) if is_likeliest or not axes else (False,)
+        for number, (keeps, lengths_vary) in enumerate(itertools.product(keeping, (True, False))):
+            may_be_grouped = is_likeliest and not number
+            try:
+                found = self._traced(
+                    Shapes(axes, self._rows, tuple(self._tensors), lengths_vary, keeps)
+                )
+            except CaptureError as error:
+                failure = error
+                if may_be_grouped and (grouped := self._in_groups()):
+                    return grouped
+                continue
+            if may_be_grouped and found[1].mixing and _divides_rows(found[1]):
+                found = self._in_groups() or found
+            return self._with_free_items(found)
+        raise failure
+
+    def _in_groups(self) -> Found | None:
+        """Try the rows as equal groups, such as chosen and rejected ones.
+
+        Groups that stay apart are best. Failing that, the first that run at any size will do.
+        """
+        coupled = None
+        for axes, groups in _groupings(self._tensors, self._likeliest):
+            plain = Shapes(axes, self._rows, tuple(self._tensors), groups=groups)
+            with contextlib.suppress(CaptureError):
+                for is_interleaved in (False, True):
+                    found = self._traced(dataclasses.replace(plain, is_interleaved=is_interleaved))
+                    if not found[1].mixing:
+                        return found
+                    if coupled is None or _coupled_values(found) < _coupled_values(coupled):
+                        coupled = found
+        return coupled
+
+    def _with_free_items(self, found: Found) -> Found:
+        """Let the number of images differ from that of the rows, whatever the example has."""
+        shapes, variant = found
+        scattered = (variant.inputs[value] for value in scattered_inputs(variant))
+        tied = [each.path for each in scattered if each.batch_axis == 0 or each.shape[:1] == (1,)]
+        axes = {path: axis for path, axis in shapes.batch_axes.items() if path not in tied}
+        if tied and axes:
+            resized = {path: (self._items, *self._tensors[path].shape[1:]) for path in tied}
+            with contextlib.suppress(CaptureError):
+                return self._traced(dataclasses.replace(shapes, batch_axes=axes, resized=resized))
+        return found
+
+
+def _divides_rows(variant: VariantGraph) -> bool:
+    """Say whether the model takes a fraction of its rows, as in `x[: len(x) // 2]`."""
+    sizes = {size for value in variant.values for size in value.shape or ()}
+    return any("//" in str(size) and has_rows(size) for size in sizes)
+
+
+def _coupled_values(found: Found) -> int:
+    return len(found[1].coupling)
 
 
 def _guesses(tensors: Mapping[str, Tensor], given: dict[str, int]) -> Iterator[dict[str, int]]:
@@ -99,3 +174,22 @@ def _guesses(tensors: Mapping[str, Tensor], given: dict[str, int]) -> Iterator[d
             if guess := {path: axis for path, axis in pairs if axis is not None}:
                 guesses.append(guess)
     yield from sorted(guesses, key=lambda g: (-len(g), len(set(g.values())), sum(g.values())))
+
+
+def _groupings(
+    tensors: Mapping[str, Tensor], axes: dict[str, int]
+) -> Iterator[tuple[dict[str, int], dict[str, int]]]:
+    """Yield batch axes with the number of groups along each, for each way that the rows divide."""
+    if not axes:
+        return
+    lengths = {path: tensors[path].shape[axis] for path, axis in axes.items()}
+    others = {path: len(t) for path, t in tensors.items() if t.dim() and path not in axes}
+    for count in range(1, _MOST_GROUPS + 1):
+        examples, rest = divmod(min(lengths.values()), count)
+        if not rest:
+            # Another input may have a row for each pair, or two for each of these rows.
+            multiples = {path: n for path, n in others.items() if n % examples == 0}
+            for more in (multiples, {}) if multiples else ({},):
+                groups = {path: n // examples for path, n in (lengths | more).items()}
+                if 1 < max(groups.values()) <= _MOST_GROUPS:
+                    yield axes | dict.fromkeys(more, 0), groups

@@ -139,5 +139,11 @@ class Interface(Record, frozen=True):
     device_type: str = ""  # the only one that the stages hold, if the model tells types apart
 
     @property
+    def coupled(self) -> tuple[str, ...]:
+        """The modules in which rows affect each other, in the first call or any with a loss."""
+        trained = (self.variants[0], *(each for each in self.variants if each.loss is not None))
+        return tuple(dict.fromkeys(path for variant in trained for path in variant.coupled))
+
+    @property
     def autocast_dtypes(self) -> set[str]:
         return {self.autocast, *self.inner_autocast} - {""}

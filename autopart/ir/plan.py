@@ -228,7 +228,9 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     def layout(self) -> str:
         """A fingerprint of what the stage files depend on."""
         cuts = [(stage.start, stage.recomputed_blocks) for stage in self.stages]
-        return digest([self.graph, self.repeat_small_layers, cuts])
+        return digest(
+            [self.graph, self.repeat_small_layers, cuts, *([True] if self.gathers else [])]
+        )
 
     def check_outline(self) -> None:
         """Raise `ValueError` unless its target, placement and counts make sense."""
@@ -250,11 +252,15 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
         try:
             schedule.check(actions, self.placement, edges, microbatches, not self.inference)
         except schedule.PostOrderError:
-            self._check_recomputation(actions)  # that error promises that all else is sound
+            self._check_work(actions)  # that error promises that all else is sound
             raise
-        self._check_recomputation(actions)
+        self._check_work(actions)
 
-    def _check_recomputation(self, actions: list[list[Action]]) -> None:
+    def _check_work(self, actions: list[list[Action]]) -> None:
+        for own in actions if self.gathers else ():
+            are_forward = [a.is_forward for a in own if a.kind not in schedule.TRANSFERS]
+            is_sorted = are_forward == sorted(are_forward, reverse=True)
+            require(is_sorted, "with `gathers`, each device must do all its forwards first")
         recomputes = [a.stage for own in actions for a in own if a.kind == schedule.RECOMPUTE]
         for stage in recomputes:
             require(self.stages[stage].recompute, f"stage {stage} is not marked `recompute`")

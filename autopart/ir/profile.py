@@ -77,6 +77,13 @@ class ChunkedLoss(Record, frozen=True):
     elementwise_cost: int  # the other kernels' work
 
 
+class Gathered(Record, frozen=True):
+    """The last ops, in which rows affect each other. `--coupled exact` runs them once for all."""
+
+    start: int  # the first of those nodes
+    row_axes: dict[int, int]  # for each value that they read or make, how many axes grow with rows
+
+
 class Activation(Record, frozen=True, array_like=True):
     name: str
     bytes: int
@@ -132,6 +139,8 @@ class Profile(Document, frozen=True):
     inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
     compiled: bool = False  # whether the costs are those under `torch.compile`
     chunked_losses: tuple[ChunkedLoss, ...] = ()
+    gathered: Gathered | None = None
+    gathers: bool = False  # whether plans do so unless told otherwise
 
     def __post_init__(self) -> None:
         require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")
@@ -169,6 +178,12 @@ class Profile(Document, frozen=True):
             )
             require(consistent, f"node {index} refers to something that is not there")
             made.update(node.outputs)
+
+        if self.gathered:
+            require(0 < self.gathered.start < len(self.nodes), "the gathered ops are not there")
+            require(
+                set(self.gathered.row_axes.values()) <= set(range(9)), "a value has too many axes"
+            )
 
         chunked = [index for loss in self.chunked_losses for index in loss.nodes]
         require(len(set(chunked)) == len(chunked), "a node is in two chunked losses")

@@ -17,6 +17,7 @@ class Target(NamedTuple):
     replicas: Literal["anywhere", "on one host", "none"] = "anywhere"
     ties_weights: bool = True
     runs_inference: bool = False
+    gathers_rows: bool = False  # can run a last stage once for all microbatches
     needs_full_1f1b: bool = False  # at least a microbatch for each device
 
     # What its way of running costs.
@@ -43,6 +44,7 @@ OWN_RUNTIME = Target(
     runs_inference=True,
     sums_in_float32=True,
     chunks_loss=True,
+    gathers_rows=True,
 )
 ONE_PROCESS = Target(
     "parallelize",
@@ -52,6 +54,7 @@ ONE_PROCESS = Target(
     runs_inference=True,
     waits_for_transfers=True,
     gathers_outputs=True,
+    gathers_rows=True,
     sums_in_float32=True,
     in_one_process=True,
 )

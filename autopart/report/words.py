@@ -109,6 +109,9 @@ def notes(plan: Plan) -> list[str]:
         f"Rows affect each other in {module or 'the model'}, so a step is gradient accumulation."
         for module in plan.coupled[:1]
     ]
+    if plan.gathers:
+        last = len(plan.stages) - 1
+        coupled = [f"Rows affect each other in stage {last}, so it runs once, on all of them."]
     return [*coupled, *plan.notes]
 
 

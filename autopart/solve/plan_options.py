@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from autopart.errors import AutopartError, suggestion
-from autopart.ir.named_schedules import NAMED_SCHEDULES
+from autopart.ir.named_schedules import GPIPE, NAMED_SCHEDULES
 from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
 from autopart.ir.targets import target_named
 
@@ -28,6 +28,7 @@ class PlanOptions:
     target: str = ""  # the flag --for
     autocast: str = ""
     compile: bool = False
+    coupled: str = ""  # "accumulate" or "exact"; by default as the profile was made
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(PlanOptions).items()
@@ -38,6 +39,7 @@ class PlanOptions:
                     f"{name} must be one of {', '.join(choices)}, not {given!r}."
                     + suggestion(str(given), choices)
                 )
+        check_coupled(self.coupled)
         for name in ("keep_whole", "cut_before"):
             given = getattr(self, name) or ()
             names = [given] if isinstance(given, str | type) else given
@@ -53,7 +55,21 @@ class PlanOptions:
     @property
     def limits_schedule(self) -> bool:
         """Whether leaving `--schedule` out would give the solver more choice."""
-        return self.schedule != "auto" and len(target_named(self.target).schedules) > 1
+        has_choice = len(target_named(self.target).schedules) > 1 and self.coupled != "exact"
+        return self.schedule != "auto" and has_choice
+
+    def for_gathering(self) -> "PlanOptions":
+        """Return the options for a plan whose last stage runs once, after all other forwards."""
+        if not (target := target_named(self.target)).gathers_rows:
+            raise AutopartError(
+                f"--coupled exact is beyond what {target.title} can do. Give --coupled accumulate."
+            )
+        if self.schedule not in ("auto", GPIPE):
+            raise AutopartError(
+                "--coupled exact runs all forwards before any backward, as gpipe does. "
+                f"Leave out --schedule {self.schedule}."
+            )
+        return dataclasses.replace(self, schedule=GPIPE, coupled="exact")
 
     def microbatches_for(self, devices: int) -> int:
         return self.microbatches or 4 * devices
@@ -74,6 +90,11 @@ class PlanOptions:
             object.__setattr__(self, "microbatches", 1)
         elif len(target.schedules) == 1:
             object.__setattr__(self, "schedule", target.schedules[0])
+
+
+def check_coupled(coupled: str) -> None:
+    if coupled not in ("", "accumulate", "exact"):
+        raise AutopartError(f"coupled must be accumulate or exact, not {coupled!r}.")
 
 
 def _is_count(number: object, most: int) -> bool:

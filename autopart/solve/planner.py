@@ -6,6 +6,8 @@ import math
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
 from autopart.ir.named_schedules import GPIPE, ONE_F_ONE_B
@@ -17,6 +19,7 @@ from autopart.process.garbage_collection import without_collection
 from autopart.solve.cost.blocks import find_blocks
 from autopart.solve.cost.chain import Chain
 from autopart.solve.cost.cost_model import CostModel
+from autopart.solve.cost.gathered_stage import cannot_be_exact, gathering
 from autopart.solve.cost.op_times import as_run
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.explain.baselines import baselines
@@ -44,6 +47,9 @@ def plan(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
         options = dataclasses.replace(options, inference=True)
     check_request(cluster, options)
     profile = as_run(profile, options.compile, options.autocast, cluster.devices)
+    profile = replace(profile, gathers=gathering(profile, options.coupled))
+    if profile.gathers:
+        options = options.for_gathering()
     planner = _Planner(profile, cluster, options)
     chosen = planner.best()
     found = planner.baselines(chosen.replicas)
@@ -105,6 +111,8 @@ class _Planner:
         self._model, self._cuts = self._models[-1]
 
     def _prepare(self, chain: Chain) -> tuple[CostModel, CutPoints]:
+        if chain.gathered_from not in (None, *chain.possible_cuts):
+            raise cannot_be_exact(next(iter(chain.profile.coupled), ""))
         blocks = find_blocks(chain)
         if self._target.cuts == "between layers":
             check_stack(self._target, chain, blocks)
@@ -188,6 +196,7 @@ class _Planner:
         found, options, target = [], self._options, self._target
         # For a device map all cuts are as fast, and the search's even ones leave most room.
         may_compete = options.schedule in ("auto", ONE_F_ONE_B) and bool(target.schedules)
+        may_compete |= self._model.chain.gathered_from is not None  # then all have GPipe's order
         for model, cuts in self._models:
             allowed = set(cuts.allowed[options.granularity])
             for name, each in baselines(model, replicas, cuts.between_blocks, options.recompute):

@@ -243,6 +243,8 @@ class Search:
 
     def _refined(self, segments: Segments, best: Candidate) -> Candidate:
         """Move the cuts again, now knowing how long each device really waits."""
+        if not {spec.start for spec in best.specs} <= set(segments.points):  # a gathered stage
+            return best
         for seed in itertools.takewhile(lambda _: self._has_effort(), range(_MOST_REFINEMENTS)):
             bounds = [segments.points.index(spec.start) for spec in best.specs]
             layout = moved = Layout((*bounds, len(segments)), tuple(best.pipeline.placement))

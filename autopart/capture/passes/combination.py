@@ -10,7 +10,7 @@ from autopart.capture.passes.totals import shortcuts, weight_of_mean
 from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
 from autopart.ir.graph import EITHER, GUARD, MEAN, SUM, TOTAL, Argument, Expression, Op, Ref, Value
 from autopart.ir.interface import Join
-from autopart.ir.sizes import BATCH, Size
+from autopart.ir.sizes import BATCH, UNKNOWN, Size
 
 _LINEAR = {
     *("sum", "mean", "neg", "clone", "detach", "contiguous", "select", "slice", "expand"),
@@ -60,7 +60,7 @@ class Combiner:
             elif partial or self._rows.reduces(op):
                 if partial and not self._rows.reduces(op):
                     op, combination = self._combine(op, partial)
-                elif not partial:
+                elif not partial and not mixes:
                     combination = self._reduce(op)
                 mixes = combination is None
                 if mixes or self._inexact.intersection(op.inputs()):
@@ -196,10 +196,12 @@ class Combiner:
             if op.target == TOTAL or (alike.issuperset(op.inputs()) and not _varies(op)):
                 alike.update(value for value in op.outputs if value not in self._rows.axes)
             for value in () if op.target == TOTAL else op.outputs:
-                if not variant.values[value].has_known_shape:
+                # Each microbatch counts its rows from 0.
+                if not variant.values[value].has_known_shape or value in self._rows.row_numbers:
                     continue
                 if found := self._rows.axes.get(value):
-                    joins[value] = Join("rows", found.axis, found.repeats)
+                    if found.repeats != UNKNOWN:
+                        joins[value] = Join("rows", found.axis, found.repeats)
                 elif value in self._combinations and value not in self._inexact:
                     joins[value] = self._combinations[value]
                 elif value in alike:

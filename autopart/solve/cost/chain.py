@@ -1,5 +1,6 @@
 """A profile as a chain of ops to cut. A position is the gap before the op of that number."""
 
+import bisect
 import collections
 import functools
 import itertools
@@ -23,6 +24,9 @@ class Chain:
         unplaced = ("local", "repeatable") if repeat_small_layers else ("local",)
         self.indices = [i for i, node in enumerate(profile.nodes) if node.scope not in unplaced]
         self.nodes = [profile.nodes[index] for index in self.indices]
+        self.gathered_from: int | None = None  # the position at which a gathered stage starts
+        if profile.gathers and profile.gathered:
+            self.gathered_from = bisect.bisect_left(self.indices, profile.gathered.start)
         self.producer = {v: at for at, node in enumerate(self.nodes) for v in node.outputs}
 
         # For each op, the unplaced ops that its stage must run for it.
@@ -111,7 +115,7 @@ class Chain:
     def possible_cuts(self) -> frozenset[int]:
         """The positions at which the runtime can cut, whatever the user's limits."""
         profile, activations = self.profile, self.profile.activations
-        inner = range(1, len(self))
+        inner = range(1, len(self) if self.gathered_from is None else self.gathered_from + 1)
         possible = {at for at in inner if all(activations[v].sendable for v in self.live[at])}
         for call, span in self.spans.items():
             if not profile.calls[call].divisible:

@@ -15,6 +15,7 @@ from autopart.solve.cost.activations import activation_memory
 from autopart.solve.cost.chain import Chain
 from autopart.solve.cost.communicator_memory import communicator_bytes
 from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost, StageSpec
+from autopart.solve.cost.gathered_stage import gathered_cost
 from autopart.solve.cost.op_times import node_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.weights import WeightTable
@@ -92,6 +93,16 @@ class CostModel:
             weights=frozenset().union(*chain.weights_at[spec.start : spec.stop]),
         )
 
+    def with_gathered_stage(self, specs: Sequence[StageSpec]) -> list[StageSpec]:
+        """Part the gathered ops from the last stage, as a stage of their own on the same device."""
+        if (start := self.chain.gathered_from) is None:
+            return list(specs)
+        *earlier, last = specs
+        if last.start < start:
+            blocks = tuple(b for b in last.recomputed_blocks if self.chain.spans[b].stop <= start)
+            earlier.append(last._replace(stop=start, recomputed_blocks=blocks))
+        return [*earlier, StageSpec(start, last.stop, last.device)]
+
     def carried(self, specs: Sequence[StageSpec]) -> dict[tuple[int, int], list[int]]:
         """Return the values, or the values' gradients, that each stage hands to each other."""
         chain, activations = self.chain, self.chain.profile.activations
@@ -116,6 +127,11 @@ class CostModel:
     def pipeline(self, specs: Sequence[StageSpec], replicas: Replicas) -> CostedPipeline:
         cluster, profile = replicas.cluster, self.chain.profile
         stages = [self.stage(spec, cluster.devices[spec.device]) for spec in specs]
+        gathered_bytes, gathering_seconds = 0, 0.0
+        if self.chain.gathered_from is not None:
+            seconds = self.seconds(cluster.devices[specs[-1].device])
+            whole = gathered_cost(self.chain, seconds, stages[-1], replicas)
+            stages[-1], gathered_bytes, gathering_seconds = whole
         held: list[set[int]] = [set() for _ in cluster.devices]
         for spec, stage in zip(specs, stages, strict=True):
             held[spec.device] |= stage.weights
@@ -131,6 +147,7 @@ class CostModel:
         if is_gpu and not self.target.in_one_process:
             needed = communicators(placement, edges, gradients, replicas.count)
             connected = communicator_bytes(needed, cluster, replicas.count)
+        summing_seconds = _exchange_seconds(gradients, replicas) if self.training else 0.0
         pipeline = CostedPipeline(
             stages=stages,
             placement=placement,
@@ -141,7 +158,8 @@ class CostModel:
             resident=[self.weights.resident(values) for values in held],
             update_temporary=[self.weights.update_temporary(values) for values in held],
             communicator_bytes=connected,
-            exchange_seconds=_exchange_seconds(gradients, replicas) if self.training else 0.0,
+            gathered_bytes=gathered_bytes,
+            exchange_seconds=gathering_seconds + summing_seconds,
             is_gpu=is_gpu,
             jitter=0.0 if all(device.hardware for device in cluster.devices) else profile.jitter,
             target=self.target,

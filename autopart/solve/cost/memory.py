@@ -64,7 +64,7 @@ def fixed_bytes(pipeline: CostedPipeline, device: int) -> int:
 
 
 def _standing_buffers(pipeline: CostedPipeline, device: int) -> int:
-    """Return what another trainer holds for all the microbatches of a step."""
+    """Return what another trainer, or a gathered stage, holds for all microbatches of a step."""
     placement, each = pipeline.placement, 0
     if pipeline.target.keeps_buffers:
         keeps_sent = len(placement) > pipeline.pp_size  # as it does with virtual stages
@@ -73,7 +73,8 @@ def _standing_buffers(pipeline: CostedPipeline, device: int) -> int:
                 each += edge.bytes
     if pipeline.target.gathers_outputs and device == 0:  # as parts, and then joined
         each += 2 * pipeline.output_bytes
-    return each * pipeline.microbatches
+    gathered = pipeline.gathered_bytes if device == placement[-1] else 0
+    return each * pipeline.microbatches + gathered
 
 
 def peak_memory(pipeline: CostedPipeline, device: int, actions: Sequence[Action]) -> dict[str, int]:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from autopart.errors import AutopartError
 from autopart.ir import fusion
@@ -46,7 +47,7 @@ def as_planned(profile: Profile, plan: UncheckedPlan) -> Profile:
                 f"That profile was made with {flag}, and the plan is without it. "
                 f"Profile the model again without {flag}."
             )
-    return found
+    return replace(found, gathers=plan.gathers)
 
 
 def node_seconds(chain: Chain, blocks: list[int], device: Device, training: bool) -> np.ndarray:

@@ -91,6 +91,8 @@ def _specs(plan: UncheckedPlan, model: CostModel) -> list[StageSpec]:
     starts = [positions[stage.start] for stage in plan.stages]
     if starts[0] or starts != sorted(set(starts)):
         raise FileError("its stages must start at the first op, and follow in the model's order.")
+    if plan.gathers and starts[-1] != chain.gathered_from:
+        raise FileError("with `gathers`, its last stage must start where the rows become coupled.")
     return [
         StageSpec(start, stop, s.device, s.recompute, tuple(blocks[b] for b in s.recomputed_blocks))
         for start, stop, s in zip(starts, [*starts[1:], len(chain)], plan.stages, strict=True)

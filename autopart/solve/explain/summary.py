@@ -62,6 +62,7 @@ def to_plan(
         autocast=profile.autocast,
         inner_autocast=profile.inner_autocast,
         compiled=profile.compiled,
+        gathers=chain.gathered_from is not None,
     ).sealed()
 
 

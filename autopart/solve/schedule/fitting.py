@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from autopart.ir import named_schedules
-from autopart.ir.named_schedules import NAMED_SCHEDULES, stages_by_device
+from autopart.ir.named_schedules import GPIPE, NAMED_SCHEDULES, stages_by_device
 from autopart.ir.schedule import FORWARD, INPUT_GRADIENT, Action
 from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.cost.costed_pipeline import CostedPipeline, StageSpec
@@ -132,9 +132,12 @@ def fit_freely(
     recompute: str,
 ) -> Candidate:
     """As `fit`, whatever the target can say. A device that overflows gets less room next time."""
+    if model.chain.gathered_from is not None and model.training:
+        settings = settings._replace(order=GPIPE)  # no backward can start before the last forward
     devices, is_greedy = replicas.cluster.devices, not settings.named
     if recompute == "always" and model.training:
         specs = [recompute_all(model, spec, devices[spec.device]) for spec in specs]
+    specs = model.with_gathered_stage(specs)
     plain = model.pipeline(specs, replicas)
     needed = _in_flight(plain, settings._replace(slack=min(settings.slack, ENOUGH_SLACK)))
     room = [float(device.usable_memory - fixed_bytes(plain, d)) for d, device in enumerate(devices)]
@@ -152,7 +155,7 @@ def fit_freely(
             chosen += choose_recomputation(
                 model, stages, device, counts, free, settings.whole_stages
             )
-        return sorted(chosen)
+        return model.with_gathered_stage(sorted(chosen))
 
     found = None
     for attempt in range(1, _ATTEMPTS + 1):

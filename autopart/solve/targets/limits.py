@@ -22,6 +22,9 @@ def broken_limit(target: Target, candidate: Candidate) -> str:
         return "is for training, and this plan is for inference"
     if candidate.replicas.count > 1 and (limit := replica_limit(target, candidate.replicas.whole)):
         return limit
+    if candidate.model.chain.gathered_from is not None:
+        # Such a plan has GPipe's order, and one more stage on its last device.
+        return "" if target.gathers_rows else "cannot run a stage once for all microbatches"
     checks = (_cut_limit, _order_limit, _recomputation_limit)
     return next(filter(None, (check(target, candidate) for check in checks)), "")
 
