@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import autopart
+from autopart.errors import InputError
 from tests.support import models, parity
 from tests.support.parity import ESTIMATED, assert_pipeline_matches, close, gradients, split
 from tests.support.ranks import on_ranks
@@ -88,7 +89,7 @@ def test_an_input_with_a_row_for_each_pair(with_margins):
 
 def test_an_odd_number_of_rows_is_refused(with_margins):
     folder, model = with_margins
-    with pytest.raises(autopart.InputError, match="has 5 rows, and the model needs 2 equal groups"):
+    with pytest.raises(InputError, match="has 5 rows, and the model needs 2 equal groups"):
         autopart.load(folder, model.state_dict())(**texts(5), margin=torch.rand(2))
 
 

@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 
 import autopart
+from autopart.errors import InputError
 from tests.support import models, parity
 from tests.support.parity import assert_pipeline_matches, close, gradients, split
 from tests.support.ranks import on_ranks
@@ -86,7 +87,7 @@ def test_predict_returns_each_microbatchs_own_outputs(llama):
     ],
 )
 def test_mistakes(llama, given, message):
-    with pytest.raises(autopart.InputError, match=message):
+    with pytest.raises(InputError, match=message):
         stepping(*llama, **given)
 
 
@@ -144,7 +145,7 @@ def test_what_needs_all_rows_in_one_tensor_needs_equal_lengths(loss, tmp_path):
     x, y = models.pair(9, 3, seed=1)
     parts = list(zip(x.split([2, 4, 3]), y.split([2, 4, 3]), strict=True))
     assert_step_matches(tmp_path / "b", model, parts, lambda m: m(x, y))
-    with pytest.raises(autopart.InputError, match=r"all rows of the inputs, and x differs .* Pad"):
+    with pytest.raises(InputError, match=r"all rows of the inputs, and x differs .* Pad"):
         stepping(tmp_path / "b", model, microbatches=SERIES)
 
 
@@ -153,7 +154,7 @@ def test_an_input_that_the_loss_reads_apart_from_the_rows_must_be_the_same(tmp_p
     x, y = torch.randn(2, 4), torch.randn(3, 4)
     split(model, (x, y), tmp_path / "b", batch_axes={"x": 0})
     assert_step_matches(tmp_path / "b", model, [(x[:1], y), (x[1:], y.clone())], lambda m: m(x, y))
-    with pytest.raises(autopart.InputError, match="y differs between the microbatches"):
+    with pytest.raises(InputError, match="y differs between the microbatches"):
         stepping(tmp_path / "b", model, microbatches=[(x, y), (x, -y)])
 
 
