@@ -42,7 +42,12 @@ def find_batch_axes(
     fixed = likeliest = None
     for axes in guesses:
         if found and len(axes) < len(found[0][0].batch_axes):
-            break
+            # What lines up with the most inputs may be the nodes of graphs, and not the graphs.
+            if found[0][0].batch_axes.keys().isdisjoint(axes) and (
+                own := attempts.ragged(axes, found[0])
+            ):
+                return own
+            continue
         try:
             found.append(attempts.along(axes))
         except CaptureError:
@@ -65,7 +70,7 @@ def find_batch_axes(
             stacklevel=2,
         )
         return fixed or attempts.along({})
-    if all(likeliest[1].mixing < other.mixing for _, other in found[1:]):
+    if all(_couples_less(likeliest[1], other) for _, other in found[1:]):
         return likeliest
     options = "; or ".join(str(shapes.batch_axes) for shapes, _ in found)
     raise CaptureError(
@@ -93,20 +98,40 @@ class _Attempts:
         is_likeliest = axes == self._likeliest
         keeping = (False, True) if is_likeliest or not axes else (False,)
         for number, (keeps, lengths_vary) in enumerate(itertools.product(keeping, (True, False))):
-            may_be_grouped = is_likeliest and not number
+            is_first = is_likeliest and not number
+            shapes = Shapes(axes, self._rows, tuple(self._tensors), lengths_vary, keeps)
             try:
-                found = self._traced(
-                    Shapes(axes, self._rows, tuple(self._tensors), lengths_vary, keeps)
-                )
+                found = self._traced(shapes)
             except CaptureError as error:
                 failure = error
-                if may_be_grouped and (grouped := self._in_groups()):
-                    return grouped
+                if is_first and (other := self._with_offsets(shapes) or self._in_groups()):
+                    return other
                 continue
-            if may_be_grouped and found[1].mixing and _divides_rows(found[1]):
+            if is_first and found[1].mixing and _divides_rows(found[1]):
                 found = self._in_groups() or found
             return self._with_free_items(found)
         raise failure
+
+    def ragged(self, axes: dict[str, int], coupled: Found) -> Found | None:
+        """Return the trace along these axes if the inputs that held coupled rows are then ragged."""
+        with contextlib.suppress(CaptureError):
+            shapes, variant = self._traced(Shapes(axes, self._rows, tuple(self._tensors)))
+            paths = {g.path for g in variant.inputs.values() if g.name in variant.splitting.ragged}
+            if not variant.coupled and paths >= coupled[0].batch_axes.keys():
+                return shapes, variant
+        return None
+
+    def _with_offsets(self, shapes: Shapes) -> Found | None:
+        """Let an input that has one number more than there are rows grow with them."""
+        rows = {self._tensors[path].shape[axis] for path, axis in shapes.batch_axes.items()}
+        resized = {
+            path: (self._rows + 1,)
+            for path, tensor in self._tensors.items()
+            if tensor.dim() == 1 and len(tensor) - 1 in rows and not tensor.is_floating_point()
+        }
+        with contextlib.suppress(CaptureError):
+            return self._traced(dataclasses.replace(shapes, resized=resized)) if resized else None
+        return None
 
     def _in_groups(self) -> Found | None:
         """Try the rows as equal groups, such as chosen and rejected ones.
@@ -142,6 +167,21 @@ def _divides_rows(variant: VariantGraph) -> bool:
     """Say whether the model takes a fraction of its rows, as in `x[: len(x) // 2]`."""
     sizes = {size for value in variant.values for size in value.shape or ()}
     return any("//" in str(size) and has_rows(size) for size in sizes)
+
+
+def _couples_less(variant: VariantGraph, other: VariantGraph) -> bool:
+    """Say whether rows meet in fewer modules, or in the same ones but only later, as in a loss."""
+
+    def first_meeting(of: VariantGraph) -> int:
+        own = (op for op in of.ops if op.target.startswith("aten.") and op.scope != "local")
+        return sum(
+            1
+            for _ in itertools.takewhile(lambda op: of.coupling.keys().isdisjoint(op.outputs), own)
+        )
+
+    if variant.mixing == other.mixing:
+        return first_meeting(variant) > first_meeting(other)
+    return variant.mixing < other.mixing
 
 
 def _coupled_values(found: Found) -> int:

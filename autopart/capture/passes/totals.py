@@ -54,10 +54,11 @@ class TotalTaker:
         self._counted: dict[int, Join | None] = {}
         self._totals: dict[Ref | Expression, Ref] = {}
         self._of_all_rows: set[int] = set()  # values that no single microbatch could compute
-        # What ends as a Python number stays in totals.py, where reading it waits for no GPU.
-        self._for_host = variant.ancestors(
-            [op.outputs[0] for op in variant.ops if op.name == "item"]
-        )
+        # What ends as a number or a branch stays in totals.py, where reading it waits for no GPU.
+        numbers = [op.outputs[0] for op in variant.ops if op.name == "item"]
+        tests = [condition.value for op in variant.ops for condition in op.when]
+        tests += [op.inputs()[0] for op in variant.ops if op.target == GUARD]
+        self._for_host = variant.ancestors(numbers + tests)
 
     def run(self) -> None:
         variant, rows = self._variant, self._rows
@@ -88,6 +89,7 @@ class TotalTaker:
         if op.target == GUARD:
             # If all microbatches agree on `mask.any()`, so does the whole batch.
             agrees = all(join and join.kind in ("max", "min") for join in counted)
+            agrees &= self._of_all_rows.isdisjoint(op.inputs())
             if not agrees and not op.arguments.get("is_check"):
                 self._note_undivided(op.call)
         elif self._rows.reduces(op):
