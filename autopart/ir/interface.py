@@ -85,6 +85,11 @@ class Variant(Record, frozen=True):
     cases: tuple[str, ...] = ()
     splitting: Splitting | None = None  # where it has a batch axis
 
+    @property
+    def needs_own_split(self) -> bool:
+        """Whether only the caller knows which rows the items of a ragged input belong to."""
+        return bool(self.splitting and self.splitting.ragged and self.splitting.places is None)
+
     def sizes_of(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
         """Read the symbolic sizes off the shapes of a call's inputs, which are by path."""
         sizes: dict[str, int] = {}

@@ -6,72 +6,46 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from autopart.errors import AutopartError, AutopartWarning, InputError
-from autopart.frontend.batches import Batch, as_call, by_name, map_leaves
+from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights
 from autopart.ir import schedule
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Join
-from autopart.ir.manifest import Port
-from autopart.ir.sizes import BATCH
 from autopart.ops import autocast
-from autopart.ops.dtypes import dtype_named
 from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.checkpoint import saving
-from autopart.runtime.comm.agreement import Comparison, alike_on_all
-from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, from_rank, on_all
+from autopart.runtime.comm.agreement import alike_on_all
+from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, on_all
 from autopart.runtime.comm.sharing import SharedTensors, holders_of
 from autopart.runtime.comm.transport import DistributedTransport, Transport
 from autopart.runtime.engine.action_timer import Timeline
-from autopart.runtime.engine.calls import MatchedCall, check_device, match
+from autopart.runtime.engine.calls import MatchedCall, check_device
 from autopart.runtime.engine.executor import Executor
 from autopart.runtime.engine.gathering import Gathering
 from autopart.runtime.engine.gradient_sums import GradientSums
+from autopart.runtime.engine.intake import Intake
 from autopart.runtime.engine.microbatches import (
     Microbatches,
     evenly,
     join_of,
-    joined,
     obstacle,
-    split,
 )
 from autopart.runtime.engine.output_builder import OutputBuilder
-from autopart.runtime.engine.own_split import as_one_batch
-from autopart.runtime.engine.ports import HostCopies, take_totals
+from autopart.runtime.engine.results import Choose, Collector, Kept, Results, loss_of, outputs_of
 from autopart.runtime.engine.stage_runner import StageRunner
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors, has_no_weights
 from autopart.runtime.rank_state import RankState
 
 Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
-Results = dict[int, Any]  # by value
-Kept = dict[int, Results]  # by microbatch
-Choose = Callable[[int, MatchedCall, Results], Results]  # what to keep of a microbatch's results
-
-
-def _loss_of(_: int, call: MatchedCall, results: Results) -> Results:
-    return {value: results[value] for value in results.keys() & {call.variant.loss}}
-
-
-def _outputs_of(_: int, call: MatchedCall, results: Results) -> Results:
-    return {value: results[value] for value in results.keys() & call.variant.output.values()}
-
-
-def _listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | None) -> list[Batch]:
-    if (batch is None) == (microbatches is None):
-        raise InputError(f"Give `{method}` either a batch or microbatches=[first, second, ...].")
-    if microbatches is None:
-        return [cast(Batch, batch)]
-    if isinstance(microbatches, Mapping | Tensor) or not (listed := list(microbatches)):
-        raise InputError("`microbatches` must be a list of one or more batches.")
-    return listed
 
 
 class Pipeline(RankState):
@@ -124,6 +98,10 @@ class Pipeline(RankState):
         self._shared = SharedTensors(bundle, self.tensors, self.transport)
         self._shared.check_copies_equal()
         self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
+        self._intake = Intake(
+            bundle, self._totals, self.transport, self._check_trainable, self._warn_once
+        )
+        self._results = Collector(self.plan, self._manifest, self.transport)
         self._outputs = OutputBuilder()
         self._sums = GradientSums(self.parameters())
         self._malloc_scope: contextlib.ExitStack | None = None
@@ -150,7 +128,6 @@ class Pipeline(RankState):
         self._totals = self.bundle.totals()
         if self._totals:
             tensors.fill(self._totals)
-        self._totals_buffers = HostCopies(self._totals or nn.Module())
 
     def step(
         self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
@@ -159,7 +136,7 @@ class Pipeline(RankState):
 
         Give the batch in one piece, or as `microbatches` of your own, of any sizes.
         """
-        divided, comparison = self._divided("step", batch, microbatches)
+        divided, comparison = self._intake.divided("step", batch, microbatches)
         if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
             self._warn_once(
                 "loss scale",
@@ -169,8 +146,8 @@ class Pipeline(RankState):
         self._shared.before_step()
         with self._sums.adding(self.precision.masters if self.precision else ()):
             with torch.enable_grad():
-                kept, present = self._execute(divided, self._actions, _loss_of)
-            loss = self._whole_loss(divided, kept)
+                kept, present = self._execute(divided, self._actions, loss_of)
+            loss = self._results.loss(divided, kept)
             self._shared.sum_gradients(present)
         self._shared.copy_statistics()
         comparison.finish()
@@ -184,13 +161,13 @@ class Pipeline(RankState):
 
         With `microbatches` it returns a list: what the original returns for each of them.
         """
-        divided, comparison = self._divided("predict", batch, microbatches)
+        divided, comparison = self._intake.divided("predict", batch, microbatches)
         are_apart = microbatches is not None
-        kept, _ = self._execute(divided, self._forwards, _outputs_of, are_apart)
+        kept, _ = self._execute(divided, self._forwards, outputs_of, are_apart)
         everything = range(len(divided.calls))
         outputs = []
         for some in [[index] for index in everything] if are_apart else [everything]:
-            value_of = functools.partial(self._collected, divided, kept, some)
+            value_of = functools.partial(self._results.value, divided, kept, some)
             output = divided.calls[some[0]].variant.output
             outputs.append(self._outputs.build(output, functools.cache(value_of)))
         comparison.finish()
@@ -201,8 +178,8 @@ class Pipeline(RankState):
         self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
     ) -> Tensor:
         """Return a whole batch's loss, without gradients and without keeping its other outputs."""
-        divided, comparison = self._divided("loss", batch, microbatches)
-        loss = self._whole_loss(divided, self._execute(divided, self._forwards, _loss_of)[0])
+        divided, comparison = self._intake.divided("loss", batch, microbatches)
+        loss = self._results.loss(divided, self._execute(divided, self._forwards, loss_of)[0])
         comparison.finish()
         return loss
 
@@ -212,8 +189,7 @@ class Pipeline(RankState):
 
         It runs where the output is made, so that logits are neither kept nor sent.
         """
-        with self._checking("select") as comparison:
-            (call,) = self._matched("select", [batch], comparison)
+        call, comparison = self._intake.call("select", batch)
         output = call.variant.output
         items = dict(zip(output.keys or itertools.count(), output.items, strict=False))
         if key not in items or items[key].kind != "value" or items[key].value == call.variant.loss:
@@ -223,141 +199,23 @@ class Pipeline(RankState):
         is_by_row = join_of(self.plan, call, value) == Join(
             "rows", call.variant.row_axes.get(value, -1)
         )
-        divided = self._split(call, is_by_row and not obstacle(self.plan, call, [value]))
+        divided = self._intake.split(call, is_by_row and not obstacle(self.plan, call, [value]))
         ranges = evenly(call.rows, len(divided.calls))
 
         def reduced(index: int, _: MatchedCall, results: Results) -> Results:
             return {value: reduce(results[value], ranges[index])} if value in results else {}
 
         kept, _ = self._execute(divided, self._forwards, reduced)
-        selected = self._collected(divided, kept, range(len(ranges)), value, Join("rows"))
+        selected = self._results.value(divided, kept, range(len(ranges)), value, Join("rows"))
         comparison.finish()
         return selected
 
     @torch.no_grad()
     def run_forward(self, batch: Batch) -> None:
         """Do the work of `predict` without keeping or gathering its outputs, as for timing it."""
-        divided, comparison = self._divided("run_forward", batch, None)
+        divided, comparison = self._intake.divided("run_forward", batch, None)
         self._execute(divided, self._forwards, lambda *_: {})
         comparison.finish()
-
-    def _whole_loss(self, divided: Microbatches, kept: Kept) -> Tensor:
-        loss = divided.whole.variant.loss
-        assert loss is not None
-        total = self._sum_over_ranks(part for own in kept.values() for part in own.values())
-        return total.to(dtype_named(self._maker_of(loss)[1].dtype))
-
-    def _collected(
-        self,
-        divided: Microbatches,
-        kept: Kept,
-        indices: Sequence[int],
-        value: int,
-        join: Join | None = None,
-    ) -> Tensor:
-        """Return on every rank a value that is joined from some of the microbatches."""
-        calls, (stage, _) = divided.calls, self._maker_of(value)
-        join = join or join_of(self.plan, calls[indices[0]], value)
-        if self.plan.gathers and stage == len(self.plan.stages) - 1:
-            indices = indices[:1]
-        shares = evenly(len(calls), self.plan.replicas)
-        parts, sources = [], []
-        for replica, share in enumerate(shares):
-            own = [index for index in indices if index in share]
-            # A mean is joined only once, since that needs each microbatch's own weight.
-            groups = [[index] for index in own] if join and join.kind == "mean" else [own]
-            source = replica * self.plan.pp_size + self.plan.placement[stage]
-            for group in filter(None, groups):
-                part = None
-                if source == self.rank:
-                    made = [kept[index].pop(value) for index in group]
-                    part = joined(made, join, [calls[index] for index in group])
-                parts.append(from_rank(self.transport, source, part))
-                sources.append(calls[group[0]])
-        return joined(parts, join, sources)
-
-    def _maker_of(self, value: int) -> tuple[int, Port]:
-        """Return the stage that returns a value, and the port through which it does."""
-        stages = enumerate(self._manifest.stages)
-        return next((i, port) for i, own in stages for port in own.results if port.value == value)
-
-    def _sum_over_ranks(self, numbers: Iterable[Tensor]) -> Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        self.transport.all_reduce(total := sum((number.double() for number in numbers), zero))
-        return total
-
-    def _divided(
-        self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
-    ) -> tuple[Microbatches, Comparison]:
-        """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
-        with self._checking(method) as comparison:
-            batches = _listed(method, batch, microbatches)
-            calls = self._matched(method, batches, comparison)
-            comparison(repr(microbatches is None).encode())
-            if microbatches is not None and method == "predict":
-                totals = [self._take_totals(call) for call in calls]
-                return Microbatches(calls, totals, calls[0]), comparison
-            if microbatches is not None:
-                rematch = functools.partial(self._rematch, batches[0])
-                settings = self._manifest, self.plan.gathers, self._take_totals, rematch
-                return as_one_batch(calls, *settings), comparison
-        (call,) = calls
-        wanted = call.variant.output.values() if method == "predict" else []
-        # Where rows are coupled, a step accumulates gradients. All else stays exact.
-        return self._split(
-            call, method == "step" or not obstacle(self.plan, call, wanted)
-        ), comparison
-
-    def _checking(self, method: str) -> contextlib.AbstractContextManager[Comparison]:
-        self.transport.note(f"checking the batch for `{method}`")
-        return alike_on_all(
-            self.transport,
-            "The ranks were given different batches, or are in different modes or calls. "
-            "All must have the same.",
-        )
-
-    def _matched(
-        self, method: str, batches: Sequence[Batch], compare: Comparison
-    ) -> list[MatchedCall]:
-        loss_only, calls = method in ("step", "loss"), []
-        for batch in batches:
-            call = match(self.bundle.interface, *as_call(batch), self.training, self._take_totals)
-            if method == "step":
-                self._check_trainable(call)
-            if loss_only and call.variant.loss is None:
-                raise InputError(
-                    "This call has no loss. Pass labels, or partition with a `loss_fn`."
-                )
-            compare(repr((method, call.bit, call.sizes)).encode())
-            compare.sample(call.inputs.values())
-            calls.append(dataclasses.replace(call, loss_only=loss_only))
-        return calls
-
-    def _rematch(self, batch: Batch, tensors: Mapping[str, Tensor]) -> MatchedCall:
-        interface = self.bundle.interface
-        named = map_leaves(tensors.get, by_name(*as_call(batch), interface.positional))
-        return match(interface, (), named, self.training, self._take_totals)
-
-    def _split(self, call: MatchedCall, may_split: bool) -> Microbatches:
-        on_host = functools.partial(self._take_totals, device=torch.device("cpu"))
-        calls = split(self.plan, call, on_host) if may_split else [call]
-        if calls is None:
-            assert call.variant.splitting is not None
-            self._warn_once(
-                "ragged",
-                f"{call.variant.splitting.ragged[0]} does not line up with the rows, so this batch "
-                "goes through whole: nothing overlaps, and memory may run out. Split it yourself, "
-                "and call step(microbatches=[first, second, ...]).",
-                stacklevel=5,
-            )
-            calls = [call]
-        return Microbatches(calls, [self._take_totals(call)] * len(calls), call)
-
-    def _warn_of_sizes(self, calls: Sequence[MatchedCall]) -> None:
-        for name, size in (pair for call in calls for pair in call.sizes.items()):
-            if name != BATCH and size > (planned := self.plan.sizes.get(name, size)):
-                message = f"{name} is {size} and was planned as {planned}, so memory may run out."
-                self._warn_once("sizes", message, stacklevel=5)
 
     def _check_trainable(self, call: MatchedCall) -> None:
         if self.plan.inference:
@@ -382,10 +240,6 @@ class Pipeline(RankState):
             self._warned_of.add(topic)
             warnings.warn(message, AutopartWarning, stacklevel=stacklevel)
 
-    def _take_totals(self, call: MatchedCall, device: torch.device | None = None) -> dict[int, Any]:
-        self._totals_buffers.refresh()
-        return take_totals(self._totals, self._manifest, call, device or self.device)
-
     def _execute(
         self,
         divided: Microbatches,
@@ -394,7 +248,7 @@ class Pipeline(RankState):
         are_apart: bool = False,
     ) -> tuple[Kept, list[bool]]:
         """Return what `choose` keeps of this rank's results, and which shared gradients exist."""
-        self._warn_of_sizes(divided.calls)
+        self._intake.warn_of_sizes(divided.calls)
         if self.device.type == "cpu" and self._malloc_scope is None:
             # For as long as the pipeline lives, or each step would fault its pages in again.
             self._malloc_scope = contextlib.ExitStack()
@@ -461,7 +315,7 @@ class Pipeline(RankState):
 
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, or with False to evaluation mode."""
-        self.training = mode
+        self.training = self._intake.training = mode
         for module in (self._totals, *(runner.module for runner in self._runners.values())):
             if module:
                 module.train(mode)
@@ -479,7 +333,7 @@ class Pipeline(RankState):
             for g in gradients
             if g is not None
         ]
-        squares = self._sum_over_ranks(norm.double() ** 2 for norm in norms)
+        squares = self._results.sum_over_ranks(norm.double() ** 2 for norm in norms)
         norm = (squares.sqrt() / self.loss_scale).float()
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm

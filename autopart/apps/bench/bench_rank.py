@@ -54,6 +54,9 @@ def measure(
     pipe = Pipeline(folder, weights, transport=transport)
     optimizer = None if pipe.plan.inference else _optimizer(pipe)
     step = functools.partial(pipe.step if optimizer else pipe.run_forward, batch)
+    if optimizer and pipe.bundle.interface.variants[0].needs_own_split:
+        count = pipe.plan.schedule.microbatches * pipe.plan.replicas
+        step = functools.partial(pipe.step, microbatches=[batch] * count)
     timed = [_timed(pipe, step, optimizer) for _ in range(_WARM_UP + steps)][_WARM_UP:]
     reserved = reserved_bytes(pipe.device)
     own = RankMeasurement(tuple(timed), _peak_memory(pipe, step, optimizer), reserved)

@@ -46,9 +46,11 @@ def bench(
     bundle.pipeline()  # a damaged stage file is reported before any long work
     with step("Making a batch"):
         batch = whole_batch(bundle, example)
-        sizes = match(bundle.interface, (), batch, not plan.inference).sizes
-    for name, size in sizes.items():
-        if name != BATCH and size != plan.sizes.get(name):
+        call = match(bundle.interface, (), batch, not plan.inference)
+    ragged = call.variant.splitting.ragged if call.variant.splitting else ()
+    growing = {BATCH, *(given.shape[0] for given in call.variant.inputs if given.name in ragged)}
+    for name, size in call.sizes.items():
+        if name not in growing and size != plan.sizes.get(name):
             notes.append(f"{name} is {size} here, and was planned as {plan.sizes.get(name)}.")
     weights: Weights | None = options.weights
     if weights is None and source.kind == "object" and not source.weights:

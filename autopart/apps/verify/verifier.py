@@ -20,7 +20,7 @@ from autopart.apps.verify.verify_rank import run_trials
 from autopart.errors import AutopartError, RankError, first_line
 from autopart.frontend import sources
 from autopart.frontend.batches import map_leaves
-from autopart.frontend.example_batches import in_plain_containers, rows_of, with_rows
+from autopart.frontend.example_batches import in_plain_containers, with_rows
 from autopart.frontend.model_with_loss import ModelWithLoss
 from autopart.frontend.sources import Original
 from autopart.ir.sizes import BATCH, evaluate
@@ -30,8 +30,9 @@ from autopart.ops.autocast import Autocast
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.process.quiet import quietly
 from autopart.process.threads import threads_for, using_threads
-from autopart.runtime.engine.calls import match
-from autopart.runtime.engine.microbatches import split_rows
+from autopart.runtime.engine.calls import MatchedCall, match
+from autopart.runtime.engine.microbatches import split
+from autopart.runtime.engine.ports import take_totals
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
 from autopart.runtime.loading.bundle import Bundle
@@ -104,22 +105,22 @@ def verify(
 
 
 def _rows(bundle: Bundle) -> int:
-    """Return enough rows for every planned microbatch, and unless rows are coupled, one more."""
+    """Return enough rows for every planned microbatch, and unless it accumulates, one more."""
     count = bundle.plan.schedule.microbatches * bundle.plan.replicas
-    return bundle.plan.rows if _is_coupled(bundle) else count + 1
+    return bundle.plan.rows if _accumulates(bundle) else count + 1
 
 
-def _is_coupled(bundle: Bundle) -> bool:
-    return any(variant.coupled for variant in bundle.interface.variants)
+def _accumulates(bundle: Bundle) -> bool:
+    return not bundle.plan.gathers and any(each.coupled for each in bundle.interface.variants)
 
 
 def _trials(bundle: Bundle, named: dict[str, Any], is_synthetic: bool) -> list[Trial]:
     interface = bundle.interface
     call = match(interface, (), named, interface.variants[0].training)
     if BATCH in call.sizes:
-        if _is_coupled(bundle) and is_synthetic:
+        if _accumulates(bundle) and is_synthetic:
             # Gradient accumulation is the oracle only if the microbatches have as many labels each.
-            named = rows_of(interface, named, range(min(call.rows, interface.sizes[BATCH])))
+            named = with_rows(interface, named, min(call.rows, interface.sizes[BATCH]))
         named = with_rows(interface, named, _rows(bundle))
     return trials_for(interface, named, bundle.plan.inference)
 
@@ -169,7 +170,7 @@ class _Reference:
     """The original model, which runs each trial in this process."""
 
     def __init__(self, bundle: Bundle, model: ModelWithLoss, conditions: Conditions) -> None:
-        self._interface, self._plan = bundle.interface, bundle.plan
+        self._bundle, self._interface, self._plan = bundle, bundle.interface, bundle.plan
         self._model, self._conditions = model, conditions
         self._device = bundle.interface.device_type or "cpu"
         model.model.to(self._device)
@@ -181,7 +182,7 @@ class _Reference:
             raise AutopartError(
                 f"The original model fails on the test batch: {first_line(error)}"
             ) from error
-        if not trial.training or self._plan.replicas > 1:
+        if not trial.training or (self._plan.replicas > 1 and not self._plan.gathers):
             expected.pop("buffers", None)  # each replica keeps statistics of its own rows
         for kind, tensors in expected.items():
             if not tensors:
@@ -222,11 +223,29 @@ class _Reference:
         with grad_mode, quietly(), self._conditions.kernels(), FixedDraws():
             if not trial.backward:
                 return {"outputs": results_of(run(trial.inputs)[0])}
-            # Where rows affect each other, a step is gradient accumulation over its microbatches.
-            is_coupled, losses = call.variant.coupled, []
-            for rows in split_rows(self._plan, call.rows) if is_coupled else [range(call.rows)]:
-                _, loss = run(rows_of(self._interface, trial.inputs, rows))
-                losses.append(loss * len(rows) / call.rows)
+            losses = []
+            for part in self._accumulated(call):
+                own = {
+                    given.path: part.inputs[given.name].contiguous()
+                    for given in part.variant.inputs
+                }
+                _, loss = run(map_leaves(own.get, trial.inputs))
+                losses.append(loss * part.rows / call.rows)
                 if loss.requires_grad:
                     (losses[-1] * self._conditions.loss_scale).backward()
         return step_results(sum(losses), model.model)
+
+    def _accumulated(self, call: MatchedCall) -> list[MatchedCall]:
+        """Return the microbatches where a step is gradient accumulation, or else the whole call."""
+        if not call.variant.coupled or self._plan.gathers:
+            return [call]
+
+        def totals_of(whole: MatchedCall) -> dict[int, Any]:
+            cpu, totals = torch.device("cpu"), self._bundle.totals()
+            assert totals is not None
+            Tensors(self._bundle, self._model.model.state_dict(), cpu).fill(totals)
+            return take_totals(
+                totals.train(whole.variant.training), self._bundle.manifest, whole, cpu
+            )
+
+        return split(self._plan, call, totals_of) or [call]

@@ -22,18 +22,19 @@ def with_coupled_ops_last(graph: Graph, coupling: Set[int]) -> Graph:
     ]
     gathered = _gathered_ops(graph, variants, coupling)
     moved = _moved_to_the_end(graph, gathered) if _is_small(graph, gathered) else None
-    ops = [graph.ops[index] for index in gathered] if moved else []
-    made, taken = {v for op in ops for v in op.outputs}, {v for op in ops for v in op.inputs()}
+    late = set(gathered) if moved else set()
+    taken = {value for index in late for value in graph.ops[index].inputs()}
     totals = {op.outputs[0] for op in graph.ops if op.target == TOTAL}
+    placed = (op for at, op in enumerate(graph.ops) if at not in late and op.scope != "local")
+    made_early = {value for op in placed for value in op.outputs}
     for index, variant in enumerate(variants):
         if variant.splitting:
-            results = {*variant.output.values(), variant.loss} - {None}
-            needed = (taken | totals | results) - made
-            needed -= {*variant.row_axes, variant.loss}
+            results = {*variant.output.values(), *filter(None, [variant.loss])}
+            needed = ((taken & made_early) | totals | results) - {*variant.row_axes, variant.loss}
             joins = {v: join for v, join in variant.splitting.joins.items() if v in needed}
-            splitting = replace(
-                variant.splitting, joins=joins, gathered=tuple(sorted(made & results))
-            )
+            # The last stage also returns what no stage makes, such as an input.
+            own = tuple(sorted(results - made_early)) if moved else ()
+            splitting = replace(variant.splitting, joins=joins, gathered=own)
             variants[index] = replace(variant, splitting=splitting)
     return replace(moved or graph, interface=replace(graph.interface, variants=tuple(variants)))
 

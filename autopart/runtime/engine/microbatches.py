@@ -71,13 +71,13 @@ def _with_rows(call: MatchedCall, rows: range) -> MatchedCall:
     inputs = dict(call.inputs)
     for given in call.variant.inputs:
         if (axis := given.batch_axis) is not None:
-            inputs[given.name] = rows_along(
+            inputs[given.name] = _rows_along(
                 inputs[given.name], axis, given.repeats, call.rows, rows
             )
     return dataclasses.replace(call, inputs=inputs, sizes=call.sizes | {BATCH: len(rows)})
 
 
-def rows_along(tensor: Tensor, axis: int, repeats: int, total: int, rows: range) -> Tensor:
+def _rows_along(tensor: Tensor, axis: int, repeats: int, total: int, rows: range) -> Tensor:
     """Take some of `total` rows from each of the `repeats` groups that lie along an axis."""
     groups = tensor.unflatten(axis, (repeats, total, -1))
     return groups.narrow(axis + 1, rows.start, len(rows)).flatten(axis, axis + 2)

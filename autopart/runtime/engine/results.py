@@ -1,0 +1,83 @@
+"""Bringing what some ranks have made to all of them."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopart.ir.interface import Join
+from autopart.ir.manifest import Manifest, Port
+from autopart.ir.plan import Plan
+from autopart.ops.dtypes import dtype_named
+from autopart.runtime.comm.collectives import from_rank
+from autopart.runtime.comm.transport import Transport
+from autopart.runtime.engine.calls import MatchedCall
+from autopart.runtime.engine.microbatches import Microbatches, evenly, join_of, joined
+
+Results = dict[int, Any]  # by value
+Kept = dict[int, Results]  # by microbatch
+Choose = Callable[[int, MatchedCall, Results], Results]  # what to keep of a microbatch's results
+
+
+def loss_of(_: int, call: MatchedCall, results: Results) -> Results:
+    return {value: results[value] for value in results.keys() & {call.variant.loss}}
+
+
+def outputs_of(_: int, call: MatchedCall, results: Results) -> Results:
+    return {value: results[value] for value in results.keys() & call.variant.output.values()}
+
+
+@dataclasses.dataclass
+class Collector:
+    """Every rank makes the same calls on it, with what it has kept of its own results."""
+
+    _plan: Plan
+    _manifest: Manifest
+    _transport: Transport
+
+    def loss(self, divided: Microbatches, kept: Kept) -> Tensor:
+        loss = divided.whole.variant.loss
+        assert loss is not None
+        total = self.sum_over_ranks(part for own in kept.values() for part in own.values())
+        return total.to(dtype_named(self._maker_of(loss)[1].dtype))
+
+    def value(
+        self,
+        divided: Microbatches,
+        kept: Kept,
+        indices: Sequence[int],
+        value: int,
+        join: Join | None = None,
+    ) -> Tensor:
+        """Return on every rank a value that is joined from some of the microbatches."""
+        calls, (stage, _) = divided.calls, self._maker_of(value)
+        join = join or join_of(self._plan, calls[indices[0]], value)
+        if self._plan.gathers and stage == len(self._plan.stages) - 1:
+            indices = indices[:1]
+        shares = evenly(len(calls), self._plan.replicas)
+        parts, sources = [], []
+        for replica, share in enumerate(shares):
+            own = [index for index in indices if index in share]
+            # A mean is joined only once, since that needs each microbatch's own weight.
+            groups = [[index] for index in own] if join and join.kind == "mean" else [own]
+            source = replica * self._plan.pp_size + self._plan.placement[stage]
+            for group in filter(None, groups):
+                part = None
+                if source == self._transport.rank:
+                    made = [kept[index].pop(value) for index in group]
+                    part = joined(made, join, [calls[index] for index in group])
+                parts.append(from_rank(self._transport, source, part))
+                sources.append(calls[group[0]])
+        return joined(parts, join, sources)
+
+    def _maker_of(self, value: int) -> tuple[int, Port]:
+        """Return the stage that returns a value, and the port through which it does."""
+        stages = enumerate(self._manifest.stages)
+        return next((i, port) for i, own in stages for port in own.results if port.value == value)
+
+    def sum_over_ranks(self, numbers: Iterable[Tensor]) -> Tensor:
+        zero = torch.zeros((), dtype=torch.float64, device=self._transport.device)
+        self._transport.all_reduce(total := sum((number.double() for number in numbers), zero))
+        return total
