@@ -113,7 +113,7 @@ class _Attempts:
         raise failure
 
     def ragged(self, axes: dict[str, int], coupled: Found) -> Found | None:
-        """Return the trace along these axes if the inputs that held coupled rows are then ragged."""
+        """Return the trace along these axes, if the inputs of the coupled one are then ragged."""
         with contextlib.suppress(CaptureError):
             shapes, variant = self._traced(Shapes(axes, self._rows, tuple(self._tensors)))
             paths = {g.path for g in variant.inputs.values() if g.name in variant.splitting.ragged}

@@ -1,6 +1,6 @@
 """Finding how each reduction over rows combines, and scaling the loss's terms to add up."""
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from msgspec.structs import replace
 
@@ -28,58 +28,20 @@ class Combiner:
         self._rows = RowTracker(variant)
         self._combinations: dict[int, Join] = {}
         self._inexact: set[int] = set()  # what follows from coupled rows, and so joins in no way
+        self._from_totals: set[int] = set()
+        self._normalized: set[int] = set()  # sums that have been divided by a total
         self._shares: dict[Size, Ref] = {}
         self._behind = inputs_behind(variant)
         self._shared: set[str] = set()
+        self._ops = variant.ops  # as they were
+        self._exempt = self._feeding_only_totals() | shortcuts(variant)
+        self._computed = self._feeding_results()
 
     def run(self) -> None:
         variant = self._variant
-        exempt = self._feeding_only_totals(variant.ops) | shortcuts(variant)
-        computed = self._feeding_results(variant.ops)
-        ops, variant.ops = variant.ops, []
-        for op in ops:
-            mixes = self._rows.visit(op)
-            # A branch that each microbatch decides for itself couples rows, whatever its sides do.
-            tests = {c.value for c in op.when} | set(op.inputs()[:1] if op.target == GUARD else ())
-            decides = bool(tests & self._combinations.keys()) and not op.arguments.get("is_check")
-            decides |= bool(op.opaque and op.opaque.decides)
-            partial = [v for v in op.inputs() if v in self._combinations and v not in tests]
-            keeps_rows = any(value in self._rows.axes for value in op.outputs)
-            combination = None
-            rest = [value for value in op.outputs if value not in self._rows.axes]
-            if op.opaque and keeps_rows and rest:
-                self._combinations |= dict.fromkeys(rest, _AVERAGED)
-                self._inexact.update(rest)
-                decides |= self._matters(ops, replace(op, outputs=tuple(rest)))
-            if op.target in (TOTAL, GUARD) or exempt.issuperset(op.outputs or [-1]):
-                mixes = False
-            elif any(variant.root(value) in variant.state for value in op.writes):
-                mixes = True  # each microbatch updates it, where the whole batch would once
-            elif keeps_rows:
-                mixes |= bool(partial)
-            elif partial or self._rows.reduces(op):
-                if partial and not self._rows.reduces(op):
-                    op, combination = self._combine(op, partial)
-                elif not partial and not mixes:
-                    combination = self._reduce(op)
-                mixes = combination is None
-                if mixes or self._inexact.intersection(op.inputs()):
-                    self._inexact.update(op.outputs)
-                if partial:
-                    self._shared.update(*(self._behind.get(value, ()) for value in op.inputs()))
-                # The best that can be done for a coupled term is what gradient accumulation does.
-                self._combinations |= dict.fromkeys(op.outputs, combination or _AVERAGED)
-            # A statistic that is only returned needs no warning: `predict` then splits nothing.
-            mixes = mixes and bool(keeps_rows or op.writes or self._matters(ops, op))
-            path = variant.calls[op.call].path
-            if (mixes or decides) and not (keeps_rows and self._bridges & set(op.outputs)):
-                variant.coupled.append(path)
-                variant.coupling |= dict.fromkeys(op.outputs or op.inputs(), path)
-            # What opaque code sums up says nothing of which axis the rows lie along.
-            is_summary = op.opaque and not keeps_rows and not op.writes
-            if mixes and (op.writes or computed.intersection(op.outputs)) and not is_summary:
-                variant.mixing.add(path)
-            variant.ops.append(op)
+        variant.ops = []
+        for op in self._ops:
+            variant.ops.append(self._visit(op))
         variant.coupled = list(dict.fromkeys(variant.coupled))
 
         if variant.loss is not None and self._combinations.get(variant.loss) != _SUMMED:
@@ -88,24 +50,97 @@ class Combiner:
             variant.rename_results({variant.loss: scaled.value})
         self._note_joins()
 
-    def _feeding_only_totals(self, ops: list[Op]) -> set[int]:
-        used = set(self._variant.results())
+    def _visit(self, op: Op) -> Op:
+        """Note how an op's results combine and whether it couples rows, and return it rewritten."""
+        variant, mixes = self._variant, self._rows.visit(op)
+        if op.target == TOTAL or self._from_totals.intersection(op.inputs()):
+            self._from_totals.update(
+                op.outputs if op.scope == "local" or op.target == TOTAL else ()
+            )
+        # A branch that each microbatch decides for itself couples rows, whatever its sides do.
+        tests = {c.value for c in op.when} | set(op.inputs()[:1] if op.target == GUARD else ())
+        decides = bool(tests & self._combinations.keys()) and not op.arguments.get("is_check")
+        decides |= bool(op.opaque and op.opaque.decides)
+        partial = [v for v in op.inputs() if v in self._combinations and v not in tests]
+        keeps_rows = any(value in self._rows.axes for value in op.outputs)
+        rest = [value for value in op.outputs if value not in self._rows.axes]
+        if op.opaque and keeps_rows and rest:
+            self._combinations |= dict.fromkeys(rest, _AVERAGED)
+            self._inexact.update(rest)
+            decides |= self._matters(rest)
+        if op.target in (TOTAL, GUARD) or self._exempt.issuperset(op.outputs or [-1]):
+            mixes = False
+        elif any(variant.root(value) in variant.state for value in op.writes):
+            mixes = True  # each microbatch updates it, where the whole batch would once
+        elif keeps_rows:
+            mixes |= bool(partial)
+        elif partial or self._rows.reduces(op):
+            op, mixes = self._without_rows(op, partial, mixes)
+        if mixes:
+            op = self._on_own_means(op)
+        # A statistic that is only returned needs no warning: `predict` then splits nothing.
+        mixes = mixes and bool(keeps_rows or op.writes or self._matters(op.outputs))
+        path = variant.calls[op.call].path
+        if (mixes or decides) and not (keeps_rows and self._bridges & set(op.outputs)):
+            variant.coupled.append(path)
+            variant.coupling |= dict.fromkeys(op.outputs or op.inputs(), path)
+        # What opaque code sums up says nothing of which axis the rows lie along.
+        is_summary = op.opaque and not keeps_rows and not op.writes
+        if mixes and (op.writes or self._computed.intersection(op.outputs)) and not is_summary:
+            variant.mixing.add(path)
+        return op
+
+    def _without_rows(self, op: Op, partial: list[int], mixes: bool) -> tuple[Op, bool]:
+        """Visit an op that reduces rows or reads such a result, and say whether it couples them."""
+        combination = None
+        if not partial:
+            combination = self._reduce(op)
+        elif not self._rows.reduces(op):
+            op, combination = self._combine(op, partial)
+            self._shared.update(*(self._behind.get(value, ()) for value in op.inputs()))
+        mixes |= combination is None
+        if mixes or self._inexact.intersection(op.inputs()):
+            self._inexact.update(op.outputs)
+        # The best that can be done for a coupled term is what gradient accumulation does.
+        self._combinations |= dict.fromkeys(op.outputs, combination or _AVERAGED)
+        terms = self._combinations.keys() & op.inputs()
+        is_divided = op.name.rstrip("_") == "div" and self._from_totals.intersection(op.inputs())
+        if combination == _SUMMED and terms and (is_divided or terms <= self._normalized):
+            self._normalized.update(op.outputs)
+        return op, mixes
+
+    def _on_own_means(self, op: Op) -> Op:
+        """Scale a microbatch's part of a mean back to a mean, before an op such as a root."""
+        means = {}
+        for value in self._normalized.intersection(op.operands()).difference(op.writes):
+            result = replace(self._variant.values[value], view_of=None)
+            if result.shape is not None:
+                operands = {"self": Ref(value), "other": self._share(BATCH, op.call)}
+                means[value] = self._variant.emit(
+                    "aten.div.Tensor", result, op.call, **operands
+                ).value
+                self._combinations[means[value]] = _AVERAGED
+                self._inexact.update([means[value]] if value in self._inexact else ())
+        return with_inputs(op, lambda value: means.get(value, value))
+
+    def _feeding_only_totals(self) -> set[int]:
+        ops, used = self._ops, set(self._variant.results())
         for op in reversed(ops):
             if op.target != TOTAL and (op.scope != "local" or used.intersection(op.outputs)):
                 used.update(op.inputs())
         return {value for op in ops if op.scope == "local" for value in op.outputs} - used
 
-    def _feeding_results(self, ops: list[Op]) -> set[int]:
+    def _feeding_results(self) -> set[int]:
         """Return the values that the results are computed from, and not merely chosen by."""
         used = set(self._variant.results())
-        for op in reversed(ops):
+        for op in reversed(self._ops):
             if used.intersection(op.outputs):
                 used.update(replace(op, when=()).inputs())
         return used
 
-    def _matters(self, ops: list[Op], source: Op) -> bool:
-        reached = set(source.outputs)
-        for op in ops:
+    def _matters(self, values: Iterable[int]) -> bool:
+        reached = set(values)
+        for op in self._ops:
             if reached.intersection(op.inputs()):
                 reached.update(op.outputs)
         return self._variant.loss in reached
@@ -166,6 +201,7 @@ class Combiner:
                 result = replace(result, dtype="float32")
             scaled = variant.emit("aten.mul.Tensor", result, call, self=part, other=share)
         self._combinations[scaled.value] = _SUMMED
+        self._normalized.add(scaled.value)
         if part.value in self._inexact:
             self._inexact.add(scaled.value)
         return scaled

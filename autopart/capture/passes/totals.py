@@ -9,7 +9,7 @@ from autopart.capture.passes.row_tracking import RowTracker, has_rows, uses_row_
 from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
 from autopart.ir.graph import GUARD, TOTAL, Expression, Op, Ref, Value
 from autopart.ir.interface import Join
-from autopart.ir.sizes import BATCH, UNKNOWN, Size
+from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate
 
 _OPERANDS = ("self", "other", "alpha", "exponent", "fill_value", "value", "min", "max")
 _REDUCTIONS = {
@@ -37,9 +37,12 @@ def weight_of_mean(variant: VariantGraph, op: Op) -> Size:
     averaged = collections.Counter(variant.shape(Ref(op.operands()[0])))
     averaged -= collections.Counter(variant.shape(Ref(op.outputs[0])))
     sizes = [size for size in averaged.elements() if isinstance(size, str)]
-    if UNKNOWN in sizes or not any(map(has_rows, sizes)):
+    if UNKNOWN in sizes:
         return BATCH
-    return " * ".join(size if size.isidentifier() else f"({size})" for size in sizes)
+    weight = " * ".join(size if size.isidentifier() else f"({size})" for size in sizes) or "1"
+    doubled = variant.sizes | {BATCH: 2 * variant.sizes[BATCH]}
+    # The shares of a size such as `batch * batch` would not add up to one.
+    return weight if evaluate(weight, doubled) == 2 * evaluate(weight, variant.sizes) else BATCH
 
 
 class TotalTaker:

@@ -10,6 +10,7 @@ import autopart
 from autopart.capture import capture
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, split
+from tests.support.ranks import on_ranks
 
 
 def classes(y):
@@ -82,6 +83,28 @@ def test_microbatches_add_up_to_the_whole_batch(name, tmp_path):
 def test_coupled_rows_are_found(name):
     graph = capture(with_loss(COUPLED[name]), models.pair(2, 3), batch_axes={"x": 0, "y": 0}).graph
     assert graph.interface.variants[0].coupled == ("",)
+
+
+ACCUMULATED = {
+    "perplexity": lambda m, h, y: F.cross_entropy(h.flatten(0, 1), y.argmax(-1).flatten()).exp(),
+    "product of masked means": lambda m, h, y: (
+        (h.sum() / torch.ones_like(y).sum()) * (h.square().sum() / torch.ones_like(y).sum())
+    ),
+    "mean of all pairs": lambda m, h, y: (h[:, 0] @ y[:, 0].T).square().mean(),
+    "rows as classes": lambda m, h, y: F.cross_entropy(
+        h[:, 0] @ y[:, 0].T, torch.arange(y.shape[0])
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ACCUMULATED)
+def test_a_coupled_loss_is_the_mean_of_the_microbatches_own(name, tmp_path):
+    model, (x, y) = with_loss(ACCUMULATED[name]), models.pair(8, 3, seed=1)
+    with pytest.warns(autopart.AutopartWarning, match="gradient accumulation"):
+        split(model, models.pair(2, 3), tmp_path / "b", microbatches=4, batch_axes={"x": 0, "y": 0})
+    expected = sum(model(*part) for part in zip(x.chunk(4), y.chunk(4), strict=True)) / 4
+    for loss in on_ranks(tmp_path / "b", model.state_dict(), lambda pipe: pipe.step((x, y))):
+        torch.testing.assert_close(loss, expected.detach())
 
 
 def test_a_loss_function_may_take_inputs_that_the_model_does_not(tmp_path):
