@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autopart.compat import internals
 from autopart.ir import graph
 from autopart.ir.sizes import evaluate
 from autopart.ops import autocast
@@ -30,9 +31,21 @@ def is_python(target: str) -> bool:
     return target.partition(".")[0] in _PYTHON_MODULES
 
 
+def is_custom(target: str) -> bool:
+    """Say whether a target is an op from outside torch, of which its name says nothing."""
+    return "." in target and not target.startswith("aten.") and not is_python(target)
+
+
 def is_in_place(op: graph.Op) -> bool:
     """Say whether an op is one like `add_`, whose result is the operand that it writes to."""
     return bool(op.writes) and op.name.endswith("_")
+
+
+def written_operand(op: graph.Op) -> int:
+    """Return the view that an in-place op writes through. `writes` has the whole storage."""
+    names = (formal.name for formal in internals.formals(resolve(op.target)) if formal.written)
+    atoms = (atom for name in names for atom in graph.atoms_of(op.arguments[name]))
+    return next(atom.value for atom in atoms if isinstance(atom, graph.Ref))
 
 
 def concrete(

@@ -1,7 +1,8 @@
 """Finding by trial whether opaque code lets one row affect another."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from autopart.capture.opaque.probe_operands import ProbeOperands, Sizes, ValueRe
 from autopart.ops.dtypes import dtype_named
 
 Results = Callable[[Sequence[Tensor], Sequence[Any]], dict[str, Tensor]]
+_GRADIENT = "gradient "  # and the operand's number, as a key beside those of the results
 
 
 def needs_true_flags(run: Results, samples: ProbeOperands, sizes: Sizes) -> bool:
@@ -51,7 +53,53 @@ def keeps_rows_apart(
             part = _end(together[key], apart[key].shape, is_last)
             if not _agree(part, apart[key], operands.autocast):
                 return False
+        if not is_last and not _gradients_stay_apart(run, samples, sizes, tensors, together, apart):
+            return False
     return True
+
+
+def _gradients_stay_apart(
+    run: Results,
+    samples: ProbeOperands,
+    sizes: Sizes,
+    tensors: Sequence[Tensor],
+    together: Mapping[str, Tensor],
+    alone: Mapping[str, Tensor],
+) -> bool:
+    """Run backward from the first row only, and then from the others only.
+
+    The other rows must get exactly nothing, which shows a coupling too weak to tell from rounding.
+    And for an operand without rows, the microbatches' gradients must add up.
+    """
+    shared = [key for key in alone.keys() & together if alone[key].shape == together[key].shape]
+    has_summary = any(together[key].dim() and not key.startswith(_GRADIENT) for key in shared)
+
+    def from_rows(key: str, seed: Tensor, is_first: bool) -> Tensor:
+        if key in shared or key not in alone:
+            return torch.zeros_like(seed)
+        in_first = torch.zeros_like(seed, dtype=torch.bool)
+        _end(in_first, alone[key].shape, is_last=False).fill_(True)
+        return seed.where(in_first == is_first, 0)
+
+    def gradients(is_first: bool) -> dict[str, Tensor]:
+        seeds = functools.partial(from_rows, is_first=is_first)
+        found, _ = _both_passes(run, tensors, samples.operands.numbers_at(sizes), (), seeds)
+        return {key: t for key, t in found.items() if key.startswith(_GRADIENT) and key in alone}
+
+    keys = [key for key in alone.keys() & together if key.startswith(_GRADIENT)]
+    first = gradients(is_first=True) if keys else {}
+    for key in first.keys() - shared:
+        leaked = first[key].nan_to_num(0, 0, 0)
+        _end(leaked, alone[key].shape, is_last=False).zero_()
+        if leaked.any():
+            return False
+    summed = [] if has_summary else [key for key in shared if key in first]
+    others, autocast = gradients(is_first=False) if summed else {}, samples.operands.autocast
+    return all(
+        _agree(alone[key], first[key], autocast)
+        and _agree(together[key], first[key] + others[key], autocast)
+        for key in summed
+    )
 
 
 def _end(tensor: Tensor, shape: Sequence[int], is_last: bool) -> Tensor:
@@ -60,7 +108,11 @@ def _end(tensor: Tensor, shape: Sequence[int], is_last: bool) -> Tensor:
 
 
 def _both_passes(
-    run: Results, tensors: Sequence[Tensor], numbers: Sequence[Any], answers: Sequence[bool]
+    run: Results,
+    tensors: Sequence[Tensor],
+    numbers: Sequence[Any],
+    answers: Sequence[bool],
+    narrowed: Callable[[str, Tensor], Tensor] = lambda _, seed: seed,
 ) -> tuple[dict[str, Tensor], list[bool]]:
     """Return the results and the operands' gradients, and the answer to each branch."""
     leaves = [t.contiguous().clone().requires_grad_(t.is_floating_point()) for t in tensors]
@@ -70,9 +122,11 @@ def _both_passes(
         except RuntimeError:  # as from `.numpy()` of something that needs no gradient in the model
             return run([leaf.detach() for leaf in leaves], numbers), []
     with torch.enable_grad(), contextlib.suppress(RuntimeError):
-        own = [t for t in results.values() if t.requires_grad and t.dim()]
-        torch.autograd.backward(own, [t.detach().cos() + 2 for t in own])
-    gradients = {f"gradient {i}": t.grad for i, t in enumerate(leaves) if t.grad is not None}
+        own = {key: t for key, t in results.items() if t.requires_grad and t.dim()}
+        seeds = [narrowed(key, t.detach().cos() + 2) for key, t in own.items()]
+        torch.autograd.backward(list(own.values()), seeds)
+    found = enumerate(leaf.grad for leaf in leaves)
+    gradients = {f"{_GRADIENT}{i}": t.to_dense() for i, t in found if t is not None}
     return {key: t.detach() for key, t in (results | gradients).items()}, reading.answers
 
 

@@ -13,6 +13,10 @@ from autopart.ir.sizes import BATCH
 _COSTLY = ("conv", "linear", "attention", "fft", "stft", "linalg", "sort", "upsample", "pool")
 _PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "einsum")
 _BUILT_IN = ("aten", "operator", "math", "torch", TOTAL, EITHER, GUARD)
+_WITHOUT_GRADIENT = {
+    *("detach", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"),
+    *("randint_like", "new_zeros", "new_ones", "new_empty", "new_full", "new_empty_strided"),
+}
 _SMALL_CONTRACTION = 8
 _SMALL_PARAMETER = 2**16
 
@@ -39,19 +43,21 @@ def mark_local(variant: VariantGraph) -> None:
 
 
 def _is_cheap(variant: VariantGraph, op: Op) -> bool:
+    if op.target.partition(".")[0] not in _BUILT_IN:
+        return False
     if op.name in _PRODUCTS:
         # Outer products, as in rotary embeddings, cost no more than an elementwise op.
         widths = [variant.shape(op.arguments.get(name))[-1:] for name in ("self", "mat1", "batch1")]
         inner = max(widths, key=len)
         return bool(inner) and isinstance(inner[0], int) and inner[0] <= _SMALL_CONTRACTION
-    return op.target.partition(".")[0] in _BUILT_IN and not any(w in op.name for w in _COSTLY)
+    return not any(word in op.name for word in _COSTLY)
 
 
 def mark_gradients(variant: VariantGraph) -> None:
     """Mark the values that lie on a differentiable path from a trained parameter to the loss."""
 
     def differentiable(op: Op) -> bool:
-        return op.name != "detach" and not op.name.endswith("_like") and "new_" not in op.name
+        return op.name not in _WITHOUT_GRADIENT or not op.target.startswith("aten.")
 
     trained = {value for value, tensor in variant.state.items() if tensor.trainable}
     for op in filter(differentiable, variant.ops):

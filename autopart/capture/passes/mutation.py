@@ -7,18 +7,21 @@ to another device. Buffers are not versioned: all that touches a written one sta
 
 import functools
 
+import torch
 from msgspec.structs import replace
 
 from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
+from autopart.compat import internals
 from autopart.errors import CaptureError
-from autopart.ir.graph import Op, Ref
+from autopart.ir.graph import Argument, Op, Ref, TorchName
 from autopart.ops import operators
 
-_RESHAPING = ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_", "as_strided_", "swapaxes_")
+_RESIZING = ("resize_", "set_", "requires_grad_", "resize_as_")
 
 
 def version_writes(variant: VariantGraph) -> None:
     ops = _without_buffer_results(variant, [_without_reshaping(variant, op) for op in variant.ops])
+    ops = _with_certain_copies(variant, ops)
     written = {variant.root(value) for op in ops for value in op.writes}
     for tensor in (variant.state[root] for root in written & variant.state.keys()):
         if tensor.kind == "parameter":
@@ -104,11 +107,52 @@ def _without_buffer_results(variant: VariantGraph, ops: list[Op]) -> list[Op]:
 
 def _without_reshaping(variant: VariantGraph, op: Op) -> Op:
     """Turn `x.squeeze_()` into a view. Export already has later ops read its result."""
-    if op.name in _RESHAPING:
-        target = op.target.replace(op.name, op.name[:-1])
-        operators.resolve(target)
-        return replace(op, target=target, writes=())
-    if op.name in ("resize_", "set_", "requires_grad_", "resize_as_"):
+    if not op.writes or not op.target.startswith("aten."):
+        return op
+    if op.name in _RESIZING:
         where = variant.where(op.call)
         raise CaptureError(f"{where} calls {op.name} on a tensor. Make a new tensor instead.")
-    return op
+    if torch.Tag.inplace_view not in operators.resolve(op.target).tags:
+        return op
+    # The two forms' overloads need not have the same name, as `transpose.int` shows.
+    forms = getattr(torch.ops.aten, op.name.removesuffix("_"))
+    overloads = (getattr(forms, name) for name in forms.overloads())
+    view = next(o for o in overloads if [f.name for f in internals.formals(o)] == [*op.arguments])
+    return replace(op, target=str(view), writes=())
+
+
+def _with_certain_copies(variant: VariantGraph, ops: list[Op]) -> list[Op]:
+    """Copy at all sizes what `reshape` or `contiguous` copies in the trace, if a write follows.
+
+    In a microbatch of one row, or after a cut, they might give a view that shares the write.
+    """
+    last_write = {variant.root(value): at for at, op in enumerate(ops) for value in op.writes}
+    kept = []
+    for at, op in enumerate(ops):
+        if last_write and _may_view_instead(variant, op):
+            source, result = op.operands()[0], op.outputs[0]
+            if result in last_write or last_write.get(variant.root(source), -1) > at:
+                layout = op.arguments.get("memory_format") or TorchName("contiguous_format")
+                order = variant.values[result].order if op.name in ("contiguous", "to") else ()
+                like = replace(variant.values[source], name="", view_of=None, order=order)
+                arguments: dict[str, Argument] = {"self": Ref(source), "memory_format": layout}
+                kept.append(
+                    Op("aten.clone.default", arguments, (copy := variant.add(like),), op.call)
+                )
+                variant.update(result, view_of=copy)
+                last_write[copy] = last_write.get(result, -1)
+                op = replace(op, arguments=op.arguments | {"self": Ref(copy)})
+        kept.append(op)
+    return kept
+
+
+def _may_view_instead(variant: VariantGraph, op: Op) -> bool:
+    if op.writes or len(op.outputs) != 1 or not op.target.startswith("aten."):
+        return False
+    result = variant.values[op.outputs[0]]
+    if result.view_of is not None or not operators.resolve(op.target).is_view:
+        return False
+    if op.name == "to":  # it copies anyway, unless only the memory format changes
+        is_alike = variant.values[op.operands()[0]].dtype == result.dtype
+        return is_alike and not op.arguments.get("copy") and bool(op.arguments.get("memory_format"))
+    return "self" in op.arguments

@@ -1,22 +1,76 @@
-"""Clearing mixture-of-experts layers, which sort tokens across rows and then sort them back."""
+"""Clearing mixture-of-experts layers, which sort tokens across rows and then sort them back.
 
-from collections.abc import Callable
+A trial on a few tokens cannot show a limit on each expert's share, since it would not reach it. So
+a token's place in the order, and any count of tokens, may serve only to move tokens about.
+"""
 
-from autopart.capture.trace.variant_graph import VariantGraph, is_float
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from autopart.capture.passes.row_tracking import RowTracker
+from autopart.capture.passes.rows.layouts import plain_name
+from autopart.capture.trace.variant_graph import VariantGraph
+from autopart.ir.graph import Op, Ref, atoms_of
 from autopart.ir.module_paths import is_within
+from autopart.ops.operators import is_custom
 
-# A layer that drops tokens beyond some capacity needs one of these, and does couple its rows.
-_LIMITING = ("lt", "le", "gt", "ge", "clamp", "clamp_", "minimum", "topk", "slice", "narrow")
+_SORTING = {"sort", "argsort"}
+_COUNTING = {"histc", "bincount", "sum", "arange"}
+# Their results are places or counts if their operands are.
+_CARRYING = {
+    *("to", "clone", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand"),
+    *("repeat", "repeat_interleave", "floor_divide", "div", "cumsum", "cat", "pad"),
+}
+_MOVING = {
+    *("index", "index_select", "gather", "index_copy", "index_put", "index_add"),
+    *("scatter", "scatter_add", "_grouped_mm"),
+}
+_PLACE_ARGUMENTS = ("index", "indices", "offs")
+
+
+class _Visited(NamedTuple):
+    op: Op
+    mixes: bool
+    reduces: bool
 
 
 def clear_routing(variant: VariantGraph, keeps_rows_apart: Callable[[str], bool]) -> None:
     """`keeps_rows_apart` tries a module on real tensors."""
-    for path in [path for path in variant.coupled if path]:
-        ops = [op for op in variant.ops if is_within(variant.calls[op.call].path, path)]
-        on_indices = {
-            op.name for op in ops if not any(is_float(variant.values[v]) for v in op.inputs())
-        }
-        only_sorts = on_indices & {"sort", "argsort"} and on_indices.isdisjoint(_LIMITING)
-        if only_sorts and keeps_rows_apart(path):
+    for path, ops in _sorting_modules(variant).items():
+        if _only_moves_tokens(ops) and keeps_rows_apart(path):
             variant.coupled = [other for other in variant.coupled if not is_within(other, path)]
     variant.mixing.intersection_update(variant.coupled)
+
+
+def _sorting_modules(variant: VariantGraph) -> dict[str, list[_Visited]]:
+    """Return the ops of each coupled module that sorts."""
+    sorting = {variant.calls[op.call].path for op in variant.ops if op.name in _SORTING}
+    paths = [p for p in variant.coupled if p and any(is_within(inner, p) for inner in sorting)]
+    rows = RowTracker(variant)
+    visited = [_Visited(op, rows.visit(op), rows.reduces(op)) for op in variant.ops if paths]
+    return {
+        path: [each for each in visited if is_within(variant.calls[each.op.call].path, path)]
+        for path in paths
+    }
+
+
+def _only_moves_tokens(ops: Sequence[_Visited]) -> bool:
+    places: set[int] = set()  # and counts: all that depends on which other tokens there are
+    for op, mixes, reduces in ops:
+        name, reads_places = plain_name(op.name), not places.isdisjoint(op.inputs())
+        if not (mixes or reduces or reads_places):
+            continue
+        if op.opaque or is_custom(op.target):
+            continue  # the experts' kernel, for which the trial must vouch
+        if name in _SORTING:
+            places.update(op.outputs if reads_places else op.outputs[-1:])
+        elif name in _COUNTING or name in _CARRYING:
+            places.update(op.outputs)
+        elif name in _MOVING:
+            moved = (item for key, item in op.arguments.items() if key not in _PLACE_ARGUMENTS)
+            values = (a.value for item in moved for a in atoms_of(item) if isinstance(a, Ref))
+            if reduces or not places.isdisjoint(values):
+                places.update(op.outputs)
+        else:
+            return False
+    return True

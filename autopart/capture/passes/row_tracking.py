@@ -16,7 +16,7 @@ from autopart.capture.passes.rows.trial import tried
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size
-from autopart.ops.operators import is_in_place
+from autopart.ops.operators import is_in_place, written_operand
 
 __all__ = ["RowAxis", "RowTracker", "has_rows", "uses_row_count"]
 
@@ -76,7 +76,7 @@ class RowTracker:
         if not axes:
             return reads_rows and not any(map(rules.reduces_alike, self._readings(op, [])))
         for value in op.outputs[1:] if op.name in rules.WITH_BOOKKEEPING else ():
-            if own := axes.pop(value, None):
+            if own := axes.pop(value, []):
                 self._record(value, self._guess(op, value, own[0])._replace(step=UNKNOWN))
         found = self._written(op) if is_in_place(op) else self._made(op, axes)
         for index, (value, (axis, *_)) in enumerate(axes.items()):
@@ -135,7 +135,7 @@ class RowTracker:
 
     def _written(self, op: Op) -> list[Rows] | None:
         """Judge a write through a view, whose output is the next version of the whole storage."""
-        view, storage = op.operands()[0], self._rows.get(op.writes[0])
+        view, storage = written_operand(op), self._rows.get(op.writes[0])
         if storage is None or storage.is_numbers or view not in self._rows:
             return None
         found = self._made(op, {view: self._row_axes(view, reads_rows=True)})

@@ -1,5 +1,6 @@
 """Removing ops that do nothing, and reads of a tensor that only want its shape or dtype."""
 
+import torch
 from msgspec.structs import replace
 
 from autopart.capture.trace.variant_graph import VariantGraph, is_float
@@ -14,6 +15,7 @@ from autopart.ir.graph import (
     Value,
 )
 from autopart.ir.sizes import UNKNOWN
+from autopart.ops.dtypes import dtype_named
 
 _FILLS = ("zeros", "ones", "empty", "full")
 
@@ -29,15 +31,18 @@ def simplify(variant: VariantGraph) -> None:
     variant.ops = [
         _as_reshape(op) if _only_views(variant, op, written) else op for op in variant.ops
     ]
-    readers = [(value, op.name) for op in variant.ops for value in op.inputs()]
-    needs_layout = {*variant.results(), *(value for value, name in readers if name != "reshape")}
+    readers = [(value, op.target) for op in variant.ops for value in op.inputs()]
+    needs_layout = {*variant.results(), *(v for v, by in readers if by != "aten.reshape.default")}
     ops, variant.ops = [_canonical(variant, op) for op in variant.ops], []
     for op in ops:
         op = variant.redirected(op, same)
+        if not op.target.startswith("aten."):  # a custom op may have the name of one of torch's
+            variant.ops.append(op)
+            continue
         if op.name == "broadcast_tensors" and _are_alike(variant, op) and not op.when:
             same.update(zip(op.outputs, op.operands(), strict=True))
             continue
-        op = _with_literals(op, producer)
+        op = _with_literals(variant, op, producer)
         producer |= dict.fromkeys(op.outputs, op)
         operand = _unchanged_operand(variant, op, producer)
         if op.name == "to" and has_autocast and _may_convert_elsewhere(variant, op, written):
@@ -85,14 +90,24 @@ def _are_alike(variant: VariantGraph, op: Op) -> bool:
     return len(shapes) == 1 and variant.values[op.outputs[0]].has_known_shape
 
 
-def _with_literals(op: Op, producer: dict[int, Op]) -> Op:
+def _with_literals(variant: VariantGraph, op: Op, producer: dict[int, Op]) -> Op:
     """Turn `x.fill_(torch.full((), 0))` into `x.fill_(0)`."""
     filler = op.arguments.get("value")
     source = producer.get(filler.value) if isinstance(filler, Ref) else None
     if op.target != "aten.fill_.Tensor" or not source or source.name != "full":
         return op
-    arguments = op.arguments | {"value": source.arguments["fill_value"]}
+    number, dtype = source.arguments["fill_value"], variant.values[source.outputs[0]].dtype
+    is_alike = dtype == variant.values[op.operands()[0]].dtype
+    if not is_alike and not _holds_exactly(dtype, number):
+        return op
+    arguments = op.arguments | {"value": number}
     return replace(op, target="aten.fill_.Scalar", arguments=arguments)
+
+
+def _holds_exactly(dtype: str, number: Argument) -> bool:
+    if not isinstance(number, int | float):
+        return False
+    return torch.tensor(number, device="cpu").to(dtype_named(dtype)).item() == number
 
 
 def _unchanged_operand(variant: VariantGraph, op: Op, producer: dict[int, Op]) -> int | None:

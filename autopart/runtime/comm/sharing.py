@@ -75,7 +75,7 @@ class SharedTensors:
                 self._own[value].grad = None
 
     def gradients_present(self) -> list[bool]:
-        """Say for each shared parameter whether this rank has a dense gradient, and a sparse one."""
+        """Say whether this rank has a dense gradient, and a sparse one, of each shared weight."""
         gradients = (self._own[v].grad if v in self._own else None for _, v in self._trained)
         return [
             gradient is not None and gradient.is_sparse == is_sparse

@@ -35,7 +35,7 @@ class Identities:
         return self._known[value]
 
     def _computed(self, value: int, op: Op) -> int:
-        if op.name in _KEEPING_ORDER and op.target != "aten.view.dtype":
+        if op.name in _KEEPING_ORDER and rules.rule_for(op):
             return self._known[op.operands()[0]]
         shapes = tuple(self._variant.shape(Ref(operand)) for operand in op.operands())
         # Where shapes are equal they do not matter: `x.view(-1) != 0` is `(x != 0).view(-1)`.

@@ -8,6 +8,7 @@ from autopart.capture.passes.rows.size_algebra import SizeAlgebra, product
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import Argument, Expression, Op, Ref, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size
+from autopart.ops.operators import is_custom
 
 
 class Layout(NamedTuple):
@@ -75,9 +76,8 @@ class RowOp:
 
     @property
     def name(self) -> str:
-        """The op's name, without the underscore of one that works in place."""
-        name = self.op.name
-        return name.replace("__i", "__", 1) if name.startswith("__i") else plain_name(name)
+        """The op's name, without the underscore of one in place. A custom op's is in full."""
+        return self.op.target if is_custom(self.op.target) else plain_name(self.op.name)
 
     def shape(self, argument: str) -> tuple[Size, ...]:
         return self.variant.shape(self.op.arguments.get(argument))

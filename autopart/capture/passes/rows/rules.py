@@ -39,6 +39,7 @@ _ELEMENTWISE = {
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"),
     *("randint_like", "dropout", "native_dropout", "alpha_dropout", "rrelu", "bernoulli"),
     *("uniform", "normal", "exponential", "random", "poisson", "log_normal", "cauchy", "geometric"),
+    *("binomial", "_standard_gamma", "rrelu_with_noise"),
     *("__and__", "__or__", "__xor__", "floor_divide", "rsub", "multiply", "divide", "subtract"),
     *("gelu", "hardswish", "log_sigmoid", "softplus", "leaky_relu", "relu6", "polar", "complex"),
 }
@@ -64,7 +65,7 @@ def _spatial(*patterns: str) -> dict[str, Rule]:
 _BY_NAME: dict[str, Rule] = {
     **_each(along_axes.elementwise, _ELEMENTWISE),
     **_each(along_axes.last_axes(0), MOVES | {"one_hot", "view_as_real"}),
-    **_each(along_axes.last_axes(1), "multinomial view_as_complex"),
+    **_each(along_axes.last_axes(1), "multinomial _sample_dirichlet view_as_complex"),
     **_each(along_axes.last_axes(2), "tril triu"),
     **_each(
         along_axes.named_axes("dim"),

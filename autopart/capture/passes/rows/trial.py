@@ -55,8 +55,10 @@ def tried(call: RowOp) -> list[Layout] | None:
     """The rule for any op that has none."""
     op = call.op
     namespace = op.target.partition(".")[0]
-    # torch's private kernels trust their operands, and a collective would wait for other ranks.
-    if op.random or "c10d" in namespace or (namespace == "aten" and op.name.startswith("_")):
+    dtypes = {call.variant.values[value].dtype for value in op.operands()}
+    # torch's private kernels trust their indices, and a collective would wait for other ranks.
+    is_trusting = op.target.startswith("aten._") and not dtypes.isdisjoint({"int32", "int64"})
+    if op.random or "c10d" in namespace or is_trusting:
         return None
     variant, operands = call.variant, op.operands()
     renumbered = with_inputs(replace(op, when=(), writes=()), operands.index)
@@ -126,7 +128,7 @@ class _Trial:
         self._operands = {o.value: self._place(o.rows.axis, o.rows.layout) for o in call.operands}
         shapes = [variant.shape(Ref(value)) for value in op.outputs]
         if operators.is_in_place(op):  # its output is the whole storage, of which it sees a view
-            op = replace(op, writes=tuple(op.operands()[:1]))
+            op = replace(op, writes=(operators.written_operand(op),))
             shapes = [variant.shape(Ref(op.writes[0]))]
         self._op = replace(op, autocast="")
         places = (
