@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
@@ -25,11 +26,13 @@ from autopart.capture.trace.observer import TooManyOps
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.capture.tracer import Tracer
 from autopart.errors import AutopartError, AutopartWarning, CaptureError
-from autopart.frontend.batches import Batch, flatten
+from autopart.frontend.batches import Batch, flatten, map_leaves
+from autopart.frontend.call_text import call_from_text
 from autopart.frontend.model_with_loss import LossFunction, ModelWithLoss
 from autopart.ir.graph import Graph, Module
 from autopart.ir.interface import Interface
 from autopart.ir.profile import MAX_OPS
+from autopart.ir.sizes import evaluate
 from autopart.ops.autocast import turned_off
 
 _MAX_MODULES = 100_000
@@ -53,7 +56,7 @@ def capture(
     *,
     loss_fn: LossFunction | None = None,
     batch_axes: Mapping[str, int] | None = None,
-    other_batches: Sequence[Batch] = (),
+    other_batches: Sequence[Batch | str] = (),
     inference: bool = False,
     autocast: str = "",
     device_type: str = "cpu",
@@ -61,35 +64,61 @@ def capture(
     """Trace the example's call, the same without labels and any others.
 
     Each is traced in both modes, or for `inference` in evaluation mode alone. `autocast` is the
-    dtype of `torch.autocast` around the model, and `device_type` what it is to run on.
+    dtype of `torch.autocast` around the model, and `device_type` what it is to run on. A text
+    among `other_batches` describes a call, as in `frontend/call_text.py`.
     """
     original = ModelWithLoss(model, loss_fn, batch)
     if sum(1 for _ in itertools.islice(model.modules(), _MAX_MODULES + 1)) > _MAX_MODULES:
         raise AutopartError(f"The model has more than the limit of {_MAX_MODULES:,} modules.")
-    calls = [original.named(each) for each in (batch, *other_batches)]
+    named = original.named(batch)
+    others = [each if isinstance(each, str) else original.named(each) for each in other_batches]
     modes = (False,) if inference else (True, False)
     with turned_off():
         check_torch()
-        on_device = functools.partial(_captured, original, calls, modes, batch_axes or {})
+        on_device = functools.partial(_captured, original, named, others, modes, batch_axes or {})
+        return for_device_type(on_device, device_type, autocast)
+
+
+@_within_limits()
+def capture_call(
+    model: nn.Module, batch: Batch, autocast: str, device_type: str, batch_axes: Mapping[str, int]
+) -> Captured:
+    """Trace one call and no other, in the mode that the model is in."""
+    original = ModelWithLoss(model, None, batch)
+    named, modes = original.named(batch), (model.training,)
+    with turned_off():
+        check_torch()
+        on_device = functools.partial(
+            _captured, original, named, (), modes, batch_axes, is_alone=True
+        )
         return for_device_type(on_device, device_type, autocast)
 
 
 def _captured(
     original: ModelWithLoss,
-    calls: Sequence[Mapping[str, Any]],
+    named: Mapping[str, Any],
+    other_calls: Sequence[Mapping[str, Any] | str],
     modes: Sequence[bool],
     batch_axes: Mapping[str, int],
     device: TracedDevice,
+    is_alone: bool = False,
 ) -> Captured:
-    model, (named, *others) = original.model, calls
+    model = original.model
     tensors, _ = flatten(named, original.defaults)
     tracer = Tracer(model, modes, device)
-    shapes, _ = find_batch_axes(tracer, original, named, dict(batch_axes))
+    shapes, first = find_batch_axes(tracer, original, named, dict(batch_axes))
+    others = [
+        _described(original, each, named, first) if isinstance(each, str) else each
+        for each in other_calls
+    ]
     # A module that is opaque in one variant must be so in all.
     chosen_before = None
     while chosen_before != tracer.opaque_modules.chosen:
         chosen_before = dict(tracer.opaque_modules.chosen)
-        variants = _all_variants(tracer, original, named, others, shapes)
+        if is_alone:
+            variants = tracer.variants(original, named, shapes, modes[0])
+        else:
+            variants = _all_variants(tracer, original, named, others, shapes)
 
     merger, seen = Merger(), set()
     for variant in variants:
@@ -130,6 +159,21 @@ def _captured(
     return Captured(graph, constants, example, assumed)
 
 
+def _described(
+    original: ModelWithLoss, text: str, named: Mapping[str, Any], first: VariantGraph
+) -> dict[str, Any]:
+    """Return an example of a call. It has the traced rows, which equal no other size by chance."""
+    inputs = {given.path: given for given in first.inputs.values()}
+
+    def grown(path: str, leaf: Any) -> Any:
+        if path not in inputs or (axis := inputs[path].batch_axis) is None:
+            return leaf
+        rows = torch.arange(evaluate(inputs[path].shape[axis], first.sizes), device=leaf.device)
+        return leaf.index_select(axis, rows % leaf.shape[axis])
+
+    return original.named(call_from_text(text, map_leaves(grown, dict(named)), first.sizes))
+
+
 def _all_variants(
     tracer: Tracer,
     original: ModelWithLoss,
@@ -139,7 +183,12 @@ def _all_variants(
 ) -> list[VariantGraph]:
     variants = tracer.call(original, named, shapes)
     for other in others:
-        variants += tracer.call(original, other, shapes)
+        # Where its rows lie follows from an input that the example has too, if there is one.
+        is_unlike = shapes.batch_axes and shapes.batch_axes.keys().isdisjoint(
+            flatten(other, original.defaults)[0]
+        )
+        like = find_batch_axes(tracer, original, other, {})[0] if is_unlike else shapes
+        variants += tracer.call(original, other, like)
     if unlabelled := _without_labels(original, named):
         try:
             variants += tracer.call(original.without_loss(), unlabelled, shapes)

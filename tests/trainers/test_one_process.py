@@ -83,11 +83,15 @@ def test_trainer_may_take_the_loss_itself(case, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_trainers_gradient_checkpointing_is_refused(case, tmp_path):
-    _, spread, rows = case
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, gradient_checkpointing=True)
-    with pytest.raises(autopart.AutopartError, match='recompute="always"'):
-        transformers.Trainer(spread(), arguments, train_dataset=rows).train()
+def test_trainers_gradient_checkpointing(case, tmp_path):
+    model, spread, rows = case
+    module = spread()
+    for each in (module, model):
+        steps = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.5}
+        arguments = transformers.TrainingArguments(tmp_path, gradient_checkpointing=True, **steps)
+        with FixedDraws():
+            transformers.Trainer(each, arguments, train_dataset=rows).train()
+    close(module.state_dict(), model.state_dict())
 
 
 def test_lightning(case, example):

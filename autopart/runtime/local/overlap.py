@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autopart.errors import AutopartWarning, InputError
+from autopart.ir.plan import Plan
 from autopart.ops.dtypes import is_narrow
 from autopart.ops.modes import in_mode
 from autopart.runtime.engine.calls import MatchedCall, check_device, match, moved
@@ -33,13 +34,14 @@ class Overlap:
     autograd graph stays connected, and the caller runs backward.
     """
 
-    def __init__(self, bundle: Bundle, devices: Sequence[torch.device]) -> None:
-        self._plan, self._manifest, self.devices = bundle.plan, bundle.manifest, list(devices)
-        self.state, self._homes = bundle.interface.state, home_pp_ranks(bundle)
+    def __init__(self, bundle: Bundle, devices: Sequence[torch.device], splitting: Plan) -> None:
+        """A call is divided into the microbatches of `splitting`, which the user has chosen."""
+        self._plan, self._manifest, self._splitting = bundle.plan, bundle.manifest, splitting
+        self._state, homes = bundle.interface.state, home_pp_ranks(bundle)
         reader = Tensors(bundle, {}, devices[0])
-        self.constants = {
-            value: reader.get(value, devices[self._homes[value]])
-            for value, tensor in self.state.items()
+        self._constants = {
+            value: reader.get(value, devices[homes[value]])
+            for value, tensor in self._state.items()
             if tensor.kind == "constant"
         }
         self._stages = [bundle.stage(index) for index in range(len(bundle.plan.stages))]
@@ -52,14 +54,22 @@ class Overlap:
         self._last_use = {source: i for i, ports in stages for source in ports.arguments.values()}
         self._outputs = OutputBuilder()
         self._warned: set[str] = set()
-        self._num_distinct = len({torch.empty(0, device=device).device for device in devices})
         self._prepared_for: tuple[list[torch.device], bool] | None = None
 
     def __call__(
-        self, tensors: Mapping[int, Tensor], training: bool, args: Any, kwargs: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        by_pp_rank: Sequence[torch.device],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> Any:
-        """Return the model's output. `tensors` are by value, and a stage runs where its own are."""
-        devices = self._devices_of(tensors)
+        """Return the model's output, or raise `UncapturedCall` before any stage has run."""
+        devices, training = [by_pp_rank[rank] for rank in self._plan.placement], model.training
+        present = {slot.name: slot.tensor for slot in slots_of(model)}
+        tensors = {
+            value: self._constants[value] if value in self._constants else present[state.name]
+            for value, state in self._state.items()
+        }
         if self._prepared_for != (devices, training):
             for device in devices:
                 check_device(self._manifest.interface, device)
@@ -73,7 +83,7 @@ class Overlap:
         def on_device(value: int, device: torch.device) -> Tensor:
             """A tied weight's other users get a copy, whose gradient flows back."""
             if value in self._manifest.written and tensors[value].device != device:
-                name = self.state[value].name
+                name = self._state[value].name
                 raise InputError(f"{name} is updated on {device}. Move it back there.")
             return moved(tensors[value], device)
 
@@ -113,13 +123,6 @@ class Overlap:
 
         return self._outputs.build(variant.output, whole)
 
-    def _devices_of(self, tensors: Mapping[int, Tensor]) -> list[torch.device]:
-        """Return each stage's device. They follow the model if it has been moved."""
-        held = {self._homes[v]: t.device for v, t in tensors.items() if v not in self.constants}
-        if len(set(held.values())) < min(self._num_distinct, len(held)):
-            self._warn("The model has been moved, and no longer uses all of its devices.")
-        return [held.get(pp_rank, self.devices[pp_rank]) for pp_rank in self._plan.placement]
-
     @contextlib.contextmanager
     def _recomputing(
         self, index: int, filling: _Filling, written: set[Tensor], device: torch.device
@@ -139,7 +142,7 @@ class Overlap:
                 del block.forward
 
     def _microbatches(self, call: MatchedCall, take_totals: TakeTotals) -> list[MatchedCall]:
-        parts = split(self._plan, call, take_totals)
+        parts = split(self._splitting, call, take_totals)
         if parts is not None and len(parts) == 1:
             return parts
         reason = obstacle(self._plan, call, call.variant.output.values())

@@ -1,7 +1,6 @@
 import copy
 import inspect
 
-import peft
 import pytest
 import torch
 import transformers
@@ -171,25 +170,6 @@ def test_a_model_without_weights_reads_them_from_a_checkpoint(tmp_path):
     close(again.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda m: m.blocks.append(nn.Identity()), "blocks.4 has been added"),
-        (lambda m: setattr(m.blocks[1], "up", nn.Linear(8, 16)), "blocks.1.up has been added"),
-        (lambda m: m.embed.register_forward_hook(print), "hooks of embed"),
-        (lambda m: m.blocks[2].eval(), "blocks.2 is in another mode"),
-        (lambda m: setattr(m.blocks[0].dropout, "p", 0.5), "blocks.0.dropout.p has changed"),
-        (lambda m: m.double(), "embed.weight is no longer float32"),
-        (lambda m: setattr(m.head, "weight", copy.deepcopy(m.head.weight)), "no longer tied"),
-    ],
-)
-def test_a_change_that_the_stages_would_miss_is_refused(change, message):
-    batch = models.stack_batch(2)
-    change(module := spread(models.Stack(tied=True), batch))
-    with pytest.raises(autopart.AutopartError, match=message):
-        module(**batch)
-
-
 def test_a_model_that_is_moved_whole_still_runs_and_says_so():
     batch = models.stack_batch(4)
     module = spread(models.Stack(), batch, ["cpu", "meta"])
@@ -228,22 +208,19 @@ def test_recomputation_survives_an_evaluation_and_a_second_backward():
     close(*found)
 
 
-def test_switching_an_adapter_is_refused_and_so_are_generating_and_pickling(tmp_path):
-    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    model, batch = peft.get_peft_model(models.llama(1), config).eval(), models.tokens(3, 8)
-    module = spread_unshared(model, batch)
-    with module.disable_adapter(), pytest.raises(autopart.AutopartError, match="has changed"):
-        module(**batch)
-    close(module(**batch).loss, model(**batch).loss)
+def test_generating_and_pickling_are_refused_and_so_is_training_what_is_for_inference(tmp_path):
+    model, batch = models.llama(1).eval(), models.tokens(3, 8)
+    module = spread(model, batch, inference=True)
     mistakes = {
         "key-value cache": lambda: module.generate(batch["input_ids"]),
         "state_dict": lambda: torch.save(module, tmp_path / "model.pt"),
         "already": lambda: spread(module, batch),
-        "merged_adapters has changed": lambda: (module.merge_adapter(), module(**batch)),
+        "inference only": lambda: module.train()(**batch),
     }
     for message, mistake in mistakes.items():
         with pytest.raises(autopart.AutopartError, match=message):
             mistake()
+    close(module.eval()(**batch).loss, model(**batch).loss)
 
 
 def test_an_attribute_that_forward_sets_keeps_no_old_value():
