@@ -78,6 +78,7 @@ _CONVERSIONS: dict[Argument, str] = {
     )
 }
 _RENAMED = {"train": "training"}
+_BY_KEYWORD = ("pos_weight",)  # the Python function has it in another place than the schema
 _PYTHON_METHODS = ("split", "unflatten")
 _AS_FUNCTIONS = (
     "where",
@@ -137,6 +138,9 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
             for f in formals
             if f in given or (f.default is internals.REQUIRED and f.name in op.arguments)
         ]
+    elif function.startswith("torch."):
+        # torch's bindings take a `reduction` that is left out for none, and its schemas for a mean.
+        given = [f for f in formals if f in given or f.name == "reduction"]
 
     positional: list[Code] = []
     keywords: list[Code] = []
@@ -144,7 +148,8 @@ def spell(op: Op, render: Render, value_of: Callable[[int], Value]) -> Code:
         argument = op.arguments[formal.name]
         in_line = len(positional) == formals.index(formal) and not keywords
         by_position = formal.default is internals.REQUIRED and formal.name not in ("train", "dim")
-        by_position |= isinstance(argument, Ref) or keyword.iskeyword(formal.name)
+        by_position |= isinstance(argument, Ref) and formal.name not in _BY_KEYWORD
+        by_position |= keyword.iskeyword(formal.name)
         if formal.name == "reduction" and function and function.startswith("F."):
             keywords.append(Code(f'reduction="{("none", "mean", "sum")[argument]}"'))  # type: ignore[index]
         elif function and op.name in _SPREAD and isinstance(argument, tuple) and argument:
@@ -223,6 +228,8 @@ def _public_name(
         return f"F.{_FUNCTIONAL[name] or name}" if optional.issubset(taken) else None
     if name == "embedding":
         return "F.embedding"
+    if op.target == "aten.bernoulli.Tensor" or (name == "to" and op.arguments.get("pin_memory")):
+        return None  # the method of that name does not take these
     if "out" in op.arguments or (name.startswith("_") and not name.startswith("__i")):
         return None
     is_method = name in _PYTHON_METHODS or inspect.ismethoddescriptor(getattr(Tensor, name, None))
