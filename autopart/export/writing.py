@@ -11,6 +11,7 @@ from autopart.export import deepspeed, device_map, megatron, torch_pipelining, t
 from autopart.export.remedy import partition_command
 from autopart.export.request import ExportRequest, Written
 from autopart.ir import files
+from autopart.ir.interface import Interface
 from autopart.ir.manifest import PROFILE_FILE
 from autopart.ir.plan import Plan
 from autopart.ir.profile import Profile
@@ -43,6 +44,8 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
             f"The model returns no loss, so {target.title} has nothing to train. Partition it "
             "with labels in its batch, or with a loss_fn."
         )
+    if _EXPORTERS[target.name][1] == ".py":
+        _check_rows(manifest.interface, target)
     candidate = candidate_of(plan, files.read(Profile, folder / PROFILE_FILE))
     if target.cuts == "between layers":
         check_stack(target, candidate.model.chain, candidate.model.blocks)
@@ -84,6 +87,23 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
             stacklevel=3,
         )
     return Export(path, "\n".join(usage))
+
+
+def _check_rows(interface: Interface, target: Target) -> None:
+    """Refuse a batch that a builder, which takes plain slices of rows, would split wrongly."""
+    for variant in interface.variants:
+        problems = [
+            f"the rows of {given.path} belong together in groups of {given.rows_per_example}"
+            for given in variant.inputs
+            if given.rows_per_example > 1
+        ]
+        ragged = variant.splitting.ragged if variant.splitting else ()
+        problems += [f"{path} does not line up with the batch's rows" for path in ragged]
+        if problems:
+            raise AutopartError(
+                f"The builder for {target.title} splits a batch into plain slices of rows, and "
+                f"{problems[0]}. Train this model with autopart.Pipeline."
+            )
 
 
 def _runs_unscaled(plan: Plan, target: Target) -> bool:

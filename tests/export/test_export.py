@@ -266,3 +266,24 @@ def test_the_settings_and_the_remedy_carry_autocast_and_compilation(tmp_path):
         assert "--bf16" in autopart.export_to(folder, "megatron").path.read_text().split()
     remedy = partition_command(folder, *read_bundle(folder), EXPORTS["deepspeed"])
     assert "autocast='bfloat16', compile=True" in remedy
+
+
+def preference(m, x, y):
+    chosen, rejected = m.b(m.a(x + y)).sum(1).chunk(2)
+    return (chosen - rejected).sigmoid().mean()
+
+
+def with_images(m, x, y):
+    return m.b(m.a(x).masked_scatter(x > 0, m.c(y))).square().mean()
+
+
+@pytest.mark.filterwarnings("ignore::autopart.AutopartWarning")
+@pytest.mark.parametrize(
+    ("forward", "rows", "message"),
+    [(preference, 2, "in groups of 2"), (with_images, 3, "y does not line up")],
+)
+def test_a_batch_that_is_no_plain_list_of_rows_gets_no_builder(forward, rows, message, tmp_path):
+    split(models.Around(forward), (models.pair(2)[0], models.pair(rows)[1]), tmp_path / "b")
+    for target in ("torch-pipelining", "deepspeed"):
+        with pytest.raises(autopart.AutopartError, match=message):
+            autopart.export_to(tmp_path / "b", target, tmp_path)
