@@ -2,6 +2,7 @@
 
 Read `bundle_writer.py` first. `division.py` gives each stage its ops, `frames.py` nests those by
 module call, `classes.py` and `functions.py` write the classes, and `spelling.py` each op.
+`naming.py` names the values. `loading.py` and `header.py` add what a file needs to be used alone.
 """
 
 from autopart.codegen.bundle_writer import check_destination, write_bundle

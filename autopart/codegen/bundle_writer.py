@@ -14,6 +14,7 @@ from torch import Tensor
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide, stage_starts
 from autopart.codegen.header import opaque_notes, stage_docstring, totals_docstring
+from autopart.codegen.naming import ValueNames
 from autopart.codegen.pipeline_file import pipeline_source, result_names
 from autopart.codegen.stage_file import GeneratedModule
 from autopart.errors import AutopartWarning, FileError
@@ -84,9 +85,10 @@ def write_bundle(
     graph, starts = with_fast_kernels(graph, stage_starts(graph, plan))
     flags = Flags(graph)
     counting, shares = divide(graph, plan, starts)
-    totals = GeneratedModule(graph, flags, counting, "Totals", constants)
+    names = ValueNames(graph, flags.reserved, [counting, *shares])
+    totals = GeneratedModule(graph, flags, names, counting, "Totals", constants)
     stages = [
-        GeneratedModule(graph, flags, share, f"Stage{index}", constants)
+        GeneratedModule(graph, flags, names, share, f"Stage{index}", constants)
         for index, share in enumerate(shares)
     ]
     readers = collections.defaultdict(list)

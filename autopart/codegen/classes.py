@@ -14,6 +14,7 @@ from autopart.codegen.families import Class, define, reference
 from autopart.codegen.frames import Frame
 from autopart.codegen.functions import FunctionWriter
 from autopart.codegen.loading import Loading
+from autopart.codegen.naming import ValueNames
 from autopart.codegen.statements import as_range
 from autopart.ir.graph import Graph
 from autopart.ir.module_paths import is_number, is_within
@@ -45,9 +46,15 @@ class ClassWriter:
     """Writes one stage's classes into `definitions`, and answers its methods as `Modules`."""
 
     def __init__(
-        self, graph: Graph, flags: Flags, root: Frame, name: str, constants: Mapping[str, Tensor]
+        self,
+        graph: Graph,
+        flags: Flags,
+        names: ValueNames,
+        root: Frame,
+        name: str,
+        constants: Mapping[str, Tensor],
     ) -> None:
-        self._graph, self._flags = graph, flags
+        self._graph, self._flags, self._names = graph, flags, names
         self._root = _Node("")
         self._callees: dict[Frame, tuple[str, Function | None]] = {}
         self._classes: dict[tuple[str, str], Class] = {}
@@ -64,7 +71,7 @@ class ClassWriter:
             self._node(frame.path).frames.append(frame)
         for path in (op.opaque.module for op in root.ops if op.opaque and op.opaque.module):
             self._node(path)
-        self.forward = FunctionWriter(graph, flags, self, root).write()
+        self.forward = FunctionWriter(graph, flags, names, self, root).write()
         setup = self._all_setup(self._root)
         self.loading = Loading(graph, self.state, constants, self._declared)
         lines = indented([*self.loading.first_lines(), *self.forward.lines])
@@ -119,7 +126,7 @@ class ClassWriter:
         return is_list and not node.frames and not is_opaque and not hasattr(nn.ModuleDict, key)
 
     def _method(self, frame: Frame) -> tuple[str, Function]:
-        function = FunctionWriter(self._graph, self._flags, self, frame).write()
+        function = FunctionWriter(self._graph, self._flags, self._names, self, frame).write()
         methods = self._node(frame.path).methods
         source = "\n".join([f"{function.signature}:", *indented(function.lines)])
         return methods.setdefault(source, unique("forward", methods.values())), function

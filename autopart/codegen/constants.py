@@ -10,10 +10,11 @@ from torch import Tensor
 from autopart.pysource.module_lines import indented
 from autopart.pysource.names import quoted, tuple_of
 
-FUNCTION = "constants_of_stage"
+FUNCTION = "set_constants"
 _MOST_NUMBERS = 256  # that are listed for one tensor
 _MOST_IN_A_FILE = 1024
 _WIDTH = 76
+_MOST_LETTERS_INLINE = 36
 
 
 def written_out(tensors: Mapping[str, Tensor]) -> dict[str, str]:
@@ -34,22 +35,19 @@ def written_out(tensors: Mapping[str, Tensor]) -> dict[str, str]:
 
 
 def definition(sources: Mapping[str, str]) -> str:
-    """Return the function that makes these tensors. Equal ones are written once."""
+    """Return the function that gives a stage these tensors. Equal ones are written once."""
     names: dict[str, list[str]] = {}
     for name, source in sources.items():
         names.setdefault(source, []).append(quoted(name))
-    entries = []
+    body = ['"""Fill the buffers that no checkpoint holds."""']
     for source, keys in names.items():
+        # Unless it is skipped, the formatter gives each number a line.
+        body.append(f"values = {source}  # fmt: skip" if "\n" in source else f"values = {source}")
         if len(keys) == 1:
-            entries.append(f"{keys[0]}: {source},")
+            body.append(f"set_buffer(stage, {keys[0]}, values)")
         else:
-            listed = ["[", *indented([f"{key}," for key in keys]), "],", f"{source},"]
-            entries += ["**dict.fromkeys(", *indented(listed), "),"]
-    body = ["return {", *indented(entries), "}"]
-    if any("\n" in source for source in names):
-        body[-1] += "  # fmt: skip"  # or each number would get a line
-    docstring = '"""Return the tensors that no checkpoint holds."""'
-    return "\n".join([f"def {FUNCTION}() -> dict[str, Tensor]:", *indented([docstring, *body])])
+            body += [f"for name in {tuple_of(keys)}:", "    set_buffer(stage, name, values)"]
+    return "\n".join([f"def {FUNCTION}(stage: Any, *_: Any) -> None:", *indented(body)])
 
 
 def _patterns(tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -75,6 +73,8 @@ def _listed(tensor: Tensor) -> str:
     numbers = ", ".join(map(_number, tensor.flatten()))
     lines = textwrap.wrap(f"{numbers},", _WIDTH, break_on_hyphens=False)
     source = "\n".join(["torch.tensor([", *indented(lines), f"], dtype={tensor.dtype})"])
+    if len(numbers) <= _MOST_LETTERS_INLINE:
+        source = f"torch.tensor([{numbers}], dtype={tensor.dtype})"
     return source if tensor.dim() == 1 else f"{source}.reshape{tuple_of(map(str, tensor.shape))}"
 
 

@@ -26,7 +26,6 @@ class Function:
     parameters: dict[str, Need]
     lines: list[str]  # without the `def` line
     signature: str  # from the opening parenthesis on
-    result_names: list[str]
 
 
 class Modules(Protocol):

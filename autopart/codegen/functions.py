@@ -10,6 +10,7 @@ from autopart.codegen.conditions import Flags
 from autopart.codegen.expressions import DEVICE, Expressions, Function, Modules, Need
 from autopart.codegen.frames import Frame, Item, ops_of, own_name
 from autopart.codegen.inlining import choose_inlined
+from autopart.codegen.naming import RESIDUAL, Scope, ValueNames
 from autopart.codegen.size_checks import size_checks
 from autopart.codegen.spelling import as_assignment
 from autopart.codegen.statements import Statement
@@ -18,21 +19,23 @@ from autopart.ir.graph import EITHER, GUARD, OPTIONAL_TENSOR, SELECT, Graph, Op
 from autopart.ir.module_paths import is_number
 from autopart.ir.opaque import ATTRIBUTE, OpaqueCall
 from autopart.pysource.module_lines import indented
-from autopart.pysource.names import identifier, quoted, unique
-
-_RESIDUAL = "residual"
+from autopart.pysource.names import quoted
 
 
 class FunctionWriter:
     """Names one method's variables, and orders its statements. Call `write` once."""
 
-    def __init__(self, graph: Graph, flags: Flags, modules: Modules, frame: Frame) -> None:
+    def __init__(
+        self, graph: Graph, flags: Flags, names: ValueNames, modules: Modules, frame: Frame
+    ) -> None:
         self._graph, self._flags, self._modules, self._frame = graph, flags, modules, frame
         self._is_stage = frame.call == 0
         self._variants = flags.everything if self._is_stage else frame.variants
         self._arguments = [v for v in frame.reads if own_name(graph, v, frame.path) is None]
         self._write = Expressions(graph, flags, modules, frame.path)
         self._variables = self._write.variables
+        self._names = names
+        self._scope = Scope(frame.call, self._variables, not self._is_stage and not frame.is_part)
         self._updates = self._conditional_updates()
         self._keys: dict[str, list[str]] = {}  # of each list of modules, by its source
 
@@ -61,7 +64,6 @@ class FunctionWriter:
         annotated = [f"{name}: {self._annotation(need)}" for name, need in parameters.items()]
         results = [self._annotation(value) for value in frame.results]
         returns = f"tuple[{', '.join(results)}]" if len(results) > 1 else "".join(results) or "None"
-        names = [self._variables.get(v) or identifier(graph.values[v].name) for v in frame.results]
         signature = f"({', '.join(['self', *annotated])}) -> {returns}"
         lines = prologue + body or ["return"]
         # A method that knows one length calls it `seq`, so that it suits encoder and decoder alike.
@@ -72,7 +74,7 @@ class FunctionWriter:
             and not re.search(r"\bseq\b|[.\"]target\b|target=", source)
         ):
             lines = [re.sub(r"\btarget\b", "seq", line) for line in lines]
-        return Function(parameters, lines, signature, names)
+        return Function(parameters, lines, signature)
 
     def _conditional_updates(self) -> dict[int, int]:
         """Find each `if test: x = f(x)`. Return the old value by the new, and by their merge."""
@@ -115,7 +117,9 @@ class FunctionWriter:
     def _statements(self) -> list[Statement]:
         frame, write = self._frame, self._write
         updated = {*self._updates, *self._updates.values()}
-        write.inlined = choose_inlined(self._graph, frame, self._variants, self._reads, updated)
+        write.inlined = choose_inlined(
+            self._graph, frame, self._variants, self._reads, self._names.has_own, updated
+        )
         items = [item for item in frame.items if not write.inlined.keys() & item.outputs]
         last_use = {v: at for at, item in enumerate(items) for v in self._leaves(self._reads(item))}
         # A flag is read off its input, so that variable must never be reused.
@@ -132,11 +136,11 @@ class FunctionWriter:
             live = {name for v, name in self._variables.items() if last_use.get(v, -1) > until}
             residual = self._residual_of(item, live)
             if residual is not None:
-                live ^= {name := self._variables[residual], _RESIDUAL}
-                statements.append(Statement(self._variants, f"{_RESIDUAL} = {name}"))
+                live ^= {name := self._variables[residual], RESIDUAL}
+                statements.append(Statement(self._variants, f"{RESIDUAL} = {name}"))
             statement = self._statement(item, live, last_use)
             statement.autocast = self._autocast_for(item)
-            self._variables |= {} if residual is None else {residual: _RESIDUAL}
+            self._variables |= {} if residual is None else {residual: RESIDUAL}
             name, _, source = statement.text.partition(" = ")
             makers = [
                 each for each in statements if name == source and name in each.assigns.values()
@@ -228,11 +232,12 @@ class FunctionWriter:
 
     def _residual_of(self, item: Item, live: set[str]) -> int | None:
         """Return an operand that has the name that the result wants, and is kept only for a sum."""
-        name = self._graph.values[item.outputs[0]].name if len(item.outputs) == 1 else ""
+        is_named = len(item.outputs) == 1 and self._names.has_own(item.outputs[0])
+        name = self._names.choose(item.outputs[0], self._scope, ()) if is_named else ""
         operands = self._leaves(self._write.operands(item))
         held = next((value for value in operands if self._variables.get(value) == name), None)
         is_plain = item.variants == self._variants and not item.conditions
-        if held is None or not is_plain or name not in live or _RESIDUAL in live:
+        if held is None or not is_plain or name not in live or RESIDUAL in live:
             return None
         last = next(each for each in reversed(self._frame.items) if held in self._reads(each))
         others = (*self._frame.results, *self._updates.values(), *self._flags.inputs.values())
@@ -340,25 +345,20 @@ class FunctionWriter:
             elif (
                 isinstance(item, Frame)
                 and item.path[-1].isdigit()
+                and not item.is_part
                 and operand in self._variables
                 and self._variables[operand] not in live
                 and values[operand].shape == values[value].shape
             ):
                 self._variables[value] = self._variables[operand]  # so that the calls form a loop
             else:
-                default = item.path.rpartition(".")[2] if isinstance(item, Frame) else item.name
-                default = (
-                    "output" if default in (ir.OPAQUE, EITHER) or default.isdigit() else default
-                )
-                self._declare(value, "" if values[value].name else default, live)
+                self._declare(value, "", live)
             live.add(self._variables[value])
             assigns[value] = self._variables[value]
         return assigns
 
-    def _declare(self, value: int, preferred: str, taken: set[str]) -> None:
-        state = self._graph.interface.state.get(value)
-        own = state.name.rpartition(".")[2] if state else self._graph.values[value].name
-        self._variables[value] = unique(identifier(preferred or own), taken | self._flags.reserved)
+    def _declare(self, value: int, formal: str, taken: set[str]) -> None:
+        self._variables[value] = self._names.choose(value, self._scope, taken, formal)
 
     def _copies_of_written_arguments(self) -> list[str]:
         """A stage must not change what it was handed: another stage, or autograd, may hold it."""

@@ -16,6 +16,7 @@ from autopart.pysource.formatting import prose
 from autopart.pysource.module_lines import indented
 
 _WIDTH = 88
+_GATHERS = "Its rows affect each other, so it runs once, on the values of all microbatches joined."
 _TOTALS = """What is counted or decided for the whole batch, before it is split.
 
 Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's."""
@@ -34,6 +35,8 @@ def stage_docstring(
     )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
     notes = opaque_notes([op.opaque for op in unit.share.ops if op.opaque], unit.graph)
+    if plan.gathers and index == len(units) - 1:
+        notes.append(_GATHERS)
     if unit.outside:
         notes.append(f"Not standalone: it imports {', '.join(unit.outside)}.")
     wrapped = [line for note in notes for line in textwrap.wrap(prose(note), _WIDTH)]

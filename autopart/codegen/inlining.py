@@ -8,8 +8,9 @@ from autopart.codegen.frames import Frame, Item, ops_of
 from autopart.ir.graph import EITHER, Graph, Op
 from autopart.ir.interface import VariantSet
 
-_MOST_OPS_IN_A_LINE = 4
-_CHEAP_TO_READ = ("slice", "select", "unsqueeze")
+_ROOM_IN_A_LINE = 9  # where a call takes two, and an operator one
+_SIZES = dict.fromkeys(("slice", "select", "unsqueeze"), 0)
+_SIZES |= dict.fromkeys(("add", "sub", "mul", "div", "pow", "neg"), 1)
 
 
 def choose_inlined(
@@ -17,6 +18,7 @@ def choose_inlined(
     frame: Frame,
     variants: VariantSet,
     reads: Callable[[Item], list[int]],
+    is_named: Callable[[int], bool],
     never: Container[int],
 ) -> dict[int, Item]:
     """`reads` gives the values that an item's source names, once for each time."""
@@ -25,7 +27,7 @@ def choose_inlined(
     uses.update(frame.results)
     reader = {value: at for at, item in enumerate(items) for value in reads(item)}
     reader |= dict.fromkeys(frame.results, len(items))
-    size = [int(isinstance(item, Frame) or item.name not in _CHEAP_TO_READ) for item in items] + [0]
+    size = [2 if isinstance(item, Frame) else _SIZES.get(item.name, 2) for item in items] + [0]
     draws = [any(op.random for op in ops_of(item)) for item in items] + [False]
     states = [*(state_for(item, graph.interface.autocast) for item in items), None]
     writes = [any(op.writes for op in ops_of(item)) for item in items]
@@ -47,10 +49,10 @@ def choose_inlined(
             suits &= not is_block and not item.conditions
         elif value in tests:
             suits = item.variants == tests[value] and not item.conditions and not is_block
-            suits &= size[at] < _MOST_OPS_IN_A_LINE
+            suits &= size[at] + 2 <= _ROOM_IN_A_LINE
         else:
             other = items[to]
-            suits = not graph.values[value].name and size[at] + size[to] <= _MOST_OPS_IN_A_LINE
+            suits = not is_named(value) and size[at] + size[to] <= _ROOM_IN_A_LINE
             suits &= (item.variants, item.conditions) == (other.variants, other.conditions)
             suits &= not any(value in op.writes for op in ops_of(other)) and not _is_merge(other)
         suits &= len({states[at], states[to]} - {None}) < 2

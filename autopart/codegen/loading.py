@@ -10,10 +10,12 @@ from torch import Tensor
 from autopart.codegen import constants as literals
 from autopart.codegen import support
 from autopart.ir.graph import Graph
-from autopart.pysource.module_lines import GUARD_ATTRIBUTE, WEIGHTS_CHECK
-from autopart.pysource.names import quoted, tuple_of
+from autopart.pysource.module_lines import UNLOADED, WEIGHTS_CHECK, indented
+from autopart.pysource.names import is_identifier, quoted, tuple_of
 
-RESERVED = (support.WeightsGuard.__name__, literals.FUNCTION)
+_TIE = "tie_weights"
+_COUNTER = "num_batches_tracked"  # torch lets a checkpoint lack it
+RESERVED = (*dict(inspect.getmembers(support, inspect.isfunction)), literals.FUNCTION, _TIE)
 
 
 class Loading:
@@ -39,7 +41,12 @@ class Loading:
                 if state[name] not in updated
             }
         )
+        self._unsaved = list(unsaved)
         self.needs_constants_file = len(self._written_out) < len(unsaved)
+        self._aliases = {
+            n: each.names for n, each in self._described.items() if len(each.names) > 1
+        }
+        self._ties = tying_lines(graph, {"stage": state}, ("parameter", "buffer"))
 
     def first_lines(self) -> list[str]:
         """Return what `forward` starts with."""
@@ -49,17 +56,49 @@ class Loading:
         """Return what `__init__` ends with."""
         if not self._described:
             return []
-        arguments = ["self", *([literals.FUNCTION] if self._written_out else [])]
-        tied = {each.names: None for each in self._described.values() if len(each.names) > 1}
-        if tied:
-            arguments.append(f"tied={tuple_of(tuple_of(map(quoted, names)) for names in tied)}")
-        guard = f"{support.WeightsGuard.__name__}({', '.join(arguments)})"
-        return [*self._freezing(), f"self.{GUARD_ATTRIBUTE} = {guard}"]
+        names = "self.state_dict()"
+        if any(name.endswith(_COUNTER) for name in self._described):
+            names = f"(name for name in {names} if not name.endswith({quoted(_COUNTER)}))"
+        listed = ", ".join([f"*{names}", *map(quoted, self._unsaved)])
+        lines = [*self._freezing(), f"self.{UNLOADED} = {{{listed}}}"]
+        if self._aliases:
+            entries = (
+                f"{quoted(own)}: {tuple_of(quoted(name) for name in names if name != own)}"
+                for own, names in self._aliases.items()
+            )
+            lines.append(f"self._tied = {{{', '.join(entries)}}}")
+        lines += [
+            f"self.register_load_state_dict_pre_hook({f.__name__})" for f in self._before_load()
+        ]
+        # These run again after each load, since `assign=True` and `to_empty` undo them.
+        for name in self._after_load():
+            lines += [f"self.register_load_state_dict_post_hook({name})", f"{name}(self)"]
+        return lines
 
     def definitions(self) -> list[str]:
-        """Return what follows the stage's class."""
-        found = [literals.definition(self._written_out)] if self._written_out else []
-        return [*found, source_of(support.WeightsGuard)] if self._described else []
+        """Return the functions that follow the stage's class."""
+        if not self._described:
+            return []
+        copied: list[Callable[..., None]] = [support.require_weights, *self._before_load()]
+        copied += [support.set_buffer] if self._unsaved else []
+        return [*self._after_load().values(), *map(source_of, copied)]
+
+    def _before_load(self) -> list[Callable[..., None]]:
+        needed: dict[Callable[..., None], object] = {
+            support.find_tied: self._aliases,
+            support.take_unsaved: self.needs_constants_file,
+            support.note_loaded: len(self._described) > len(self._unsaved),
+        }
+        return [function for function, is_needed in needed.items() if is_needed]
+
+    def _after_load(self) -> dict[str, str]:
+        found = {}
+        if self._written_out:
+            found[literals.FUNCTION] = literals.definition(self._written_out)
+        if self._ties:
+            header = f"def {_TIE}(stage: Any, *_: Any) -> None:"
+            found[_TIE] = "\n".join([header, *indented(self._ties)])
+        return found
 
     def _freezing(self) -> list[str]:
         """Return the lines that freeze the standard layers that the model has frozen."""
@@ -83,8 +122,32 @@ class Loading:
         ]
 
 
+def tying_lines(
+    graph: Graph, states: Mapping[str, Mapping[str, int]], kinds: Collection[str]
+) -> list[str]:
+    """Return the lines that make tied tensors one. `states` are by the source of their module."""
+    first: dict[int, str] = {}
+    lines = []
+    for owner, state in states.items():
+        for name, value in state.items():
+            if (kind := graph.interface.state[value].kind) not in kinds:
+                continue
+            path, _, key = name.rpartition(".")
+            is_plain = all(map(is_identifier, name.split(".")))
+            getter = f"{owner}.{name}" if is_plain else f"{owner}.get_{kind}({quoted(name)})"
+            if (source := first.setdefault(value, getter)) == getter:
+                continue
+            holder = f"{owner}.get_submodule({quoted(path)})"
+            lines.append(
+                f"{getter} = {source}"
+                if is_plain
+                else f"{holder}.register_{kind}({quoted(key)}, {source})"
+            )
+    return lines
+
+
 def source_of(definition: Callable[..., Any]) -> str:
-    """Return the source of a class or a function of `support.py`."""
+    """Return the source of a function of `support.py`."""
     return re.sub(r" +# type: .*", "", inspect.getsource(definition)).rstrip()
 
 

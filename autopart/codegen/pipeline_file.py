@@ -6,7 +6,7 @@ from autopart.codegen import header, support
 from autopart.codegen.code import parsed
 from autopart.codegen.conditions import TRAINING, Flags, flag_test
 from autopart.codegen.expressions import DEVICE
-from autopart.codegen.loading import source_of
+from autopart.codegen.loading import source_of, tying_lines
 from autopart.codegen.stage_file import GeneratedModule
 from autopart.ir.graph import Graph
 from autopart.ir.interface import Input
@@ -36,7 +36,8 @@ def pipeline_source(
         imports.append("from totals import Totals")
         setup.insert(0, "self.totals = Totals()")
     tying = []
-    if ties := _ties(units):
+    states = {f"self.{owner}": unit.ports({}).state for owner, unit in units.items()}
+    if ties := tying_lines(totals.graph, states, ("parameter",)):
         setup += [
             "self.tie_weights()",
             "self.register_load_state_dict_post_hook(Pipeline.tie_weights)",
@@ -94,27 +95,6 @@ def _usage(graph: Graph, needs_constants: bool) -> list[str]:
     lines = [f"{variable}.load_weights(state_dict)"]
     lines += header.call_lines([results], variable, (f"{name}={name}" for name in names))
     return header.example(PIPELINE_FILE, "Pipeline", variable, lines, needs_constants)
-
-
-def _ties(units: dict[str, GeneratedModule]) -> list[str]:
-    first: dict[int, str] = {}
-    lines = []
-    for owner, unit in units.items():
-        for name, value in unit.ports({}).state.items():
-            if unit.graph.interface.state[value].kind != "parameter":
-                continue
-            path, _, key = name.rpartition(".")
-            if all(part.isidentifier() and identifier(part) == part for part in name.split(".")):
-                getter = f"self.{owner}.{name}"
-                setter = f"{getter} = {{}}"
-            else:
-                getter = f"self.{owner}.get_parameter({quoted(name)})"
-                setter = f"self.{owner}.get_submodule({quoted(path)})"
-                setter += f".register_parameter({quoted(key)}, {{}})"
-            if first.setdefault(value, getter) != getter:
-                before, _, after = setter.rpartition("{}")
-                lines.append(before + first[value] + after)
-    return lines
 
 
 def _size(given: Input, name: str) -> str:
@@ -176,19 +156,11 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, GeneratedModule]) -> l
         later.append(flag)
 
     names = dict(graph.inputs)
-    reserved = {*names.values(), *graph.interface.sizes, *flags.sets, DEVICE}
-    last_use = {
-        need: at for at, unit in enumerate(units.values()) for need in unit.arguments.values()
-    }
-    last_use |= dict.fromkeys(graph.results(), len(units))
-    for at, (owner, unit) in enumerate(units.items()):
+    for owner, unit in units.items():
         arguments = [
             names[need] if isinstance(need, int) else need for need in unit.arguments.values()
         ]
-        live = reserved | {name for value, name in names.items() if last_use.get(value, -1) > at}
-        for value, name in unit.results.items():
-            names[value] = unique(name, live)
-            live.add(names[value])
+        names |= unit.results
         targets = ", ".join(names[value] for value in unit.results)
         call = f"self.{owner}({', '.join(arguments)})"
         lines.append(f"{targets} = {call}" if targets else call)

@@ -10,6 +10,7 @@ from autopart.codegen.classes import ClassWriter
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import ModuleOps
 from autopart.codegen.frames import nest
+from autopart.codegen.naming import ValueNames
 from autopart.compat import internals
 from autopart.errors import CaptureError
 from autopart.ir.graph import Graph
@@ -37,17 +38,18 @@ class GeneratedModule:
         self,
         graph: Graph,
         flags: Flags,
+        names: ValueNames,
         share: ModuleOps,
         class_name: str,
         constants: Mapping[str, Tensor],
     ) -> None:
         self.graph, self.share, self.flags, self.class_name = graph, share, flags, class_name
         root = nest(graph, share.ops, share.results, share.recomputed)
-        self._writer = ClassWriter(graph, flags, root, class_name, constants)
+        self._writer = ClassWriter(graph, flags, names, root, class_name, constants)
         self.loading, self.has_tensors = self._writer.loading, bool(self._writer.state)
         self.imports = list(dict.fromkeys(i for c in self._writer.opaque_code for i in c.imports))
         self.arguments = self._writer.forward.parameters
-        self.results = dict(zip(share.results, self._writer.forward.result_names, strict=True))
+        self.results = {value: names.crossing[value] for value in share.results}
         self.libraries = _libraries(graph, share)
 
     @property
@@ -86,7 +88,7 @@ class GeneratedModule:
         helpers = list(definitions(self.share.ops).values())
         loading = self.loading.definitions()
         body = "\n\n\n".join([*helpers, *self._writer.definitions, *loading])
-        copied = "".join([*helpers, *loading[-1:]])
+        copied = "".join([*helpers, *loading[-2:]])
         typing = [line for name, line in _TYPING if name in copied]
         imports = "\n".join([*typing, _imports_for(body, self.libraries, self.imports)])
         return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'

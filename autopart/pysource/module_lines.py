@@ -3,8 +3,8 @@
 from autopart.ir.interface import StateTensor
 from autopart.pysource.names import is_identifier, quoted
 
-GUARD_ATTRIBUTE = "_weights_guard"  # where a stage keeps its `WeightsGuard`
-WEIGHTS_CHECK = f"self.{GUARD_ATTRIBUTE}.check()"
+UNLOADED = "_unloaded"  # a stage's set of the tensors that it has no values for
+WEIGHTS_CHECK = "require_weights(self)"
 
 
 def indented(lines: list[str]) -> list[str]:

@@ -63,8 +63,10 @@ class Pipeline(nn.Module):
         for stage in self.children():
             is_empty = any(tensor.is_meta for tensor in stage.state_dict().values())
             stage.load_state_dict(tensors, strict=False, assign=is_empty)
-            if guard := getattr(stage, "_weights_guard", None):
-                guard.check()
+            if unloaded := getattr(stage, "_unloaded", None):
+                raise KeyError(
+                    f"{min(unloaded)} is missing. Add constants.safetensors, if any."
+                )
         self.tie_weights()
 
     def tie_weights(self, *_: object) -> None:

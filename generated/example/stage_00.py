@@ -21,7 +21,6 @@ To run it alone, given the model's `state_dict` and those arguments:
     )
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -139,23 +138,30 @@ class T5Stack(nn.Module):
         batch_idx = batch_indices[:, None, None, None]
         q_idx = q_indices[None, None, :, None]
         kv_idx = q_indices[None, None, None]
-        result = q_idx >= 0
-        attention_mask = result & padding_mask[batch_idx, kv_idx]
+        attention_mask = (q_idx >= 0) & padding_mask[batch_idx, kv_idx]
         hidden_states = F.dropout(inputs_embeds, 0.1, training=self.training)
-        arange = torch.arange(seq, device=device)
-        context_position = arange[:, None]
-        memory_position = arange[None]
+        positions = torch.arange(seq, device=device)
+        context_position = positions[:, None]
+        memory_position = positions[None]
         relative_position = memory_position - context_position
-        add = (relative_position > 0).long() * 16 + 0
+        relative_buckets = (relative_position > 0).long() * 16 + 0
         relative_position = relative_position.abs()
         is_small = relative_position < 8
-        div = (relative_position.float() / 8).log() / 2.772588722239781
-        relative_position_if_large = (div * 8).long() + 8
+        scaled_relative_position = (
+            (relative_position.float() / 8).log() / 2.772588722239781 * 8
+        ).long()
+        relative_position_if_large = scaled_relative_position + 8
         relative_position_if_large = torch.min(
             relative_position_if_large, torch.full((seq, seq), 15, device=device)
         )
-        add += torch.where(is_small, relative_position, relative_position_if_large)
-        values = self.block["0"].layer["0"].SelfAttention.relative_attention_bias(add)
+        relative_buckets += torch.where(
+            is_small, relative_position, relative_position_if_large
+        )
+        values = (
+            self.block["0"]
+            .layer["0"]
+            .SelfAttention.relative_attention_bias(relative_buckets)
+        )
         position_bias = values.permute(2, 0, 1)[None]
         for block in self.block.values():
             hidden_states = block(hidden_states, attention_mask, position_bias)
@@ -177,17 +183,23 @@ class Stage0(nn.Module):
         super().__init__()
         self.encoder = T5Stack()
         self.decoder = T5StackPart()
-        self._weights_guard = WeightsGuard(
-            self,
-            tied=(
-                (
-                    "shared.weight",
-                    "encoder.embed_tokens.weight",
-                    "decoder.embed_tokens.weight",
-                    "lm_head.weight",
-                ),
+        self._unloaded = {*self.state_dict()}
+        self._tied = {
+            "encoder.embed_tokens.weight": (
+                "shared.weight",
+                "decoder.embed_tokens.weight",
+                "lm_head.weight",
             ),
-        )
+            "decoder.embed_tokens.weight": (
+                "shared.weight",
+                "encoder.embed_tokens.weight",
+                "lm_head.weight",
+            ),
+        }
+        self.register_load_state_dict_pre_hook(find_tied)
+        self.register_load_state_dict_pre_hook(note_loaded)
+        self.register_load_state_dict_post_hook(tie_weights)
+        tie_weights(self)
 
     def forward(
         self,
@@ -197,7 +209,7 @@ class Stage0(nn.Module):
         decoder_input_ids: Tensor | None,
         target: int,
     ) -> tuple[Tensor, Tensor]:
-        self._weights_guard.check()
+        require_weights(self)
         batch, seq = input_ids.shape
         device = input_ids.device
         if not (seq > 1):
@@ -210,92 +222,34 @@ class Stage0(nn.Module):
             shifted_input_ids[:, 1:] = labels[:, :-1].clone()
             shifted_input_ids[:, 0] = 0
             shifted_input_ids.masked_fill_(shifted_input_ids == -100, 0)
-        decoder_input_ids_2 = (
-            shifted_input_ids if labels is not None else decoder_input_ids
+        input_ids = shifted_input_ids if labels is not None else decoder_input_ids
+        return encoder_last_hidden_state, self.decoder(input_ids)
+
+
+def tie_weights(stage: Any, *_: Any) -> None:
+    stage.decoder.embed_tokens.weight = stage.encoder.embed_tokens.weight
+
+
+def require_weights(stage: Any) -> None:
+    if stage._unloaded:
+        raise RuntimeError(
+            f"{min(stage._unloaded)} is not loaded. Give load_state_dict the model's "
+            "state dict, and constants.safetensors if the header names it. A stage "
+            "that was built on the meta device needs assign=True."
         )
-        return encoder_last_hidden_state, self.decoder(decoder_input_ids_2)
 
 
-class WeightsGuard:
-    """Has `load_state_dict` fill all of a stage, which may not run until it has."""
+def find_tied(stage: Any, given: Any, prefix: str, *_: Any) -> None:
+    """Take a tied tensor under any of its names, since a checkpoint may hold only one."""
+    for own, names in stage._tied.items():
+        for name in (name for name in names if prefix + name in given):
+            given.setdefault(prefix + own, given[prefix + name])
 
-    def __init__(
-        self,
-        stage: nn.Module,
-        constants: Callable[[], dict[str, Tensor]] = dict,
-        tied: tuple[tuple[str, ...], ...] = (),
-    ) -> None:
-        self.constants, self.tied = constants, tied
-        self.loaded: set[str] = set()
-        self.missing: list[str] = []
-        self.fill(stage, {}, set())
-        self.hooks = [
-            stage.register_load_state_dict_pre_hook(self.before_load),
-            stage.register_load_state_dict_post_hook(self.after_load),
-        ]
 
-    def check(self) -> None:
-        if self.missing:
-            raise RuntimeError(
-                f"{self.missing[0]} is not loaded ({len(self.missing)} missing in all). "
-                "Give load_state_dict the model's state dict, and constants.safetensors "
-                "if there is one. A stage that was built on the meta device needs assign=True."
-            )
-
-    def release(self) -> None:
-        """Step aside, for a caller that puts every tensor in its place itself."""
-        self.missing = []
-        for hook in self.hooks:
-            hook.remove()
-
-    @staticmethod
-    def tensors(stage: nn.Module) -> dict[str, Tensor]:
-        parameters = stage.named_parameters(remove_duplicate=False)
-        return dict([*parameters, *stage.named_buffers(remove_duplicate=False)])
-
-    def before_load(
-        self, stage: nn.Module, given: dict[str, Any], prefix: str, *rest: Any
-    ) -> None:
-        own = self.tensors(stage)
-        for names in self.tied:  # a checkpoint may hold just one of these
-            found = [given[prefix + name] for name in names if prefix + name in given]
-            for name in own.keys() & names if found else ():
-                given.setdefault(prefix + name, found[0])
-        unsaved = own.keys() - stage.state_dict().keys()
-        taken = {
-            name: given.pop(prefix + name) for name in unsaved if prefix + name in given
-        }
-        self.loading = prefix, unsaved, taken, rest[-1]
-
-    def after_load(self, stage: nn.Module, result: Any) -> None:
-        prefix, unsaved, taken, errors = vars(self).pop("loading")
-        saved = self.tensors(stage).keys() - unsaved
-        copied = {name for name in saved if prefix + name not in result.missing_keys}
-        if not errors:
-            self.fill(stage, taken, copied)
-
-    def fill(
-        self, stage: nn.Module, given: dict[str, Tensor], copied: set[str]
-    ) -> None:
-        """Set the unsaved buffers, tie the weights, and note what is missing."""
-        own = self.tensors(stage)
-        values = self.constants() | given
-        real = [tensor.device for tensor in own.values() if not tensor.is_meta]
-        for name, value in values.items():
-            if value.shape != own[name].shape:
-                raise RuntimeError(
-                    f"{name} must be {own[name].shape}, not {value.shape}."
-                )
-            device = real[0] if real else value.device
-            own[name] = value.detach().to(device, own[name].dtype, copy=True)
-        changed = set(values)
-        for names in self.tied:
-            held = [name for name in names if name in own]
-            own |= dict.fromkeys(held, own[held[0]])
-            changed.update(held[1:])
-        for name in changed:
-            path, _, key = name.rpartition(".")
-            setattr(stage.get_submodule(path), key, own[name])
-        known = self.loaded.union(copied, values)
-        self.loaded = {name for name in own if name in known and not own[name].is_meta}
-        self.missing = [name for name in own if name not in self.loaded]
+def note_loaded(stage: Any, given: Any, prefix: str, options: Any, *_: Any) -> None:
+    """Cross off the tensors that `load_state_dict` is about to fill."""
+    for name, own in stage.state_dict().items():
+        new = given.get(prefix + name)
+        kept = new if options.get("assign_to_params_buffers") else own
+        if new is not None and not (isinstance(kept, Tensor) and kept.is_meta):
+            stage._unloaded.discard(name)

@@ -21,7 +21,6 @@ To run it alone, given the model's `state_dict` and those arguments:
     )
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -198,17 +197,16 @@ class Stage1(nn.Module):
         self.decoder.block["0"].layer[
             "0"
         ].SelfAttention.relative_attention_bias = nn.Embedding(32, 4)
-        self._weights_guard = WeightsGuard(
-            self,
-            tied=(
-                (
-                    "shared.weight",
-                    "encoder.embed_tokens.weight",
-                    "decoder.embed_tokens.weight",
-                    "lm_head.weight",
-                ),
-            ),
-        )
+        self._unloaded = {*self.state_dict()}
+        self._tied = {
+            "lm_head.weight": (
+                "shared.weight",
+                "encoder.embed_tokens.weight",
+                "decoder.embed_tokens.weight",
+            )
+        }
+        self.register_load_state_dict_pre_hook(find_tied)
+        self.register_load_state_dict_pre_hook(note_loaded)
 
     def forward(
         self,
@@ -218,7 +216,7 @@ class Stage1(nn.Module):
         labels: Tensor | None,
         label_count: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        self._weights_guard.check()
+        require_weights(self)
         batch, seq = encoder_last_hidden_state.shape[:2]
         target = hidden_states.shape[1]
         device = encoder_last_hidden_state.device
@@ -230,25 +228,27 @@ class Stage1(nn.Module):
         q_indices = torch.arange(target, device=device)
         q_idx = q_indices[None, None, :, None]
         kv_idx = q_indices[None, None, None]
-        attention_mask_2 = (kv_idx <= q_idx).expand(batch, -1, target, target)
+        kv_idx_mask = kv_idx <= q_idx
+        mask = kv_idx_mask.expand(batch, -1, target, target)
         padding_mask = attention_mask.bool()
         kv_indices = torch.arange(seq, device=device)
         batch_idx = batch_indices[:, None, None, None]
         q_idx = q_indices[None, None, :, None]
         kv_idx = kv_indices[None, None, None]
-        result = q_idx >= 0
-        attention_mask = result & padding_mask[batch_idx, kv_idx]
-        arange = torch.arange(target, device=device)
-        context_position = arange[:, None]
-        memory_position = arange[None]
+        attention_mask = (q_idx >= 0) & padding_mask[batch_idx, kv_idx]
+        positions = torch.arange(target, device=device)
+        context_position = positions[:, None]
+        memory_position = positions[None]
         relative_position = memory_position - context_position
         relative_position = -torch.min(
             relative_position,
             torch.zeros((target, target), dtype=torch.int64, device=device),
         )
         is_small = relative_position < 16
-        div = (relative_position.float() / 16).log() / 2.0794415416798357
-        relative_position_if_large = (div * 16).long() + 16
+        scaled_relative_position = (
+            (relative_position.float() / 16).log() / 2.0794415416798357 * 16
+        ).long()
+        relative_position_if_large = scaled_relative_position + 16
         relative_position_if_large = torch.min(
             relative_position_if_large, torch.full((target, target), 31, device=device)
         )
@@ -261,26 +261,25 @@ class Stage1(nn.Module):
             .SelfAttention.relative_attention_bias(relative_position_bucket)
         )
         position_bias = values.permute(2, 0, 1)[None]
-        position_bias_2 = torch.zeros(
+        encoder_decoder_position_bias = torch.zeros(
             (1, 4, target, seq), dtype=torch.float32, device=device
         )
         for block in self.decoder.block.values():
             hidden_states = block(
                 hidden_states,
-                attention_mask_2,
+                mask,
                 position_bias,
                 encoder_last_hidden_state,
                 attention_mask,
-                position_bias_2,
+                encoder_decoder_position_bias,
             )
         hidden_states = self.decoder.final_layer_norm(hidden_states)
         sequence_output = F.dropout(hidden_states, 0.1, training=self.training)
         sequence_output = sequence_output * 0.08838834764831845
         logits = self.lm_head(sequence_output)
         if labels is not None:
-            target_2 = labels.reshape(-1)
             loss_sum = F.cross_entropy(
-                logits.reshape(-1, 1000), target_2, reduction="sum"
+                logits.reshape(-1, 1000), labels.reshape(-1), reduction="sum"
             )
             loss = loss_sum / label_count
         else:
@@ -288,86 +287,26 @@ class Stage1(nn.Module):
         return logits, loss
 
 
-class WeightsGuard:
-    """Has `load_state_dict` fill all of a stage, which may not run until it has."""
+def require_weights(stage: Any) -> None:
+    if stage._unloaded:
+        raise RuntimeError(
+            f"{min(stage._unloaded)} is not loaded. Give load_state_dict the model's "
+            "state dict, and constants.safetensors if the header names it. A stage "
+            "that was built on the meta device needs assign=True."
+        )
 
-    def __init__(
-        self,
-        stage: nn.Module,
-        constants: Callable[[], dict[str, Tensor]] = dict,
-        tied: tuple[tuple[str, ...], ...] = (),
-    ) -> None:
-        self.constants, self.tied = constants, tied
-        self.loaded: set[str] = set()
-        self.missing: list[str] = []
-        self.fill(stage, {}, set())
-        self.hooks = [
-            stage.register_load_state_dict_pre_hook(self.before_load),
-            stage.register_load_state_dict_post_hook(self.after_load),
-        ]
 
-    def check(self) -> None:
-        if self.missing:
-            raise RuntimeError(
-                f"{self.missing[0]} is not loaded ({len(self.missing)} missing in all). "
-                "Give load_state_dict the model's state dict, and constants.safetensors "
-                "if there is one. A stage that was built on the meta device needs assign=True."
-            )
+def find_tied(stage: Any, given: Any, prefix: str, *_: Any) -> None:
+    """Take a tied tensor under any of its names, since a checkpoint may hold only one."""
+    for own, names in stage._tied.items():
+        for name in (name for name in names if prefix + name in given):
+            given.setdefault(prefix + own, given[prefix + name])
 
-    def release(self) -> None:
-        """Step aside, for a caller that puts every tensor in its place itself."""
-        self.missing = []
-        for hook in self.hooks:
-            hook.remove()
 
-    @staticmethod
-    def tensors(stage: nn.Module) -> dict[str, Tensor]:
-        parameters = stage.named_parameters(remove_duplicate=False)
-        return dict([*parameters, *stage.named_buffers(remove_duplicate=False)])
-
-    def before_load(
-        self, stage: nn.Module, given: dict[str, Any], prefix: str, *rest: Any
-    ) -> None:
-        own = self.tensors(stage)
-        for names in self.tied:  # a checkpoint may hold just one of these
-            found = [given[prefix + name] for name in names if prefix + name in given]
-            for name in own.keys() & names if found else ():
-                given.setdefault(prefix + name, found[0])
-        unsaved = own.keys() - stage.state_dict().keys()
-        taken = {
-            name: given.pop(prefix + name) for name in unsaved if prefix + name in given
-        }
-        self.loading = prefix, unsaved, taken, rest[-1]
-
-    def after_load(self, stage: nn.Module, result: Any) -> None:
-        prefix, unsaved, taken, errors = vars(self).pop("loading")
-        saved = self.tensors(stage).keys() - unsaved
-        copied = {name for name in saved if prefix + name not in result.missing_keys}
-        if not errors:
-            self.fill(stage, taken, copied)
-
-    def fill(
-        self, stage: nn.Module, given: dict[str, Tensor], copied: set[str]
-    ) -> None:
-        """Set the unsaved buffers, tie the weights, and note what is missing."""
-        own = self.tensors(stage)
-        values = self.constants() | given
-        real = [tensor.device for tensor in own.values() if not tensor.is_meta]
-        for name, value in values.items():
-            if value.shape != own[name].shape:
-                raise RuntimeError(
-                    f"{name} must be {own[name].shape}, not {value.shape}."
-                )
-            device = real[0] if real else value.device
-            own[name] = value.detach().to(device, own[name].dtype, copy=True)
-        changed = set(values)
-        for names in self.tied:
-            held = [name for name in names if name in own]
-            own |= dict.fromkeys(held, own[held[0]])
-            changed.update(held[1:])
-        for name in changed:
-            path, _, key = name.rpartition(".")
-            setattr(stage.get_submodule(path), key, own[name])
-        known = self.loaded.union(copied, values)
-        self.loaded = {name for name in own if name in known and not own[name].is_meta}
-        self.missing = [name for name in own if name not in self.loaded]
+def note_loaded(stage: Any, given: Any, prefix: str, options: Any, *_: Any) -> None:
+    """Cross off the tensors that `load_state_dict` is about to fill."""
+    for name, own in stage.state_dict().items():
+        new = given.get(prefix + name)
+        kept = new if options.get("assign_to_params_buffers") else own
+        if new is not None and not (isinstance(kept, Tensor) and kept.is_meta):
+            stage._unloaded.discard(name)

@@ -19,8 +19,7 @@ from torch import Tensor, nn
 class Totals(nn.Module):
     def forward(self, labels: Tensor | None) -> Tensor | None:
         if labels is not None:
-            target_2 = labels.reshape(-1)
-            label_count = (target_2 != -100).sum()
+            label_count = (labels.reshape(-1) != -100).sum()
         else:
             label_count = None
         return label_count

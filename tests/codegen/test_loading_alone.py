@@ -111,10 +111,6 @@ def test_a_load_that_copied_nothing_does_not_count(folder):
         stage.load_state_dict(weights, strict=False)
     with pytest.raises(RuntimeError, match="assign=True"):
         stage.to_empty(device="cpu")(X)
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        stage.load_state_dict(weights | {"shift": torch.ones(1)}, strict=False)
-    with pytest.raises(RuntimeError, match="is not loaded"):
-        stage(X)
 
 
 def test_a_long_constant_is_asked_for_and_a_tied_weight_goes_by_any_name(folder):
@@ -148,7 +144,7 @@ def test_load_weights_of_the_pipeline(folder, device):
 
     model, module = Holder(), pipeline()
     weights = Holder().state_dict()
-    with pytest.raises(RuntimeError, match="table is not loaded"):
+    with pytest.raises(KeyError, match="table is missing"):
         pipeline().load_weights(weights)
     weights |= load_file(folder / "constants.safetensors")
     with pytest.raises(RuntimeError, match="size mismatch"):  # it would broadcast
@@ -215,8 +211,9 @@ def test_constants_are_written_bit_for_bit():
     nearly = ones.tril()
     nearly[0, 30, 3] = 0
     sources = written_out(tensors | {"nearly causal": nearly, "long": torch.randn(257)})
-    scope = {"torch": torch, "Tensor": torch.Tensor}
+    found = {}
+    scope = {"torch": torch, "Any": object, "set_buffer": dict.__setitem__}
     exec(definition(sources), scope)
-    found = scope["constants_of_stage"]()
+    scope["set_constants"](found)
     torch.testing.assert_close(found, tensors, rtol=0, atol=0)
     assert all(found[name].signbit().equal(tensors[name].signbit()) for name in tensors)

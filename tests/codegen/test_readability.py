@@ -13,8 +13,9 @@ from tests.support.shared import split_shared
 
 
 def classes_in(path):
-    classes = (node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef))
-    return [node.name for node in classes if node.bases]
+    return [
+        node.name for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)
+    ]
 
 
 def test_blocks_share_a_class_and_a_loop_and_a_cut_block_is_a_part(tmp_path):

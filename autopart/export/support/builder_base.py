@@ -101,8 +101,7 @@ class Weights:
         spec.loader.exec_module(code)
         with torch.device("meta"):
             module = getattr(code, stage.class_name)()
-        if guard := getattr(module, "_weights_guard", None):
-            guard.release()  # since every tensor is set here
+        vars(module).get("_unloaded", set()).clear()  # since every tensor is set here
         saved = module.state_dict()
         for listed in (module.named_parameters, module.named_buffers):
             for name, empty in list(listed(remove_duplicate=False)):

@@ -19,6 +19,7 @@ from autopart.ir import files, manifest
 from autopart.ir.files import StrPath
 from autopart.ir.model_source import Source
 from autopart.ops.opaque_code import importable, module_in
+from autopart.pysource.module_lines import UNLOADED
 from autopart.solve.stored import read_bundle
 
 if TYPE_CHECKING:
@@ -119,10 +120,9 @@ class Bundle:
         module = self._import(name)
         with self._blaming(name), torch.device("meta"):
             built = getattr(module, class_name)()
-        # The runtime puts each tensor in its place itself. Older stage files have no guard.
+        # The runtime puts each tensor in its place itself. Older stage files keep no such set.
         for part in (built, *built.children()):
-            if guard := vars(part).get("_weights_guard"):
-                guard.release()
+            vars(part).get(UNLOADED, set()).clear()
         return built
 
     @contextlib.contextmanager
