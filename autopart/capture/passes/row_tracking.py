@@ -11,10 +11,10 @@ from typing import NamedTuple
 from autopart.capture.passes.rows import periods, rules
 from autopart.capture.passes.rows.identities import Identities
 from autopart.capture.passes.rows.layouts import Layout, Operand, Result, RowOp, Rows
-from autopart.capture.passes.rows.size_algebra import SizeAlgebra, has_rows, product
+from autopart.capture.passes.rows.size_algebra import algebra_for, has_rows, product, uses_row_count
 from autopart.capture.passes.rows.trial import tried
 from autopart.capture.trace.variant_graph import VariantGraph
-from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
+from autopart.ir.graph import TOTAL, Op, Ref, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size
 from autopart.ops.operators import is_in_place, written_operand
 
@@ -38,10 +38,6 @@ class RowAxis(NamedTuple):
     repeats: Size
 
 
-def uses_row_count(argument: Argument) -> bool:
-    return any(isinstance(atom, Expression) and has_rows(atom.text) for atom in atoms_of(argument))
-
-
 class RowTracker:
     """Call `visit` on each op in order."""
 
@@ -49,7 +45,7 @@ class RowTracker:
         self.axes: dict[int, RowAxis] = {}
         # `arange(batch)` and its views. Each microbatch numbers its own, so they cannot be joined.
         self.row_numbers: set[int] = set()
-        self._variant, self._algebra = variant, SizeAlgebra(variant.sizes, variant.guards)
+        self._variant, self._algebra = variant, algebra_for(variant.sizes, variant.guards)
         self._rows: dict[int, Rows] = {}
         self._identities = Identities(variant)
         self._results = set(variant.results())

@@ -95,6 +95,10 @@ PLAIN = {
     "repeated in place": (lambda x: x.repeat_interleave(3, 0), 1),
     "joined and parted": (lambda x: torch.cat([x, -x, x.exp()]).split(x.shape[0])[2], 1),
     "first places": (lambda x: by_length(x)[: 2 * x.shape[0]], 2),
+    "a place by the row count": (
+        lambda x: x.new_ones(x.shape[0], 99).narrow(1, x.shape[0], 2),
+        MIXES,
+    ),
     "flipud": (torch.flipud, MIXES),
     "fliplr": (torch.fliplr, 1),
     "padded and cropped": (lambda x: F.pad(x[:, 0], (0, 0, 1, -1)), MIXES),

@@ -2,7 +2,7 @@
 
 from autopart.capture.passes.rows.along_axes import named_axes
 from autopart.capture.passes.rows.layouts import Layout, RowOp
-from autopart.capture.passes.rows.size_algebra import product, total
+from autopart.capture.passes.rows.size_algebra import product, total, uses_row_count
 from autopart.ir.graph import atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate
 
@@ -69,7 +69,7 @@ def tiled(call: RowOp) -> list[Layout] | None:
 def split(call: RowOp) -> list[Layout] | None:
     """The results follow each other along `dim`. Along the rows, each must be of whole groups."""
     if not _cuts_rows(call):
-        return named_axes("dim")(call)
+        return _along_another_axis(call)
     layout = call.operands[0].rows.layout
     counts = [_groups_in(call, result.size) for result in call.results]
     whole = [count for count in counts if count is not None]
@@ -81,7 +81,7 @@ def split(call: RowOp) -> list[Layout] | None:
 def sliced(call: RowOp) -> list[Layout] | None:
     """Along the rows it must take whole groups, or with a step the same places of each row."""
     if not _cuts_rows(call):
-        return named_axes("dim")(call)
+        return _along_another_axis(call)
     source, (result,) = call.operands[0], call.results
     layout, length = source.rows.layout, source.shape[source.rows.axis]
     (start,), (step,) = call.sizes("start") or [0], call.sizes("step") or [1]
@@ -98,6 +98,12 @@ def sliced(call: RowOp) -> list[Layout] | None:
     if count is None or (start != 0 and _groups_in(call, start) is None):
         return None
     return [layout._replace(repeats=count)]
+
+
+def _along_another_axis(call: RowOp) -> list[Layout] | None:
+    """There the number of rows is no size, and would shift what is taken."""
+    is_shifted = any(map(uses_row_count, call.op.arguments.values()))
+    return None if is_shifted else named_axes("dim")(call)
 
 
 def _cuts_rows(call: RowOp) -> bool:

@@ -39,7 +39,7 @@ _ELEMENTWISE = {
     *("zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like"),
     *("randint_like", "dropout", "native_dropout", "alpha_dropout", "rrelu", "bernoulli"),
     *("uniform", "normal", "exponential", "random", "poisson", "log_normal", "cauchy", "geometric"),
-    *("binomial", "_standard_gamma", "rrelu_with_noise"),
+    *("binomial", "_standard_gamma", "rrelu_with_noise", "isclose"),
     *("__and__", "__or__", "__xor__", "floor_divide", "rsub", "multiply", "divide", "subtract"),
     *("gelu", "hardswish", "log_sigmoid", "softplus", "leaky_relu", "relu6", "polar", "complex"),
 }
@@ -119,6 +119,8 @@ _BY_NAME: dict[str, Rule] = {
 
 
 def rule_for(op: Op) -> Rule | None:
+    if op.target == "aten.normal.float_float":
+        return rearranging.filled
     if is_elementwise(op):
         return along_axes.elementwise
     if not op.target.startswith("aten.") or op.target == "aten.view.dtype":

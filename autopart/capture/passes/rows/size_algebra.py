@@ -9,6 +9,7 @@ from typing import Any
 
 import sympy
 
+from autopart.ir.graph import Argument, Expression, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate, names_in
 
 _ROW_COUNTS = (1, 2, 3, 12, 1009)
@@ -17,6 +18,10 @@ _DIVISIBLE_ROW_COUNT = 720_720  # passes any guard that asks for a multiple
 
 def has_rows(size: Size) -> bool:
     return size == UNKNOWN or BATCH in names_in(size)
+
+
+def uses_row_count(argument: Argument) -> bool:
+    return any(isinstance(atom, Expression) and has_rows(atom.text) for atom in atoms_of(argument))
 
 
 @functools.cache
@@ -99,6 +104,16 @@ class SizeAlgebra:
             )
         except (ArithmeticError, ValueError):
             return False
+
+
+def algebra_for(traced: Mapping[str, int], guards: Sequence[str]) -> SizeAlgebra:
+    """Return one that all passes over like variants share, since finding its samples takes time."""
+    return _shared_algebra(tuple(traced.items()), tuple(guards))
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_algebra(traced: tuple[tuple[str, int], ...], guards: tuple[str, ...]) -> SizeAlgebra:
+    return SizeAlgebra(dict(traced), guards)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autopart.capture.passes.rows.layouts import Layout, RowOp
 from autopart.capture.passes.rows.size_algebra import has_rows, product
-from autopart.capture.trace.variant_graph import with_inputs
+from autopart.capture.trace.variant_graph import is_float, with_inputs
 from autopart.ir.graph import Ref
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate
 from autopart.ops import operators
@@ -27,6 +27,14 @@ from autopart.process.quiet import quietly
 _MANY_ROWS, _FEW_ROWS = 37, 5  # primes, so that an op that groups rows fails
 _SMALL, _LARGEST = 2**16, 2**28  # elements of an op's operands and results
 _NUMBERS = {"int": 2, "float": 0.5, "bool": True}
+
+
+class _Spread(NamedTuple):
+    is_wide: bool  # with both signs and rows of unlike scales, where narrow ones suit most ops
+    whole_numbers: int  # how many there are to draw from
+
+
+_SPREADS = ((_Spread(False, 2),), tuple(_Spread(True, count) for count in (16, 4, 2)))
 
 
 class _Place(NamedTuple):
@@ -141,23 +149,41 @@ class _Trial:
         self._is_too_large = self._count_elements(shapes) > _LARGEST
 
     def passes(self) -> bool:
-        reacts = False
-        for is_wide in () if self._is_too_large else (False, True):
-            operands = {value: self._draw(value, is_wide) for value in self._op.operands()}
-            try:
-                whole = self._run(operands, slice(None), None)
-            except Exception:  # these samples do not suit it
-                continue
-            seeds = [self._noise_like(result) for result in whole.results]
+        # An operand must show in some result. Indices that all rows share may well not, since a few
+        # samples already name every place. So those are also changed by themselves.
+        values = self._variant.values
+        changes = {(v,) for v in self._operands if not is_float(values[v])} | {(*self._operands,)}
+        unseen = set(changes)
+        for spread, operands, probe in self._samples():
+            seeds = [self._noise_like(result) for result in probe.results]
             whole = self._run(operands, slice(None), seeds)
             if not self._parts_agree(operands, seeds, whole):
                 return False
-            for row in (0, 1, self._rows - 1):
-                moved = self._moved_rows(operands, seeds, whole, row, is_wide)
+            for row, change in itertools.product((0, 1, self._rows - 1), sorted(changes)):
+                changed = operands | {
+                    v: _with_row(operands[v], self._draw(v, spread), self._operands[v], row)
+                    for v in change
+                }
+                is_all = len(change) == len(self._operands)
+                own = self._seeds_with_row(seeds, row) if is_all else seeds
+                moved = self._moved_rows(whole, self._run(changed, slice(None), own))
                 if moved - {row}:
                     return False
-                reacts |= bool(moved) or not self._operands
-        return reacts  # results that never move, such as NaNs, show nothing
+                if moved or not change:
+                    unseen.discard(change)
+        return not unseen
+
+    def _samples(self) -> Iterator[tuple[_Spread, dict[int, Any], _Run]]:
+        """Yield narrow operands and then wide ones, as far as the op takes them."""
+        for spreads in () if self._is_too_large else _SPREADS:
+            for spread in spreads:
+                operands = {value: self._draw(value, spread) for value in self._op.operands()}
+                try:
+                    probe = self._run(operands, slice(None), None)
+                except Exception:  # these do not suit it
+                    continue
+                yield spread, operands, probe
+                break
 
     def _place(self, axis: int, layout: Layout) -> _Place:
         repeats = 1 if layout.repeats == UNKNOWN else evaluate(layout.repeats, self._sizes)
@@ -171,8 +197,7 @@ class _Trial:
             for shape in shapes
         )
 
-    def _draw(self, value: int, is_wide: bool) -> Any:
-        """Narrow samples suit most ops. Wide ones have both signs, and rows of unlike scales."""
+    def _draw(self, value: int, spread: _Spread) -> Any:
         described, place = self._variant.values[value], self._operands.get(value)
         if described.shape is None:
             return _NUMBERS[described.dtype]
@@ -185,9 +210,9 @@ class _Trial:
         dtype = dtype_named(described.dtype)
         options: dict[str, Any] = {"generator": self._generator, "device": "cpu"}
         if not dtype.is_floating_point and not dtype.is_complex:
-            end = _FEW_ROWS if is_wide and dtype != torch.bool else 2
+            end = 2 if dtype == torch.bool else spread.whole_numbers
             return torch.randint(end, shape, **options).to(dtype)
-        if not is_wide:
+        if not spread.is_wide:
             return (0.1 + 0.8 * torch.rand(shape, **options)).to(dtype)
         drawn = torch.randn(shape, **options)
         if place:
@@ -220,7 +245,7 @@ class _Trial:
         ]
         try:
             torch.autograd.backward([result for result, _ in pairs], [seed for _, seed in pairs])
-        except (RuntimeError, NotImplementedError):  # it has no gradient, so none can be wrong
+        except RuntimeError:  # it has no gradient, so none can be wrong
             return _Run(results, {})
         return _Run(
             results, {v: t.grad.to_dense() for v, t in leaves.items() if t.grad is not None}
@@ -248,22 +273,14 @@ class _Trial:
             pairs.append((sum(part.gradients[value] for part in parts), whole.gradients[value]))
         return all(itertools.starmap(_are_close, pairs))
 
-    def _moved_rows(
-        self,
-        operands: dict[int, Any],
-        seeds: list[Tensor | None],
-        whole: _Run,
-        row: int,
-        is_wide: bool,
-    ) -> set[int]:
-        """Change one row of the operands and of the results' gradients. Compare exactly."""
-        operands, seeds = dict(operands), list(seeds)
-        for value, place in self._operands.items():
-            operands[value] = _with_row(operands[value], self._draw(value, is_wide), place, row)
-        for index, (seed, at) in enumerate(zip(seeds, self._results, strict=True)):
-            if seed is not None and at:
-                seeds[index] = _with_row(seed, 1 - seed, at, row)
-        changed = self._run(operands, slice(None), seeds)
+    def _seeds_with_row(self, seeds: list[Tensor | None], row: int) -> list[Tensor | None]:
+        return [
+            _with_row(seed, 1 - seed, place, row) if seed is not None and place else seed
+            for seed, place in zip(seeds, self._results, strict=True)
+        ]
+
+    def _moved_rows(self, whole: _Run, changed: _Run) -> set[int]:
+        """Compare exactly: at the same sizes, a kernel rounds alike."""
         compared = list(zip(whole.results, changed.results, self._results, strict=True))
         compared += [
             (g, changed.gradients[v], self._operands.get(v)) for v, g in whole.gradients.items()
