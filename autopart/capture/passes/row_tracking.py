@@ -48,6 +48,8 @@ class RowTracker:
         self._variant, self._algebra = variant, algebra_for(variant.sizes, variant.guards)
         self._rows: dict[int, Rows] = {}
         self._identities = Identities(variant)
+        # For each periodic value that comes from random draws, all that come from the same ones.
+        self._drawn: dict[int, set[int]] = {}
         self._results = set(variant.results())
         for value, given in variant.inputs.items():
             if given.batch_axis is not None:
@@ -77,6 +79,7 @@ class RowTracker:
         found = self._written(op) if is_in_place(op) else self._made(op, axes)
         for index, (value, (axis, *_)) in enumerate(axes.items()):
             self._record(value, found[index] if found else self._guess(op, value, axis))
+        self._note_draws(op, [value for value in axes if self._rows[value].period is not None])
         return not found or bool(self.row_numbers.intersection(op.outputs) & self._results)
 
     def _record(self, value: int, rows: Rows) -> None:
@@ -84,6 +87,21 @@ class RowTracker:
         self.axes[value] = RowAxis(rows.axis, rows.layout.repeats)
         if rows.is_numbers:
             self.row_numbers.add(value)
+
+    def _note_draws(self, op: Op, periodic: list[int]) -> None:
+        sources = [self._drawn[value] for value in op.inputs() if value in self._drawn]
+        if periodic and (op.random or sources):
+            related = set(periodic).union(*sources)
+            self._drawn |= dict.fromkeys(related, related)
+
+    def _settle_draws(self, operand: Operand) -> None:
+        """Fix the layout of all that shares an operand's draws, to that which it is read with."""
+        repeats = operand.rows.layout.repeats
+        for value in self._drawn.get(operand.value, ()):
+            rows = self._rows[value]
+            if inner := self._algebra.quotient(rows.layout.per_row, repeats):
+                self._record(value, Rows(rows.axis, Layout(repeats, inner)))
+            del self._drawn[value]
 
     def _row_axes(self, value: int, reads_rows: bool) -> list[int]:
         shape = self._variant.shape(Ref(value))
@@ -117,6 +135,8 @@ class RowTracker:
                 if period != 1 or layouts[0] != source.layout:
                     return None
                 step = source.step
+            for operand in call.operands if period is None else ():
+                self._settle_draws(operand)
             pairs = zip(results, layouts, strict=True)
             return [Rows(result.axis, layout, period, step) for result, layout in pairs]
         return None
@@ -134,10 +154,11 @@ class RowTracker:
         view, storage = written_operand(op), self._rows.get(op.writes[0])
         if storage is None or storage.is_numbers or view not in self._rows:
             return None
+        before = self._rows[view]
         found = self._made(op, {view: self._row_axes(view, reads_rows=True)})
         if found is None:
             return None
-        before, after = self._rows[view], found[0]
+        (after,) = found
         if storage.period is not None and before.period is not None:
             # The storage suited several layouts, and this write may settle which it has.
             inner = self._algebra.quotient(storage.layout.per_row, after.layout.repeats)

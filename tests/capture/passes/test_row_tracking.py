@@ -13,6 +13,7 @@ from autopart.capture.trace.device import TracedDevice
 from autopart.capture.trace.exporting import Shapes
 from autopart.frontend.model_with_loss import ModelWithLoss
 from autopart.ir.sizes import UNKNOWN, evaluate
+from autopart.ops.fixed_draws import FixedDraws
 from tests.support import models
 
 MIXES = None
@@ -73,6 +74,15 @@ def assigned(x, where, values):
 
 def halves(x):
     return x[: x.shape[0] // 2], x[x.shape[0] // 2 :]
+
+
+def draws(x):
+    return x.new_empty(x.shape[0], 1, 1).bernoulli_(0.9) * torch.rand(x.shape[0], 1, 1)
+
+
+def read_both_ways(x):
+    drawn = draws(x)
+    return drawn.chunk(2)[0] + drawn[::2]
 
 
 def by_length(x):
@@ -150,6 +160,8 @@ GROUPED = {
         2,
         1,
     ),
+    "a draw for each row": (lambda x: x * (draws(x) > 0.5), 2, 1),
+    "a draw read both ways": (read_both_ways, MIXES, MIXES),
     "tried": (torch.fliplr, 2, 1),
 }
 
@@ -176,12 +188,12 @@ def tracked(groups=1, is_interleaved=False):
 
 def assert_joins(function, found, given):
     """`given` is [groups, rows, together, seq, 4], at another length than the traced one."""
-    parts = [function(part.flatten(0, 2)) for part in given.split([1, 2, 3], 1)]
+    with FixedDraws():
+        parts = [function(part.flatten(0, 2)) for part in given.split([1, 2, 3], 1)]
+        whole = function(given.flatten(0, 2))
     repeats = evaluate(found.repeats, {"seq": given.shape[3]})
     joined = torch.cat([p.unflatten(found.axis, (repeats, -1)) for p in parts], found.axis + 1)
-    torch.testing.assert_close(
-        joined.flatten(found.axis, found.axis + 1), function(given.flatten(0, 2))
-    )
+    torch.testing.assert_close(joined.flatten(found.axis, found.axis + 1), whole)
 
 
 @pytest.mark.parametrize("name", PLAIN)

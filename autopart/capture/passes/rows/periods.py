@@ -1,6 +1,7 @@
 """Values that repeat themselves along the rows' axis, and so suit more than one layout.
 
-`zeros(2 * batch)` may be added to two groups of rows or to pairs. Its reader settles which it is.
+`zeros(2 * batch)` may be added to two groups of rows or to pairs. Each reader takes it as it needs.
+Independent draws are as good in one place as in another, but their first reader settles it for all.
 """
 
 from autopart.capture.passes.rows import rules
@@ -27,12 +28,14 @@ def period_after(call: RowOp, layouts: list[Layout]) -> Size | None:
     """Return after how many places the results of an op that keeps rows apart are the same."""
     name, result = call.name, call.results[0]
     periods = {operand.rows.period for operand in call.operands}
-    if None in periods or len(periods) > 1 or call.op.random or not rules.rule_for(call.op):
+    if None in periods or len(periods) > 1 or not rules.rule_for(call.op):
+        return None
+    if call.op.random and periods - {1}:
         return None
     if name in rules.TILINGS and not call.operands:
         return ((1,) * len(result.shape) + call.shape("self"))[result.axis - len(result.shape)]
     if not call.operands:
-        return 1 if name in rules.FILLS | rules.EXPANSIONS else None
+        return 1 if call.op.random or name in rules.FILLS | rules.EXPANSIONS else None
     source = call.operands[0]
     if name in rules.TAKING_ROW_NUMBERS and any(each.rows.is_numbers for each in call.operands):
         return None
