@@ -127,6 +127,11 @@ class Op(Record, frozen=True):
         parts = self.target.split(".")
         return parts[1] if len(parts) > 1 else self.target
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is one like `add_`, whose result is the operand that it writes to."""
+        return bool(self.writes) and self.name.endswith("_")
+
     def operands(self, variants: VariantSet = -1) -> list[int]:
         """Return the values among its arguments, once for each time that they occur."""
         atoms = (atom for item in self.arguments.values() for atom in atoms_of(item, variants))
@@ -185,6 +190,20 @@ class Graph(Document, frozen=True):
         while (parent := self.calls[chain[-1]].parent) is not None:
             chain.append(parent)
         return chain[::-1]
+
+    def unsendable(self) -> set[int]:
+        """Return the values inside a branch, and the views that are written or read by address."""
+        found: set[int] = set()
+        tests = {condition.value for op in self.ops for condition in op.when}
+        for op in reversed(self.ops):
+            if tests.intersection(op.outputs):  # a test on data stays with its branch
+                tests.update(v for v in op.inputs() if set(self.values[v].shape or ()) <= {1})
+            found.update(op.outputs if op.conditions else ())
+            value = op.inputs()[0] if op.name == "as_strided" or op.is_in_place else None
+            while value is not None and self.values[value].view_of is not None:
+                found.add(value)
+                value = self.values[value].view_of
+        return found | tests
 
     def results(self) -> list[int]:
         """Return the values that some variant returns or uses as its loss."""

@@ -160,6 +160,36 @@ def test_batch_norm_before_the_loss_sees_all_rows_once(tmp_path):
     parity.assert_ranks_hold(found, {n: t for n, t in model.named_buffers() if "running" in n})
 
 
+class Routed(models.Block):
+    def forward(self, hidden):
+        shares = hidden.softmax(-1).mean(0) * (hidden > 0).float().mean(0)
+        return super().forward(hidden), shares.sum()
+
+
+class WithTermsInLayers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Routed(4) for _ in range(4))
+
+    def forward(self, x, y):
+        terms = []
+        for layer in self.layers:
+            x, term = layer(x)
+            terms.append(term)
+        # A branch that all rows decide together.
+        loss = F.mse_loss(x, y) * (2 if x.sum() > 0 else 3)
+        return {"loss": loss + torch.stack(terms).sum(), "term": terms[1], "x": x}
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_terms_from_inside_the_layers(recompute, tmp_path):
+    model = WithTermsInLayers()
+    exactly(model, models.pair(2), tmp_path / "b", 3, recompute=recompute)
+    for by in (-1, 0, 1):
+        x, y = models.pair(9, seed=1)
+        assert_pipeline_matches(tmp_path / "b", model, (x + by, y), modes=[False])
+
+
 def test_a_routers_balancing_loss(tmp_path):
     config = transformers.MixtralConfig(
         vocab_size=models.VOCABULARY,

@@ -53,21 +53,21 @@ def _with_selected_joins(graph: Graph, index: int) -> Variant:
 
 def _gathered_ops(graph: Graph, variants: list[Variant], coupling: Set[int]) -> list[int]:
     """Return the ops that depend on coupled values, and those that cannot be parted from them."""
-    producer, values = graph.producers(), set(coupling)
-    while values:
+    if not coupling:
+        return []
+    unsendable, values = graph.unsendable(), set(coupling)
+    bound = {
+        value
+        for op in graph.ops
+        for value in op.outputs
+        if op.scope != "local" and (value in unsendable or not _joins(graph, variants, op, value))
+    }
+    while True:
         gathered = _following(graph, values)
-        taken = {
-            value
-            for index in gathered
-            for value in graph.ops[index].inputs()
-            if value in producer and value not in values
-            if graph.ops[producer[value]].scope != "local"
-            if not _can_be_gathered(graph, variants, value, graph.ops[producer[value]], index)
-        }
+        taken = {v for index in gathered for v in graph.ops[index].inputs() if v in bound} - values
         if not taken:
             return [index for index in gathered if graph.ops[index].scope != "local"]
         values |= taken
-    return []
 
 
 def _following(graph: Graph, values: set[int]) -> list[int]:
@@ -82,18 +82,10 @@ def _following(graph: Graph, values: set[int]) -> list[int]:
     return found
 
 
-def _can_be_gathered(
-    graph: Graph, variants: list[Variant], value: int, maker: Op, reader_index: int
-) -> bool:
-    reader, described = graph.ops[reader_index], graph.values[value]
-    is_bound = described.view_of is not None and (
-        value in reader.writes or reader.name == "as_strided"
-    )
-    is_test = any(condition.value == value for condition in reader.when)
-    if not described.has_known_shape or maker.conditions or is_bound or is_test:
-        return False
+def _joins(graph: Graph, variants: list[Variant], maker: Op, value: int) -> bool:
     running = (variant for index, variant in enumerate(variants) if maker.variants >> index & 1)
-    return all(variant.splitting and value in variant.splitting.joins for variant in running)
+    has_joins = all(variant.splitting and value in variant.splitting.joins for variant in running)
+    return has_joins and graph.values[value].has_known_shape
 
 
 def _is_small(graph: Graph, gathered: list[int]) -> bool:
@@ -110,6 +102,7 @@ def _is_small(graph: Graph, gathered: list[int]) -> bool:
 
 
 def _moved_to_the_end(graph: Graph, gathered: list[int]) -> Graph | None:
+    """Return the graph with these ops last, or None if one of them cannot leave its place."""
     late = set(gathered)
     after = range(gathered[0], len(graph.ops))
     if all(index in late or graph.ops[index].scope == "local" for index in after):
@@ -117,12 +110,8 @@ def _moved_to_the_end(graph: Graph, gathered: list[int]) -> Graph | None:
 
     needed: set[int] = set()  # by the ops that stay
     for index, op in reversed(list(enumerate(graph.ops))):
-        if (
-            op.scope == "local"
-            and op.target != TOTAL
-            and op.outputs
-            and needed.isdisjoint(op.outputs)
-        ):
+        is_repeated = op.scope == "local" and op.target != TOTAL and op.outputs
+        if is_repeated and needed.isdisjoint(op.outputs):
             late.add(index)
         elif index not in late:
             needed.update(op.inputs())
