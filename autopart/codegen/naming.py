@@ -194,9 +194,10 @@ class ValueNames:
             v: at for at, share in enumerate(shares) for op in share.ops for v in op.inputs()
         }
         last_use |= dict.fromkeys(self._graph.results(), len(shares))
-        spans = {
-            v: (at, last_use.get(v, at)) for at, share in enumerate(shares) for v in share.results
-        }
+        spans: dict[int, tuple[int, int]] = {}
+        for at, share in enumerate(shares):
+            for value in share.results:  # the last stage may return again what it was given
+                spans.setdefault(value, (at, last_use.get(value, at)))
         self.crossing |= self._graph.inputs
         wanted = {v: self.choose(v, Scope(), ()) for v in spans}
 
