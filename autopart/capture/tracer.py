@@ -1,5 +1,6 @@
 """One way of calling the model -> a VariantGraph for each of its modes, sides and sizes."""
 
+import bisect
 import contextlib
 import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -8,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autopart.capture.control_flow.earlier_calls import EarlierCalls, Leftovers
 from autopart.capture.control_flow.exploration import BranchExplorer
 from autopart.capture.model.state import state_of
+from autopart.capture.opaque.functions import methods_of, sets_attributes
 from autopart.capture.opaque.selection import OpaqueModules
 from autopart.capture.passes.dependence import mark_gradients
 from autopart.capture.passes.loss import split_over_microbatches
@@ -18,18 +21,20 @@ from autopart.capture.passes.routing import clear_routing
 from autopart.capture.passes.simplify import simplify
 from autopart.capture.trace.decisions import Outcomes
 from autopart.capture.trace.device import TracedDevice
-from autopart.capture.trace.exporting import Shapes, TraceRequest, keeps_rows_apart, trace
+from autopart.capture.trace.exporting import Shapes, Trace, TraceRequest, keeps_rows_apart, trace
 from autopart.capture.trace.fx_reader import FxReader
 from autopart.capture.trace.variant_graph import VariantGraph
+from autopart.compat.code_origin import is_users_code
 from autopart.errors import CaptureError
 from autopart.frontend.batches import flatten
 from autopart.frontend.model_with_loss import ModelWithLoss
 from autopart.ir.graph import GUARD
-from autopart.ir.sizes import BATCH, evaluate, evaluate_shape
+from autopart.ir.sizes import BATCH, evaluate, evaluate_shape, names_in
 from autopart.ops import operators
 
 _MOST_OTHER_SIZES = 3
 _LONGER = 64  # how far beyond the example's lengths the guards are tried
+_FARTHEST = 2**18  # no branch on a size is followed past this
 
 
 class Tracer:
@@ -42,6 +47,12 @@ class Tracer:
         self.sizes: dict[str, int] = {}
         self._state = dict(state)
         self._apart: dict[tuple[type, bool], bool] = {}
+        self._earlier_calls = EarlierCalls(self._read, self._state, self.constants)
+        self._may_grow = any(
+            is_users_code(code.co_filename) and sets_attributes(code)
+            for cls in {type(module) for module in model.modules()}
+            for code in methods_of(cls)
+        )
         self._made: dict[Hashable, tuple[Any, list[VariantGraph]]] = {}
 
     def call(
@@ -68,6 +79,7 @@ class Tracer:
                 own = self.variants(original, named, shapes, training)
             self.sizes = own[0].sizes | self.sizes
             variants += own + self._at_other_sizes(original, named, shapes, own[0])
+        self._earlier_calls.finish(variants)
         return variants
 
     def variants(
@@ -79,19 +91,18 @@ class Tracer:
         sizes: Mapping[str, int] | None = None,
     ) -> list[VariantGraph]:
         """Return one for each side of the branches on the inputs, first the example's."""
-        tensors, constants = flatten(named, original.defaults)
+        tensors, _ = flatten(named, original.defaults)
         request = TraceRequest(original, named, shapes, training, self.opaque_modules, self._device)
 
         def key() -> Hashable:
-            return id(named), repr(shapes), training, tuple(self.opaque_modules.chosen)
+            return id(named), repr(shapes), training, tuple(self.opaque_modules.chosen.items())
 
         def read(outcomes: Outcomes) -> VariantGraph:
-            traced = trace(request, outcomes)
-            variant = VariantGraph(training, {}, constants, [], traced.output)
-            reader = FxReader(traced, list(self._state), self.constants)
-            reader.read(variant, list(tensors), shapes, self.sizes | dict(sizes or {}))
-            version_writes(variant)
-            return variant
+            while True:
+                traced = trace(request, outcomes)
+                variant = self._read(request, traced, self.constants, sizes)
+                if self._earlier_calls.admits(left, outcomes, traced, variant):
+                    return variant
 
         def is_apart(path: str) -> bool:
             kind = type(self.opaque_modules.modules[path]), training
@@ -100,7 +111,7 @@ class Tracer:
             return self._apart[kind]
 
         while key() not in self._made:
-            chosen = dict(self.opaque_modules.chosen)
+            chosen, left = dict(self.opaque_modules.chosen), Leftovers(request)
             with self.opaque_modules.undone_on_error():
                 variants = BranchExplorer(read, self.opaque_modules.stacks).variants()
             if chosen == self.opaque_modules.chosen or not any(
@@ -108,11 +119,26 @@ class Tracer:
             ):
                 variants.sort(key=lambda d: len(variants) == 1 or not self._suits(d, tensors))
                 for variant in variants:
+                    self._earlier_calls.add(variant, left)
                     for rewrite in (simplify, split_over_microbatches, mark_gradients):
                         rewrite(variant)
                     clear_routing(variant, is_apart)
                 self._made[key()] = named, variants
         return list(self._made[key()][1])
+
+    def _read(
+        self,
+        request: TraceRequest,
+        traced: Trace,
+        constants: dict[str, Tensor],
+        sizes: Mapping[str, int] | None = None,
+    ) -> VariantGraph:
+        tensors, arguments = flatten(request.named, request.original.defaults)
+        variant = VariantGraph(request.training, {}, arguments, [], traced.output)
+        reader = FxReader(traced, list(self._state), constants)
+        reader.read(variant, list(tensors), request.shapes, self.sizes | dict(sizes or {}))
+        version_writes(variant)
+        return variant
 
     def _suits(self, variant: VariantGraph, tensors: Mapping[str, Tensor]) -> bool:
         """Say whether the example passes a variant's guards on the inputs."""
@@ -145,16 +171,18 @@ class Tracer:
         found: list[VariantGraph] = []
         tried: set[Hashable] = set()
         seen = [base.sizes]
-        for sizes in _nearby(base.sizes):
+        for sizes in (*_nearby(base.sizes), *_beyond(base, self._may_grow)):
             failing = [[g for g in _branches(d) if not _holds(g, sizes)] for d in (base, *found)]
             if not all(failing) or (case := tuple(f[0] for f in failing)) in tried:
                 continue
-            if len(tried) == _MOST_OTHER_SIZES:
-                break
+            if len(tried) >= _MOST_OTHER_SIZES and sizes.get(BATCH) == base.sizes.get(BATCH):
+                continue
             tried.add(case)
             resized = {i.path: evaluate_shape(i.shape, sizes) for i in base.inputs.values()}
             with contextlib.suppress(CaptureError):
-                other = dataclasses.replace(shapes, resized=resized)
+                other = dataclasses.replace(
+                    shapes, rows=sizes.get(BATCH, shapes.rows), resized=resized
+                )
                 for variant in self.variants(original, named, other, base.training, sizes):
                     # Of its guards, the first that rules out each of the sizes tried before.
                     firsts = (
@@ -180,6 +208,22 @@ def _holds(guard: str, sizes: Mapping[str, int]) -> bool:
         return bool(evaluate(guard, sizes))
     except (ArithmeticError, ValueError):
         return False
+
+
+def _beyond(variant: VariantGraph, lengths_too: bool) -> Iterator[dict[str, int]]:
+    """Yield the sizes just past each upper limit that a branch sets on the rows, or on a length.
+
+    Lengths are worth a trace for a model that may then grow a table. Most others would raise.
+    """
+    sizes = variant.sizes
+    for guard in variant.size_branches:
+        name, *others = names_in(guard) or [""]
+        if name and not others and (lengths_too or name == BATCH) and "%" not in guard:
+            larger = range(sizes[name], _FARTHEST)
+            at = bisect.bisect(larger, False, key=lambda n: not _holds(guard, {name: n}))
+            equal = [n for n in sizes if sizes[n] == sizes[name] and BATCH not in (n, name)]
+            if at < len(larger):
+                yield sizes | dict.fromkeys([name, *equal], larger[at] + 1)
 
 
 def _nearby(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:

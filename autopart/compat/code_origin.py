@@ -24,7 +24,10 @@ def is_transformers(filename: str) -> bool:
 
 
 def is_users(frame: FrameType) -> bool:
-    filename = frame.f_code.co_filename
+    return is_users_code(frame.f_code.co_filename)
+
+
+def is_users_code(filename: str) -> bool:
     return not is_machinery(filename) and not is_transformers(filename)
 
 

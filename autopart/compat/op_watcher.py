@@ -60,6 +60,10 @@ class OpWatcher:
         slot = proxy_tensor.get_proxy_slot(tensor, tracer, None) if tracer else None
         return slot.proxy.node if slot else None
 
+    def constant_at(self, node: fx.Node) -> Any:
+        """Return the tensor that a `get_attr` node reads."""
+        return functools.reduce(getattr, str(node.target).split("."), self._tracer.root)
+
     def watch(self, inputs: list[Any]) -> None:
         """Call this from within a trace. It changes only objects that belong to that trace."""
         mode: Any = proxy_tensor.get_proxy_mode()

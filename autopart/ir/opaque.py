@@ -22,7 +22,7 @@ class Import(Record, frozen=True):
 
 
 class OpaqueCode(Record, frozen=True):
-    """Source that stands for a module, or for an `autograd.Function`."""
+    """Source that stands for a module, a helper function or an `autograd.Function`."""
 
     expression: str  # builds the module with empty tensors, or names the function
     definitions: tuple[tuple[str, str], ...]  # by name, what the expression needs
@@ -34,7 +34,7 @@ class OpaqueCall(Record, frozen=True):
     """One call of opaque code. The op has its `tensors`, `numbers`, `state` and `training`."""
 
     code: OpaqueCode
-    module: str | None  # its path, or None for a function
+    module: str | None  # its path, or None for a function or a method
     arguments: str  # to be formatted, as in `{tensors[0]}, causal=True`
     results: tuple[str, ...]  # what follows the call to reach each output, such as `[0]`
     nones: tuple[str, ...]  # likewise, where it returns None
@@ -42,3 +42,4 @@ class OpaqueCall(Record, frozen=True):
     mixes_rows: bool = False
     decides: bool = False  # it branches on its rows' values, so microbatches may go different ways
     has_shortcuts: bool = False  # its flags only skip work that none of its own rows needs
+    is_pure: bool = False  # a function that draws nothing, so that each stage may call it again

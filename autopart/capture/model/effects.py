@@ -32,39 +32,79 @@ def refuse_gradient_hook(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 @contextlib.contextmanager
+def refusing_other_generators() -> Iterator[None]:
+    before = generators()
+    yield
+    if generators() != before:
+        raise CaptureError(
+            "The model draws from Python's or NumPy's random numbers, and one draw would be "
+            "frozen into the stages. Draw with torch instead."
+        )
+
+
+@contextlib.contextmanager
+def generators_restored() -> Iterator[None]:
+    before = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+
+
+def generators() -> list[bytes]:
+    """Return the states of Python's generator and of NumPy's."""
+    return [pickle.dumps(state) for state in (random.getstate(), np.random.get_state())]
+
+
+def refuse_new_buffer(path: str) -> NoReturn:
+    raise CaptureError(
+        f"The model assigns a new tensor to its buffer {path}, and that update would be lost. "
+        "Update it in place, as with `copy_`."
+    )
+
+
+def is_plain(attribute: Attribute) -> bool:
+    """Say whether an attribute is no buffer."""
+    return attribute[1] not in internals.own_tensors(attribute[0])[1]
+
+
+@contextlib.contextmanager
 def watching_python_state(
-    model: nn.Module, is_same: Callable[[Tensor, Tensor], bool] = lambda new, old: False
+    model: nn.Module,
+    is_same: Callable[[Tensor, Tensor], bool] = lambda new, old: False,
+    is_table: Callable[[Tensor], bool] = lambda new: True,
 ) -> Iterator[list[Attribute]]:
-    """Wrap one call, and undo its changes. The list that it yields gets what was changed."""
+    """Wrap one call, and undo its changes. The list that it yields gets what was changed.
+
+    A buffer may be assigned only a tensor for which `is_table` holds.
+    """
     modules = list(model.named_modules())
-    generators = _generators()
     buffers = [dict(internals.own_tensors(module)[1]) for _, module in modules]
     attributes = [own_attributes(module) for _, module in modules]
     marks = [{name: _mark(item) for name, item in own.items()} for own in attributes]
     # Hooks and children too, which a model may add on its first call.
     held_by_all = (item for _, module in modules for item in vars(module).values())
-    contents = [(i, i.copy()) for i in held_by_all if type(i) in (list, dict, OrderedDict)]
+    contents = [(i, i.copy()) for i in held_by_all if type(i) in (list, set, dict, OrderedDict)]
     changed: list[Attribute] = []
     try:
         yield changed
-        if _generators() != generators:
-            raise CaptureError(
-                "The model draws from Python's or NumPy's random numbers, and one draw would be "
-                "frozen into the stages. Draw with torch instead."
-            )
-        for (path, module), held, before in zip(modules, buffers, marks, strict=True):
+        for (path, module), held, own, before in zip(
+            modules, buffers, attributes, marks, strict=True
+        ):
             for name, buffer in internals.own_tensors(module)[1].items():
                 old = held.get(name)
                 if buffer is not old and (
                     buffer is None or old is None or not is_same(buffer, old)
                 ):
-                    raise CaptureError(
-                        "The model assigns a new tensor to its buffer "
-                        f"{f'{path}.{name}'.lstrip('.')}, and that update "
-                        "would be lost. Update it in place, as with `copy_`."
-                    )
+                    changed.append((module, name, f"{path}.{name}".lstrip(".")))
+                    if buffer is None or not is_table(buffer):
+                        refuse_new_buffer(changed[-1][2])
             names = [
-                n for n, item in own_attributes(module).items() if before.get(n) != _mark(item)
+                name
+                for name, item in own_attributes(module).items()
+                if before.get(name) != _mark(item)
+                and not (_are_tensors(item, own.get(name)) and is_same(item, own[name]))
             ]
             # Known to be harmless, which would otherwise take three more traces to show.
             names = [name for name in names if name != internals.HOOKED_BY_TRANSFORMERS]
@@ -79,8 +119,8 @@ def watching_python_state(
             (container.extend if isinstance(container, list) else container.update)(items)
 
 
-def _generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+def _are_tensors(*items: Any) -> bool:
+    return all(isinstance(item, Tensor) for item in items)
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -99,7 +139,9 @@ def _mark(item: Any) -> Hashable:
 
 class Unreadable:
     def __bool__(self, *_: Any) -> NoReturn:
-        raise TypeError("an attribute is read that changes as the model runs")
+        raise TypeError(
+            f"an {Unreadable.__name__} attribute is read, which changes as the model runs"
+        )
 
     __eq__ = __ne__ = __bool__
     __hash__ = object.__hash__

@@ -53,7 +53,7 @@ def _delegating(base: type) -> type:
     return type(base.__name__, (Pieces, base), methods)
 
 
-_CLASSES = {base: _delegating(base) for base in (list, tuple)}
+_CLASSES: dict[type, Any] = {base: _delegating(base) for base in (list, tuple)}
 
 
 def _pieces(base: type, cut: Callable[[], Any], whole: Tensor, sizes: Tensor | None = None) -> Any:
@@ -62,7 +62,7 @@ def _pieces(base: type, cut: Callable[[], Any], whole: Tensor, sizes: Tensor | N
     return made
 
 
-class _Numbers(_CLASSES[list]):  # type: ignore[misc,valid-type]
+class _Numbers(_CLASSES[list]):  # type: ignore[misc,valid-type,type-arg]
     """The result of `tolist()`."""
 
 

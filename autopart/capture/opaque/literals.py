@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import inspect
 import math
 import re
 import sys
@@ -16,12 +17,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from autopart.capture.model.effects import own_attributes
+from autopart.capture.model.effects import Unreadable, own_attributes
+from autopart.compat.remembering import Remembering
 from autopart.ir.opaque import Import, OpaqueCode
 from autopart.pysource.names import identifier, is_identifier, quoted, tuple_of, unique
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
 _DEEPEST = 12
+_REMEMBERING = inspect.getsource(Remembering).strip()
 _RESTORED = '''def restored(cls: type, fields: dict) -> object:
     """Build an object from its attributes, as unpickling does."""
     instance = cls.__new__(cls)
@@ -37,7 +40,7 @@ class Literals:
     """Writes values as source. A model has one, so that a name means the same in all its code."""
 
     def __init__(self) -> None:
-        self._names: dict[Any, str] = {_RESTORED: "restored"}
+        self._names: dict[Any, str] = {_RESTORED: "restored", _REMEMBERING: "Remembering"}
         self._definitions: dict[str, str] = {}
         self._imports: dict[Import, None] = {}
 
@@ -54,6 +57,17 @@ class Literals:
         name = self._name((before, stem, after), stem)
         self._definitions[name] = before + name + after
         return name
+
+    def restored(self, cls: type, prefix: str = "") -> str:
+        """Return the start of a call that builds an object from a dict of its attributes."""
+        self._definitions.setdefault("restored", _RESTORED)
+        return f"restored({self.imported(cls, prefix)}, "
+
+    def remembering(self) -> str:
+        """Return the name of the base of a module that keeps something between calls."""
+        self._definitions.setdefault("Remembering", _REMEMBERING)
+        self._imports[Import("typing", "Any", "Any")] = None
+        return "Remembering"
 
     def _name(self, key: Any, stem: str) -> str:
         if key not in self._names:
@@ -102,6 +116,8 @@ class Literals:
             return self.of(child, owner, depth + 1)
 
         kind = type(item)
+        if kind is Unreadable:
+            raise CannotBeOpaqueError("that changes as the model runs")
         if isinstance(item, nn.Module):
             return self._helper(item, owner)
         if depth > _DEEPEST or isinstance(item, Tensor | np.ndarray | torch.device):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopart.capture.model.effects import own_attributes
 from autopart.capture.model.standard_layers import describe_module
@@ -26,22 +26,37 @@ _DOCSTRING = '"""Kept whole: the original\'s code, built from its settings."""'
 _RECURRENT_SETTINGS = ("num_layers", "bias", "batch_first", "dropout", "bidirectional")
 
 
+def tensor_attributes(module: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors that a module and its parts hold as plain attributes, by full name."""
+    return {
+        f"{path}.{name}".lstrip("."): item
+        for path, part in module.named_modules()
+        for name, item in own_attributes(part).items()
+        if isinstance(item, Tensor) and not item.requires_grad and not item.is_meta
+    }
+
+
 def source_to_rebuild(
-    module: nn.Module, index: int | None, literals: Literals, path: str = ""
+    module: nn.Module, index: int | None, literals: Literals, remembers: bool, path: str = ""
 ) -> str:
-    """Return the expression that builds a module. `index` is that of the block that it is in."""
+    """Return the expression that builds a module. `index` is that of the block that it is in.
+
+    One that `remembers` keeps state between calls, and is given its `tensor_attributes` with each.
+    """
     if (path and internals.has_forward_hooks(module)) or "forward" in vars(module):
         raise CannotBeOpaqueError(f"{path or 'it'} has a hook or a replaced forward")
     children = {
-        key: source_to_rebuild(child, index, literals, f"{path}.{key}".lstrip("."))
+        key: source_to_rebuild(child, index, literals, remembers, f"{path}.{key}".lstrip("."))
         if child is not None
         else "None"
         for key, child in internals.own_modules(module).items()
     }
+    if remembers and not path:
+        return _subclass(module, children, index, literals, remembers, path)
     return (
         describe_module(module, True).layer
         or _standard(module, children, literals)
-        or _subclass(module, children, index, literals, path)
+        or _subclass(module, children, index, literals, remembers, path)
     )
 
 
@@ -79,13 +94,22 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 
 def _subclass(
-    module: nn.Module, children: dict[str, str], index: int | None, literals: Literals, path: str
+    module: nn.Module,
+    children: dict[str, str],
+    index: int | None,
+    literals: Literals,
+    remembers: bool,
+    path: str,
 ) -> str:
     cls = type(module)
     base, lines = literals.imported(cls, "Original"), ["nn.Module.__init__(self)"]
     lines += _checks_of_globals(cls, literals)
-    left_out = []
-    for name, item in (_class_settings(cls) | _settings(module)).items():
+    if remembers and not path:
+        base = f"{literals.remembering()}, {base}"
+    left_out, settings = [], _class_settings(cls) | _settings(module)
+    if remembers:
+        settings |= {name: None for name in tensor_attributes(module) if name in settings}
+    for name, item in settings.items():
         is_index = type(item) is int and item == index and _COUNTS_LAYERS.search(name)
         try:
             source = INDEX if is_index else literals.of(item, module)
@@ -108,7 +132,9 @@ def _subclass(
     parameters, buffers = internals.own_tensors(module)
     for name, tensor in (parameters | buffers).items():
         if tensor is None:
-            lines.append(child_line(name, "None"))
+            # `register_buffer` refuses a name that a plain attribute has.
+            empty = f"self.register_buffer({quoted(name)}, None, persistent=False)"
+            lines.append(empty if remembers and name in buffers else child_line(name, "None"))
             continue
         lines.append(tensor_line(name, describe_tensor(module, name, [name])))
     lines += [child_line(key, built) for key, built in children.items()]

@@ -60,15 +60,19 @@ def probing_device() -> str:
 class ProbeOperands:
     """Draws tensors for a call that most code will accept."""
 
-    def __init__(self, operands: Operands) -> None:
-        self.operands = operands
+    def __init__(self, operands: Operands, given: Mapping[int, Tensor] | None = None) -> None:
+        """`given` are the tensors whose values are known, by position."""
+        self.operands, self.given = operands, given or {}
         self.least = 0  # of whole numbers: 0 suits any index, and 1 any length
         self._draw = np.random.default_rng(0)  # torch's own draws are fixed while the code runs
 
     def tensors(self, sizes: Sizes, varied: bool = False) -> list[Tensor]:
         tensors = []
-        for index, shape in enumerate(self.operands.shapes_at(sizes)):
-            dtype = self.operands.tensors[index][0]
+        for index, (dtype, symbolic) in enumerate(self.operands.tensors):
+            if index in self.given:
+                tensors.append(self.given[index].to(probing_device(), copy=True))
+                continue
+            shape = [value_at(size, sizes) for size in symbolic]
             if dtype.is_floating_point and shape and index in self.operands.masks:
                 # Whether 0 keeps a place or hides it, each row has one that is kept.
                 made = (torch.arange(shape[-1]) == shape[-1] - 1).expand(shape)
@@ -80,6 +84,9 @@ class ProbeOperands:
                 made = made if dtype == torch.bool else made + self.least
             tensors.append(made.to(probing_device(), dtype).contiguous())
         return tensors
+
+    def whole_numbers(self, shape: Sequence[int], end: int) -> Tensor:
+        return torch.tensor(self._draw.integers(end, size=tuple(shape)))
 
 
 def with_values(tensor: Tensor) -> Tensor:

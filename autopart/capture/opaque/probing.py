@@ -3,22 +3,26 @@
 import contextlib
 import dataclasses
 import itertools
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from autopart.capture.model import effects
-from autopart.capture.opaque import coupling
+from autopart.capture.opaque import coupling, result_sizes
+from autopart.capture.opaque.example_values import ExampleCall
 from autopart.capture.opaque.literals import CannotBeOpaqueError
+from autopart.capture.opaque.memory import MemoryTrial, Widening
 from autopart.capture.opaque.probe_operands import (
-    Operands,
     ProbeOperands,
     Sizes,
     ValueReadDetector,
     value_at,
 )
+from autopart.capture.opaque.result_sizes import Rule
 from autopart.compat import internals
 from autopart.errors import CaptureError, first_line
 from autopart.ir.opaque import ATTRIBUTE
@@ -26,15 +30,20 @@ from autopart.ops.fixed_draws import FixedDraws
 from autopart.ops.opaque_code import ArgumentChangedError
 from autopart.pysource.names import is_identifier, quoted
 
-Rule = Callable[[Sequence[Any]], Any]  # from the operands' sizes to one of a result
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Any]
 _ROWS = 3
+_MEMORY = "remembered"  # the attribute of a `Remembering` module
 _MOST_OTHER_SIDES = 4
+_UNLIKELY_SEEDS = (2_718_281, 3_141_592)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class ProbeError(CannotBeOpaqueError):
     """The code raised on sample inputs, which may be no fault of its own."""
+
+
+class KeepsStateError(CannotBeOpaqueError):
+    """The module keeps something between calls, and has not been built for that."""
 
 
 @dataclasses.dataclass
@@ -51,6 +60,10 @@ class Behaviour:
     mixes_rows: bool = False
     decides: bool = False  # it branches on the values of rows
     has_shortcuts: bool = False  # it trusts flags that say which work its masks leave
+    is_pure: bool = False  # it is a helper function that draws nothing
+    remembered: set[str] = dataclasses.field(default_factory=set)  # what it keeps between calls
+    widening: Widening | None = None
+    ignores_rows: bool = False  # its results have none, and are the same for any
 
 
 def _leaves(output: Any, accessor: str = "") -> dict[str, Tensor | None]:
@@ -70,27 +83,130 @@ def _leaves(output: Any, accessor: str = "") -> dict[str, Tensor | None]:
     return {key: leaf for each in found for key, leaf in each.items()}
 
 
+@contextlib.contextmanager
+def _probing() -> Iterator[None]:
+    try:
+        with torch.random.fork_rng(), effects.generators_restored(), torch.no_grad():
+            yield
+    except (CaptureError, ArgumentChangedError) as error:
+        raise CannotBeOpaqueError(str(error).rstrip(".").replace("The model", "it")) from error
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.allclose(second, 0, 0, equal_nan=True)
+
+
 class Probe:
     def __init__(
-        self, run: Run, module: nn.Module, state: Mapping[str, Tensor], operands: Operands
+        self, run: Run, module: nn.Module, state: Mapping[str, Tensor], samples: ProbeOperands
     ) -> None:
         """`run` calls `module` with `state` as its tensors. A function has an empty module."""
-        self._run, self._module, self._state, self._operands = run, module, state, operands
-        self._samples, self._found = ProbeOperands(operands), Behaviour()
+        self._run, self._module, self._state = run, module, state
+        self._operands, self._samples, self._found = samples.operands, samples, Behaviour()
+        self._remembers = hasattr(module, _MEMORY)
 
     def behaviour(self, example: Sizes) -> Behaviour:
-        try:
-            with torch.random.fork_rng(), torch.no_grad(), FixedDraws():
-                sizes, results, answers = self._first_run(example)
-                self._try_other_sides(sizes, results, answers)
-                self._find_shapes(sizes, results)
-                found, trial = self._found, (self._results, self._samples, sizes)
-                found.has_shortcuts = coupling.needs_true_flags(*trial)
-                is_apart = coupling.keeps_rows_apart(*trial, found.has_shortcuts)
-                found.mixes_rows = bool(found.written) or not is_apart
-                return found
-        except (CaptureError, ArgumentChangedError) as error:
-            raise CannotBeOpaqueError(str(error).rstrip(".").replace("The model", "it")) from error
+        with _probing(), FixedDraws():
+            sizes, results, answers = self._first_run(example)
+            self._try_other_sides(sizes, results, answers)
+            self._find_shapes(sizes, results)
+            self._check_own_generators(sizes)
+            found, trial = self._found, (self._results, self._samples, sizes)
+            found.has_shortcuts = coupling.needs_true_flags(*trial)
+            is_apart = coupling.keeps_rows_apart(*trial, found.has_shortcuts)
+            found.mixes_rows = bool(found.written) or not is_apart
+            if self._remembers:
+                self._try_memory(sizes)
+            return found
+
+    def behaviour_on(self, calls: Sequence[ExampleCall], inputs: Sequence[Any]) -> Behaviour:
+        """Probe with the example's own values. `inputs` are the sizes of the batch's inputs.
+
+        One batch cannot show that rows stay apart, so they count as mixed.
+        """
+        found, operands = self._found, self._operands
+        seen: list[tuple[list[int], dict[str, Tensor]]] = []
+        with _probing():
+            before = torch.get_rng_state()
+            for call in calls:
+                self._samples = ProbeOperands(operands, call.tensors)
+                try:
+                    results, _ = self._observed(call.sizes)
+                except (CannotBeOpaqueError, CaptureError, ArgumentChangedError):
+                    raise
+                except Exception as error:
+                    if not seen:
+                        raise ProbeError(f"it fails on the example: {first_line(error)}") from error
+                    break
+                shapes = (tensor.shape for tensor in self._samples.tensors(call.sizes))
+                counts = (n for n in operands.numbers_at(call.sizes) if type(n) is int)
+                sizes = [*itertools.chain(*shapes), *counts]
+                sizes += [value_at(size, call.sizes) for size in inputs]
+                seen.append((sizes, {key: t.to("meta") for key, t in results.items()}))
+            found.is_pure = before.equal(torch.get_rng_state())
+            self._samples = ProbeOperands(operands, calls[0].tensors)
+            with FixedDraws():
+                self._check_own_generators(calls[0].sizes)
+            of_values = self._axes_that_values_decide(calls[0], seen[0][1])
+        each = [sizes for sizes, _ in seen]
+        for key, tensor in seen[0][1].items():
+            lengths = zip(*(results[key].shape for _, results in seen), strict=True)
+            rules = [
+                result_sizes.rule_from_inputs(len(operands.sizes), each, list(length))
+                if (key, axis) in of_values
+                else result_sizes.rule_from_examples(operands.sizes, each, list(length))
+                for axis, length in enumerate(lengths)
+            ]
+            found.results[key] = tensor.dtype, rules
+        found.mixes_rows, found.decides = True, False
+        return found
+
+    def _axes_that_values_decide(
+        self, call: ExampleCall, usual: Mapping[str, Tensor]
+    ) -> set[tuple[str, int]]:
+        """Return the axes of the results that change if an operand's whole numbers are larger."""
+        found = set()
+        for index, factor in itertools.product(call.tensors, (2, 3)):
+            tensors = self._samples.tensors(call.sizes)
+            if tensors[index].dtype in (torch.int32, torch.int64):
+                tensors[index] *= factor
+                with contextlib.suppress(Exception):
+                    results = self._results(tensors, self._operands.numbers_at(call.sizes))
+                    for key, result in results.items():
+                        pairs = enumerate(zip(result.shape, usual[key].shape, strict=True))
+                        found |= {(key, axis) for axis, (new, old) in pairs if new != old}
+        return found
+
+    def _try_memory(self, sizes: Sizes) -> None:
+        def run(tensors: Sequence[Tensor], numbers: Sequence[Any]) -> dict[str, Tensor]:
+            leaves = _leaves(self._run(tensors, numbers))
+            return {key: leaf for key, leaf in leaves.items() if leaf is not None}
+
+        found, trial = self._found, MemoryTrial(run, self._module, self._state, self._samples)
+        trial.check(sizes, found.fixed)
+        found.remembered = trial.changed
+        found.ignores_rows = not found.decides and trial.ignores_rows()
+        found.mixes_rows |= not found.ignores_rows and not trial.keeps_rows_apart()
+        is_coupled = found.decides or found.mixes_rows
+        if is_coupled and not found.written and (widening := trial.widening()):
+            found.widening, found.decides, found.mixes_rows = widening, False, False
+
+    def _check_own_generators(self, sizes: Sizes) -> None:
+        """Let it use Python's or NumPy's generator only if it seeds that first, as BigBird does."""
+        operands = self._samples.tensors(sizes), self._operands.numbers_at(sizes)
+        ends = []
+        for seed in _UNLIKELY_SEEDS:
+            random.seed(seed)
+            np.random.seed(seed)
+            before, results = effects.generators(), self._results(*operands)
+            used = [
+                now for now, was in zip(effects.generators(), before, strict=True) if now != was
+            ]
+            ends.append((used, results))
+        (first, results), (second, again) = ends
+        is_alike = first == second and all(map(_equal, results.values(), again.values()))
+        if (first or second) and not is_alike:
+            raise CannotBeOpaqueError("it draws from Python's or NumPy's random numbers")
 
     def _first_run(self, example: Sizes) -> tuple[Sizes, dict[str, Tensor], list[bool]]:
         few = {s: _ROWS if s in self._operands.rows else size for s, size in example.items()}
@@ -126,6 +242,7 @@ class Probe:
         before = [internals.version(tensor) for tensor in (*tensors, *self._state.values())]
         with (
             effects.watching_python_state(self._module) as changed,
+            self._refusing_new_buffers(),
             ValueReadDetector(self._operands.with_rows(tensors), answers) as reading,
         ):
             output = self._run(tensors, numbers)
@@ -133,6 +250,7 @@ class Probe:
         after = [internals.version(tensor) for tensor in (*tensors, *self._state.values())]
         if before[: len(tensors)] != after[: len(tensors)]:
             raise CannotBeOpaqueError("it changes its input in place")
+        changed = [each for each in changed if not (self._remembers and each[2] == _MEMORY)]
         if changed:
             self._check_unread(changed, tensors, numbers)
         # BatchNorm's statistics change without a new version.
@@ -146,14 +264,26 @@ class Probe:
         results = {key: leaf for key, leaf in leaves.items() if leaf is not None}
         return results | attributes, reading.answers
 
+    @contextlib.contextmanager
+    def _refusing_new_buffers(self) -> Iterator[None]:
+        """Look as the call ends, since the buffers that it was given are then taken back."""
+        assigned: list[str] = []
+
+        def look(module: nn.Module, *_: Any) -> None:
+            buffers = module.named_buffers(remove_duplicate=False)
+            assigned.extend(name for name, buffer in buffers if buffer is not self._state.get(name))
+
+        with self._module.register_forward_hook(look):
+            yield
+        if assigned:
+            raise KeepsStateError(f"it assigns a new tensor to its buffer {assigned[0]}")
+
     def _check_unread(self, changed: list[effects.Attribute], *operands: Any) -> None:
         try:
             with effects.unreadable(changed):
                 self._run(*operands)
         except Exception as error:
-            raise CannotBeOpaqueError(
-                f"it reads and changes its attribute {changed[0][2]}"
-            ) from error
+            raise KeepsStateError(f"it reads and changes its attribute {changed[0][2]}") from error
 
     def _tensor_attributes(self) -> dict[str, Tensor]:
         """Return what it has left for its caller to read, such as a router's loss."""
@@ -187,7 +317,8 @@ class Probe:
         sizes = [[value_at(size, at) for size in self._operands.sizes] for at, _ in seen]
         for key, tensor in usual.items():
             found = zip(*(results[key].shape for _, results in seen), strict=True)
-            self._found.results[key] = tensor.dtype, [_rule(sizes, list(each)) for each in found]
+            rules = [result_sizes.rule_for(sizes, list(each)) for each in found]
+            self._found.results[key] = tensor.dtype, rules
 
     def _results_at(self, each: Iterator[Sizes]) -> Iterator[tuple[Sizes, dict[str, Tensor]]]:
         for sizes in each:
@@ -196,21 +327,3 @@ class Probe:
                     self._samples.tensors(sizes), self._operands.numbers_at(sizes)
                 )
                 yield sizes, {key: tensor.to("meta") for key, tensor in results.items()}
-
-
-def _rule(sizes: list[list[int]], found: list[int]) -> Rule:
-    """Return the simplest formula that gives a result's size in every run."""
-    varying = [i for i in range(len(sizes[0])) if len({each[i] for each in sizes}) > 1]
-    rules: list[Rule] = [lambda _: found[0]]
-    rules += [lambda s, i=i: s[i] for i in varying]
-    rules += [lambda s, i=i, j=j: s[i] * s[j] for i in varying for j in varying if i <= j]
-    for i in varying:
-        times, parts = found[0] // sizes[0][i], round(sizes[0][i] / max(found[0], 1))
-        for factor in (1, times):
-            rules.append(lambda s, i=i, k=factor: k * s[i] + found[0] - k * sizes[0][i])  # type: ignore[misc]
-        for up in (0, parts - 1) if parts > 1 else ():
-            rules.append(lambda s, i=i, k=parts, up=up: (s[i] + up) // k)  # type: ignore[misc]
-    for rule in rules:
-        if all(rule(each) == size for each, size in zip(sizes, found, strict=True)):
-            return rule
-    raise CannotBeOpaqueError("the size of its result does not follow from those of its inputs")

@@ -2,25 +2,35 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+import dis
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autopart.capture.model.effects import Attribute
 from autopart.capture.model.stacks import Stacks
 from autopart.capture.model.state import following_the_mode
+from autopart.capture.opaque.example_values import ExampleCall
+from autopart.capture.opaque.functions import Helper, methods_of
 from autopart.capture.opaque.literals import CannotBeOpaqueError, Literals
-from autopart.capture.opaque.module_source import source_to_rebuild
-from autopart.capture.opaque.probe_operands import Operands, probing_device, with_values
-from autopart.capture.opaque.probing import Behaviour, Probe, ProbeError
+from autopart.capture.opaque.module_source import source_to_rebuild, tensor_attributes
+from autopart.capture.opaque.probe_operands import (
+    Operands,
+    ProbeOperands,
+    probing_device,
+    with_values,
+)
+from autopart.capture.opaque.probing import Behaviour, KeepsStateError, Probe, ProbeError
+from autopart.compat import internals
 from autopart.errors import CaptureError
 from autopart.ir.module_paths import block_index, is_within
 from autopart.ir.opaque import OpaqueCode
 from autopart.ops import autocast
 from autopart.ops.opaque_code import Runnable
 
-Callee = str | type  # a module's path, or an autograd.Function
+Callee = str | type  # a module's path, a helper's key, or an autograd.Function
 
 
 class Retrace(BaseException):
@@ -47,6 +57,9 @@ class ProbeNeeded(Retrace):
     operands: Operands
     training: bool
     example: dict[Any, int]
+    given: Mapping[int, Tensor]  # the operands that are constants
+    example_calls: Callable[[], list[ExampleCall]]
+    input_sizes: Sequence[Any]
 
 
 class OpaqueModules:
@@ -54,7 +67,11 @@ class OpaqueModules:
 
     def __init__(self, model: nn.Module) -> None:
         self.write_only: set[str] = set()  # attributes that `forward` sets and never reads
-        self.chosen: dict[str, OpaqueCode] = {}  # by path
+        self.chosen: dict[str, OpaqueCode] = {}  # by path, or by a helper's key
+        self.helpers: dict[str, Helper] = {}  # all that have been offered, by key
+        # The modules that keep state between calls if they are opaque, and what is known of it.
+        self.remembering: dict[str, set[str]] = {}
+        self.first_tensors: dict[str, dict[str, Tensor]] = {}  # their tensor attributes
         self.refused: dict[Callee, CannotBeOpaqueError] = {}
         self.for_sizes: dict[str, str] = {}  # the input axis for whose sake a module is opaque
         self.fixed_anyway: set[str] = set()  # the axes that no opaque module would let vary
@@ -65,19 +82,50 @@ class OpaqueModules:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self._following = following_the_mode(model)
 
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that takes back all choices from here on."""
+        before = dict(self.refused), dict(self.for_sizes), set(self.fixed_anyway), dict(self.chosen)
+        remembering = dict(self.remembering)
+
+        def undo() -> None:
+            self.refused, self.for_sizes, self.fixed_anyway, self.chosen = before
+            self.remembering = remembering
+
+        return undo
+
     @contextlib.contextmanager
     def undone_on_error(self) -> Iterator[None]:
-        before = dict(self.refused), dict(self.for_sizes), set(self.fixed_anyway), dict(self.chosen)
+        undo = self.checkpoint()
         try:
             yield
         except CaptureError:
-            self.refused, self.for_sizes, self.fixed_anyway, self.chosen = before
+            undo()
             raise
 
-    def offer(self, paths: Sequence[str], reason: str, axis: str = "") -> None:
-        """Raise `OpaqueNeeded`, unless none of some nested modules could be opaque."""
-        if untried := list(filter(self._is_candidate, paths)):
+    def offer(
+        self, paths: Sequence[str], reason: str, axis: str = "", helpers: Sequence[Helper] = ()
+    ) -> None:
+        """Raise `OpaqueNeeded`, unless none of some nested modules or helpers could be opaque."""
+        self.helpers = {helper.key: helper for helper in helpers} | self.helpers
+        keys = [*(helper.key for helper in helpers), *paths]  # the last is tried first
+        if untried := list(filter(self._is_candidate, keys)):
             raise OpaqueNeeded(untried, reason, axis)
+
+    def remember(self, changed: Sequence[Attribute]) -> bool:
+        """Make opaque a module that holds the first of these, if each of them has one."""
+        nested = [list(filter(self._is_candidate, _enclosing(path))) for _, _, path in changed]
+        if not all(nested):
+            return False
+        holder, name = nested[0][-1], changed[0][2]
+        own = {path[len(holder) + 1 :] for _, _, path in changed if is_within(path, holder)}
+        self._let_remember(holder, own)
+        self.accept(OpaqueNeeded([holder], f"it keeps {name.rpartition('.')[2]} between calls"))
+        return True
+
+    def _let_remember(self, path: str, names: set[str]) -> None:
+        for other, module in self.modules.items():
+            if type(module) is type(self.modules[path]):
+                self.remembering[other] = self.remembering.get(other, set()) | names
 
     def _is_candidate(self, path: str) -> bool:
         is_covered = any(is_within(path, outer) for outer in self.chosen)
@@ -86,19 +134,17 @@ class OpaqueModules:
     def accept(self, needed: OpaqueNeeded) -> None:
         """Make the innermost module opaque that can be, and the others of its class."""
         path = next((p for p in reversed(needed.paths) if self._make_opaque(p, needed)), None)
-        cls = type(None if path is None else self.modules[path])
+        cls = type(self.modules.get(path or ":"))
         for other, module in self.modules.items():
             if type(module) is cls and not cls.__module__.startswith("torch."):
                 self._make_opaque(other, needed)
 
     def _make_opaque(self, path: str, needed: OpaqueNeeded) -> bool:
-        module = self.modules[path]
         if not self._is_candidate(path):
             return False
         try:
-            if not self._following.issuperset(module.modules()):
-                raise CannotBeOpaqueError("not all of it follows the model's train() and eval()")
-            source = source_to_rebuild(module, block_index(path), self.literals)
+            helper = self.helpers.get(path)
+            source = helper.expression(self.literals) if helper else self._source(path)
         except CannotBeOpaqueError as error:
             self.literals.take("")
             self.refused[path] = error
@@ -108,6 +154,22 @@ class OpaqueModules:
         if needed.axis:
             self.for_sizes[path] = needed.axis
         return True
+
+    def _source(self, path: str) -> str:
+        module = self.modules[path]
+        if not self._following.issuperset(module.modules()):
+            raise CannotBeOpaqueError("not all of it follows the model's train() and eval()")
+        self.first_tensors[path] = tensor_attributes(module)
+        if path not in self.remembering and not _may_assign_buffers(module):
+            try:
+                return source_to_rebuild(module, block_index(path), self.literals, False)
+            except CannotBeOpaqueError:
+                if not self.first_tensors[path]:
+                    raise
+                self.literals.take("")
+        source = source_to_rebuild(module, block_index(path), self.literals, True)
+        self.remembering.setdefault(path, set())
+        return source
 
     def refuse(self, callee: Callee, why: CannotBeOpaqueError) -> None:
         if isinstance(callee, str) and callee in self.for_sizes:
@@ -134,7 +196,8 @@ class OpaqueModules:
 
     def probe(self, request: ProbeNeeded) -> None:
         """Build the code again and run it, and note how it behaves or why it is refused."""
-        path = request.callee if isinstance(request.callee, str) else None
+        path = request.callee if request.callee in self.modules else None
+        assert path is None or isinstance(path, str)
         state = {} if path is None else state_within(self.modules[path])
         with torch.random.fork_rng():
             torch.manual_seed(0)
@@ -150,12 +213,52 @@ class OpaqueModules:
                 with autocast.Autocast(request.operands.autocast, probing_device()):
                     return runnable.call(request.arguments, tensors, numbers, real)
 
-            behaviour = Probe(run, module, real, request.operands).behaviour(request.example)
+            samples = ProbeOperands(request.operands, request.given)
+            behaviour = self._behaviour(lambda: Probe(run, module, real, samples), request)
             if not behaviour.results:
                 raise CannotBeOpaqueError("it returns no tensor")
             self.behaviours[request.key] = behaviour
+            if path in self.remembering:
+                self._let_remember(path, behaviour.remembered)
         except CannotBeOpaqueError as error:
-            self.refuse(request.callee, error)
+            # It may have failed for want of a tensor attribute, which only such a module is given.
+            may_lack = isinstance(error, ProbeError) and self.first_tensors.get(path or "")
+            needs_memory = may_lack or isinstance(error, KeepsStateError)
+            if needs_memory and path and path not in self.remembering:
+                self._let_remember(path, set())
+                for other in [other for other in self.chosen if other in self.remembering]:
+                    self._make_opaque(other, OpaqueNeeded([], self.chosen.pop(other).reason))
+            else:
+                self.refuse(request.callee, error)
+
+    def _behaviour(self, probe: Callable[[], Probe], request: ProbeNeeded) -> Behaviour:
+        """A helper gets the example's values if those are known, and a module if draws fail."""
+        if request.callee in self.helpers and (calls := request.example_calls()):
+            return probe().behaviour_on(calls, request.input_sizes)
+        try:
+            return probe().behaviour(request.example)
+        except ProbeError:
+            calls = [] if request.callee in self.remembering else request.example_calls()
+            if not calls or not calls[0].tensors:
+                raise
+        return dataclasses.replace(probe().behaviour_on(calls, ()), is_pure=False)
+
+
+def _enclosing(attribute: str) -> list[str]:
+    """Return the paths of the modules that hold an attribute, the outermost first."""
+    return [attribute[:at] for at, sign in enumerate(attribute) if sign == "."]
+
+
+def _may_assign_buffers(module: nn.Module) -> bool:
+    """A probe may miss that, if it happens only beyond some length."""
+    for part in module.modules():
+        buffers = internals.own_tensors(part)[1].keys()
+        for code in () if type(part).__module__.startswith("torch.") else methods_of(type(part)):
+            steps = dis.get_instructions(code)
+            stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+            if "register_buffer" in code.co_names or stored & buffers:
+                return True
+    return False
 
 
 def state_within(module: nn.Module) -> dict[str, Tensor]:

@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -15,13 +17,14 @@ from torch.export import Dim, ExportedProgram
 
 from autopart.capture.model import effects, outputs, pieces
 from autopart.capture.model.state import idle_conversion, on_fake_tensors
+from autopart.capture.opaque.functions import helpers_among
 from autopart.capture.opaque.selection import OpaqueModules, OpaqueNeeded, ProbeNeeded, Retrace
 from autopart.capture.opaque.stand_ins import StandIns
 from autopart.capture.trace.decisions import Decisions, Outcomes, Site
 from autopart.capture.trace.device import TracedDevice
+from autopart.capture.trace.graph_equality import same_ops
 from autopart.capture.trace.hooks import Hooks
 from autopart.capture.trace.observer import Observer
-from autopart.capture.trace.settling import halves_agree
 from autopart.compat import internals, patches, versions
 from autopart.compat.code_origin import is_model_code, is_transformers
 from autopart.errors import AutopartError, CaptureError, first_line
@@ -73,6 +76,7 @@ class Trace:
     output: Output  # its values index the program's outputs
     loss: int | None
     changed: list[effects.Attribute]
+    unread: Sequence[effects.Attribute] = ()  # those that it sets, and does not read before
 
 
 class _FlatCall(nn.Module):
@@ -96,50 +100,82 @@ class TraceRequest:
     training: bool
     opaque_modules: OpaqueModules
     device: TracedDevice
+    earlier: Mapping[str, tuple[int, ...]] | None = None  # the shapes of a call to make first
+
+
+def export(request: TraceRequest, outcomes: Outcomes, twice: bool = False) -> Trace:
+    """Export a call, starting again whenever a module has to be made opaque or probed."""
+    opaque_modules = request.opaque_modules
+    while True:
+        try:
+            return _Export(request, outcomes).run(twice)
+        except OpaqueNeeded as needed:
+            opaque_modules.accept(needed)
+        except ProbeNeeded as needed:
+            opaque_modules.probe(needed)
+        except Retrace:
+            pass
 
 
 def trace(request: TraceRequest, outcomes: Outcomes) -> Trace:
-    """Export a call, starting again whenever a module has to be made opaque or probed."""
+    """Export a call after which a second one like it changes nothing more.
+
+    The result's `changed` is what the call sets up for later ones, which may have other inputs.
+    """
     opaque_modules = request.opaque_modules
 
-    def export(twice: bool = False) -> Trace:
-        while True:
-            try:
-                return _Export(request, outcomes).run(twice)
-            except OpaqueNeeded as needed:
-                opaque_modules.accept(needed)
-            except ProbeNeeded as needed:
-                opaque_modules.probe(needed)
-            except Retrace:
-                pass
-
-    def is_harmless(changed: list[effects.Attribute]) -> bool:
-        """The changes are never read, or they set the model up once and alter no result."""
-        with contextlib.suppress(CaptureError), effects.unreadable(changed):
-            export()
-            opaque_modules.write_only.update(path for _, name, path in changed if name[0] != "_")
-            return True
-        with contextlib.suppress(CaptureError):
-            again = export(twice=True)
-            return not again.changed and halves_agree(again.program)
+    def settles() -> bool:
+        with contextlib.suppress(CaptureError), opaque_modules.undone_on_error():
+            return not export(request, outcomes, twice=True).changed
         return False
 
     with opaque_modules.undone_on_error():
-        traced = export()
-        if traced.changed and not is_harmless(traced.changed):
-            paths = ", ".join(path for _, _, path in traced.changed[:3])
-            raise CaptureError(
-                f"The model reads and changes its attribute {paths} as it runs, and one value "
-                "would be frozen into the stages. Keep it in a buffer and update that in place, "
-                "or set it before the call."
-            )
+        while (traced := export(request, outcomes)).changed:
+            changed = traced.changed
+            is_plain = all(map(effects.is_plain, changed))
+            if is_plain and not reads_any(request, outcomes, changed, traced):
+                opaque_modules.write_only.update(p for _, name, p in changed if name[0] != "_")
+                return dataclasses.replace(traced, changed=[], unread=changed)
+            if settles():
+                break
+            if not opaque_modules.remember(changed):
+                raise state_error(changed, opaque_modules)
     return traced
+
+
+def reads_any(
+    request: TraceRequest,
+    outcomes: Outcomes,
+    attributes: Sequence[effects.Attribute],
+    usual: Trace | None = None,
+) -> bool:
+    """Say whether a call depends on what some attributes hold before it."""
+    undo = request.opaque_modules.checkpoint()
+    try:
+        usual = usual or export(request, outcomes)
+        with effects.unreadable(attributes):
+            # `if self.previous is None` reads an attribute too, and shows only in the ops.
+            return not same_ops(export(request, outcomes).program, usual.program)
+    except CaptureError:
+        return True
+    finally:
+        undo()
+
+
+def state_error(changed: list[effects.Attribute], opaque_modules: OpaqueModules) -> CaptureError:
+    paths = ", ".join(path for _, _, path in changed[:3])
+    why_not = opaque_modules.why_not([changed[0][2].rpartition(".")[0]], True)
+    return CaptureError(
+        f"The model reads and changes its attribute {paths} as it runs, and one value would be "
+        "frozen into the stages. Keep it in a buffer and update that in place, or set it before "
+        f"the call. If it follows from a length, keep it in a module of its own.{why_not}"
+    )
 
 
 def keeps_rows_apart(request: TraceRequest, path: str) -> bool:
     """Try a module on real tensors, as it is first called, and leave it traceable."""
     modules = request.opaque_modules
-    before = dict(modules.chosen), dict(modules.refused)
+    before, undo = dict(modules.chosen), modules.checkpoint()
     try:
         modules.accept(OpaqueNeeded([path], ""))
         if path in modules.chosen:
@@ -147,12 +183,12 @@ def keeps_rows_apart(request: TraceRequest, path: str) -> bool:
     except ProbeNeeded as needed:
         modules.probe(needed)
         found = modules.behaviours.pop(needed.key, None)
-        is_it = needed.callee in modules.chosen.keys() - before[0].keys()
+        is_it = needed.callee in modules.chosen.keys() - before.keys()
         return is_it and found is not None and not found.mixes_rows and not found.decides
     except (Retrace, CaptureError):
         pass
     finally:
-        modules.chosen, modules.refused = before
+        undo()
     return False
 
 
@@ -221,10 +257,24 @@ class _Export:
                         self._stand_ins.rows.append(size)
                     if is_rows or not is_features or (tensor.dim() == 3 and axis < 2):
                         self._lengths[f"axis {axis} of {path}"] = size
+        axes, model = self._shapes.batch_axes, self._original.model
+        inputs = [(given[path], real, axes.get(path, 0)) for path, real in self._tensors.items()]
+        self._stand_ins.example = self._observer.example(inputs)
+        sources = [*tensors, *model.parameters()]
         watching = functools.partial(
-            effects.watching_python_state, self._original.model, self._observer.is_unconverted
+            effects.watching_python_state,
+            model,
+            self._observer.is_unconverted,
+            lambda table: not self._observer.reads_values(table, sources),
         )
-        with watching() as self._found["changed"], self._intercepting(tensors):
+        with (
+            effects.refusing_other_generators(),
+            watching() as self._found["changed"],
+            self._intercepting(tensors),
+        ):
+            if (earlier := self._request.earlier) is not None:
+                self._results({p: torch.empty(earlier[p], dtype=t.dtype) for p, t in given.items()})
+                self._stand_ins.start_call()
             results = self._results(given)
             if twice:
                 with watching() as self._found["changed"]:
@@ -287,7 +337,8 @@ class _Export:
             if axis in opaque_modules.fixed_anyway:
                 continue
             if not any(path in opaque_modules.chosen for path in paths):
-                opaque_modules.offer(paths, f"a trace would fix {axis}", axis)
+                helpers = helpers_among(_running_frames())
+                opaque_modules.offer(paths, f"a trace would fix {axis}", axis, helpers)
             if axis in opaque_modules.for_sizes.values():
                 opaque_modules.give_up_on(axis)
                 raise Retrace
@@ -303,7 +354,9 @@ class _Export:
             self._shapes.any_failure_is_opaque and not isinstance(error, OverflowError)
         ):
             reason = _ON_DATA if _is_on_data(error) else "it cannot be traced"
-            self._opaque.offer(paths, reason + line)
+            running = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+            helpers = helpers_among(running if _is_on_data(error) else ())
+            self._opaque.offer(paths, reason + line, helpers=helpers)
         rows = {f"axis {axis} of {path}" for path, axis in self._shapes.batch_axes.items()}
         lengths = [a for a in self._lengths if a not in rows | self._opaque.fixed_anyway]
         if isinstance(error, OverflowError) and lengths:
@@ -316,6 +369,13 @@ class _Export:
         statement = last.line or "" if last else ""
         failure.is_raised_by_model = statement.startswith(("raise", "assert")) and not is_on_data
         return failure
+
+
+def _running_frames() -> list[FrameType]:
+    """Return the frames within the model's call, the outermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1]
+    call = ModelWithLoss.call.__code__
+    return list(itertools.dropwhile(lambda frame: frame.f_code is not call, frames))
 
 
 def _is_on_data(error: Exception) -> bool:
@@ -332,6 +392,8 @@ def _cause(error: Exception, filename: str) -> str:
         return (
             "It reads `.data` of a tensor, or keeps one between calls. Use `.detach()` or a buffer."
         )
+    if effects.Unreadable.__name__ in str(error):
+        return "It reads an attribute that an opaque module changes. Have that module return it."
     if "must be Tensor, not" in str(error) and not filename:
         return f"{first_line(error)}\nloss_fn is called as loss_fn(output, batch)."
     if _is_on_data(error):

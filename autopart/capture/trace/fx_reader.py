@@ -25,6 +25,7 @@ from autopart.ir.sizes import UNKNOWN
 from autopart.ops.dtypes import dtype_name
 from autopart.pysource.names import identifier, unique
 
+SWITCH = "has_switched"  # begins the name of a constant that stages write to
 _CHECKS = ("aten._assert", "aten.sym_constrain_range", "profiler.")
 _KEYWORD_FIELD = re.compile(r"(\w+)=\{(tensors|numbers)\[(\d+)\]\}")  # in an opaque call
 _NORMS_WITH_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -94,7 +95,9 @@ class FxReader:
         same = (
             name
             for name, known in self._constants.items()
-            if known.dtype == tensor.dtype and torch.equal(known, tensor)
+            if not name.startswith(SWITCH)
+            and known.dtype == tensor.dtype
+            and torch.equal(known, tensor)
         )
         taken = {*self._constants, *(n.partition(".")[0] for t in self._state for n in t.names)}
         stem = "constant" if "lifted_tensor" in target else identifier(target.rpartition(".")[2])
@@ -170,7 +173,8 @@ class FxReader:
                 variant.update(given.value, name=name)
         state = zip(opaque.state, graph.atoms_of(marked["state"]), strict=True)
         writes = tuple(ref.value for name, ref in state if name in written and isinstance(ref, Ref))
-        changes = {"arguments": arguments, "writes": writes, "random": True, "opaque": opaque}
+        changes: dict[str, Any] = {"arguments": arguments, "writes": writes, "opaque": opaque}
+        changes["random"] = not opaque.is_pure
         return replace(op, target=graph.OPAQUE, returns_list=False, **changes)
 
     def _scalar(self, node: Any) -> Ref:

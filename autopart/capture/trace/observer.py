@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from autopart.capture.opaque.example_values import Example
 from autopart.compat import internals, patches
 from autopart.compat.code_origin import is_model_code
 from autopart.compat.op_watcher import OpWatcher
@@ -36,6 +37,11 @@ class Note:
     autocast: str = ""
     name: str = ""
     passed_as: dict[int, str] = dataclasses.field(default_factory=dict)  # by call
+
+
+def _may_write(user: fx.Node, operand: fx.Node) -> bool:
+    name = (str(user.target).split(".")[1:2] or [""])[0]
+    return user.args[:1] == (operand,) and (name.endswith("_") or name in ("slice", "select"))
 
 
 class TooManyOps(BaseException):
@@ -79,10 +85,28 @@ class Observer:
     def is_unconverted(self, new: Tensor, old: Tensor) -> bool:
         """Say whether `new` is `old.to(...)`, to the dtype that it had."""
         node, is_same = self._watcher.node_of(new), new.dtype == old.dtype
-        while node and str(node.target).startswith(("aten.to.", "aten.type_as.")) and is_same:
+        while node and node is not self._watcher.node_of(old) and is_same:
+            if not str(node.target).startswith(("aten.to.", "aten.type_as.")):
+                return False
             node = node.all_input_nodes[0]
             is_same = node.meta["val"].dtype == old.dtype
         return is_same and node is self._watcher.node_of(old)
+
+    def example(self, inputs: Sequence[tuple[Tensor, Tensor, int]]) -> Example:
+        return Example(inputs, self._watcher.node_of, self._watcher.constant_at)
+
+    def reads_values(self, tensor: Tensor, sources: Iterable[Tensor]) -> bool:
+        """Say whether a tensor follows from the values of any others, and not just their sizes."""
+        starts = {self._watcher.node_of(source) for source in sources}
+        nodes = [node] if (node := self._watcher.node_of(tensor)) else []
+        for node in nodes:
+            name = str(node.target).split(".")[1:2] or [""]
+            if not (name[0].startswith(("sym_size", "new_")) or name[0].endswith("_like")):
+                operands = node.all_input_nodes[: 1 if name[0] == "type_as" else None]
+                # A write through a view is not among a node's ancestors.
+                writes = (user for user in node.users if _may_write(user, node))
+                nodes += [other for other in (*operands, *writes) if other not in nodes]
+        return not starts.isdisjoint(nodes)
 
     def note(self, node: fx.Node) -> Note:
         # Export rebuilds its graph, and carries over only the "custom" part of a node's metadata.
