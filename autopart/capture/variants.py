@@ -1,10 +1,11 @@
 """Choosing the calls to trace, and putting the Graph together."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from autopart.capture.model.standard_layers import describe_module
 from autopart.capture.model.state import following_the_mode, state_of
 from autopart.capture.passes.gathering import with_coupled_ops_last
 from autopart.capture.passes.merging import Merger
+from autopart.capture.passes.one_row import SEVERAL_ROWS, is_same_for_one_row
 from autopart.capture.self_check import check_torch
 from autopart.capture.trace.device import TracedDevice
-from autopart.capture.trace.exporting import Shapes
+from autopart.capture.trace.exporting import Shapes, TraceRequest
 from autopart.capture.trace.observer import TooManyOps
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.capture.tracer import Tracer
@@ -32,7 +34,7 @@ from autopart.frontend.model_with_loss import LossFunction, ModelWithLoss
 from autopart.ir.graph import Graph, Module
 from autopart.ir.interface import Interface
 from autopart.ir.profile import MAX_OPS
-from autopart.ir.sizes import evaluate
+from autopart.ir.sizes import BATCH, evaluate, names_in
 from autopart.ops.autocast import turned_off
 
 _MAX_MODULES = 100_000
@@ -75,21 +77,28 @@ def capture(
     modes = (False,) if inference else (True, False)
     with turned_off():
         check_torch()
-        on_device = functools.partial(_captured, original, named, others, modes, batch_axes or {})
+        on_device = functools.partial(
+            _captured, original, named, others, modes, batch_axes or {}, _all_variants
+        )
         return for_device_type(on_device, device_type, autocast)
 
 
 @_within_limits()
 def capture_call(
-    model: nn.Module, batch: Batch, autocast: str, device_type: str, batch_axes: Mapping[str, int]
+    model: nn.Module,
+    batch: Batch,
+    autocast: str,
+    device_type: str,
+    batch_axes: Mapping[str, int],
+    beside: str = "",
 ) -> Captured:
-    """Trace one call and no other, in the mode that the model is in."""
+    """Trace one call, in the mode that the model is in. `beside` describes a second, if any."""
     original = ModelWithLoss(model, None, batch)
-    named, modes = original.named(batch), (model.training,)
+    named, others = original.named(batch), [beside] if beside else []
     with turned_off():
         check_torch()
         on_device = functools.partial(
-            _captured, original, named, (), modes, batch_axes, is_alone=True
+            _captured, original, named, others, (model.training,), batch_axes, _only_these
         )
         return for_device_type(on_device, device_type, autocast)
 
@@ -100,8 +109,8 @@ def _captured(
     other_calls: Sequence[Mapping[str, Any] | str],
     modes: Sequence[bool],
     batch_axes: Mapping[str, int],
+    variants_of: Callable[..., list[VariantGraph]],
     device: TracedDevice,
-    is_alone: bool = False,
 ) -> Captured:
     model = original.model
     tensors, _ = flatten(named, original.defaults)
@@ -115,10 +124,7 @@ def _captured(
     chosen_before = None
     while chosen_before != tracer.opaque_modules.chosen:
         chosen_before = dict(tracer.opaque_modules.chosen)
-        if is_alone:
-            variants = tracer.variants(original, named, shapes, modes[0])
-        else:
-            variants = _all_variants(tracer, original, named, others, shapes)
+        variants = variants_of(tracer, original, named, others, shapes, device)
 
     merger, seen = Merger(), set()
     for variant in variants:
@@ -180,20 +186,69 @@ def _all_variants(
     named: Mapping[str, Any],
     others: Sequence[Mapping[str, Any]],
     shapes: Shapes,
+    device: TracedDevice,
 ) -> list[VariantGraph]:
     variants = tracer.call(original, named, shapes)
     for other in others:
-        # Where its rows lie follows from an input that the example has too, if there is one.
-        is_unlike = shapes.batch_axes and shapes.batch_axes.keys().isdisjoint(
-            flatten(other, original.defaults)[0]
-        )
-        like = find_batch_axes(tracer, original, other, {})[0] if is_unlike else shapes
-        variants += tracer.call(original, other, like)
+        variants += _of_another_call(tracer, original, other, shapes, device)
     if unlabelled := _without_labels(original, named):
         try:
             variants += tracer.call(original.without_loss(), unlabelled, shapes)
         except CaptureError as error:
             warnings.warn(f"The bundle will need labels. {error}", AutopartWarning, stacklevel=2)
+    return variants
+
+
+def _only_these(
+    tracer: Tracer,
+    original: ModelWithLoss,
+    named: Mapping[str, Any],
+    others: Sequence[Mapping[str, Any]],
+    shapes: Shapes,
+    device: TracedDevice,
+) -> list[VariantGraph]:
+    (training,) = tracer.modes
+    variants = tracer.variants(original, named, shapes, training)
+    if others:
+        return variants + _of_another_call(tracer, original, others[0], shapes, device)
+    sizes = {**variants[0].sizes}
+    for given in variants[0].inputs.values():
+        if given.batch_axis is not None:
+            length = flatten(named, original.defaults)[0][given.path].shape[given.batch_axis]
+            sizes[BATCH] = length // given.rows_per_example
+    on_rows = (guard for guard in variants[0].guards if names_in(guard) == {BATCH})
+    if all(evaluate(guard, sizes) for guard in on_rows):
+        return variants
+    # The trace has other rows than this call, and the model has branched on their number.
+    as_given = Shapes(
+        {}, shapes.rows, shapes.paths, shapes.lengths_vary, shapes.any_failure_is_opaque
+    )
+    return tracer.variants(original, named, as_given, training)
+
+
+def _of_another_call(
+    tracer: Tracer,
+    original: ModelWithLoss,
+    named: Mapping[str, Any],
+    example: Shapes,
+    device: TracedDevice,
+) -> list[VariantGraph]:
+    tensors, _ = flatten(named, original.defaults)
+    # Where its rows lie follows from an input that the example has too, if there is one.
+    if example.batch_axes and example.batch_axes.keys().isdisjoint(tensors):
+        example = find_batch_axes(tracer, original, named, {})[0]
+    variants = tracer.call(original, named, example)
+    for index, variant in enumerate(variants):
+        if SEVERAL_ROWS in variant.guards and not variant.cases:
+            inputs = (given for given in variant.inputs.values() if given.batch_axis is not None)
+            axes = {given.path: given.batch_axis or 0 for given in inputs}
+            shapes = dataclasses.replace(example, batch_axes=axes)
+            request = TraceRequest(
+                original, named, shapes, variant.training, tracer.opaque_modules, device
+            )
+            if is_same_for_one_row(request):
+                guards = [guard for guard in variant.guards if guard != SEVERAL_ROWS]
+                variants[index] = dataclasses.replace(variant, guards=guards)
     return variants
 
 

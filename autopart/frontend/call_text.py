@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autopart.errors import InputError, suggestion
-from autopart.ir.interface import Input
+from autopart.ir.interface import Input, Variant
 from autopart.ir.sizes import BATCH, Size, evaluate, format_shape
 from autopart.ops.dtypes import dtype_name
 
@@ -35,14 +35,20 @@ def call_as_text(
         sizes = {size: n for size, n in named if isinstance(size, str)} | sizes
     names = [given.path for given in same]
     new = [
-        tensor_as_text(path, dtype_name(tensor.dtype), _shape_in(sizes, tensor))
+        _tensor_as_text(path, dtype_name(tensor.dtype), _shape_in(sizes, tensor))
         for path, tensor in tensors.items()
         if path not in names
     ]
     return ", ".join([*names, *new, *(f"{path}={value}" for path, value in constants.items())])
 
 
-def tensor_as_text(name: str, dtype: str, shape: Sequence[Size]) -> str:
+def variant_as_text(variant: Variant) -> str:
+    """Write a captured call, with no reference to an example."""
+    tensors = (_tensor_as_text(given.path, given.dtype, given.shape) for given in variant.inputs)
+    return ", ".join([*tensors, *(f"{path}={value}" for path, value in variant.constants.items())])
+
+
+def _tensor_as_text(name: str, dtype: str, shape: Sequence[Size]) -> str:
     return f"{name}={dtype}{format_shape(shape) if shape else '[()]'}"
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopart.errors import InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
+from autopart.frontend.call_text import call_as_text
 from autopart.ir.interface import Interface, Variant
 from autopart.ir.sizes import BATCH, evaluate, format_shape
 from autopart.ops import autocast
@@ -58,7 +59,7 @@ def match(
     tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
     check_autocast(interface)
     calls, errors = [], []
-    for index in _variants_for(interface, set(tensors), constants, training):
+    for index in _variants_for(interface, tensors, constants, training):
         try:
             calls.append(_checked(interface.variants[index], 1 << index, tensors))
         except InputError as error:
@@ -70,6 +71,18 @@ def match(
             take_totals(call)
             return call
     return calls[-1]
+
+
+def lacking_call(
+    interface: Interface, args: Sequence[Any], kwargs: Mapping[str, Any], training: bool
+) -> str | None:
+    """Return a call as text, if no variant has its arguments and it can be written so."""
+    tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
+    try:
+        _variants_for(interface, tensors, constants, training)
+    except UncapturedCall:
+        return call_as_text(interface.variants[0].inputs, tensors, constants)
+    return None
 
 
 def check_device(interface: Interface, device: torch.device) -> None:
@@ -102,7 +115,7 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
         if tensor.dim() != len(given.shape) or not tensor.numel():
             raise _misshapen(given.path, tensor, given.shape, {})
         if given.batch_axis is not None and tensor.shape[given.batch_axis] % given.rows_per_example:
-            raise InputError(
+            raise UncapturedCall(
                 f"{given.path} has {tensor.shape[given.batch_axis]} rows, and the model needs "
                 f"{given.rows_per_example} equal groups of them."
             )
@@ -122,8 +135,9 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
 
 
 def _variants_for(
-    interface: Interface, paths: set[str], constants: dict[str, str], training: bool
+    interface: Interface, tensors: Mapping[str, Tensor], constants: dict[str, str], training: bool
 ) -> list[int]:
+    paths = set(tensors)
     calls: dict[str, None] = {}
     lacking: list[str] = []
     found = []
@@ -146,9 +160,12 @@ def _variants_for(
             "Call eval(), or partition again without --inference."
         )
     remedy = f"Add {lacking[0]}. Or partition" if lacking else "Partition"
+    how = "such a batch, or add one to `other_batches`"
+    if text := call_as_text(interface.variants[0].inputs, tensors, constants):
+        how = f"--other-batch {text!r}, or in Python other_batches=[{text!r}]"
     raise UncapturedCall(
         f"The bundle has no graph for the call {_call_text(sorted(paths), constants)}. "
-        f"It has {' and '.join(calls)}. {remedy} with such a batch, or add one to `other_batches`."
+        f"It has {' and '.join(calls)}. {remedy} with {how}."
     )
 
 

@@ -6,14 +6,16 @@ the engine since it must run without autopart, so that the files on disk are wha
 
 import ast
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from autopart.compat import internals
-from autopart.errors import InputError
+from autopart.errors import AutopartWarning, InputError
 from autopart.frontend.checkpoints import Weights
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Interface
@@ -24,29 +26,34 @@ from autopart.runtime.engine.ports import take_totals
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Slot, Tensors, slots_of
 
+# Takes a call's arguments, the mode and a way to warn, and gives the bundle to try the call on.
+BundleFor = Callable[[Sequence[Any], Mapping[str, Any], bool, Callable[[str], None]], Bundle]
+
 
 def load(
     folder: StrPath, weights: Weights | None = None, device: torch.device | str = "cpu"
 ) -> nn.Module:
-    """Return a module with the original's signature, outputs and parameter names.
+    """As `autopart.load`, for the calls that the bundle has and no others."""
+    return loaded_model(Bundle(folder), weights, device, None)
 
-    `weights` is a state dict, a checkpoint's path or a hub id, and is copied. By default it is the
-    source that the bundle records. The module starts in the mode that the original was in.
-    """
-    bundle = Bundle(folder)
+
+def loaded_model(
+    bundle: Bundle, weights: Weights | None, device: torch.device | str, widen: BundleFor | None
+) -> nn.Module:
+    """Return a module with the original's signature. `widen` serves calls that the bundle lacks."""
 
     def forward(self: LoadedModel, *args: Any, **kwargs: Any) -> Any:
         return LoadedModel.forward(self, *args, **kwargs)
 
     forward.__signature__ = _signature(bundle.interface)  # type: ignore[attr-defined]
     with_signature = type("LoadedModel", (LoadedModel,), {"forward": forward})
-    return with_signature(bundle, Tensors(bundle, weights, torch.device(device)))
+    return with_signature(bundle, Tensors(bundle, weights, torch.device(device)), widen)
 
 
 class LoadedModel(nn.Module):
     """Holds every tensor under its original name. The stages' layers sit in that tree too."""
 
-    def __init__(self, bundle: Bundle, tensors: Tensors) -> None:
+    def __init__(self, bundle: Bundle, tensors: Tensors, widen: BundleFor | None) -> None:
         super().__init__()
         pipeline, state = bundle.pipeline(), bundle.interface.state
         layers: dict[str, list[nn.Module]] = {}
@@ -78,6 +85,9 @@ class LoadedModel(nn.Module):
         self._autopart_flags = [flag for flag in bundle.manifest.flags if flag in taken]
         self._autopart_outputs = OutputBuilder()
         self._autopart_links = [(slot, homes[v], state[v]) for slot, v in slots if v in homes]
+        self._autopart_widen = widen
+        self._autopart_wider: dict[Path, LoadedModel] = {}  # by the bundle's folder
+        self._autopart_folder = bundle.folder
         self.train(bundle.interface.training)
 
     def _owner(self, path: list[str], layers: dict[str, list[nn.Module]]) -> nn.Module:
@@ -97,6 +107,7 @@ class LoadedModel(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        self._autopart_wider.clear()  # their constants would stay behind
         self._link()
         self._autopart_pipeline._apply(fn, recurse)  # type: ignore[union-attr]  # for its constants
         return self
@@ -110,7 +121,32 @@ class LoadedModel(nn.Module):
         totals = getattr(self._autopart_pipeline, "totals", None)
         take_totals(totals, self._autopart_manifest, call, next(iter(call.inputs.values())).device)
 
+    def _wider(self, bundle: Bundle) -> "LoadedModel":
+        """Return the model of a bundle with one more call, on this one's present tensors."""
+        for path, module in self.named_modules():
+            if path and (internals.has_forward_hooks(module) or "forward" in vars(module)):
+                raise InputError(
+                    f"{path} has a hook or a replaced forward, which a call that the stage files "
+                    "lack would miss. Remove that, or partition with this call too."
+                )
+        own = {slot.name: slot.tensor for slot in slots_of(self)}
+        device = next(iter(own.values())).device
+        if bundle.folder not in self._autopart_wider:
+            tensors = Tensors(bundle, {}, device)
+            tensors.loaded |= {
+                tensors.value_named[name]: own[name] for name in bundle.interface.paths
+            }
+            self._autopart_wider[bundle.folder] = LoadedModel(bundle, tensors, None)
+        wider = self._autopart_wider[bundle.folder]
+        for slot in slots_of(wider):
+            slot.put(own[slot.name])
+        return wider.train(self.training)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._autopart_widen:
+            bundle = self._autopart_widen(args, kwargs, self.training, _warn)
+            if bundle.folder != self._autopart_folder:
+                return self._wider(bundle)(*args, **kwargs)
         manifest = self._autopart_manifest
         self._link()
         call = match(manifest.interface, args, kwargs, self.training, self._take_totals)
@@ -127,6 +163,10 @@ class LoadedModel(nn.Module):
         return self._autopart_outputs.build(
             call.variant.output, lambda value: results[manifest.result_names[value]]
         )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, AutopartWarning, stacklevel=3)
 
 
 def _signature(interface: Interface) -> inspect.Signature:

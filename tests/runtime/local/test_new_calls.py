@@ -110,6 +110,12 @@ def test_a_language_models_optional_arguments(llama, name, captures, monkeypatch
     assert all(now is old and now.data_ptr() == address for now, (old, address) in pairs)
 
 
+def test_a_single_row_on_which_the_model_branches(llama):
+    """Without a mask, Transformers asks whether there is one row. A trace has several."""
+    ids = models.tokens(1, 7)["input_ids"]
+    assert_alike(*llama, lambda each: each(ids, use_cache=False))
+
+
 def test_embeddings_get_their_gradient_though_a_stage_has_nothing_left_to_do(monkeypatch):
     model, batch = models.llama(1), models.tokens(3, 8)
     module = spread(model, batch, cut_before="model.layers.0")
