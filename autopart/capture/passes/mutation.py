@@ -29,6 +29,11 @@ def version_writes(variant: VariantGraph) -> None:
                 f"The forward pass changes the parameter {tensor.name} in place, so microbatches "
                 "would not see the same weights. Change it between steps instead."
             )
+        if tensor.kind == "constant":  # equal ones are stored once, so the write would reach all
+            raise CaptureError(
+                f"The forward pass changes the tensor {tensor.name} in place, which is not among "
+                "the model's buffers. Register it with `register_buffer`."
+            )
     producer = {value: op for op in ops for value in op.outputs}
     variant.ops = []
     # For each written storage, the values that stand for it and for its views just now.

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autopart.capture import capture
+from autopart.errors import CaptureError
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, split
 
@@ -69,6 +70,14 @@ def test_the_pipeline_matches(name, tmp_path):
 def is_coupled(model):
     graph = capture(model, models.pair(2, 3), batch_axes=AXES, inference=True).graph
     return bool(graph.interface.variants[0].coupled)
+
+
+def test_a_write_to_an_unregistered_tensor_is_refused():
+    """It was stored as one constant with any that equals it."""
+    model = models.Around(lambda m, x, y: (m.a(x) + m.last.copy_(y[0, 0]) + m.zeros).mean())
+    model.last, model.zeros = torch.zeros(4), torch.zeros(4)
+    with pytest.raises(CaptureError, match="register_buffer"):
+        is_coupled(model)
 
 
 class Experts(nn.Module):
