@@ -62,7 +62,6 @@ def partition(
     measuring = earlier.as_measured(measuring)
 
     from autopart import codegen, profiling
-    from autopart.profiling.coupled_ops import with_coupled_ops
 
     # Refuse whatever can be refused before the slow passes.
     codegen.check_destination(folder, force)
@@ -93,7 +92,7 @@ def partition(
 
     # Profiling -> Profile.
     if costs:
-        costs = with_coupled_ops(costs, captured.graph)  # an older one lacks them
+        costs = profiling.with_coupled_ops(costs, captured.graph)  # an older one lacks them
     else:
         ranks = 1 if is_one_process else _ranks_on_a_host(cluster, earlier.plan, measuring)
         needs_link = not earlier.plan and hardware.bandwidth is None

@@ -156,7 +156,6 @@ def profile_of(
     from autopart import profiling
     from autopart.ops import autocast
     from autopart.profiling import profile_cache
-    from autopart.profiling.coupled_ops import with_coupled_ops
 
     origin = profiling.origin(measuring.hardware, measuring.threads, ranks)
     is_measured, label = origin.kind == "measured", original.source.label
@@ -174,7 +173,6 @@ def profile_of(
             )
             if is_measured:
                 profile_cache.store(path, costs)
-    costs = with_coupled_ops(costs, captured.graph)
     needs_link &= is_measured and ranks != 1
     link = _local_link(origin, measuring.cache, progress) if needs_link else None
     return replace(costs, model=label, task=original.task, origin=replace(origin, link=link))

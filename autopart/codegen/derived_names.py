@@ -116,7 +116,7 @@ def template(graph: Graph, op: Op, value: int, makers: list[Op]) -> str:
         return "{}_loss"
     if "pool" in name:
         return "pooled_{}"
-    if op.opaque or name.startswith("grouped_mm"):
+    if op.opaque or "grouped_mm" in name:
         return "transformed_{}"
     return found or f"{{}}_{name}"
 

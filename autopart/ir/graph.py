@@ -123,8 +123,10 @@ class Op(Record, frozen=True):
 
     @property
     def name(self) -> str:
-        """The target without its namespace and overload."""
+        """The target without its overload, and without torch's own namespace."""
         parts = self.target.split(".")
+        if len(parts) > 2 and parts[0] != "aten":  # or `mine.mean` would pass for torch's
+            return f"{parts[0]}_{parts[1]}"
         return parts[1] if len(parts) > 1 else self.target
 
     @property

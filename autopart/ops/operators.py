@@ -36,11 +36,6 @@ def is_custom(target: str) -> bool:
     return "." in target and not target.startswith("aten.") and not is_python(target)
 
 
-def is_in_place(op: graph.Op) -> bool:
-    """Say whether an op is one like `add_`, whose result is the operand that it writes to."""
-    return bool(op.writes) and op.name.endswith("_")
-
-
 def written_operand(op: graph.Op) -> int:
     """Return the view that an in-place op writes through. `writes` has the whole storage."""
     names = (formal.name for formal in internals.formals(resolve(op.target)) if formal.written)
@@ -99,6 +94,6 @@ def bound(
     else:
         call = functools.partial(resolve(op.target), *args, **kwargs)
         call = autocast.around(call, op.autocast, device.type)
-    if op.outputs and is_in_place(op):
+    if op.outputs and op.is_in_place:
         return lambda: [call(), value_of(op.writes[0])][1:]
     return (lambda: list(call())) if op.returns_list else (lambda: [call()])

@@ -4,6 +4,7 @@ Read `profiler.py` first, and then `walk.py`. For each distinct op, `op_cost.py`
 and the memory, and `timing.py` takes the time. `links.py` measures the links between ranks.
 """
 
+from autopart.profiling.coupled_ops import with_coupled_ops
 from autopart.profiling.profiler import fingerprint, origin, profile
 
-__all__ = ["fingerprint", "origin", "profile"]
+__all__ = ["fingerprint", "origin", "profile", "with_coupled_ops"]

@@ -126,7 +126,7 @@ class _Block:
         ]
         line = f"{self._constant(function)}({', '.join(arguments)})"
         targets = ", ".join(f"v{value}" for value in op.outputs)
-        if op.outputs and operators.is_in_place(op):
+        if op.outputs and op.is_in_place:
             line += f"; {targets} = v{self._source(op.writes[0])}"
         elif op.outputs:
             line = f"[{targets}] = {line}" if op.returns_list else f"{targets} = {line}"

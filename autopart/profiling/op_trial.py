@@ -91,7 +91,7 @@ class OpTrial:
 
     def prepare_backward(self, results: list[Any], weights: bool) -> Callable[[], Any] | None:
         """`results` are the last forward pass's. Return None if there is nothing to do."""
-        if operators.is_in_place(self.op):
+        if self.op.is_in_place:
             results = [self.operands[self.op.inputs()[0]]]
         results = [result for result in internals.tensors_in(results) if result.requires_grad]
         wanted = self.inputs + self.weights if weights else self.inputs

@@ -20,6 +20,7 @@ from autopart.ops.dtypes import dtype_named
 from autopart.process.allocator import keeping_freed_memory
 from autopart.process.threads import threads_for, using_threads
 from autopart.profiling import fast_kernels, machine, timing
+from autopart.profiling.coupled_ops import with_coupled_ops
 from autopart.profiling.walk import Walk
 
 
@@ -75,7 +76,7 @@ def profile(
         dtype=walk.dtype,
         sizes=graph.interface.sizes,
         inference=not primary.training,
-        coupled=primary.coupled,
+        coupled=graph.interface.coupled,
         calls=tuple(_module_calls(graph)),
         weights=weights,
         activations=walk.activations,
@@ -91,6 +92,7 @@ def profile(
         autocast=graph.interface.autocast,
         inner_autocast=graph.interface.inner_autocast,
     )
+    found = with_coupled_ops(found, graph)
     for head, key in heads:
         found = fast_kernels.with_chunked_loss(found, head, walk.cost(key))
     if compiled:

@@ -17,7 +17,7 @@ from autopart.ir.hardware import DATA_SHEETS
 from autopart.ir.profile import Activation, Cost, Node
 from autopart.ops import operators
 from autopart.ops.dtypes import dtype_named
-from autopart.ops.operators import FIRST_VARIANT, is_in_place
+from autopart.ops.operators import FIRST_VARIANT
 from autopart.profiling import machine, timing
 from autopart.profiling.op_cost import OpOutcome, cost_of
 from autopart.profiling.op_trial import Operand, OpTrial
@@ -52,7 +52,7 @@ class Walk:
         self._stopwatch = None if hardware else Stopwatch(machine.local_device(), model_bytes)
         self._differentiated: set[int] = set()  # the values that an op has given a gradient to
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
-        self._unsendable = _unsendable(graph)
+        self._unsendable = graph.unsendable()
 
         given = {value: tensors.get(name) for value, name in graph.inputs.items()}
         self._samples: dict[int, Any] = {v: t.cpu() for v, t in given.items() if t is not None}
@@ -89,7 +89,7 @@ class Walk:
         self._bytes_before = outcome.cost.work[0].bytes if parts else self._bytes_before
         for value in op.outputs:
             described, sample = graph.values[value], self._samples[value]
-            base = op.writes[0] if is_in_place(op) else described.view_of
+            base = op.writes[0] if op.is_in_place else described.view_of
             if op.target in (SELECT, EITHER):
                 base = next(iter(op.inputs(FIRST_VARIANT)), None)
             self.activations[value] = Activation(
@@ -245,19 +245,3 @@ def _key(op: Op, operands: Mapping[int, Operand]) -> Hashable:
     arguments = [tuple(map(described, atoms_of(a, FIRST_VARIANT))) for a in op.arguments.values()]
     code = op.opaque and (op.opaque.code, op.opaque.arguments)
     return op.target, op.autocast, code, *arguments, *(described(Ref(value)) for value in op.writes)
-
-
-def _unsendable(graph: Graph) -> set[int]:
-    """Return the values inside a branch, and the views that are written to or read by address."""
-    found: set[int] = set()
-    tests = {condition.value for op in graph.ops for condition in op.when}
-    for op in reversed(graph.ops):
-        if tests.intersection(op.outputs):  # a test on data stays with its branch
-            tests.update(v for v in op.inputs() if set(graph.values[v].shape or ()) <= {1})
-        found.update(op.outputs if op.conditions else ())
-        is_bound = op.name == "as_strided" or is_in_place(op)
-        value = op.inputs()[0] if is_bound else None
-        while value is not None and graph.values[value].view_of is not None:
-            found.add(value)
-            value = graph.values[value].view_of
-    return found | tests

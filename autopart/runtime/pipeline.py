@@ -20,6 +20,7 @@ from autopart.ir import schedule
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Join
 from autopart.ops import autocast
+from autopart.ops.sparse_gradients import elements_of
 from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.checkpoint import saving
 from autopart.runtime.comm.agreement import alike_on_all
@@ -329,7 +330,9 @@ class Pipeline(RankState):
         """Clip by the whole model's gradient norm, and return it. A tied weight counts once."""
         gradients = (tensor.grad for value, tensor in self.tensors.items() if value in self.owned)
         norms = [
-            torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32))
+            torch.linalg.vector_norm(
+                elements_of(g), dtype=torch.promote_types(g.dtype, torch.float32)
+            )
             for g in gradients
             if g is not None
         ]

@@ -69,6 +69,18 @@ def test_tied_and_replicated_tables_over_two_steps(folder, rows):
         assert_alike(found, expected)
 
 
+def test_clipping_counts_an_index_that_recurs_once(folder):
+    def work(pipe):
+        pipe.step(batch(9))
+        return pipe.clip_grad_norm_(0.01), gradients(pipe)
+
+    whole = reference(Tables(), batch(9), True)[2]
+    norm = torch.cat([each.to_dense().flatten() for each in whole.values()]).norm()
+    for found_norm, found in on_ranks(folder, Tables().state_dict(), work):
+        close(found_norm, norm)
+        assert_alike(found, {name: each * (0.01 / norm) for name, each in whole.items()})
+
+
 def test_sparse_adam_under_mixed_precision(folder):
     def stepped(holder, backward, wrap=lambda optimizer: optimizer):
         tables = {

@@ -43,6 +43,8 @@ def mark_local(variant: VariantGraph) -> None:
 
 
 def _is_cheap(variant: VariantGraph, op: Op) -> bool:
+    if op.opaque:  # a helper that works out positions or offsets, whose sizes may be unknown
+        return op.opaque.is_pure and not any(is_float(variant.values[v]) for v in op.outputs)
     if op.target.partition(".")[0] not in _BUILT_IN:
         return False
     if op.name in _PRODUCTS:

@@ -16,7 +16,7 @@ from autopart.capture.passes.rows.trial import tried
 from autopart.capture.trace.variant_graph import VariantGraph
 from autopart.ir.graph import TOTAL, Op, Ref, atoms_of
 from autopart.ir.sizes import BATCH, UNKNOWN, Size
-from autopart.ops.operators import is_in_place, written_operand
+from autopart.ops.operators import written_operand
 
 __all__ = ["RowAxis", "RowTracker", "has_rows", "uses_row_count"]
 
@@ -76,7 +76,7 @@ class RowTracker:
         for value in op.outputs[1:] if op.name in rules.WITH_BOOKKEEPING else ():
             if own := axes.pop(value, []):
                 self._record(value, self._guess(op, value, own[0])._replace(step=UNKNOWN))
-        found = self._written(op) if is_in_place(op) else self._made(op, axes)
+        found = self._written(op) if op.is_in_place else self._made(op, axes)
         for index, (value, (axis, *_)) in enumerate(axes.items()):
             self._record(value, found[index] if found else self._guess(op, value, axis))
         self._note_draws(op, [value for value in axes if self._rows[value].period is not None])

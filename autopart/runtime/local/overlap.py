@@ -20,7 +20,7 @@ from autopart.runtime.engine.gradient_sums import SummedUses
 from autopart.runtime.engine.microbatches import TakeTotals, join_of, joined, obstacle, split
 from autopart.runtime.engine.output_builder import OutputBuilder
 from autopart.runtime.engine.ports import call_module, take_totals
-from autopart.runtime.engine.replay import Snapshot, recompute_in_backward
+from autopart.runtime.engine.replay import Snapshot, recompute_in_backward, remembering_parts
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Slot, Tensors, holding, home_pp_ranks, slots_of
 
@@ -45,6 +45,7 @@ class Overlap:
             if tensor.kind == "constant"
         }
         self._stages = [bundle.stage(index) for index in range(len(bundle.plan.stages))]
+        self.remembering = [each for s in self._stages for each in remembering_parts(s).items()]
         self._totals = bundle.totals()
         self._slots = {
             module: [(slot, reader.value_named[slot.name]) for slot in slots_of(module)]

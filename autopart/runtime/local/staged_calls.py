@@ -15,6 +15,7 @@ from autopart.errors import AutopartError, AutopartWarning, InputError, Uncaptur
 from autopart.ir.plan import Plan
 from autopart.ops import autocast
 from autopart.ops.modes import in_mode
+from autopart.runtime.engine.replay import continuing
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.local import takeover
 from autopart.runtime.local.configuration import (
@@ -77,6 +78,7 @@ class StagedCalls:
         """`alike` are its submodules that lie on all the same devices."""
         self._spread, self._path, self._alike = spread, path, alike
         self._captures: list[_Capture] = []  # the one that was used last comes first
+        self._memories: dict[str, Any] = {}  # what opaque modules keep between calls, by path
         self._attributes = set(vars(module))
         self._hooks = [hook for each in module.modules() for hook in suspending.hooks_of(each)]
         self._warned: set[str] = set()
@@ -110,7 +112,8 @@ class StagedCalls:
 
         def run(capture: _Capture) -> Any:
             own = [devices[pp_rank] for pp_rank in capture.pp_ranks]
-            return capture.stages(module, own, args, kwargs)
+            with continuing(capture.stages.remembering, self._memories):
+                return capture.stages(module, own, args, kwargs)
 
         reason = ""
         for capture in self._captures:

@@ -49,7 +49,16 @@ EXACT = {
     ).sum(),
     "squeezed": lambda m, h, y: F.mse_loss(h[:, :1, :1].squeeze(), y[:, :1, :1].squeeze()),
 }
+
+
+@torch.library.custom_op("loss_tests::mean", mutates_args=())
+def no_mean(x: torch.Tensor) -> torch.Tensor:
+    return x.std()
+
+
+no_mean.register_fake(lambda x: x.new_empty(()))
 COUPLED = {
+    "custom op named like a mean": lambda m, h, y: h.mean() + no_mean(h.detach()),
     "root of a mean": lambda m, h, y: F.mse_loss(h, y).sqrt(),
     "product of means": lambda m, h, y: h.mean() * h.pow(2).mean(),
     "centred": lambda m, h, y: F.mse_loss(h - h.mean(0), y),

@@ -135,7 +135,7 @@ class _Trial:
         self._generator = torch.Generator().manual_seed(0)
         self._operands = {o.value: self._place(o.rows.axis, o.rows.layout) for o in call.operands}
         shapes = [variant.shape(Ref(value)) for value in op.outputs]
-        if operators.is_in_place(op):  # its output is the whole storage, of which it sees a view
+        if op.is_in_place:  # its output is the whole storage, of which it sees a view
             op = replace(op, writes=(operators.written_operand(op),))
             shapes = [variant.shape(Ref(op.writes[0]))]
         self._op = replace(op, autocast="")
