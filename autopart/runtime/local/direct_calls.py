@@ -1,7 +1,9 @@
 """Serving calls that run as ordinary code: their tensors go to where they are needed, and back."""
 
 import dataclasses
+import functools
 import itertools
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from autopart.frontend.batches import map_leaves
 from autopart.ops import autocast
 from autopart.runtime.engine.calls import moved
 from autopart.runtime.local import takeover
+
+_RETURNS_OUTPUTS = "_autopart_returns_outputs"  # marks a `forward` that needs no further wrapper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,13 +32,34 @@ class DirectCalls:
         there, named = _on(own.device, (tuple(args), dict(kwargs)))
         state = "" if autocast.callers_state(own.device.type) else self.autocast
         output = autocast.around(lambda: forward(*there, **named), state, own.device.type)()
-        return to_callers_device(module, args, kwargs, output)
+        return _to_callers_device(module, args, kwargs, output)
 
 
-def to_callers_device(
+def keep_outputs_with_caller(model: nn.Module) -> None:
+    """Have outputs come back even if a trainer replaces `forward`, and ends where the head is."""
+    model.register_forward_hook(_to_callers_device, with_kwargs=True)
+    # PEFT calls `forward` and not the module, which skips hooks. Nothing tells a module that its
+    # `forward` has been replaced, but every loop sets the mode before it starts.
+    vars(model).setdefault("train", types.MethodType(_train, model))
+
+
+def _train(model: nn.Module, mode: bool = True) -> nn.Module:
+    inner = getattr(model.forward, "__func__", None)
+    if inner and takeover.is_wrapped(model) and not hasattr(inner, _RETURNS_OUTPUTS):
+
+        @functools.wraps(inner)
+        def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return _to_callers_device(self, args, kwargs, inner(self, *args, **kwargs))
+
+        setattr(forward, _RETURNS_OUTPUTS, True)
+        vars(model)["forward"] = types.MethodType(forward, model)
+    return type(model).train(model, mode)
+
+
+def _to_callers_device(
     module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any
 ) -> Any:
-    """Return an output on the device of the call's first tensor. It serves as a forward hook."""
+    """Return an output on the device of the call's first tensor."""
     given = _tensors_in((tuple(args), dict(kwargs)))
     return _on(given[0].device, output) if given else output
 

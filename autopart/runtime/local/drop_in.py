@@ -14,7 +14,7 @@ from autopart.frontend.checkpoints import Weights
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors, home_pp_ranks, slots_of
 from autopart.runtime.local import takeover
-from autopart.runtime.local.direct_calls import DirectCalls, to_callers_device
+from autopart.runtime.local.direct_calls import DirectCalls, keep_outputs_with_caller
 from autopart.runtime.local.staged_calls import Spread, StagedCalls, clear_attributes
 
 
@@ -83,11 +83,11 @@ def spread_copy(
     vars(module)["autopart_plan"] = bundle.plan
     _note_homes(module, bundle)
     handler = _install_handlers(module, spread)
+    has_hooks = bool(suspending.hooks_of(module))
+    keep_outputs_with_caller(module)
     # The model's own hooks run around its `forward`, and the bundle would do their work again.
-    if not suspending.hooks_of(module):
+    if not has_hooks:
         handler.add_planned(module, bundle, checkpointed)
-    # For a trainer that replaces `forward`, and computes the rest where the head is.
-    module.register_forward_hook(to_callers_device, with_kwargs=True)
     return module
 
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import types
 
 import peft
 import pytest
@@ -145,6 +146,21 @@ def test_its_submodules_can_be_called(llama, captures, monkeypatch):
         llama[0], lambda twin: by_parts(twin, fake_batch(ids, "cpu:2")), monkeypatch
     )
     assert (captures, str(found.device)) == (["LlamaModel"], "cpu:2")
+
+
+def test_a_trainers_own_forward_returns_to_the_callers_device(llama):
+    def with_own_head(self, ids):
+        hidden = self.model(inputs_embeds=self.model.embed_tokens(ids)).last_hidden_state
+        return hidden.to(self.lm_head.weight.device) @ self.lm_head.weight.T
+
+    module, ids = copy.deepcopy(llama[0]), models.tokens(5, 7)["input_ids"]
+    module.forward = types.MethodType(with_own_head, module)
+    close(module(ids), with_own_head(llama[1], ids))
+    with faked(module, module.hf_device_map.get):
+        fake = fake_batch(ids, "cpu:0")
+        assert module.lm_head.weight.device != fake.device
+        assert module(fake).device == fake.device
+        assert module.train().forward(fake).device == fake.device  # as PEFT calls it
 
 
 def test_lora_can_be_added_afterwards_and_switched_off(llama, captures, monkeypatch):
