@@ -156,12 +156,14 @@ def _forward(graph: Graph, flags: Flags, units: dict[str, GeneratedModule]) -> l
         later.append(flag)
 
     names = dict(graph.inputs)
+    # A total that only divides a batch, such as the places of its images, has no reader here.
+    read = {*result_names(graph), *(n for unit in units.values() for n in unit.arguments.values())}
     for owner, unit in units.items():
         arguments = [
             names[need] if isinstance(need, int) else need for need in unit.arguments.values()
         ]
         names |= unit.results
-        targets = ", ".join(names[value] for value in unit.results)
+        targets = ", ".join(names[value] if value in read else "_" for value in unit.results)
         call = f"self.{owner}({', '.join(arguments)})"
         lines.append(f"{targets} = {call}" if targets else call)
     returned = ", ".join(
