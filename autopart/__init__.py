@@ -21,10 +21,10 @@ if TYPE_CHECKING:
         train,
         verify,
     )
+    from autopart.api._load import load
+    from autopart.api._pipeline import Pipeline
     from autopart.errors import AutopartError, AutopartWarning, RankError
     from autopart.frontend.empty_weights import without_weights
-    from autopart.runtime.local.sequential import load
-    from autopart.runtime.pipeline import Pipeline
     from autopart.runtime.precision import MixedPrecision
 
 __all__ = [
@@ -53,8 +53,8 @@ _HOMES = {
     **dict.fromkeys(("bench", "links", "run", "train", "verify"), "api"),
     **dict.fromkeys(("AutopartError", "AutopartWarning", "RankError"), "errors"),
     "MixedPrecision": "runtime.precision",
-    "Pipeline": "runtime.pipeline",
-    "load": "runtime.local.sequential",
+    "Pipeline": "api._pipeline",
+    "load": "api._load",
     "without_weights": "frontend.empty_weights",
 }
 

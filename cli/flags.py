@@ -80,6 +80,13 @@ workload = _together(
         callback=_batch_axes,
         help="An input's batch axis, where probing cannot tell.",
     ),
+    click.option(
+        "--other-batch",
+        "other_batches",
+        multiple=True,
+        metavar="CALL",
+        help="Another call to capture, such as 'input_ids, position_ids=int64[batch, seq]'.",
+    ),
     click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model."),
     click.option(
         "--threads",

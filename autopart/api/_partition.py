@@ -59,7 +59,6 @@ def partition(
     if made := earlier.unchecked_plan:
         planning = _without_coupled(planning, made)
     earlier.check_options(devices, hardware, planning, capturing.autocast)
-    measuring = earlier.as_measured(measuring)
 
     from autopart import codegen, profiling
 
@@ -99,7 +98,7 @@ def partition(
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link)
 
     # Solve -> Plan.
-    chosen = earlier.plan_for(costs)
+    chosen = earlier.plan
     if not chosen:
         with step("Solving", progress):
             chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning)

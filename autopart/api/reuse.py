@@ -7,17 +7,14 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msgspec.structs import asdict, replace
-
-from autopart.api.options import Devices, Measuring
+from autopart.api.options import Devices
 from autopart.api.reading import read_profile
 from autopart.errors import AutopartError
 from autopart.ir.files import StrPath
-from autopart.ir.plan import Anchor, Plan, UncheckedPlan
+from autopart.ir.plan import Plan, UncheckedPlan
 from autopart.ir.profile import Origin, Profile
 from autopart.ir.sizes import BATCH
 from autopart.solve import PlanOptions, stored
-from autopart.solve.editing import revised
 from autopart.solve.explain.shortfall import check_fits
 
 if TYPE_CHECKING:
@@ -38,12 +35,6 @@ class EarlierWork:
         self.autocast = made.autocast if made else ""
         self.origin: Origin | None = self._profile.origin if self._profile else None
 
-        # `parallelize` asks for a plan's cuts again, under an autocast that its profile lacks.
-        # The model is then profiled afresh, and the cuts are carried over.
-        self._profile_without_autocast = None
-        if self._profile and self.autocast and not self._profile.autocast:
-            self._profile_without_autocast = self._profile
-
     def check_options(
         self, devices: int | None, hardware: Devices, planning: PlanOptions, autocast: str
     ) -> None:
@@ -52,15 +43,7 @@ class EarlierWork:
             self.plan = stored.checked(self.unchecked_plan, self._profile, "The plan")
             check_fits(self.plan)
         for given in self._given():
-            if given is not self._profile_without_autocast:
-                _check_autocast(given, autocast)
-
-    def as_measured(self, measuring: Measuring) -> Measuring:
-        """Return options that estimate a fresh profile for the GPU that the old one was for."""
-        old = self._profile_without_autocast
-        if old and old.origin.kind == "estimated":
-            return dataclasses.replace(measuring, hardware=old.origin.device)
-        return measuring
+            _check_autocast(given, autocast)
 
     def check_model(self, original: Original) -> None:
         for given in self._given():
@@ -68,18 +51,10 @@ class EarlierWork:
 
     def profile_for(self, fingerprint: str) -> Profile | None:
         """Return the profile for the graph with this fingerprint, or None if one must be made."""
-        if self._profile_without_autocast:
-            return None
         for given in self._given():
             if given.graph != fingerprint:
                 raise _of_another(given)
         return self._profile
-
-    def plan_for(self, profile: Profile) -> Plan | None:
-        """Return the plan for this profile, or None if one must be solved for."""
-        if self.plan and self._profile_without_autocast:
-            return _carried_over(self.plan, self._profile_without_autocast, profile)
-        return self.plan
 
     def _given(self) -> list[Profile | Plan]:
         return [given for given in (self._profile, self.plan) if given]
@@ -129,43 +104,6 @@ def _check_outline(given: Profile | Plan, original: Original) -> None:
         is_alike &= all(given.sizes.get(name, size) == size for name, size in asked.items() if size)
     if not is_alike:
         raise _of_another(given)
-
-
-def _carried_over(plan: Plan, plain: Profile, profile: Profile) -> Plan:
-    """Give a plan that was made from a profile without autocast to the profile with it."""
-    stages = [replace(stage, start=_moved(stage.start, plain, profile)) for stage in plan.stages]
-    unchecked_plan = replace(
-        UncheckedPlan(**asdict(plan)), graph=profile.graph, stages=tuple(stages)
-    )
-    try:
-        moved = revised(unchecked_plan, profile)
-    except ValueError as error:
-        raise AutopartError(
-            f"The plan's cuts do not suit the model under autocast: {error}. "
-            f"Partition with --autocast {profile.autocast}, and without a plan."
-        ) from error
-    check_fits(moved)
-    return moved
-
-
-def _moved(start: Anchor, plain: Profile, profile: Profile) -> Anchor:
-    """Find a cut again in the graph under autocast, which has the same ops and more conversions."""
-
-    def paths(of: Profile) -> list[str]:
-        return [of.calls[node.call].path for node in of.nodes]
-
-    old = [at for at, path in enumerate(paths(plain)) if path == start.module][start.position]
-    others_before = sum(node.op != "to" for node in plain.nodes[:old])
-    others = [at for at, node in enumerate(profile.nodes) if node.op != "to"]
-    bounds = [-1, *others, len(profile.nodes) - 1][min(others_before, len(others)) :]
-    new_paths = paths(profile)
-    alike = (
-        at
-        for at in range(bounds[0] + 1, bounds[1])
-        if (new_paths[at], profile.nodes[at].scope) == (start.module, plain.nodes[old].scope)
-    )
-    new = next(alike, bounds[1])
-    return Anchor(new_paths[new], new_paths[:new].count(new_paths[new]))
 
 
 def _of_another(given: Profile | Plan) -> AutopartError:

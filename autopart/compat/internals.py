@@ -115,16 +115,6 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def hook_count(module: torch.nn.Module) -> int:
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks)
-
-
-def drop_forward_hooks(module: torch.nn.Module) -> None:
-    module._forward_hooks.clear()
-    module._forward_pre_hooks.clear()
-
-
 def has_backward_hooks(item: torch.nn.Module | Tensor) -> bool:
     return bool(item._backward_hooks or getattr(item, "_backward_pre_hooks", None))
 

@@ -91,7 +91,8 @@ class Intake:
                 raise InputError(
                     "This call has no loss. Pass labels, or partition with a `loss_fn`."
                 )
-            compare(repr((method, call.bit, call.sizes)).encode())
+            kind = call.bit, list(call.inputs), call.variant.constants
+            compare(repr((method, kind, call.sizes)).encode())
             compare.sample(call.inputs.values())
             calls.append(dataclasses.replace(call, loss_only=loss_only))
         return calls
