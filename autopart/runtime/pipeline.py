@@ -1,7 +1,6 @@
 """`autopart.Pipeline`: a bundle on several processes."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import warnings
@@ -16,34 +15,25 @@ from torch import Tensor, nn
 from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights
-from autopart.ir import schedule
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Join
-from autopart.ops import autocast
 from autopart.ops.sparse_gradients import elements_of
 from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.checkpoint import saving
-from autopart.runtime.comm.agreement import alike_on_all
-from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, on_all
+from autopart.runtime.comm.agreement import Comparison, alike_on_all
+from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, on_all, sum_over_ranks
 from autopart.runtime.comm.sharing import SharedTensors, holders_of
 from autopart.runtime.comm.transport import DistributedTransport, Transport
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall, check_device
-from autopart.runtime.engine.executor import Executor
-from autopart.runtime.engine.gathering import Gathering
 from autopart.runtime.engine.gradient_sums import GradientSums
-from autopart.runtime.engine.intake import Intake
-from autopart.runtime.engine.microbatches import (
-    Microbatches,
-    evenly,
-    join_of,
-    obstacle,
-)
+from autopart.runtime.engine.intake import checking, listed
+from autopart.runtime.engine.microbatches import Microbatches, evenly, join_of, obstacle
 from autopart.runtime.engine.output_builder import OutputBuilder
-from autopart.runtime.engine.results import Choose, Collector, Kept, Results, loss_of, outputs_of
-from autopart.runtime.engine.stage_runner import StageRunner
+from autopart.runtime.engine.program import Program
+from autopart.runtime.engine.results import Choose, Kept, Results, loss_of, outputs_of
 from autopart.runtime.loading.bundle import Bundle
-from autopart.runtime.loading.tensors import Tensors, has_no_weights
+from autopart.runtime.loading.tensors import Tensors, has_no_weights, slots_of
 from autopart.runtime.rank_state import RankState
 
 Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
@@ -73,7 +63,6 @@ class Pipeline(RankState):
         bundle = Bundle(folder)
         expected = len(bundle.plan.cluster.devices)
         super().__init__(bundle, transport or DistributedTransport(expected, device, timeout))
-        self._manifest = bundle.manifest
         self._warned_of: set[str] = set()
         check_device(bundle.interface, self.device)
         is_bare = weights is None and not from_scratch and has_no_weights(bundle)
@@ -91,18 +80,11 @@ class Pipeline(RankState):
             message = f"{self.plan.model} holds no weights, so it starts from random values."
             self._warn_once("weights", message)
 
-        self._replica, self._pp_rank = divmod(self.rank, self.plan.pp_size)
-        self._actions = self.plan.schedule.actions()[self._pp_rank]
-        self._forwards = [action for action in self._actions if action.is_forward]
         drawn_from = seed if from_scratch or is_bare else None
         on_all(self.transport, "reading its weights", lambda: self._load(weights, drawn_from))
         self._shared = SharedTensors(bundle, self.tensors, self.transport)
         self._shared.check_copies_equal()
         self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
-        self._intake = Intake(
-            bundle, self._totals, self.transport, self._check_trainable, self._warn_once
-        )
-        self._results = Collector(self.plan, self._manifest, self.transport)
         self._outputs = OutputBuilder()
         self._sums = GradientSums(self.parameters())
         self._malloc_scope: contextlib.ExitStack | None = None
@@ -112,23 +94,14 @@ class Pipeline(RankState):
         tensors, holders = Tensors(self.bundle, weights, self.device, seed), holders_of(self.bundle)
         self.tensors = {v: tensors.get(v) for v, ranks in holders.items() if self.rank in ranks}
         self.owned = {value for value in self.tensors if holders[value][0] == self.rank}
-        written = {self.tensors[value] for value in self._manifest.written if value in self.tensors}
-        self._runners = {}
-        for index, planned in enumerate(self.plan.stages):
-            if planned.device == self._pp_rank:
-                tensors.fill(module := self.bundle.stage(index))
-                ports, flags = self._manifest.stages[index], self._manifest.flags
-                self._runners[index] = StageRunner(
-                    module, ports, planned, flags, written, self.device, self.plan.compiled
-                )
-                if strays := tensors.loaded.keys() - self.tensors.keys():
-                    name = self.bundle.interface.state[min(strays)].name
+        program = Program(self.bundle, tensors, self.transport, self._warn_once)
+        for index, runner in program.runners.items():
+            for slot in slots_of(runner.module):
+                if tensors.value_named[slot.name] not in self.tensors:
                     raise AutopartError(
-                        f"Stage {index} now uses {name}, which is on another device."
+                        f"Stage {index} now uses {slot.name}, which is on another device."
                     )
-        self._totals = self.bundle.totals()
-        if self._totals:
-            tensors.fill(self._totals)
+        self._programs = {self.bundle: program}
 
     def step(
         self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
@@ -137,7 +110,7 @@ class Pipeline(RankState):
 
         Give the batch in one piece, or as `microbatches` of your own, of any sizes.
         """
-        divided, comparison = self._intake.divided("step", batch, microbatches)
+        program, divided, comparison = self._divided("step", batch, microbatches)
         if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
             self._warn_once(
                 "loss scale",
@@ -147,8 +120,8 @@ class Pipeline(RankState):
         self._shared.before_step()
         with self._sums.adding(self.precision.masters if self.precision else ()):
             with torch.enable_grad():
-                kept, present = self._execute(divided, self._actions, loss_of)
-            loss = self._results.loss(divided, kept)
+                kept, present = self._run(program, divided, loss_of)
+            loss = program.results.loss(divided, kept)
             self._shared.sum_gradients(present)
         self._shared.copy_statistics()
         comparison.finish()
@@ -162,13 +135,13 @@ class Pipeline(RankState):
 
         With `microbatches` it returns a list: what the original returns for each of them.
         """
-        divided, comparison = self._intake.divided("predict", batch, microbatches)
+        program, divided, comparison = self._divided("predict", batch, microbatches)
         are_apart = microbatches is not None
-        kept, _ = self._execute(divided, self._forwards, outputs_of, are_apart)
+        kept, _ = self._run(program, divided, outputs_of)
         everything = range(len(divided.calls))
         outputs = []
         for some in [[index] for index in everything] if are_apart else [everything]:
-            value_of = functools.partial(self._results.value, divided, kept, some)
+            value_of = functools.partial(program.results.value, divided, kept, some)
             output = divided.calls[some[0]].variant.output
             outputs.append(self._outputs.build(output, functools.cache(value_of)))
         comparison.finish()
@@ -179,8 +152,8 @@ class Pipeline(RankState):
         self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
     ) -> Tensor:
         """Return a whole batch's loss, without gradients and without keeping its other outputs."""
-        divided, comparison = self._intake.divided("loss", batch, microbatches)
-        loss = self._results.loss(divided, self._execute(divided, self._forwards, loss_of)[0])
+        program, divided, comparison = self._divided("loss", batch, microbatches)
+        loss = program.results.loss(divided, self._run(program, divided, loss_of)[0])
         comparison.finish()
         return loss
 
@@ -190,33 +163,71 @@ class Pipeline(RankState):
 
         It runs where the output is made, so that logits are neither kept nor sent.
         """
-        call, comparison = self._intake.call("select", batch)
+        with checking(self.transport, "select") as comparison:
+            program = self._program_for([batch])
+            (call,) = program.intake.matched("select", [batch], comparison)
         output = call.variant.output
         items = dict(zip(output.keys or itertools.count(), output.items, strict=False))
         if key not in items or items[key].kind != "value" or items[key].value == call.variant.loss:
             raise InputError(f"The output has no tensor {key!r} to select. It has {list(items)}.")
         value = items[key].value
         # `rows` can only name the rows of an output that has each once, in the batch's order.
-        is_by_row = join_of(self.plan, call, value) == Join(
-            "rows", call.variant.row_axes.get(value, -1)
-        )
-        divided = self._intake.split(call, is_by_row and not obstacle(self.plan, call, [value]))
+        by_row = Join("rows", call.variant.row_axes.get(value, -1))
+        may_split = join_of(self.plan, call, value) == by_row and not obstacle(self.plan, call, [])
+        divided = program.intake.split(call, may_split)
         ranges = evenly(call.rows, len(divided.calls))
 
         def reduced(index: int, _: MatchedCall, results: Results) -> Results:
             return {value: reduce(results[value], ranges[index])} if value in results else {}
 
-        kept, _ = self._execute(divided, self._forwards, reduced)
-        selected = self._results.value(divided, kept, range(len(ranges)), value, Join("rows"))
+        kept, _ = self._run(program, divided, reduced)
+        selected = program.results.value(divided, kept, range(len(ranges)), value, Join("rows"))
         comparison.finish()
         return selected
 
     @torch.no_grad()
     def run_forward(self, batch: Batch) -> None:
         """Do the work of `predict` without keeping or gathering its outputs, as for timing it."""
-        divided, comparison = self._intake.divided("run_forward", batch, None)
-        self._execute(divided, self._forwards, lambda *_: {})
+        program, divided, comparison = self._divided("run_forward", batch, None)
+        self._run(program, divided, lambda *_: {})
         comparison.finish()
+
+    def _divided(
+        self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
+    ) -> tuple[Program, Microbatches, Comparison]:
+        """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
+        with checking(self.transport, method) as comparison:
+            batches = listed(method, batch, microbatches)
+            program = self._program_for(batches)
+            calls = program.intake.matched(method, batches, comparison)
+            for call in calls if method == "step" else ():
+                self._check_trainable(call)
+            comparison(repr(microbatches is None).encode())
+            if microbatches is not None:
+                return program, program.intake.own_split(method, batches[0], calls), comparison
+        (call,) = calls
+        wanted = call.variant.output.values() if method == "predict" else []
+        # Where rows are coupled, a step accumulates gradients. All else stays exact.
+        may_split = method == "step" or not obstacle(self.plan, call, wanted)
+        return program, program.intake.split(call, may_split), comparison
+
+    def _bundle_for(self, batches: Sequence[Batch]) -> Bundle:
+        """Return stages that have the batches' calls. Capturing more is for `autopart.Pipeline`."""
+        return self.bundle
+
+    def _program_for(self, batches: Sequence[Batch]) -> Program:
+        bundle = self._bundle_for(batches)
+        if bundle not in self._programs:
+            state, totals = self.bundle.interface.state, self._programs[self.bundle].totals
+            held = {slot.name: slot.tensor for slot in slots_of(totals or nn.Module())}
+            held |= {state[value].name: tensor for value, tensor in self.tensors.items()}
+            tensors = Tensors(bundle, {}, self.device)
+            for value, own in bundle.interface.state.items():
+                if own.kind != "constant" and own.name in held:
+                    tensors.loaded[value] = held[own.name]
+            self._programs[bundle] = Program(bundle, tensors, self.transport, self._warn_once)
+            self._programs[bundle].train(self.training)
+        return self._programs[bundle]
 
     def _check_trainable(self, call: MatchedCall) -> None:
         if self.plan.inference:
@@ -241,85 +252,30 @@ class Pipeline(RankState):
             self._warned_of.add(topic)
             warnings.warn(message, AutopartWarning, stacklevel=stacklevel)
 
-    def _execute(
-        self,
-        divided: Microbatches,
-        actions: Sequence[schedule.Action],
-        choose: Choose,
-        are_apart: bool = False,
+    def _run(
+        self, program: Program, divided: Microbatches, choose: Choose
     ) -> tuple[Kept, list[bool]]:
         """Return what `choose` keeps of this rank's results, and which shared gradients exist."""
-        self._intake.warn_of_sizes(divided.calls)
+        program.intake.warn_of_sizes(divided.calls)
         if self.device.type == "cpu" and self._malloc_scope is None:
             # For as long as the pipeline lives, or each step would fault its pages in again.
             self._malloc_scope = contextlib.ExitStack()
             self._malloc_scope.enter_context(keeping_freed_memory())
             weakref.finalize(self, self._malloc_scope.close)
-        shares, planned = (
-            evenly(len(divided.calls), self.plan.replicas),
-            self.plan.schedule.microbatches,
-        )
-        own = shares[self._replica]
-        calls = [divided.calls[index] for index in own]
-        if self.device.type == "cuda" and torch.cuda.is_available():
-            calls = [self._pinned(call) for call in calls]
-        ranks = [self._replica * self.plan.pp_size + pp_rank for pp_rank in self.plan.placement]
-        gathering = (
-            self._gathering(divided, shares) if self.plan.gathers and not are_apart else None
-        )
-        executor = Executor(
-            self._manifest,
-            self._runners,
-            ranks,
-            self.transport,
-            calls,
-            divided.totals[own.start : own.stop],
-            gathering,
-            # A gathered step holds all its microbatches at once, and not a schedule's worth.
-            unplanned=range(planned, len(own)) if gathering else (),
-        )
-        kept: Kept = {index: {} for index in own}
-
-        def keep(microbatch: int, results: Results) -> None:
-            index = own[microbatch]
-            kept[index] |= choose(index, divided.calls[index], results)
-
-        resized = schedule.resized(actions, planned, len(own))
         randomness = RankRandomness(self.transport)
-        # The stages set their own autocast. The caller's would reach their backward passes too.
-        with randomness.scope(), autocast.turned_off():
-            executor.run(resized, keep, self.loss_scale, self.timeline)
+        with randomness.scope():
+            kept = program.run(divided, choose, self.loss_scale, self.timeline)
         flags = [randomness.has_drawn, *self._shared.gradients_present()]
         has_drawn, *present = each_anywhere(self.transport, flags)
         if has_drawn:
             randomness.advance()
         return kept, present
 
-    def _gathering(self, divided: Microbatches, shares: list[range]) -> Gathering:
-        plan, last = self.plan, len(self.plan.stages) - 1
-        holders = [
-            replica * plan.pp_size + plan.placement[last] for replica in range(plan.replicas)
-        ]
-        made = (port for stage in self._manifest.stages for port in stage.results)
-        ports = [
-            port for port in made if last in port.readers and port.variants & divided.whole.bit
-        ]
-        return Gathering(divided, shares, holders, ports, self.transport)
-
-    def _pinned(self, call: MatchedCall) -> MatchedCall:
-        """Pin the inputs. A copy from pageable memory may wait for all that the GPU has queued."""
-        read = {each for own in self._runners.values() for each in own.ports.arguments.values()}
-        pinned = {
-            n: t.contiguous().pin_memory() for n, t in call.inputs.items() if n in read and t.is_cpu
-        }
-        return dataclasses.replace(call, inputs=call.inputs | pinned)
-
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, or with False to evaluation mode."""
-        self.training = self._intake.training = mode
-        for module in (self._totals, *(runner.module for runner in self._runners.values())):
-            if module:
-                module.train(mode)
+        self.training = mode
+        for program in self._programs.values():
+            program.train(mode)
         return self
 
     def eval(self) -> Self:
@@ -329,14 +285,12 @@ class Pipeline(RankState):
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip by the whole model's gradient norm, and return it. A tied weight counts once."""
         gradients = (tensor.grad for value, tensor in self.tensors.items() if value in self.owned)
+        elements = (elements_of(gradient) for gradient in gradients if gradient is not None)
         norms = [
-            torch.linalg.vector_norm(
-                elements_of(g), dtype=torch.promote_types(g.dtype, torch.float32)
-            )
-            for g in gradients
-            if g is not None
+            torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32))
+            for each in elements
         ]
-        squares = self._results.sum_over_ranks(norm.double() ** 2 for norm in norms)
+        squares = sum_over_ranks(self.transport, [norm.double() ** 2 for norm in norms])
         norm = (squares.sqrt() / self.loss_scale).float()
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm

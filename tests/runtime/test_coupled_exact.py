@@ -105,7 +105,7 @@ def test_microbatches_are_pipelined_and_those_beyond_the_plan_recomputed(towers)
 
     def work(pipe):
         seen = []
-        for runner in pipe._runners.values():
+        for runner in pipe._programs[pipe.bundle].runners.values():
             runner.module.register_forward_pre_hook(
                 lambda module, args: seen.append((type(module).__name__, len(args[0])))
             )

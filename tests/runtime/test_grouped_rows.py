@@ -64,7 +64,7 @@ def test_a_step_is_exact_and_pipelined_by_default(name, tmp_path):
 
     def rows_seen(pipe):
         seen = []
-        for runner in pipe._runners.values():
+        for runner in pipe._programs[pipe.bundle].runners.values():
             runner.module.register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
         pipe.step(batch)
         return set(seen)

@@ -62,6 +62,13 @@ def each_anywhere(transport: Transport, flags: Sequence[bool]) -> list[bool]:
     return counts.bool().tolist()
 
 
+def sum_over_ranks(transport: Transport, numbers: Sequence[Tensor]) -> Tensor:
+    """Return the sum of all ranks' numbers, in float64."""
+    zero = torch.zeros((), dtype=torch.float64, device=transport.device)
+    transport.all_reduce(total := sum((number.double() for number in numbers), zero))
+    return total
+
+
 def from_rank(transport: Transport, source: int, own: Tensor | None) -> Tensor:
     """Return the tensor that `source` has, whatever its shape."""
     own = None if own is None else own.contiguous()

@@ -1,7 +1,7 @@
 """Running the gathered stage: once, between all forward passes and all backward passes."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from autopart.ir.sizes import evaluate_shape
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.comm.transport import Transport, as_bytes
 from autopart.runtime.engine.calls import MatchedCall
-from autopart.runtime.engine.microbatches import Microbatches, joined
+from autopart.runtime.engine.microbatches import joined
 from autopart.runtime.engine.stage_runner import StageRunner
 
 Values = dict[int, Tensor]  # of one microbatch
@@ -26,7 +26,9 @@ class Gathering:
     others' values reach it by broadcasts, in which every rank takes part.
     """
 
-    batch: Microbatches
+    whole: MatchedCall
+    calls: Sequence[MatchedCall]  # of all replicas' microbatches
+    totals: Mapping[int, Any]
     shares: Sequence[range]  # each replica's microbatches
     holders: Sequence[int]  # the rank that has the stage, in each replica
     ports: Sequence[Port]  # that it reads
@@ -41,7 +43,7 @@ class Gathering:
         parts = list(own)
         for holder, share in others:
             parts += self._broadcast(self.ports, share, holder, own)
-        bit = self.batch.whole.bit
+        bit = self.whole.bit
         trained = [p for p in self.ports if p.needs_grad & bit and torch.is_grad_enabled()]
         results: dict[int, Any] = {}
         gradients: list[Values] = []
@@ -57,14 +59,14 @@ class Gathering:
     def _on_all_rows(
         self, runner: StageRunner, parts: list[Values], trained: list[Port], loss_scale: float
     ) -> tuple[dict[int, Any], list[Values]]:
-        calls, call = self.batch.calls, self.batch.whole
+        calls, call = self.calls, self.whole
         leaves = {p.value: [part[p.value].detach() for part in parts] for p in self.ports}
         for leaf in (leaf for port in trained for leaf in leaves[port.value]):
             leaf.requires_grad_()
         whole = {port.value: gathered(port, leaves[port.value], calls) for port in self.ports}
         inputs = {v: t.detach().requires_grad_(t.requires_grad) for v, t in whole.items()}
         own = call.on(self.transport.device, runner.ports.arguments.values())
-        results = runner.forward(0, own, {**self.batch.totals[0], **inputs}, split=False)
+        results = runner.forward(0, own, {**self.totals, **inputs}, split=False)
         if not torch.is_grad_enabled():
             return results, []
         seeds = {
@@ -85,7 +87,7 @@ class Gathering:
         self, ports: Sequence[Port], share: range, source: int, given: Sequence[Values]
     ) -> list[Values]:
         """Return the values that `source` has for one replica's microbatches."""
-        calls, device = self.batch.calls[share.start : share.stop], self.transport.device
+        calls, device = self.calls[share.start : share.stop], self.transport.device
         found: list[Values] = [{} for _ in calls]
         for port in ports:
             shapes = [torch.Size(evaluate_shape(port.shape_in(c.bit), c.sizes)) for c in calls]

@@ -15,7 +15,7 @@ from autopart.ir.sizes import BATCH
 from autopart.runtime.comm.agreement import Comparison, alike_on_all
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.engine.calls import MatchedCall, match
-from autopart.runtime.engine.microbatches import Microbatches, obstacle, split
+from autopart.runtime.engine.microbatches import Microbatches, split
 from autopart.runtime.engine.own_split import as_one_batch
 from autopart.runtime.engine.ports import HostCopies, take_totals
 from autopart.runtime.loading.bundle import Bundle
@@ -29,55 +29,25 @@ class Intake:
         bundle: Bundle,
         totals: nn.Module | None,
         transport: Transport,
-        check_trainable: Callable[[MatchedCall], None],
         warn_once: Callable[..., None],
     ) -> None:
         self.training = True
         self._plan, self._manifest, self._transport = bundle.plan, bundle.manifest, transport
         self._totals, self._totals_buffers = totals, HostCopies(totals or nn.Module())
-        self._check_trainable, self._warn_once = check_trainable, warn_once
+        self._warn_once = warn_once
 
-    def call(self, method: str, batch: Batch) -> tuple[MatchedCall, Comparison]:
-        """As `divided`, for a caller that will `split` it itself."""
-        with self._checking(method) as comparison:
-            (call,) = self._matched(method, [batch], comparison)
-        return call, comparison
-
-    def divided(
-        self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
-    ) -> tuple[Microbatches, Comparison]:
-        """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
-        with self._checking(method) as comparison:
-            batches = _listed(method, batch, microbatches)
-            calls = self._matched(method, batches, comparison)
-            comparison(repr(microbatches is None).encode())
-            if microbatches is not None:
-                return self._own_split(method, batches[0], calls), comparison
-        (call,) = calls
-        wanted = call.variant.output.values() if method == "predict" else []
-        # Where rows are coupled, a step accumulates gradients. All else stays exact.
-        may_split = method == "step" or not obstacle(self._plan, call, wanted)
-        return self.split(call, may_split), comparison
-
-    def _own_split(self, method: str, first: Batch, calls: list[MatchedCall]) -> Microbatches:
+    def own_split(self, method: str, first: Batch, calls: list[MatchedCall]) -> Microbatches:
+        """Take the caller's microbatches as they are."""
         rows, planned = max(call.rows for call in calls), self._plan.sizes.get(BATCH, 1)
         if rows > planned:
             message = f"A microbatch has {rows} rows, and {planned} were planned"
             self._warn_once("rows", f"{message}, so memory may run out.", stacklevel=5)
         if method == "predict":  # each is a call of its own
-            return Microbatches(calls, [self._take_totals(call) for call in calls], calls[0])
+            return Microbatches(calls, [self._take_totals(call) for call in calls], None)
         rematch = functools.partial(self._rematch, first)
         return as_one_batch(calls, self._manifest, self._plan.gathers, self._take_totals, rematch)
 
-    def _checking(self, method: str) -> contextlib.AbstractContextManager[Comparison]:
-        self._transport.note(f"checking the batch for `{method}`")
-        return alike_on_all(
-            self._transport,
-            "The ranks were given different batches, or are in different modes or calls. "
-            "All must have the same.",
-        )
-
-    def _matched(
+    def matched(
         self, method: str, batches: Sequence[Batch], compare: Comparison
     ) -> list[MatchedCall]:
         loss_only, calls = method in ("step", "loss"), []
@@ -85,8 +55,6 @@ class Intake:
             call = match(
                 self._manifest.interface, *as_call(batch), self.training, self._take_totals
             )
-            if method == "step":
-                self._check_trainable(call)
             if loss_only and call.variant.loss is None:
                 raise InputError(
                     "This call has no loss. Pass labels, or partition with a `loss_fn`."
@@ -129,11 +97,21 @@ class Intake:
         return take_totals(self._totals, self._manifest, call, device or self._transport.device)
 
 
-def _listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | None) -> list[Batch]:
+def checking(transport: Transport, method: str) -> contextlib.AbstractContextManager[Comparison]:
+    """In this scope, a mistake or a difference between the ranks' batches is raised by all."""
+    transport.note(f"checking the batch for `{method}`")
+    return alike_on_all(
+        transport,
+        "The ranks were given different batches, or are in different modes or calls. "
+        "All must have the same.",
+    )
+
+
+def listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | None) -> list[Batch]:
     if (batch is None) == (microbatches is None):
         raise InputError(f"Give `{method}` either a batch or microbatches=[first, second, ...].")
     if microbatches is None:
         return [cast(Batch, batch)]
-    if isinstance(microbatches, Mapping | Tensor) or not (listed := list(microbatches)):
+    if isinstance(microbatches, Mapping | Tensor) or not (batches := list(microbatches)):
         raise InputError("`microbatches` must be a list of one or more batches.")
-    return listed
+    return batches

@@ -22,7 +22,7 @@ class Microbatches(NamedTuple):
 
     calls: list[MatchedCall]
     totals: Sequence[Mapping[int, Any]]  # for each call
-    whole: MatchedCall  # what a gathered stage gets
+    whole: MatchedCall | None  # what a gathered stage gets, unless the calls are apart
 
 
 def split_rows(plan: Plan, rows: int) -> list[range]:

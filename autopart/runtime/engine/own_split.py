@@ -47,7 +47,7 @@ def as_one_batch(
     common = {v: _total([totals[v] for totals in own], joins[v], calls) for v in counted[0]}
     # Any other total only chooses a kernel, which each microbatch does best for itself.
     totals = [{**each, **common} for each in own]
-    return Microbatches(calls, totals, _gathered_call(calls, manifest) if gathers else calls[0])
+    return Microbatches(calls, totals, _gathered_call(calls, manifest) if gathers else None)
 
 
 def _splitting(call: MatchedCall) -> Splitting:

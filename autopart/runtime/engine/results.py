@@ -1,17 +1,16 @@
 """Bringing what some ranks have made to all of them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autopart.ir.interface import Join
 from autopart.ir.manifest import Manifest, Port
 from autopart.ir.plan import Plan
 from autopart.ops.dtypes import dtype_named
-from autopart.runtime.comm.collectives import from_rank
+from autopart.runtime.comm.collectives import from_rank, sum_over_ranks
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.engine.calls import MatchedCall
 from autopart.runtime.engine.microbatches import Microbatches, evenly, join_of, joined
@@ -38,9 +37,9 @@ class Collector:
     _transport: Transport
 
     def loss(self, divided: Microbatches, kept: Kept) -> Tensor:
-        loss = divided.whole.variant.loss
+        loss = divided.calls[0].variant.loss
         assert loss is not None
-        total = self.sum_over_ranks(part for own in kept.values() for part in own.values())
+        total = sum_over_ranks(self._transport, [t for own in kept.values() for t in own.values()])
         return total.to(dtype_named(self._maker_of(loss)[1].dtype))
 
     def value(
@@ -76,8 +75,3 @@ class Collector:
         """Return the stage that returns a value, and the port through which it does."""
         stages = enumerate(self._manifest.stages)
         return next((i, port) for i, own in stages for port in own.results if port.value == value)
-
-    def sum_over_ranks(self, numbers: Iterable[Tensor]) -> Tensor:
-        zero = torch.zeros((), dtype=torch.float64, device=self._transport.device)
-        self._transport.all_reduce(total := sum((number.double() for number in numbers), zero))
-        return total

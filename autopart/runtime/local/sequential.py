@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from autopart.compat import internals
 from autopart.errors import AutopartWarning, InputError
 from autopart.frontend.checkpoints import Weights
-from autopart.ir.files import StrPath
 from autopart.ir.interface import Interface
 from autopart.ops.dtypes import dtype_name
 from autopart.runtime.engine.calls import MatchedCall, check_device, match
@@ -30,15 +29,8 @@ from autopart.runtime.loading.tensors import Slot, Tensors, slots_of
 BundleFor = Callable[[Sequence[Any], Mapping[str, Any], bool, Callable[[str], None]], Bundle]
 
 
-def load(
-    folder: StrPath, weights: Weights | None = None, device: torch.device | str = "cpu"
-) -> nn.Module:
-    """As `autopart.load`, for the calls that the bundle has and no others."""
-    return loaded_model(Bundle(folder), weights, device, None)
-
-
 def loaded_model(
-    bundle: Bundle, weights: Weights | None, device: torch.device | str, widen: BundleFor | None
+    bundle: Bundle, weights: Weights | None, device: torch.device | str, widen: BundleFor
 ) -> nn.Module:
     """Return a module with the original's signature. `widen` serves calls that the bundle lacks."""
 
@@ -53,7 +45,7 @@ def loaded_model(
 class LoadedModel(nn.Module):
     """Holds every tensor under its original name. The stages' layers sit in that tree too."""
 
-    def __init__(self, bundle: Bundle, tensors: Tensors, widen: BundleFor | None) -> None:
+    def __init__(self, bundle: Bundle, tensors: Tensors, widen: BundleFor) -> None:
         super().__init__()
         pipeline, state = bundle.pipeline(), bundle.interface.state
         layers: dict[str, list[nn.Module]] = {}
