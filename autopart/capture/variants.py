@@ -188,12 +188,21 @@ def _all_variants(
     shapes: Shapes,
     device: TracedDevice,
 ) -> list[VariantGraph]:
-    variants = tracer.call(original, named, shapes)
+    tensors, _ = flatten(named, original.defaults)
+    # Showing that one row is served takes two more traces, so it is for an example that has one.
+    has_one_row = any(tensors[path].shape[axis] == 1 for path, axis in shapes.batch_axes.items())
+
+    def variants_of(model: ModelWithLoss, call: Mapping[str, Any]) -> list[VariantGraph]:
+        if has_one_row:
+            return _also_for_one_row(tracer, model, call, shapes, device)
+        return tracer.call(model, call, shapes)
+
+    variants = variants_of(original, named)
     for other in others:
         variants += _of_another_call(tracer, original, other, shapes, device)
     if unlabelled := _without_labels(original, named):
         try:
-            variants += tracer.call(original.without_loss(), unlabelled, shapes)
+            variants += variants_of(original.without_loss(), unlabelled)
         except CaptureError as error:
             warnings.warn(f"The bundle will need labels. {error}", AutopartWarning, stacklevel=2)
     return variants
@@ -237,6 +246,17 @@ def _of_another_call(
     # Where its rows lie follows from an input that the example has too, if there is one.
     if example.batch_axes and example.batch_axes.keys().isdisjoint(tensors):
         example = find_batch_axes(tracer, original, named, {})[0]
+    return _also_for_one_row(tracer, original, named, example, device)
+
+
+def _also_for_one_row(
+    tracer: Tracer,
+    original: ModelWithLoss,
+    named: Mapping[str, Any],
+    example: Shapes,
+    device: TracedDevice,
+) -> list[VariantGraph]:
+    """Return a call's variants, without a guard against one row where that changes nothing."""
     variants = tracer.call(original, named, example)
     for index, variant in enumerate(variants):
         if SEVERAL_ROWS in variant.guards and not variant.cases:

@@ -91,6 +91,29 @@ def test_mistakes(llama, given, message):
         stepping(*llama, **given)
 
 
+def test_conditions_on_the_rows_are_for_all_microbatches_together(tmp_path):
+    class Sized(models.Stack):
+        def forward(self, input_ids, labels):
+            loss = super().forward(input_ids, labels)["loss"]
+            return loss if 2 < input_ids.shape[0] < 7 else -loss
+
+    model, batch = Sized(), models.stack_batch(8)
+    split(model, models.stack_batch(3), tmp_path / "b")
+    rows = [{name: tensor[row : row + 1] for name, tensor in batch.items()} for row in range(8)]
+    first = {name: tensor[:4] for name, tensor in batch.items()}
+    assert_step_matches(tmp_path / "b", model, rows[:4], lambda m: m(**first))
+    with pytest.raises(InputError, match="the microbatches have 8 rows"):
+        stepping(tmp_path / "b", model, microbatches=rows)
+
+
+@pytest.mark.end_to_end
+def test_an_example_of_one_row_without_a_mask_serves_one_row(tmp_path):
+    model = models.llama(layers=2)
+    split(model, models.stack_batch(1), tmp_path / "b")
+    for rows in (1, 3):
+        assert_pipeline_matches(tmp_path / "b", model, models.stack_batch(rows, seed=1))
+
+
 def hidden_of(m, x):
     return m.c(m.b(m.a(x).tanh()))
 

@@ -12,7 +12,7 @@ from autopart.errors import InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
 from autopart.frontend.call_text import call_as_text
 from autopart.ir.interface import Interface, Variant
-from autopart.ir.sizes import BATCH, evaluate, format_shape
+from autopart.ir.sizes import BATCH, evaluate, format_shape, names_in
 from autopart.ops import autocast
 from autopart.ops.dtypes import dtype_name
 
@@ -50,18 +50,20 @@ def match(
     kwargs: Mapping[str, Any],
     training: bool,
     take_totals: Callable[[MatchedCall], Any] = lambda call: None,
+    is_part: bool = False,
 ) -> MatchedCall:
     """Find the variant that serves a call, or raise an `InputError` that says why none does.
 
     Variants that differ by a branch on the inputs are told apart by `take_totals`, which raises
-    if the batch takes another branch than the variant.
+    if the batch takes another branch than the variant. If the call `is_part` of a batch, the
+    conditions on the number of rows are left for the caller to check on all of them.
     """
     tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
     check_autocast(interface)
     calls, errors = [], []
     for index in _variants_for(interface, tensors, constants, training):
         try:
-            calls.append(_checked(interface.variants[index], 1 << index, tensors))
+            calls.append(_checked(interface.variants[index], 1 << index, tensors, is_part))
         except InputError as error:
             errors.append(error)
     if not calls:
@@ -104,7 +106,9 @@ def check_autocast(interface: Interface) -> None:
         )
 
 
-def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> MatchedCall:
+def _checked(
+    variant: Variant, bit: int, tensors: Mapping[str, Tensor], is_part: bool
+) -> MatchedCall:
     for given in variant.inputs:
         tensor = tensors[given.path]
         if dtype_name(tensor.dtype) != given.dtype:
@@ -124,7 +128,7 @@ def _checked(variant: Variant, bit: int, tensors: Mapping[str, Tensor]) -> Match
         if tuple(evaluate(size, sizes) for size in given.shape) != tensors[given.path].shape:
             raise _misshapen(given.path, tensors[given.path], given.shape, sizes)
     for guard in variant.guards:
-        if not evaluate(guard, sizes):
+        if not evaluate(guard, sizes) and not (is_part and names_in(guard) == {BATCH}):
             raise UncapturedCall(
                 f"The stages hold only where {guard}, and this batch has {_listed(sizes)}. "
                 "Pad or cut the inputs, or partition with an example of these sizes."

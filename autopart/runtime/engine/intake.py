@@ -51,10 +51,9 @@ class Intake:
         self, method: str, batches: Sequence[Batch], compare: Comparison
     ) -> list[MatchedCall]:
         loss_only, calls = method in ("step", "loss"), []
+        interface, are_parts = self._manifest.interface, loss_only and len(batches) > 1
         for batch in batches:
-            call = match(
-                self._manifest.interface, *as_call(batch), self.training, self._take_totals
-            )
+            call = match(interface, *as_call(batch), self.training, self._take_totals, are_parts)
             if loss_only and call.variant.loss is None:
                 raise InputError(
                     "This call has no loss. Pass labels, or partition with a `loss_fn`."

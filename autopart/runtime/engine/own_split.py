@@ -68,8 +68,8 @@ def _check_parts(calls: Sequence[MatchedCall]) -> None:
                     f"{name} differs between the microbatches, and the loss reads it apart from "
                     "any row. Give each the same, or name its rows with --batch-axis."
                 )
-        for guard in call.variant.guards:
-            if not _splitting(call).ragged and not evaluate(guard, call.sizes | {BATCH: rows}):
+        for guard in (guard for guard in call.variant.guards if names_in(guard) == {BATCH}):
+            if not evaluate(guard, call.sizes | {BATCH: rows}):
                 raise InputError(
                     f"The stages hold only where {guard}, and the microbatches have {rows} rows."
                 )

@@ -30,7 +30,7 @@ BundleFor = Callable[[Sequence[Any], Mapping[str, Any], bool, Callable[[str], No
 
 
 def loaded_model(
-    bundle: Bundle, weights: Weights | None, device: torch.device | str, widen: BundleFor
+    bundle: Bundle, weights: Weights | None, device: torch.device | str, widen: BundleFor | None
 ) -> nn.Module:
     """Return a module with the original's signature. `widen` serves calls that the bundle lacks."""
 
@@ -45,7 +45,7 @@ def loaded_model(
 class LoadedModel(nn.Module):
     """Holds every tensor under its original name. The stages' layers sit in that tree too."""
 
-    def __init__(self, bundle: Bundle, tensors: Tensors, widen: BundleFor) -> None:
+    def __init__(self, bundle: Bundle, tensors: Tensors, widen: BundleFor | None) -> None:
         super().__init__()
         pipeline, state = bundle.pipeline(), bundle.interface.state
         layers: dict[str, list[nn.Module]] = {}
