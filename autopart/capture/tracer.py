@@ -189,7 +189,12 @@ class Tracer:
                         next((g for g in variant.guards if not _holds(g, at)), "") for at in seen
                     )
                     own = list(dict.fromkeys(firsts))
-                    if "" not in own and variant.sizes.keys() <= base.sizes.keys():
+                    # An axis of one element can seem to mix rows, which would count for all sizes.
+                    is_degenerate = bool(variant.mixing - base.mixing) and any(
+                        guard.endswith(" == 1") for guard in variant.guards
+                    )
+                    has_same_sizes = variant.sizes.keys() <= base.sizes.keys()
+                    if "" not in own and has_same_sizes and not is_degenerate:
                         label = " and ".join(f"({guard})" for guard in own)
                         found.append(dataclasses.replace(variant, cases=(*variant.cases, label)))
                 seen.append(sizes)

@@ -112,7 +112,20 @@ def test_parallelize_starts_from_what_the_model_has_seen_and_recomputes_as_it_ra
     options = ESTIMATED | {"recompute": "always"}
     module = autopart.parallelize(model, models.tokens(2, 10), ["cpu", "cpu"], **options)
     batches = [models.tokens(4, length) for length in (20, *LENGTHS)]
+    del batches[3]["attention_mask"]  # a new kind of call, which must know of the one at 40
     close(in_turn(module, batches), in_turn(model, batches))
+
+
+@pytest.mark.end_to_end
+def test_sinusoidal_positions_beyond_the_table_of_a_transformers_model(tmp_path):
+    sizes = {"d_model": 8, "ffn_dim": 8, "num_layers": 2, "attention_heads": 2}
+    sizes |= {"vocab_size": models.VOCABULARY, "max_position_embeddings": 12}
+    config = transformers.XGLMConfig(**sizes, dropout=0.0, attention_dropout=0.0)
+    model = transformers.XGLMForCausalLM(config).eval()
+    split(model, models.tokens(2, 10), tmp_path / "b", inference=True)
+    module = autopart.load(tmp_path / "b", model.state_dict())
+    for batch in (models.tokens(3, length) for length in LENGTHS):
+        close(module(**batch).logits, model(**batch).logits)
 
 
 class Table(nn.Module):

@@ -28,6 +28,7 @@ from autopart.errors import CaptureError, first_line
 from autopart.ir.opaque import ATTRIBUTE
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.ops.opaque_code import ArgumentChangedError
+from autopart.process.quiet import quietly
 from autopart.pysource.names import is_identifier, quoted
 
 Run = Callable[[Sequence[Tensor], Sequence[Any]], Any]
@@ -86,7 +87,7 @@ def _leaves(output: Any, accessor: str = "") -> dict[str, Tensor | None]:
 @contextlib.contextmanager
 def _probing() -> Iterator[None]:
     try:
-        with torch.random.fork_rng(), effects.generators_restored(), torch.no_grad():
+        with quietly(), torch.random.fork_rng(), effects.generators_restored(), torch.no_grad():
             yield
     except (CaptureError, ArgumentChangedError) as error:
         raise CannotBeOpaqueError(str(error).rstrip(".").replace("The model", "it")) from error

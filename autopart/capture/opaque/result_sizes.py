@@ -57,12 +57,5 @@ def rule_from_inputs(first: int, sizes: list[list[int]], found: list[int]) -> Ru
     for i in sorted(range(first, len(sizes[0])), key=lambda i: -sizes[0][i]):
         parts = sizes[0][i] // max(found[0], 1)
         if len(found) > 1 and [each[i] for each in sizes] == [parts * size for size in found]:
-            return lambda s: _exact_part(s[i], parts)
+            return lambda s: s[i] // parts
     return lambda _: None
-
-
-def _exact_part(size: Any, parts: int) -> Any:
-    """Divide a size. Asking if that leaves a rest tells the trace, whose sizes then stay simple."""
-    if parts > 1 and size % parts == 0:
-        bool(size % (size // parts) == 0)
-    return size // parts

@@ -25,8 +25,10 @@ from autopart.capture.trace.device import TracedDevice
 from autopart.capture.trace.graph_equality import same_ops
 from autopart.capture.trace.hooks import Hooks
 from autopart.capture.trace.observer import Observer
+from autopart.capture.trace.padding import as_rounding, has_fixed_rounding
 from autopart.compat import internals, patches, versions
 from autopart.compat.code_origin import is_model_code, is_transformers
+from autopart.compat.transformers_masks import broadcasting_masks
 from autopart.errors import AutopartError, CaptureError, first_line
 from autopart.frontend.batches import flatten, map_leaves
 from autopart.frontend.model_with_loss import ModelWithLoss
@@ -38,6 +40,7 @@ from autopart.process.quiet import quietly
 
 MODEL_PREFIX = "model."
 _ON_DATA = "it depends on the values in a tensor"
+_WRAPPERS = ("contextlib.py", "functools.py")
 
 
 class TraceError(CaptureError):
@@ -76,6 +79,7 @@ class Trace:
     output: Output  # its values index the program's outputs
     loss: int | None
     changed: list[effects.Attribute]
+    roundings: Mapping[Any, Any]  # each amount of padding that was written anew, as sympy's
     unread: Sequence[effects.Attribute] = ()  # those that it sets, and does not read before
 
 
@@ -207,7 +211,8 @@ class _Export:
         self._decisions = Decisions(outcomes, most=len(opaque_modules.modules) + 32)
         self._stand_ins = StandIns(opaque_modules)
         self._lengths: dict[str, Any] = {}  # the sizes that are worth making a module opaque for
-        self._found: dict[str, Any] = {}
+        self._found: dict[str, Any] = {"roundings": {}}
+        self._has_padded = False  # by a symbolic amount
 
     def run(self, twice: bool = False) -> Trace:
         """With `twice` the graph holds two calls in a row, and `changed` is of the second."""
@@ -288,6 +293,7 @@ class _Export:
             Tensor.__bool__: observer.truth_of,
             Tensor.register_hook: effects.refuse_gradient_hook,
             Tensor.unbind: self._unbind,
+            nn.functional.pad: self._pad,
         }
         sequences = (
             (scope, base.__name__, pieces.stand_in_for(base))
@@ -298,6 +304,7 @@ class _Export:
             self._stand_ins.for_functions(observer.is_inside_op),
             patches.module_moves(idle_conversion),
             patches.symbolic_len(self._original.model),
+            broadcasting_masks(),
             patches.list_reads(pieces.to_list),
             patches.globals_replaced(sequences),
             device.showing(),
@@ -313,6 +320,17 @@ class _Export:
                 self._opaque.listing.append((frame.f_globals, base))
                 raise Retrace
         return tensor.unbind(*args, **kwargs)
+
+    def _pad(self, caller: FrameType, tensor: Tensor, pad: Any, *args: Any, **kwargs: Any) -> Any:
+        self._has_padded |= any(isinstance(amount, torch.SymInt) for amount in pad)
+        if self._opaque.rounds_padding:
+            sizes = self._stand_ins.inputs
+            given = pad
+            pad = [as_rounding(n, tensor.shape[-1 - i // 2], sizes) for i, n in enumerate(given)]
+            for pair in (pair for pair in zip(given, pad, strict=True) if pair[0] is not pair[1]):
+                old, new = map(internals.expression_of, pair)
+                self._found["roundings"][old] = new
+        return nn.functional.pad(tensor, pad, *args, **kwargs)
 
     def _results(self, given: dict[str, Tensor]) -> list[Tensor]:
         output, loss = self._original.call(map_leaves(given.get, dict(self._request.named)))
@@ -331,7 +349,7 @@ class _Export:
         """Make a module opaque if it fixes a length, as a loop over tokens does."""
         self._device.check_answered()
         opaque_modules = self._opaque
-        for axis in [a for a, n in self._lengths.items() if internals.expression_of(n).is_number]:
+        for axis in [axis for axis, size in self._lengths.items() if self._is_fixed(size)]:
             del self._lengths[axis]
             paths = self._observer.current_paths
             if axis in opaque_modules.fixed_anyway:
@@ -343,10 +361,15 @@ class _Export:
                 opaque_modules.give_up_on(axis)
                 raise Retrace
 
+    def _is_fixed(self, size: Any) -> bool:
+        if internals.expression_of(size).is_number:
+            return True
+        return self._opaque.rounds_padding and has_fixed_rounding(size)
+
     def _failure(self, error: Exception) -> TraceError:
         """Make the failing module opaque and trace again, or else return the error to show."""
         frames = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
-        frames = [f for f in frames if not f.filename.endswith("contextlib.py")]
+        frames = [f for f in frames if Path(f.filename).name not in _WRAPPERS]
         paths, last = self._observer.current_paths, next(reversed(frames), None)
         line = f" at {Path(last.filename).name}:{last.lineno}" if last else ""
         is_on_data = _is_on_data(error) or isinstance(error, AutopartError)
@@ -357,6 +380,13 @@ class _Export:
             running = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
             helpers = helpers_among(running if _is_on_data(error) else ())
             self._opaque.offer(paths, reason + line, helpers=helpers)
+        if (
+            isinstance(error, OverflowError)
+            and self._has_padded
+            and not self._opaque.rounds_padding
+        ):
+            self._opaque.rounds_padding = True
+            raise Retrace
         rows = {f"axis {axis} of {path}" for path, axis in self._shapes.batch_axes.items()}
         lengths = [a for a in self._lengths if a not in rows | self._opaque.fixed_anyway]
         if isinstance(error, OverflowError) and lengths:

@@ -54,7 +54,9 @@ class FxReader:
         nodes = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         inputs = dict(zip(paths, nodes, strict=True))
         examples = {path: node.meta["val"] for path, node in inputs.items()}
-        self._symbols = Symbols(examples, shapes, earlier_sizes, observer.conditions)
+        self._symbols = Symbols(
+            examples, shapes, earlier_sizes, observer.conditions, self._trace.roundings
+        )
         variant.sizes = self._symbols.sizes
         variant.sites = [site for site, _ in self._trace.decisions]
         variant.guards, variant.size_branches = self._symbols.guards(), self._symbols.branches()

@@ -22,6 +22,7 @@ class Symbols:
         shapes: Shapes,
         earlier_sizes: Mapping[str, int],
         decisions: Iterable[tuple[Any, bool]],
+        roundings: Mapping[Any, Any],
     ) -> None:
         """`earlier_sizes` are those of other variants, whose names this one must not misuse."""
         self.sizes: dict[str, int] = {}  # as traced
@@ -29,7 +30,7 @@ class Symbols:
         self._equal: dict[Any, Any] = {}
         self._names: dict[Any, Any] = {}
         self._texts: dict[Any, Size] = {}
-        self._zeros: dict[Any, Any] = {}
+        self._paddings: dict[Any, Any] = {}
         self._decided = [test if outcome else sympy.Not(test) for test, outcome in decisions]
         axes = [
             (path, axis, size)
@@ -39,10 +40,12 @@ class Symbols:
         ]
         if axes:
             self._guards, self._equal = internals.recorded_guards(axes[0][2])
+        # So that what is left once the padding is cut off again is seen to be the length.
+        self._paddings |= {self._unified(old): self._unified(new) for old, new in roundings.items()}
         # Where the model has found that it need not pad, sizes are written without the padding.
         for test in (test for test in self._decided if isinstance(test, sympy.Eq | sympy.Le)):
             if test.rhs == 0 and "Mod" in type(test.lhs).__name__:
-                self._zeros[self._unified(test.lhs)] = sympy.Integer(0)
+                self._paddings[self._unified(test.lhs)] = sympy.Integer(0)
         for path, axis in shapes.batch_axes.items():
             if not self._bind_rows(inputs[path].shape[axis], shapes.groups.get(path, 1)):
                 raise CaptureError(f"The model fixes the size of axis {axis} of {path}.")
@@ -94,7 +97,7 @@ class Symbols:
     def _resolved(self, expression: Any) -> Any:
         expression = self._unified(expression)
         if expression not in map(self._unified, self._decided):
-            expression = sympy.sympify(expression.xreplace(self._zeros))
+            expression = sympy.sympify(expression.xreplace(self._paddings))
         return sympy.sympify(expression.xreplace(self._names))
 
     def size(self, number: Any) -> Size:
@@ -122,6 +125,11 @@ class Symbols:
         """Return the conditions under which the trace holds."""
         # Ops ask whether a size is 1 only to choose strides. The model's own questions all count.
         needed = [g for g in self._guards if not self._holds_above_one(self._resolved(g))]
+        for guard in (guard for guard in needed if isinstance(guard, sympy.Eq)):
+            # As after `int(tokens ** 0.5)`. Each other size would need a graph of its own.
+            kinds = {type(function).__name__ for function in guard.atoms(sympy.Function)}
+            if guard.rhs.is_Integer and {"TruncToInt", "ToFloat"} <= kinds:
+                raise CaptureError(f"The model fixes {self._text(guard.lhs)} at {guard.rhs}.")
         return self._written(self._decided + needed)
 
     def branches(self) -> list[str]:
@@ -138,6 +146,11 @@ class Symbols:
         if isinstance(guard, sympy.And):
             return all(map(self._holds_above_one, guard.args))
         if isinstance(guard, sympy.Ne):
+            # Strides that are the same only where one size is 1, such as `images * n` and `n`.
+            is_rest = guard.rhs == 0 and "Mod" in type(guard.lhs).__name__
+            first, second = guard.lhs.args if is_rest else guard.args
+            if (second / first).is_Symbol or (not is_rest and (first / second).is_Symbol):
+                return True
             return guard.rhs in (0, 1) and not guard.lhs.atoms(sympy.Function)
         if isinstance(guard, sympy.Ge | sympy.Gt) and not guard.lhs.atoms(sympy.Function):
             rising = all(guard.lhs.diff(s).is_nonnegative for s in guard.lhs.free_symbols)
