@@ -1,12 +1,13 @@
-"""Split tiny versions of Transformers architectures over three devices, and compare each.
+"""Split tiny versions of many architectures over three devices, and compare each.
 
     python -m benchmarks.zoo [NAME ...]
 
 It prints the table in docs/models.md, and fails if any model neither matches nor is refused, or if
-one of the first group does not match.
+one of the first group does not match. Those of timm are left out unless it is installed.
 """
 
 import concurrent.futures
+import importlib.util
 import multiprocessing
 import re
 import sys
@@ -18,7 +19,7 @@ import torch
 import transformers
 
 from autopart.errors import AutopartError, first_line
-from tests.support import zoo
+from tests.support import wider_zoo, zoo
 
 MATCHES = "matches"
 
@@ -29,7 +30,10 @@ def try_one(task, name):
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            plan = zoo.assert_matches(task, name, Path(scratch, "bundle"))
+            if name in wider_zoo.ENTRIES:
+                plan = wider_zoo.assert_matches(name, Path(scratch, "bundle"))
+            else:
+                plan = zoo.assert_matches(task, name, Path(scratch, "bundle"))
         except AutopartError as error:
             return "refused", " ".join(str(error).splitlines()[::2])[:300]
         except Exception as error:
@@ -39,7 +43,8 @@ def try_one(task, name):
     notes = [f"`{each}` is opaque" for each in opaque]
     others = {
         "imports a custom op": "not standalone" in said and not opaque,
-        "warns of coupled rows": plan.coupled,
+        "warns of coupled rows": plan.coupled and not plan.gathers,
+        "with `--coupled exact`": plan.gathers,
         "needs labels": "will need labels" in said,
         "guards a branch": "Only one side" in said,
     }
@@ -53,8 +58,13 @@ def main():
         for group in (zoo.ARCHITECTURES, zoo.FURTHER_ARCHITECTURES)
         for task, names in group.items()
         for name in names.split()
-        if name in sys.argv[1:] or not sys.argv[1:]
     ]
+    rows += [
+        (entry.kind, name, False)
+        for name, entry in wider_zoo.ENTRIES.items()
+        if entry.kind != "timm" or importlib.util.find_spec("timm")
+    ]
+    rows = [row for row in rows if row[1] in sys.argv[1:] or not sys.argv[1:]]
     print("| Architecture | Task | Result | Notes |\n|---|---|---|---|")
     context, results = multiprocessing.get_context("spawn"), []
     with concurrent.futures.ProcessPoolExecutor(2, context) as pool:

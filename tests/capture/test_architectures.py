@@ -1,4 +1,4 @@
-"""One Transformers model of each kind. `make zoo` runs many more."""
+"""One model of each kind. `make zoo` runs many more."""
 
 import copy
 
@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import autopart
-from tests.support import models, zoo
+from tests.support import models, wider_zoo, zoo
 from tests.support.parity import assert_loaded_matches, assert_pipeline_matches, assert_tidy, split
 
 pytestmark = [pytest.mark.end_to_end, pytest.mark.filterwarnings("ignore:.*not standalone")]
@@ -25,6 +25,13 @@ pytestmark = [pytest.mark.end_to_end, pytest.mark.filterwarnings("ignore:.*not s
 )
 def test_an_architecture_matches_and_its_rows_stay_apart(task, name, tmp_path):
     assert not zoo.assert_matches(task, name, tmp_path / "b").coupled
+
+
+@pytest.mark.parametrize("name", ["llava", "qwen2_5_vl", "clip", "DiTTransformer2DModel"])
+@pytest.mark.filterwarnings("ignore:.*does not line up with the rows")
+def test_a_model_of_images_matches(name, tmp_path):
+    plan = wider_zoo.assert_matches(name, tmp_path / "b")
+    assert plan.gathers == bool(plan.coupled) == (name == "clip")
 
 
 def test_longformer_with_padding_and_changing_global_attention(tmp_path):
