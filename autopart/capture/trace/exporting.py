@@ -289,7 +289,7 @@ class _Export:
     @contextlib.contextmanager
     def _intercepting(self, inputs: list[Tensor]) -> Iterator[None]:
         observer, device = self._observer, self._device
-        handlers = device.handlers | {
+        handlers: dict[Any, Any] = device.handlers | {
             Tensor.__bool__: observer.truth_of,
             Tensor.register_hook: effects.refuse_gradient_hook,
             Tensor.unbind: self._unbind,
