@@ -93,6 +93,8 @@ class FunctionWriter:
             else:
                 is_exact = merge.inputs(before.variants) == [new] and not before.conditions
                 is_exact &= new not in merge.inputs(~before.variants)
+                # Neither statement would set the variable to None for the remaining variants.
+                is_exact &= not self._is_read_when_absent(merge.outputs[0])
             later = [value for item in items[at + 1 :] for value in self._write.operands(item)]
             later += [*self._frame.results, *self._flags.inputs.values()]
             has_variable = own_name(self._graph, old, self._frame.path) is None
