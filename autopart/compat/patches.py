@@ -123,8 +123,11 @@ def globals_replaced(replacements: Iterable[tuple[dict[str, Any], str, Any]]) ->
 
 
 @contextlib.contextmanager
-def symbolic_len(model: nn.Module) -> Iterator[None]:
-    """Python's own `len` returns a plain int, which would fix the size of `len(x)`."""
+def symbolic_len(model: nn.Module, further: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Python's own `len` returns a plain int, which would fix the size of `len(x)`.
+
+    It is replaced in the files of the model's classes, and in `further` globals.
+    """
     thread = threading.get_ident()
 
     def length(item: Any) -> Any:
@@ -137,6 +140,7 @@ def symbolic_len(model: nn.Module) -> Iterator[None]:
         for f in functions
         if hasattr(f, "__globals__") and is_model_code(f.__code__.co_filename)
     }
+    scopes |= {id(scope): scope for scope in further}
     shadowed = [scope for scope in scopes.values() if scope.setdefault("len", length) is length]
     try:
         yield

@@ -18,12 +18,12 @@ from tests.support.ranks import on_ranks
 
 
 def contrastive(first, second):
-    return F.cross_entropy(first @ second.T, torch.arange(first.shape[0]))
+    return F.cross_entropy(first @ second.T, torch.arange(len(first)))
 
 
 def correlation(first, second):
     first, second = ((z - z.mean(0)) / z.std(0) for z in (first, second))
-    return (first.T @ second / first.shape[0] - torch.eye(4)).square().sum()
+    return (first.T @ second / len(first) - torch.eye(4)).square().sum()
 
 
 def balanced(m, x, y):
@@ -43,7 +43,16 @@ def supervised(m, x, y):
     return -((hidden @ hidden.T).log_softmax(1) * is_pair).sum() / is_pair.sum()
 
 
+def without_the_diagonal(m, x, y):
+    both = torch.cat([m.b(m.a(x)), m.c(y)])
+    return (both @ both.T).fill_diagonal_(-9).logsumexp(1).mean()
+
+
 LOSSES = {
+    "corrcoef": lambda m, x, y: (
+        torch.corrcoef(torch.cat([m.b(m.a(x)), y], 1).T)[0].sum() + m.c(x)[:, 0].cov(correction=0)
+    ),
+    "without the diagonal": without_the_diagonal,
     "flipped": lambda m, x, y: (m.c(m.b(a := m.a(x))) * torch.flipud(a)).square().mean(),
     "two towers": lambda m, x, y: contrastive(m.b(m.a(x)), m.c(y)),
     "correlation": lambda m, x, y: correlation(m.b(m.a(x)), m.c(y)),

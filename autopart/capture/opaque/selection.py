@@ -77,6 +77,7 @@ class OpaqueModules:
         self.fixed_anyway: set[str] = set()  # the axes that no opaque module would let vary
         # Where the model's code makes a list of a tensor: the file's globals, and the builtin.
         self.listing: list[tuple[dict[str, Any], type]] = []
+        self.measuring: list[dict[str, Any]] = []  # the globals of further code that calls `len`
         self.rounds_padding = False  # since sizes grew too intricate as the model wrote it
         self.behaviours: dict[Hashable, Behaviour] = {}
         self.literals, self.stacks = Literals(), Stacks(model)

@@ -26,6 +26,7 @@ from autopart.capture.trace.graph_equality import same_ops
 from autopart.capture.trace.hooks import Hooks
 from autopart.capture.trace.observer import Observer
 from autopart.capture.trace.padding import as_rounding, has_fixed_rounding
+from autopart.capture.trace.plain_forms import PLAIN_FORMS
 from autopart.compat import internals, patches, versions
 from autopart.compat.code_origin import is_model_code, is_transformers
 from autopart.compat.transformers_masks import broadcasting_masks
@@ -290,6 +291,8 @@ class _Export:
     def _intercepting(self, inputs: list[Tensor]) -> Iterator[None]:
         observer, device = self._observer, self._device
         handlers: dict[Any, Any] = device.handlers | {
+            **PLAIN_FORMS,
+            Tensor.__len__: self._length,
             Tensor.__bool__: observer.truth_of,
             Tensor.register_hook: effects.refuse_gradient_hook,
             Tensor.unbind: self._unbind,
@@ -303,7 +306,7 @@ class _Export:
             observer.watching(inputs),
             self._stand_ins.for_functions(observer.is_inside_op),
             patches.module_moves(idle_conversion),
-            patches.symbolic_len(self._original.model),
+            patches.symbolic_len(self._original.model, self._opaque.measuring),
             broadcasting_masks(),
             patches.list_reads(pieces.to_list),
             patches.globals_replaced(sequences),
@@ -311,6 +314,16 @@ class _Export:
             Hooks(handlers, device.translate),
         ):
             yield
+
+    def _length(self, caller: FrameType, tensor: Tensor) -> int:
+        """Trace again with a stand-in for `len`, if a file without one is about to fix a size."""
+        frame = caller.f_back if caller.f_code is Tensor.__len__.__code__ else caller
+        if frame and "len" in frame.f_code.co_names and "len" not in frame.f_globals:
+            is_own = is_model_code(frame.f_code.co_filename)
+            if is_own and pieces.has_symbolic_length(tensor):
+                self._opaque.measuring.append(frame.f_globals)
+                raise Retrace
+        return len(tensor)
 
     def _unbind(self, caller: FrameType, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Trace again with stand-ins for `list` and `tuple`, if one may be about to fix a size."""

@@ -205,7 +205,10 @@ class FxReader:
         op = replace(op, call=note.call if internals.is_operator(node.target) else last_call)
         op = replace(op, autocast=note.autocast) if op.heeds_autocast else op
         updated = Ref(op.writes[0]) if op.writes and op.name.endswith("_") else None
-        if not note.grad_enabled:
+        # With nothing to do these return the tensor itself, which keeps its gradient.
+        is_idle = op.name in ("to", "type_as", "contiguous") and bool(set(note.viewed) - {None})
+        is_idle |= op.name.endswith("dropout") and op.arguments.get("train") is False
+        if not note.grad_enabled and not is_idle:
             op = with_inputs(op, lambda value: self._detached(value, op.call))
 
         returns_list = isinstance(example, list | tuple)

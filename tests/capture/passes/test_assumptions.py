@@ -49,7 +49,14 @@ def filled_from_a_whole_number(h):
     return h
 
 
+def passed_through_without_gradients(h):
+    with torch.no_grad():
+        same, copied = F.dropout(h.contiguous().float(), training=False), h.double()
+    return same * copied.float()
+
+
 BETWEEN_LAYERS = {
+    "ops that return their operand under no_grad": passed_through_without_gradients,
     "copies that a microbatch would not make": written_copies,
     "custom ops named like torch's": lambda h: alias(gaussian_like(renew_state(h))),
     "axes swapped in place": turned_in_place,
