@@ -320,7 +320,8 @@ class _Export:
         frame = caller.f_back if caller.f_code is Tensor.__len__.__code__ else caller
         if frame and "len" in frame.f_code.co_names and "len" not in frame.f_globals:
             is_own = is_model_code(frame.f_code.co_filename)
-            if is_own and pieces.has_symbolic_length(tensor):
+            is_new = all(scope is not frame.f_globals for scope in self._opaque.measuring)
+            if is_own and is_new and pieces.has_symbolic_length(tensor):
                 self._opaque.measuring.append(frame.f_globals)
                 raise Retrace
         return len(tensor)
