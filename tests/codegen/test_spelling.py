@@ -87,7 +87,8 @@ def public_overloads():
     names = sorted({*dir(torch), *dir(F), *dir(torch.Tensor), *dir(torch._C._nn)})
     for name in (name for name in names if not name.startswith(LEFT_OUT)):
         packet = getattr(torch.ops.aten, name, None)
-        for overload in map(packet.__getattr__, packet.overloads()) if callable(packet) else ():
+        overloads = packet.overloads() if callable(packet) else ()
+        for overload in (getattr(packet, each) for each in overloads):
             schema = overload._schema
             is_real = torch._C._dispatch_has_kernel(overload.name())  # and not only TorchScript's
             returns_tensors = all("Tensor" in str(each.type) for each in schema.returns)

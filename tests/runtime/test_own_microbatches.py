@@ -83,7 +83,7 @@ def test_predict_returns_each_microbatchs_own_outputs(llama):
         ({"batch": TEXTS[0], "microbatches": TEXTS}, "either a batch or microbatches"),
         ({"microbatches": []}, "list of one or more"),
         ({"microbatches": TEXTS[0]}, "list of one or more"),
-        ({"microbatches": [TEXTS[0], {"input_ids": TEXTS[1]["input_ids"]}]}, "no loss|no graph"),
+        ({"microbatches": [TEXTS[0], TEXTS[1] | {"labels": None}]}, "no loss"),
     ],
 )
 def test_mistakes(llama, given, message):
