@@ -63,6 +63,7 @@ def example_in(path):
     return textwrap.dedent(header.partition("those arguments:\n")[2])
 
 
+@pytest.mark.end_to_end
 def test_each_files_example_gives_the_models_values_with_only_torch(tmp_path):
     given, expected = {}, {}
     for case, (build, batch_of, cuts) in CASES.items():

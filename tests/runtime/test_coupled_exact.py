@@ -199,6 +199,7 @@ def test_terms_from_inside_the_layers(recompute, tmp_path):
         assert_pipeline_matches(tmp_path / "b", model, (x + by, y), modes=[False])
 
 
+@pytest.mark.end_to_end
 def test_a_routers_balancing_loss(tmp_path):
     config = transformers.MixtralConfig(
         vocab_size=models.VOCABULARY,

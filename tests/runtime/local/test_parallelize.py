@@ -27,6 +27,7 @@ def spread_unshared(model, batch, **options):
     return autopart.parallelize(model, batch, TWO, **ESTIMATED | options)
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("name", ["t5", "gpt2", "bert"])
 def test_a_plain_loop_trains_it_as_it_does_the_original(name):
     model, batch_of = getattr(models, name)(), models.t5_batch if name == "t5" else models.tokens
