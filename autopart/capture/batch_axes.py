@@ -18,6 +18,7 @@ from autopart.capture.tracer import Tracer
 from autopart.errors import AutopartWarning, CaptureError, InputError, suggestion
 from autopart.frontend.batches import flatten
 from autopart.frontend.model_with_loss import ModelWithLoss
+from autopart.ir.graph import Ref
 
 _MAX_GUESSES = 24
 _MOST_GROUPS = 8
@@ -55,6 +56,9 @@ def find_batch_axes(
             fixed = fixed or attempts.along({})
             if given:
                 raise
+            continue
+        if not _reads_rows(found[-1][1]):
+            found.pop()
             continue
         if not found[-1][1].mixing:
             return found[-1]
@@ -161,6 +165,12 @@ class _Attempts:
             with contextlib.suppress(CaptureError):
                 return self._traced(dataclasses.replace(shapes, batch_axes=axes, resized=resized))
         return found
+
+
+def _reads_rows(variant: VariantGraph) -> bool:
+    """Say whether the results follow from the rows. An unused input keeps any axis apart."""
+    used = variant.ancestors(variant.results())
+    return any(has_rows(size) for value in used for size in variant.shape(Ref(value)))
 
 
 def _divides_rows(variant: VariantGraph) -> bool:

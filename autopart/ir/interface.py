@@ -63,8 +63,10 @@ class Splitting(Record, frozen=True):
     joins: dict[int, Join]  # of outputs, totals and what the gathered stage takes
     # Inputs that belong to certain rows without lining up with them, such as images.
     ragged: tuple[str, ...] = ()
+    item_counts: tuple[str, ...] = ()  # the sizes that count those inputs' items
     places: int | None = None  # the total that marks where in the rows a ragged input's items go
     shared: tuple[str, ...] = ()  # inputs that the loss reads apart from any row
+    shared_sizes: tuple[str, ...] = ()  # lengths that it calculates with in that way
     undivided: tuple[str, ...] = ()  # modules that need all rows of the inputs in one tensor
     gathered: tuple[int, ...] = ()  # the results that the gathered stage makes
 

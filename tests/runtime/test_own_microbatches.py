@@ -173,7 +173,7 @@ def test_what_needs_all_rows_in_one_tensor_needs_equal_lengths(loss, tmp_path):
 
 
 def test_an_input_that_the_loss_reads_apart_from_the_rows_must_be_the_same(tmp_path):
-    model = models.Around(lambda m, x, y: hidden_of(m, x).square().mean() + m.a(y).square().mean())
+    model = models.Around(lambda m, x, y: hidden_of(m, x).square().sum() + m.a(y).square().mean())
     x, y = torch.randn(2, 4), torch.randn(3, 4)
     split(model, (x, y), tmp_path / "b", batch_axes={"x": 0})
     assert_step_matches(tmp_path / "b", model, [(x[:1], y), (x[1:], y.clone())], lambda m: m(x, y))
@@ -225,6 +225,64 @@ def test_tokens_laid_end_to_end(model, tmp_path):
     assert_step_matches(tmp_path / "b", model, parts, lambda m: m(*m.batch(ROWS)))
     with pytest.warns(autopart.AutopartWarning, match=r"does not line up .* step\(microbatches="):
         assert_pipeline_matches(tmp_path / "b", model, model.batch(ROWS), modes=[False])
+
+
+class WithNodeTerm(Graphs):
+    def __init__(self, term):
+        super().__init__(with_end=False)
+        self.term = term
+
+    def forward(self, tokens, owners, labels):
+        nodes = self.blocks[0](self.embed.weight[tokens])
+        return super().forward(tokens, owners, labels) + self.term(nodes, tokens)
+
+
+def split_graphs(term, folder, **options):
+    model = WithNodeTerm(term)
+    split(model, model.batch(ROWS[3:6]), folder, **options)
+    return model, [model.batch(rows) for rows in (ROWS[:3], ROWS[3:4], ROWS[4:6], ROWS[6:])]
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda h, _: h.square().sum() + h.abs().mean(),
+        lambda h, _: h.square().sum() / h.shape[0] + F.mse_loss(h, h.detach().cos()),
+    ],
+)
+def test_a_term_over_a_ragged_inputs_items_is_over_all_of_them(term, tmp_path):
+    with warnings.catch_warnings(action="error", category=autopart.AutopartWarning):
+        model, parts = split_graphs(term, tmp_path / "b")
+    assert_step_matches(tmp_path / "b", model, parts, lambda m: m(*m.batch(ROWS)))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda h, _: (h - h.mean(0)).square().mean(),
+        lambda h, _: (h.softmax(0) * h).sum(),
+        lambda h, tokens: F.cross_entropy(h, tokens % 4, ignore_index=0),
+    ],
+)
+def test_items_that_affect_each_other_are_coupled(term, tmp_path):
+    with pytest.warns(autopart.AutopartWarning, match="affect each other"):
+        split_graphs(term, tmp_path / "b", batch_axes={"labels": 0})
+
+
+@pytest.mark.parametrize(
+    "term", [lambda h, t: h.sum() / (t > 4).sum(), lambda h, t: (h / (t > 4).sum()).sum()]
+)
+def test_a_count_of_a_ragged_inputs_values_is_refused(term, tmp_path):
+    model, parts = split_graphs(term, tmp_path / "b")
+    with pytest.raises(InputError, match="tokens differs between the microbatches"):
+        stepping(tmp_path / "b", model, microbatches=parts)
+
+
+def test_a_length_that_divides_a_sum_by_itself_must_be_the_same(tmp_path):
+    model = models.Around(lambda m, x, y: hidden_of(m, x).sum() / x.shape[0] / x.shape[1])
+    split(model, models.pair(4, 7), tmp_path / "b", batch_axes={"x": 0, "y": 0})
+    with pytest.raises(InputError, match="calculates with seq alone"):
+        stepping(tmp_path / "b", model, microbatches=SERIES)
 
 
 IMAGE, PER_IMAGE = 1, 4  # the token that stands for an image, and how often it does

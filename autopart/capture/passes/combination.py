@@ -4,13 +4,13 @@ from collections.abc import Iterable, Set
 
 from msgspec.structs import replace
 
-from autopart.capture.passes.ragged import inputs_behind
+from autopart.capture.passes.ragged import inputs_behind, item_axes_of, works_across_items
 from autopart.capture.passes.row_tracking import RowTracker, uses_row_count
 from autopart.capture.passes.totals import shortcuts, weight_of_mean
-from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
+from autopart.capture.trace.variant_graph import VariantGraph, is_float, with_inputs
 from autopart.ir.graph import EITHER, GUARD, MEAN, SUM, TOTAL, Argument, Expression, Op, Ref, Value
 from autopart.ir.interface import Join
-from autopart.ir.sizes import BATCH, UNKNOWN, Size
+from autopart.ir.sizes import BATCH, UNKNOWN, Size, names_in
 
 _LINEAR = {
     *("sum", "mean", "neg", "clone", "detach", "contiguous", "select", "slice", "expand"),
@@ -33,6 +33,7 @@ class Combiner:
         self._shares: dict[Size, Ref] = {}
         self._behind = inputs_behind(variant)
         self._shared: set[str] = set()
+        self._shared_sizes: set[str] = set()
         self._ops = variant.ops  # as they were
         self._exempt = self._feeding_only_totals() | shortcuts(variant)
         self._computed = self._feeding_results()
@@ -45,7 +46,8 @@ class Combiner:
         variant.coupled = list(dict.fromkeys(variant.coupled))
 
         if variant.loss is not None and self._combinations.get(variant.loss) != _SUMMED:
-            self._shared.update(self._behind.get(variant.loss, ()))
+            if variant.loss not in self._combinations:
+                self._shared.update(self._behind.get(variant.loss, ()))
             scaled = self._summed(Ref(variant.loss), 0)
             variant.rename_results({variant.loss: scaled.value})
         self._note_joins()
@@ -74,7 +76,11 @@ class Combiner:
             mixes = True  # each microbatch updates it, where the whole batch would once
         elif keeps_rows:
             mixes |= bool(partial)
-        elif partial or self._rows.reduces(op):
+            self._note_counts_of_items(op)
+        elif self._keeps_items(op) and not self._rows.reduces(op):
+            mixes = bool(partial) or works_across_items(variant, op)
+            self._note_counts_of_items(op)
+        elif partial or self._reduces(op):
             op, mixes = self._without_rows(op, partial, mixes)
         if mixes:
             op = self._on_own_means(op)
@@ -95,9 +101,9 @@ class Combiner:
         combination = None
         if not partial:
             combination = self._reduce(op)
-        elif not self._rows.reduces(op):
+        elif not self._reduces(op):
+            self._note_shared(op)
             op, combination = self._combine(op, partial)
-            self._shared.update(*(self._behind.get(value, ()) for value in op.inputs()))
         mixes |= combination is None
         if mixes or self._inexact.intersection(op.inputs()):
             self._inexact.update(op.outputs)
@@ -108,6 +114,36 @@ class Combiner:
         if combination == _SUMMED and terms and (is_divided or terms <= self._normalized):
             self._normalized.update(op.outputs)
         return op, mixes
+
+    def _keeps_items(self, op: Op) -> bool:
+        return any(
+            value in self._behind and item_axes_of(self._variant, value) for value in op.outputs
+        )
+
+    def _reduces(self, op: Op) -> bool:
+        """Say whether an op turns rows, or a ragged input's features, into neither."""
+        variant = self._variant
+        features = (v for v in op.inputs() if v in self._behind and is_float(variant.values[v]))
+        is_of_items = any(item_axes_of(variant, value) for value in features)
+        reads_values = op.name not in ("type_as", "to") and not op.name.startswith("new_")
+        return self._rows.reduces(op) or (is_of_items and reads_values and bool(op.outputs))
+
+    def _note_shared(self, op: Op) -> None:
+        """Note the inputs and lengths that an op on partial values needs the same in all."""
+        others = (value for value in op.inputs() if value not in self._combinations)
+        self._shared.update(*(self._behind.get(value, ()) for value in others))
+        if isinstance(number := op.arguments.get("other"), Expression):
+            self._shared_sizes.update(names_in(number.text))
+
+    def _note_counts_of_items(self, op: Op) -> None:
+        """A count of a ragged input's labels, as a divisor, would be of one microbatch alone."""
+        variant = self._variant
+        if op.name.rstrip("_") in ("mul", "div") and is_float(variant.values[op.outputs[0]]):
+            numbers = (
+                v for v in op.inputs() if not variant.shape(Ref(v)) and v not in self._combinations
+            )
+            for value in numbers:
+                self._shared.update(self._behind.get(value, set()) & set(variant.splitting.ragged))
 
     def _on_own_means(self, op: Op) -> Op:
         """Scale a microbatch's part of a mean back to a mean, before an op such as a root."""
@@ -150,6 +186,8 @@ class Combiner:
         if op.name == "sum" or reduction == SUM or op.name in ("dot", "mm", "matmul", "mv"):
             return _SUMMED
         known = all(self._variant.values[value].has_known_shape for value in op.inputs())
+        # Only labels that have rows have been counted.
+        known &= "ignore_index" not in op.arguments or self._rows.reduces(op)
         if known and (op.name == "mean" or reduction == MEAN):
             return Join("mean", weight=weight_of_mean(self._variant, op))
         return None
@@ -242,7 +280,11 @@ class Combiner:
                     joins[value] = self._combinations[value]
                 elif value in alike:
                     joins[value] = Join("same")
-        variant.splitting = replace(variant.splitting, shared=tuple(sorted(self._shared)))
+        variant.splitting = replace(
+            variant.splitting,
+            shared=tuple(sorted(self._shared)),
+            shared_sizes=tuple(sorted(self._shared_sizes)),
+        )
 
 
 def _varies(op: Op) -> bool:

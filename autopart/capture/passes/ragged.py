@@ -11,12 +11,16 @@ from collections.abc import Set
 from msgspec.structs import replace
 
 from autopart.capture.passes.row_tracking import RowAxis, RowTracker, has_rows
-from autopart.capture.trace.variant_graph import VariantGraph
-from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref
+from autopart.capture.trace.variant_graph import VariantGraph, is_float
+from autopart.ir.graph import TOTAL, Argument, Expression, Op, Ref, atoms_of
 from autopart.ir.interface import Join
-from autopart.ir.sizes import BATCH, Size, names_in
+from autopart.ir.sizes import BATCH, UNKNOWN, Size, names_in
 
 _INDEXING = ("scatter", "index", "gather", "take", "put", "embedding_bag", "segment", "interleave")
+_ALONG_AN_AXIS = {
+    *("softmax", "log_softmax", "_softmax", "_log_softmax", "_safe_softmax", "sort", "topk"),
+    *("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip", "roll", "diff"),
+}
 _BROADCASTS = ("expand", "expand_as", "unsqueeze", "to")
 
 
@@ -26,7 +30,7 @@ def inputs_behind(variant: VariantGraph) -> dict[int, set[str]]:
     for op in variant.ops:
         if names := {name for value in op.inputs() for name in behind.get(value, ())}:
             for value in op.outputs:
-                if not any(has_rows(n) and n != "?" for n in variant.shape(Ref(value))):
+                if not any(has_rows(n) and n != UNKNOWN for n in variant.shape(Ref(value))):
                     behind[value] = names
     return behind
 
@@ -51,8 +55,37 @@ def find_ragged_inputs(variant: VariantGraph) -> set[int]:
                 )
             ragged |= found
             bridges.update(op.outputs if found else ())
-    variant.splitting = replace(variant.splitting, ragged=tuple(sorted(ragged)))
+    lengths = (
+        [size for size in given.shape if size in variant.sizes and size not in of_rows]
+        for given in inputs
+        if given.name in ragged
+    )
+    counts = sorted({str(size) for own in lengths for size in own[:1]})
+    variant.splitting = replace(
+        variant.splitting, ragged=tuple(sorted(ragged)), item_counts=tuple(counts)
+    )
     return bridges
+
+
+def counts_items(variant: VariantGraph, size: Size) -> bool:
+    """Say whether a size grows with the number of a ragged input's items."""
+    return not names_in(size).isdisjoint(variant.splitting.item_counts)
+
+
+def item_axes_of(variant: VariantGraph, value: int) -> list[int]:
+    """Return the axes along which a value may hold a ragged input's items."""
+    shape = variant.shape(Ref(value)) if variant.splitting.item_counts else ()
+    return [at for at, size in enumerate(shape) if size == UNKNOWN or counts_items(variant, size)]
+
+
+def works_across_items(variant: VariantGraph, op: Op) -> bool:
+    """Say whether an op such as softmax runs along the items. No index then says whose they are."""
+    if op.name not in _ALONG_AN_AXIS or not is_float(variant.values[op.outputs[0]]):
+        return False
+    operand = op.operands()[0]
+    dims = (dim for name in ("dim", "dims") for dim in atoms_of(op.arguments.get(name, ())))
+    axes = {dim % (len(variant.shape(Ref(operand))) or 1) for dim in dims if isinstance(dim, int)}
+    return not axes.isdisjoint(item_axes_of(variant, operand))
 
 
 def scattered_inputs(variant: VariantGraph) -> list[int]:

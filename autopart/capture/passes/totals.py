@@ -5,8 +5,9 @@ import functools
 
 from msgspec.structs import replace
 
+from autopart.capture.passes.ragged import counts_items
 from autopart.capture.passes.row_tracking import RowTracker, has_rows, uses_row_count
-from autopart.capture.trace.variant_graph import VariantGraph, with_inputs
+from autopart.capture.trace.variant_graph import VariantGraph, is_float, with_inputs
 from autopart.ir.graph import GUARD, TOTAL, Expression, Op, Ref, Value
 from autopart.ir.interface import Join
 from autopart.ir.sizes import BATCH, UNKNOWN, Size, evaluate
@@ -40,7 +41,8 @@ def weight_of_mean(variant: VariantGraph, op: Op) -> Size:
     if UNKNOWN in sizes:
         return BATCH
     weight = " * ".join(size if size.isidentifier() else f"({size})" for size in sizes) or "1"
-    doubled = variant.sizes | {BATCH: 2 * variant.sizes[BATCH]}
+    growing = (BATCH, *variant.splitting.item_counts)
+    doubled = variant.sizes | {name: 2 * variant.sizes[name] for name in growing}
     # The shares of a size such as `batch * batch` would not add up to one.
     return weight if evaluate(weight, doubled) == 2 * evaluate(weight, variant.sizes) else BATCH
 
@@ -126,11 +128,18 @@ class TotalTaker:
     def _reading_totals(self, op: Op, numbers: list[str]) -> Op:
         op = with_inputs(op, functools.partial(self._total_of_value, call=op.call))
         for name in numbers:
-            if isinstance(size := op.arguments[name], Expression) and has_rows(size.text):
+            if isinstance(size := op.arguments[name], Expression) and self._grows(op, size):
                 result = Value("total_rows" if size.text == BATCH else "total_size", "int", None)
                 total = self._total(size, result, Join("size", weight=size.text), op.call)
                 op = replace(op, arguments=op.arguments | {name: total})
         return op
+
+    def _grows(self, op: Op, size: Expression) -> bool:
+        """Say whether a number counts the whole batch. Offsets count a microbatch's own items."""
+        is_scaling = op.name.rstrip("_") in ("mul", "div") and is_float(
+            self._variant.values[op.outputs[0]]
+        )
+        return has_rows(size.text) or (is_scaling and counts_items(self._variant, size.text))
 
     def _total_of_value(self, value: int, call: int) -> int:
         if value not in self._counted or value in self._shortcuts:

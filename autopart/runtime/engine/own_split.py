@@ -68,6 +68,13 @@ def _check_parts(calls: Sequence[MatchedCall]) -> None:
                     f"{name} differs between the microbatches, and the loss reads it apart from "
                     "any row. Give each the same, or name its rows with --batch-axis."
                 )
+        for name in _splitting(call).shared_sizes:
+            if any(other.sizes.get(name) != call.sizes[name] for other in calls):
+                raise InputError(
+                    f"The loss calculates with {name} alone, which differs between the "
+                    f"microbatches. Divide a sum by `batch * {name}` at once, or take a mean. "
+                    "Or pad them to the same lengths."
+                )
         for guard in (guard for guard in call.variant.guards if names_in(guard) == {BATCH}):
             if not evaluate(guard, call.sizes | {BATCH: rows}):
                 raise InputError(
@@ -130,10 +137,14 @@ def _total(parts: Sequence[Any], join: Join, calls: Sequence[MatchedCall]) -> An
 
 def _whole_size(size: Size, calls: Sequence[MatchedCall]) -> Any:
     """Evaluate a size for all rows. With unequal lengths, it must be like `batch * seq`."""
-    if all(len({call.sizes[name] for call in calls}) == 1 for name in names_in(size) - {BATCH}):
-        return evaluate(size, calls[0].sizes | {BATCH: sum(call.rows for call in calls)})
+    growing = names_in(size) & {BATCH, *_splitting(calls[0]).item_counts}
+    if all(len({call.sizes[name] for call in calls}) == 1 for name in names_in(size) - growing):
+        whole = {name: sum(call.sizes[name] for call in calls) for name in growing}
+        return evaluate(size, calls[0].sizes | whole)
     own = [evaluate(size, call.sizes) for call in calls]
-    doubled = [evaluate(size, call.sizes | {BATCH: 2 * call.rows}) for call in calls]
+    doubled = [
+        evaluate(size, c.sizes | {name: 2 * c.sizes[name] for name in growing}) for c in calls
+    ]
     if doubled != [2 * each for each in own]:
         raise InputError(f"The model calculates with {size}, which has no one value here. {_PAD}")
     return sum(own)
