@@ -146,6 +146,7 @@ def _captured(
         unset=tuple(sorted(tracer.opaque_modules.write_only)),
         autocast=device.outer_autocast,
         inner_autocast=tuple(sorted({op.autocast for op in ops} - {"", device.outer_autocast})),
+        caches=original.caches and "position_ids" in merger.inputs.values(),
     )
     if len(ops) > MAX_OPS:
         raise TooManyOps

@@ -46,6 +46,12 @@ class ModelWithLoss:
         self.defaults |= {name: repr(value) for name, value in self._implied.items()}
 
     @property
+    def caches(self) -> bool:
+        """Whether the original keeps a key-value cache in a call that does not turn that off."""
+        parts = _with_parts(self.config) if self._implied else ()
+        return any(getattr(config, "use_cache", False) for config in parts)
+
+    @property
     def config(self) -> Any:
         return getattr(self.model, "config", None)
 

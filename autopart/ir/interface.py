@@ -144,6 +144,7 @@ class Interface(Record, frozen=True):
     autocast: str = ""  # the dtype of `torch.autocast` around the whole model
     inner_autocast: tuple[str, ...] = ()  # the other dtypes, of regions inside it
     device_type: str = ""  # the only one that the stages hold, if the model tells types apart
+    caches: bool = False  # whether it takes positions, and by default keeps a key-value cache
 
     @property
     def coupled(self) -> tuple[str, ...]:

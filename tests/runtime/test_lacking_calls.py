@@ -40,7 +40,10 @@ def without(batch, *names):
 
 def packed(rows, length):
     positions = (torch.arange(length) % 4).repeat(rows, 1)
-    return without(models.tokens(rows, length), "attention_mask") | {"position_ids": positions}
+    return without(models.tokens(rows, length), "attention_mask") | {
+        "position_ids": positions,
+        "use_cache": False,
+    }
 
 
 def embedded(rows, length):

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autopart.errors import InputError, UncapturedCall
+from autopart.errors import AutopartWarning, InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
 from autopart.frontend.call_text import call_as_text
 from autopart.ir.interface import Interface, Variant
@@ -58,8 +59,11 @@ def match(
     if the batch takes another branch than the variant. If the call `is_part` of a batch, the
     conditions on the number of rows are left for the caller to check on all of them.
     """
-    tensors, constants = flatten(by_name(args, kwargs, interface.positional), interface.defaults)
+    named = by_name(args, kwargs, interface.positional)
+    tensors, constants = flatten(named, interface.defaults)
     check_autocast(interface)
+    if interface.caches and named.get("use_cache") is None:
+        _warn_if_packed(tensors)
     calls, errors = [], []
     for index in _variants_for(interface, tensors, constants, training):
         try:
@@ -73,6 +77,19 @@ def match(
             take_totals(call)
             return call
     return calls[-1]
+
+
+def _warn_if_packed(tensors: Mapping[str, Tensor]) -> None:
+    """Transformers keeps packed texts apart only without a cache, which the stages never have."""
+    positions = tensors.get("position_ids")
+    if positions is not None and "attention_mask" not in tensors and (positions.diff() != 1).any():
+        warnings.warn(
+            "position_ids jump, so each stretch is taken as a text that sees no other. The "
+            "original does that only with use_cache=False, and otherwise lets them see each other. "
+            "Pass use_cache=False if you mean packed texts, or else an attention_mask.",
+            AutopartWarning,
+            stacklevel=3,
+        )
 
 
 def lacking_call(

@@ -1,15 +1,21 @@
 """All that a capture takes as given about a model, in a form that can be compared at each call."""
 
 import argparse
+import collections
 import contextlib
 import dataclasses
 import enum
 import functools
+import inspect
+import numbers
+import pathlib
 import types
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -31,7 +37,10 @@ _NO_SETTINGS = frozenset(
 )
 # Trainer writes these into a config. Calls always have the cache off, and the rest is for saving.
 _NO_CONFIG = frozenset({"use_cache", "architectures", "transformers_version"})
-_PLAIN = (int, float, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, range)
+_PLAIN = (
+    *(numbers.Number, np.generic, str, bytes, type(None), enum.Enum),
+    *(torch.dtype, torch.device, range, slice, pathlib.PurePath),
+)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type, functools.partial)
 _DEEPEST = 8  # which also ends a cycle
 
@@ -128,11 +137,13 @@ class _Marker:
             return self._registered.get(id(item))
         if isinstance(item, Tensor):
             return _Identity(item), None if item.is_inference() else internals.version(item)
+        if isinstance(item, np.ndarray):
+            return item.shape, item.dtype, zlib.crc32(item.tobytes())
         if isinstance(item, types.MethodType):
             return _Identity(item.__func__)
         if isinstance(item, _FUNCTIONS):
             return _Identity(item)
-        if isinstance(item, list | tuple):
+        if isinstance(item, list | tuple | collections.deque):
             return [self.mark(each, looks_inside, depth + 1) for each in item]
         if isinstance(item, set | frozenset):
             return {repr(each) for each in item if isinstance(each, _PLAIN)}
@@ -148,14 +159,19 @@ class _Marker:
 
     def _fields(self, item: Any, looks_inside: bool, depth: int) -> dict[str, Any]:
         fields = dict(getattr(item, "__dict__", {}))
-        if dataclasses.is_dataclass(item) and not fields:  # it has slots
-            fields = {each.name: getattr(item, each.name) for each in dataclasses.fields(item)}
+        fields |= {name: getattr(item, name, None) for name in _slots(type(item))}
         ignored = _NO_CONFIG if hasattr(item, "model_type") else ()
         return {
             name: self.mark(each, looks_inside, depth + 1)
             for name, each in fields.items()
             if name not in ignored
         }
+
+
+@functools.cache
+def _slots(cls: type) -> list[str]:
+    members = inspect.getmembers_static(cls, inspect.ismemberdescriptor)
+    return [name for name, _ in members if not name.startswith("__")]
 
 
 def _is_config(item: Any) -> bool:

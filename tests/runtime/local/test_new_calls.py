@@ -1,10 +1,12 @@
 """A model under `parallelize` captures whatever it has not met, and moves no weight for that."""
 
+import collections
 import copy
 import dataclasses
 import random
 import types
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -84,7 +86,9 @@ def ids_of(batch):
 
 CALLS = {
     "no mask": lambda batch, shape: ids_of(batch),
-    "packed": lambda batch, shape: ids_of(batch) | {"position_ids": positions(*shape, 4)},
+    "packed": lambda batch, shape: (
+        ids_of(batch) | {"position_ids": positions(*shape, 4), "use_cache": False}
+    ),
     "shared positions": lambda batch, shape: batch | {"position_ids": positions(1, shape[1]) * 2},
     "last logits": lambda batch, shape: {"input_ids": batch["input_ids"], "logits_to_keep": 2},
     "all states": lambda batch, shape: batch | {"output_hidden_states": True, "return_dict": False},
@@ -109,6 +113,15 @@ def test_a_language_models_optional_arguments(llama, name, captures, monkeypatch
     assert captures == ["LlamaForCausalLM"]
     pairs = zip(llama[0].parameters(), weights, strict=True)
     assert all(now is old and now.data_ptr() == address for now, (old, address) in pairs)
+
+
+def test_packed_texts_warn_where_the_originals_cache_would_let_them_see_each_other(llama):
+    module, model = llama
+    call = CALLS["packed"](models.tokens(2, 8), (2, 8))
+    del call["use_cache"]
+    assert not model(**call).logits.allclose(model(**call, use_cache=False).logits)
+    with pytest.warns(autopart.AutopartWarning, match="Pass use_cache=False"):
+        module(**call)
 
 
 def test_a_single_row_on_which_the_model_branches(llama):
@@ -217,15 +230,25 @@ class Settings:
     scale: float = 1.0
 
 
+class Slotted:
+    __slots__ = ("gain",)
+
+    def __init__(self):
+        self.gain = 1.0
+
+
 class Tunable(models.Stack):
     def __init__(self):
         super().__init__(blocks=2, tied=True)
         self.config = transformers.PretrainedConfig(shift=0.0)
         self.settings, self.squash, self._gain = Settings(), torch.tanh, 1.0
         self.offsets, self.skipped = torch.zeros(models.VOCABULARY), set()
+        self.rate, self.weights = np.float32(1), np.ones(2)
+        self.recent, self.slotted = collections.deque([1.0]), Slotted()
 
     def forward(self, input_ids, power=1):
-        hidden = self.embed(input_ids) * self._gain
+        gain = float(self.rate * self.weights[0]) * self.recent[-1] * self.slotted.gain
+        hidden = self.embed(input_ids) * self._gain * gain
         for index, block in enumerate(self.blocks):
             hidden = hidden if index in self.skipped else block(hidden)
         logits = self.head(self.squash(hidden * self.settings.scale + self.config.shift))
@@ -249,6 +272,10 @@ CHANGES = {
     "a config": lambda m: setattr(m.config, "shift", 0.5),
     "a dataclass": lambda m: setattr(m.settings, "scale", 2.0),
     "a function": lambda m: setattr(m, "squash", torch.sin),
+    "a NumPy number": lambda m: setattr(m, "rate", np.float32(2)),
+    "an array": lambda m: m.weights.fill(2),
+    "a deque": lambda m: m.recent.append(2.0),
+    "a slot": lambda m: setattr(m.slotted, "gain", 2.0),
     "a set": lambda m: m.skipped.add(0),
     "an unregistered tensor": lambda m: m.offsets.add_(1),
     "a dtype": lambda m: m.double(),
