@@ -32,7 +32,7 @@ def _fill_diagonal(_: FrameType, tensor: Tensor, fill_value: float, wrap: bool =
     return tensor
 
 
-PLAIN_FORMS = {
+PLAIN_FORMS: dict[Any, Any] = {
     **dict.fromkeys((torch.cov, Tensor.cov), _cov),
     **dict.fromkeys((torch.corrcoef, Tensor.corrcoef), _corrcoef),
     Tensor.fill_diagonal_: _fill_diagonal,

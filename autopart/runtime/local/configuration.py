@@ -159,7 +159,7 @@ class _Marker:
 
     def _fields(self, item: Any, looks_inside: bool, depth: int) -> dict[str, Any]:
         fields = dict(getattr(item, "__dict__", {}))
-        fields |= {name: getattr(item, name, None) for name in _slots(type(item))}
+        fields |= {name: getattr(item, name, None) for name in _slots(item.__class__)}
         ignored = _NO_CONFIG if hasattr(item, "model_type") else ()
         return {
             name: self.mark(each, looks_inside, depth + 1)
