@@ -43,3 +43,4 @@ class OpaqueCall(Record, frozen=True):
     decides: bool = False  # it branches on its rows' values, so microbatches may go different ways
     has_shortcuts: bool = False  # its flags only skip work that none of its own rows needs
     is_pure: bool = False  # a function that draws nothing, so that each stage may call it again
+    bends_gradients: bool = False  # it has no rows, and its backward pass is not linear

@@ -105,6 +105,14 @@ def test_it_does_not_run_until_it_has_every_tensor(folder):
         close(stage(X), Holder().front(X))
 
 
+def test_a_tensor_that_was_refused_for_its_shape_does_not_count(folder):
+    stage, weights = built(folder, 0), Holder().state_dict()
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        stage.load_state_dict(weights | {"shift": torch.zeros(9, 9)}, strict=False)
+    with pytest.raises(RuntimeError, match="shift is not loaded"):
+        stage(X)
+
+
 def test_a_load_that_copied_nothing_does_not_count(folder):
     stage, weights = built(folder, 0, "meta"), Holder().state_dict()
     with pytest.warns(UserWarning, match="meta"):

@@ -234,6 +234,9 @@ def test_in_one_process(tmp_path):
 def test_the_warning_names_the_flag(tmp_path):
     with pytest.warns(autopart.AutopartWarning, match="give --coupled exact"):
         assert not split(Towers(), models.pair(2), tmp_path / "b").gathers
+    spread = autopart.parallelize(Towers(), models.pair(2), ["cpu"] * 2, **ESTIMATED)
+    with pytest.warns(autopart.AutopartWarning, match='Give parallelize coupled="exact"'):
+        spread(*models.pair(4))
 
 
 def test_batch_norm_between_layers_is_refused(tmp_path):

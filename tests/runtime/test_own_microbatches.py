@@ -151,6 +151,21 @@ def test_a_coupled_loss_over_lengths_that_differ(tmp_path):
     assert_step_matches(tmp_path / "b", model, SERIES, lambda m: m(*end_to_end(SERIES)))
 
 
+def test_a_contrastive_loss_over_texts_whose_lengths_differ(tmp_path):
+    def contrast(first, second):
+        return F.cross_entropy(first @ second.T, torch.arange(len(first)))
+
+    def towers(m, x, y):
+        return m.b(m.a(x).tanh()).mean(1), m.c(y).mean(1)
+
+    def loss_of_all(m):
+        return contrast(*map(torch.cat, zip(*(towers(m, *each) for each in SERIES), strict=True)))
+
+    model = models.Around(lambda m, x, y: contrast(*towers(m, x, y)))
+    split(model, models.pair(4, 7), tmp_path / "b", coupled="exact")
+    assert_step_matches(tmp_path / "b", model, SERIES, loss_of_all)
+
+
 def branching(h, y):
     return h.square().mean() if (y > 0).sum() > 40 else h.abs().mean()
 

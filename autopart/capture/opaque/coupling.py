@@ -13,6 +13,7 @@ from autopart.ops.dtypes import dtype_named
 
 Results = Callable[[Sequence[Tensor], Sequence[Any]], dict[str, Tensor]]
 _GRADIENT = "gradient "  # and the operand's number, as a key beside those of the results
+_SCALE = -64  # a power of two, so that it adds no rounding
 
 
 def needs_true_flags(run: Results, samples: ProbeOperands, sizes: Sizes) -> bool:
@@ -56,6 +57,22 @@ def keeps_rows_apart(
         if not is_last and not _gradients_stay_apart(run, samples, sizes, tensors, together, apart):
             return False
     return True
+
+
+def bends_gradients(run: Results, samples: ProbeOperands, sizes: Sizes) -> bool:
+    """Say whether code without rows has a backward pass that is not linear, as one that clips.
+
+    The microbatches' gradients would then not add up.
+    """
+    if samples.operands.rows:
+        return False
+    tensors, numbers = samples.tensors(sizes), samples.operands.numbers_at(sizes)
+    if not any(tensor.is_floating_point() for tensor in tensors):
+        return False
+    plain, _ = _both_passes(run, tensors, numbers, ())
+    scaled, _ = _both_passes(run, tensors, numbers, (), lambda _, seed: _SCALE * seed)
+    keys = (key for key in plain.keys() & scaled if key.startswith(_GRADIENT))
+    return not all(_agree(_SCALE * plain[k], scaled[k], samples.operands.autocast) for k in keys)
 
 
 def _gradients_stay_apart(

@@ -62,6 +62,7 @@ class Behaviour:
     decides: bool = False  # it branches on the values of rows
     has_shortcuts: bool = False  # it trusts flags that say which work its masks leave
     is_pure: bool = False  # it is a helper function that draws nothing
+    bends_gradients: bool = False
     remembered: set[str] = dataclasses.field(default_factory=set)  # what it keeps between calls
     widening: Widening | None = None
     ignores_rows: bool = False  # its results have none, and are the same for any
@@ -118,6 +119,8 @@ class Probe:
             found.mixes_rows = bool(found.written) or not is_apart
             if self._remembers:
                 self._try_memory(sizes)
+            else:
+                found.bends_gradients = coupling.bends_gradients(*trial)
             return found
 
     def behaviour_on(self, calls: Sequence[ExampleCall], inputs: Sequence[Any]) -> Behaviour:

@@ -217,6 +217,7 @@ class StandIns:
             behaviour.decides,
             behaviour.has_shortcuts,
             behaviour.is_pure,
+            behaviour.bends_gradients,
         )
         self.opaque_calls.append((opaque, frozenset(behaviour.written)))
         tracks = torch.is_grad_enabled()

@@ -62,7 +62,7 @@ class Combiner:
         # A branch that each microbatch decides for itself couples rows, whatever its sides do.
         tests = {c.value for c in op.when} | set(op.inputs()[:1] if op.target == GUARD else ())
         decides = bool(tests & self._combinations.keys()) and not op.arguments.get("is_check")
-        decides |= bool(op.opaque and op.opaque.decides)
+        decides |= bool(op.opaque and (op.opaque.decides or op.opaque.bends_gradients))
         partial = [v for v in op.inputs() if v in self._combinations and v not in tests]
         keeps_rows = any(value in self._rows.axes for value in op.outputs)
         rest = [value for value in op.outputs if value not in self._rows.axes]

@@ -82,12 +82,19 @@ class MeanSplitter:
             described = variant.values[labels.value]
             if "int" in described.dtype:
                 has_some = any(map(has_rows, described.shape or ()))
+                has_some &= not self._are_row_numbers(labels)
                 return self._count_labels(op, labels, described.shape) if has_some else None
         operand = next(iter(arguments.values()))
         elementwise = op.name == "mean" or variant.shape(labels) == variant.shape(operand)
         if UNKNOWN in variant.shape(operand) and elementwise and op.name not in _CLASSIFYING:
             return self._count_selected(operand)
         return None
+
+    def _are_row_numbers(self, labels: Ref) -> bool:
+        """A contrastive loss's labels follow from `arange` alone, and are not worth counting."""
+        behind = self._variant.ancestors([labels.value])
+        makers = {self._producer[value].name for value in behind if value in self._producer}
+        return "arange" in makers and behind.isdisjoint(self._variant.inputs)
 
     def _count_labels(self, op: Op, labels: Ref, shape: tuple[int | str, ...] | None) -> Ref:
         ignored, weights = op.arguments["ignore_index"], op.arguments["weight"]

@@ -151,7 +151,12 @@ class Overlap:
             reason = "An input does not line up with the rows"
         elif not reason:
             return parts
-        self._warn(f"{reason}, so a batch goes through whole, and one device works at a time.")
+        splitting = call.variant.splitting
+        can_gather = splitting and splitting.gathered and not self._plan.gathers
+        remedy = ' Give parallelize coupled="exact" to split it.' if can_gather else ""
+        self._warn(
+            f"{reason}, so a batch goes through whole, and one device works at a time.{remedy}"
+        )
         return [call]
 
     def _run(

@@ -132,6 +132,25 @@ class Scaled(torch.autograd.Function):
         return *BACKWARDS[ctx.kind](gradient * weight, (gradient * h).flatten(0, 1)), None
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, clips):
+        ctx.clips = clips
+        return weight.sign()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return F.hardtanh(gradient, -9, 9) if ctx.clips else gradient, None
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_backward_pass_that_clips_a_weights_gradient_is_found(clips):
+    def loss(m, x, y):
+        return F.mse_loss(m.a(x) * StraightThrough.apply(m.b.bias, clips), y)
+
+    assert is_coupled(models.Around(loss)) == clips
+
+
 BACKWARDS = {
     "plain": lambda of_h, of_weight: (of_h, of_weight.sum(0)),
     "barely centred": lambda of_h, of_weight: (of_h - 1e-6 * of_h.mean(0), of_weight.sum(0)),
