@@ -60,7 +60,7 @@ LOSSES = {
     "supervised": supervised,
     "root of a mean": lambda m, x, y: F.mse_loss(m.c(m.b(m.a(x))), y).sqrt(),
     "count from the model": lambda m, x, y: (h := m.c(m.b(m.a(x)))).relu().sum() / (h > 0).sum(),
-    "selected pairs": lambda m, x, y: torch.pdist(m.c(m.b(m.a(x)))[y[:, 0] > -1]).sum(),
+    "selected rows": lambda m, x, y: m.c(m.b(m.a(x)))[y[:, 0] > -1].cumsum(0).square().sum(),
     "with a regulariser": lambda m, x, y: (
         contrastive(m.b(m.a(x)), m.c(y) * m.c.bias.exp()) + m.a.weight.square().sum()
     ),
