@@ -10,12 +10,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 from autopart.capture import variants
 from autopart.capture.trace import observer
 from autopart.ir import files
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.processes import AUTOPART, ROOT, finished, started
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from autopart_cli.main import main
 from click.testing import CliRunner
 from safetensors.torch import save_file
 
@@ -18,7 +19,6 @@ from autopart.export.remedy import partition_command
 from autopart.export.support import builder_base
 from autopart.ir.targets import EXPORTS
 from autopart.solve.stored import read_bundle
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import assert_pipeline_matches, close, gradients, split
 from tests.support.shared import split_shared

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from autopart_cli.main import main
 from msgspec.structs import replace
 
 import autopart
 from autopart.api import read_plan
 from autopart.ir import files
-from autopart_cli.main import main
 from tests.support.parity import close
 from tests.support.ranks import on_ranks
 

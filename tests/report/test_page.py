@@ -4,6 +4,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
+from autopart_cli.main import main
 from click.testing import CliRunner
 from msgspec.structs import replace
 
@@ -11,7 +12,6 @@ import autopart
 from autopart.ir import files
 from autopart.report import drawing, page
 from autopart.solve.explain.timeline import timeline
-from autopart_cli.main import main
 from tests.support.processes import ROOT
 from tests.support.profiles import chain_profile
 

@@ -6,6 +6,7 @@ import os
 
 import pytest
 import torch
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
@@ -14,7 +15,6 @@ from autopart.ir.measurement import LinkSurvey, Measurement, RankMeasurement, Sp
 from autopart.report import measured
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.benching import bench_each
 from tests.support.parity import split

@@ -6,10 +6,10 @@ import signal
 
 import pytest
 import torch
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 from autopart.frontend.checkpoints import Checkpoint
-from autopart_cli.main import main
 from tests.support import texts
 from tests.support.processes import AUTOPART, ROOT, finished, started, torchrun, wait_until
 

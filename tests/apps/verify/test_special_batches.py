@@ -5,12 +5,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
+from autopart_cli.main import main
 from click.testing import CliRunner
 from torch import nn
 
 import autopart
 from autopart.apps.verify import verifier
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import split
 from tests.support.ranks import on_transports

@@ -6,6 +6,7 @@ import warnings
 
 import pytest
 import torch
+from autopart_cli.main import main
 from click.testing import CliRunner
 
 import autopart
@@ -13,7 +14,6 @@ from autopart.apps.verify import verifier
 from autopart.apps.verify.comparison import compare
 from autopart.apps.verify.run_conditions import Conditions
 from autopart.runtime.loading.bundle import Bundle
-from autopart_cli.main import main
 from tests.support import models
 from tests.support.parity import split
 from tests.support.processes import finished, torchrun
