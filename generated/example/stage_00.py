@@ -251,6 +251,8 @@ def note_loaded(stage: Any, given: Any, prefix: str, options: Any, *_: Any) -> N
     for name, own in stage.state_dict().items():
         new = given.get(prefix + name)
         kept = new if options.get("assign_to_params_buffers") else own
-        fits = new is not None and getattr(new, "shape", own.shape) == own.shape
-        if fits and not (isinstance(kept, Tensor) and kept.is_meta):
+        is_refused = isinstance(new, Tensor) and (
+            new.shape != own.shape or kept.is_meta
+        )
+        if new is not None and not is_refused:
             stage._unloaded.discard(name)

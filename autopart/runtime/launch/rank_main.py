@@ -36,6 +36,10 @@ def main() -> None:
     except Exception as error:
         _record_error(folder, error)
         sys.exit(1)
+    # A thread of gloo's that frees its last tensor while Python shuts down aborts the process.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def _exit_with_parent() -> None:
