@@ -20,11 +20,11 @@ import autopart
 from autopart.apps.bench.peak_memory import peak_bytes
 from autopart.apps.bench.synthetic import RandomWeights, whole_batch
 from autopart.runtime.engine.calls import match
-from autopart.runtime.engine.gradient_sums import GradientSums
 from autopart.runtime.engine.ports import take_totals
 from autopart.runtime.engine.stage_runner import StageRunner
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors
+from autopart.runtime.weights.gradient_sums import GradientSums
 
 
 def head_alone(options, root):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import click
 
 from autopart.errors import AutopartError
+from autopart.ir.mesh import SHARDS
 from autopart.ir.named_schedules import NAMED_SCHEDULES
 from autopart.ir.targets import EXPORTS, target_named
 from autopart.ir.units import parse_count
@@ -48,7 +49,7 @@ def _counts(_: click.Context, __: click.Parameter, text: str | None) -> list[int
         raise click.BadParameter("write a number, or several as in 4,8,16") from None
 
 
-def _replicas(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
+def _count_or_auto(_: click.Context, __: click.Parameter, text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
@@ -136,6 +137,24 @@ device_counts = click.option(
     callback=_counts,
     help="How many devices to use, or several numbers to compare.",
 )
+layout = _together(
+    click.option(
+        "--shard",
+        type=_choice(*SHARDS, "auto"),
+        help="What replicas divide: nothing, the optimizer's state (ZeRO-1), or all (FSDP).",
+    ),
+    click.option(
+        "--tensor-parallel",
+        metavar="N|auto",
+        callback=_count_or_auto,
+        help="Devices that share each stage's attention and feed-forward layers.",
+    ),
+    click.option(
+        "--split-vocabulary/--no-split-vocabulary",
+        default=None,
+        help="Divide the embedding, the head and the loss over the pipeline's devices.",
+    ),
+)
 solving = _together(
     click.option("--memory", metavar="SIZE", help="Of each device, such as 11GiB."),
     click.option(
@@ -146,7 +165,7 @@ solving = _together(
         "--global-batch",
         type=COUNT,
         metavar="ROWS",
-        help="Rows in a step. The microbatch size and the replicas are then searched.",
+        help="Rows in a step. All degrees that are not given are then searched.",
     ),
     tokens,
     click.option("--microbatches", type=COUNT, metavar="M", help="In a step.  [default: 4 x N]"),
@@ -158,9 +177,10 @@ solving = _together(
     click.option(
         "--replicas",
         metavar="R|auto",
-        callback=_replicas,
+        callback=_count_or_auto,
         help="Data-parallel copies of the pipeline.  [default: 1, or auto with --global-batch]",
     ),
+    layout,
     click.option(
         "--granularity",
         type=_choice("op", "module", "block"),

@@ -99,6 +99,7 @@ def partition(model: str, out: str | None, **options: Any) -> None:
 @click.option(
     "--global-batch", type=flags.COUNT, metavar="ROWS", help="Rows in a step, for later plans."
 )
+@flags.layout
 @flags.common
 @flags.workload
 def profile(model: str, out: str | None, **options: Any) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from autopart.api.widening import Widening
+from autopart.errors import AutopartError
 from autopart.frontend.checkpoints import Weights
 from autopart.ir.files import StrPath
 from autopart.runtime.loading.bundle import Bundle
@@ -19,4 +20,9 @@ def load(
     source that the bundle records. The module starts in the mode that the original was in.
     """
     bundle = Bundle(folder)
+    if bundle.plan.divides_stages:
+        raise AutopartError(
+            f"Under {bundle.plan.layout_flags[-1]} the stages hold parts of weights, so they "
+            "cannot stand in for the model in one process. Use autopart.Pipeline."
+        )
     return loaded_model(bundle, weights, device, Widening(bundle).bundle_for)

@@ -7,6 +7,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from autopart import solve
 from autopart.api.options import (
     Capturing,
@@ -16,12 +18,13 @@ from autopart.api.options import (
     device_flags,
     grouped,
     with_autocast,
-    with_global_batch,
+    with_defaults_of,
 )
 from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.api.reuse import EarlierWork
 from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
+from autopart.ir.divisions import Divisions
 from autopart.ir.files import StrPath
 from autopart.ir.graph import Graph
 from autopart.ir.manifest import MANIFEST_FILE, PLAN_FILE
@@ -33,6 +36,7 @@ from autopart.ir.units import parse_count
 from autopart.process.garbage_collection import rare_collection
 from autopart.report.progress import step
 from autopart.solve import stored
+from autopart.solve.cost.divided import check_divisions
 from autopart.solve.degrees import fixed_batch_size
 
 if TYPE_CHECKING:
@@ -66,7 +70,7 @@ def partition(
     earlier = EarlierWork(profile, plan)
     groups = Workload, Capturing, Measuring, Devices, solve.PlanOptions
     workload, capturing, measuring, hardware, planning = grouped(
-        with_autocast(with_global_batch(options, earlier.global_batch), earlier.autocast), *groups
+        with_autocast(with_defaults_of(options, earlier.defaults), earlier.autocast), *groups
     )
     folder = Path(out) if out is not None else default_folder(model)
     if not force and (folder / MANIFEST_FILE).exists():
@@ -78,7 +82,7 @@ def partition(
     workload, planning = _with_sizes(workload, planning, earlier, model, batch)
     earlier.check_options(devices, hardware, planning, capturing.autocast)
 
-    from autopart import codegen, profiling
+    from autopart import codegen, parallel, profiling
     from autopart.profiling.other_size import graph_with_rows
 
     # Refuse whatever can be refused before the slow passes.
@@ -110,8 +114,9 @@ def partition(
 
     if costs and costs.inference:
         planning = dataclasses.replace(planning, inference=True)
+    divisions = parallel.divisions_of(captured.graph)
     if not earlier.plan:
-        _check_plan_is_possible(captured.graph, cluster, planning)
+        _check_plan_is_possible(captured.graph, divisions, cluster, planning)
 
     # Profiling -> Profile.
     if costs:
@@ -125,6 +130,7 @@ def partition(
         is_cheap = origin.kind == "estimated" and not is_one_process
         two_sizes = bool(is_open or is_cheap or (earlier.plan and earlier.plan.profiled_rows))
         costs = profile_of(original, captured, measuring, ranks, progress, needs_link, two_sizes)
+    costs = replace(costs, divisions=divisions)
 
     # Solve -> Plan.
     chosen = earlier.plan
@@ -187,11 +193,14 @@ def _with_sizes(
     return dataclasses.replace(workload, microbatch_size=rows), planning
 
 
-def _check_plan_is_possible(graph: Graph, cluster: Cluster, planning: solve.PlanOptions) -> None:
+def _check_plan_is_possible(
+    graph: Graph, divisions: Divisions, cluster: Cluster, planning: solve.PlanOptions
+) -> None:
     """Refuse what the graph alone rules out, before its ops are measured."""
     from autopart import profiling
 
     solve.check_weights_fit(profiling.weights_of(graph), cluster, planning)
+    check_divisions(divisions, planning.tensor_parallel, planning.split_vocabulary)
     if (rows := planning.global_batch) is None:
         return
     first, sizes = graph.interface.variants[0], graph.interface.sizes

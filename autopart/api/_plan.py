@@ -12,7 +12,7 @@ from autopart.api.options import (
     device_flags,
     grouped,
     with_autocast,
-    with_global_batch,
+    with_defaults_of,
 )
 from autopart.api.reading import profile_file, read_profile
 from autopart.errors import AutopartError, first_line
@@ -45,7 +45,7 @@ def plan(
     """
     length = None if tokens is None else parse_count(tokens)
     costs = read_profile(profile)
-    given = with_autocast(with_global_batch(options, costs.global_batch))
+    given = with_autocast(with_defaults_of(options, costs))
     hardware, planning = grouped(given, Devices, solve.PlanOptions)
     if out is not None:
         files.check_replaceable(Plan, out)

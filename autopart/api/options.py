@@ -10,7 +10,7 @@ from autopart.ir.cluster import MAX_DEVICES, Cluster, equal_devices, read_cluste
 from autopart.ir.data_sheet_file import read_hardware
 from autopart.ir.files import StrPath
 from autopart.ir.hardware import Hardware
-from autopart.ir.profile import Origin
+from autopart.ir.profile import Origin, Profile
 from autopart.solve.plan_options import check_coupled
 
 
@@ -124,10 +124,13 @@ def with_autocast(options: Mapping[str, Any], stored: str = "") -> dict[str, Any
     return {**options, "autocast": name}
 
 
-def with_global_batch(options: Mapping[str, Any], stored: int) -> Mapping[str, Any]:
-    """Add a profile's `global_batch`, unless the options say themselves how large a step is."""
-    is_given = any(options.get(name) is not None for name in ("global_batch", "microbatches"))
-    return {**options, "global_batch": stored} if stored and not is_given else options
+def with_defaults_of(options: Mapping[str, Any], profile: Profile | None) -> Mapping[str, Any]:
+    """Add a profile's layout and `global_batch`, where the options do not settle those."""
+    given = {name: item for name, item in options.items() if item is not None}
+    stored: dict[str, Any] = dict(profile.layout) if profile else {}
+    if profile and profile.global_batch and "microbatches" not in given:
+        stored["global_batch"] = profile.global_batch
+    return {**options, **stored, **given}
 
 
 def grouped(options: Mapping[str, Any], *groups: type) -> list[Any]:

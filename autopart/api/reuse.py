@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from autopart.api.options import Devices
 from autopart.api.reading import read_profile
 from autopart.errors import AutopartError
+from autopart.ir.divisions import is_slice_path
 from autopart.ir.files import StrPath
 from autopart.ir.plan import Plan, UncheckedPlan
 from autopart.ir.profile import Origin, Profile
@@ -34,7 +35,7 @@ class EarlierWork:
         made = self.unchecked_plan or self._profile
         self.autocast = made.autocast if made else ""
         self.profiled_rows = (made.profiled_rows or made.sizes.get(BATCH)) if made else None
-        self.global_batch = self._profile.global_batch if self._profile and plan is None else 0
+        self.defaults = self._profile if plan is None else None  # whose options a new plan gets
         self.origin: Origin | None = self._profile.origin if self._profile else None
 
     def check_options(
@@ -100,7 +101,10 @@ def _check_outline(given: Profile | Plan, original: Original) -> None:
         is_alike = stored.items() <= shapes.items() and len(stored) == len(list(model.parameters()))
     else:
         paths = dict(model.named_modules(remove_duplicate=False))
-        is_alike = all(stage.start.module in paths for stage in given.stages)
+        is_alike = all(
+            stage.start.module in paths or is_slice_path(stage.start.module)
+            for stage in given.stages
+        )
     if source.task and not original.has_given_batch:
         asked = {BATCH: source.microbatch_size, "seq": source.seq_len, "target": source.target_len}
         sizes = given.sizes | ({BATCH: given.profiled_rows} if given.profiled_rows else {})

@@ -102,6 +102,8 @@ class Widening:
         base, narrow = self._bundle, self._as_recorded
         if base.plan.gathers:
             raise AutopartError("The plan has a gathered stage.")
+        if flags := base.plan.layout_flags:
+            raise AutopartError(f"The plan has {flags[0]}.")
         # The example's call is traced beside it, since that shows where the cuts lie.
         with in_mode(self._model, training):
             wide = capture_call(self._model, self._example, *self._conditions, {}, text)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from autopart import parallel
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide, stage_starts
 from autopart.codegen.header import opaque_notes, stage_docstring, totals_docstring
@@ -28,6 +29,7 @@ from autopart.ir.plan import Plan
 from autopart.ir.profile import Profile
 from autopart.kernels import with_fast_kernels
 from autopart.pysource.formatting import format_folder
+from autopart.solve.cost.divided import as_divided
 
 _DATA_FILES = (
     manifest.MANIFEST_FILE,
@@ -82,11 +84,11 @@ def write_bundle(
     force: bool,
 ) -> None:
     """Write the stage files and the data beside them into a new folder, and swap that in."""
-    interface = graph.interface
-    graph, starts = with_fast_kernels(marked(graph, plan), stage_starts(graph, plan))
+    interface, conditional = graph.interface, parallel.conditional_weights(graph)
+    graph, starts = _as_a_rank_runs_it(graph, plan)
     flags = Flags(graph)
     counting, shares = divide(graph, plan, starts)
-    mark_unplaced(shares, graph, profile, plan)
+    mark_unplaced(shares, graph, as_divided(profile, plan), plan)
     names = ValueNames(graph, flags.reserved, [counting, *shares])
     totals = GeneratedModule(graph, flags, names, counting, "Totals", constants)
     stages = [
@@ -150,6 +152,8 @@ def write_bundle(
                 for each in stage.imports
                 if each.file
             },
+            divided={part.whole: part.division for part in graph.parts.values()},
+            conditional=conditional,
         )
         files.write(described, staging / manifest.MANIFEST_FILE)
         files.write(plan, staging / manifest.PLAN_FILE)
@@ -161,6 +165,18 @@ def write_bundle(
         raise files.unwritable(folder, error.__cause__ or error) from error  # type: ignore[arg-type]
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _as_a_rank_runs_it(graph: Graph, plan: Plan) -> tuple[Graph, list[int]]:
+    """Return the graph that the stage files are written from, and each stage's first op."""
+    if plan.tensor_parallel > 1:
+        graph = parallel.with_tensor_parallelism(graph, plan.tensor_parallel)
+    graph, named = marked(graph, plan), stage_starts(graph, plan)
+    starts = [start for start in named if isinstance(start, int)]
+    if plan.split_vocabulary:
+        graph, starts = parallel.with_split_vocabulary(graph, plan.pp_size, named)
+    graph, starts = with_fast_kernels(graph, starts)
+    return parallel.with_heads_by_tokens(graph) if plan.tensor_parallel > 1 else graph, starts
 
 
 def _swap(staging: Path, folder: Path) -> None:

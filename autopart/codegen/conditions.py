@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable
 
 from autopart.codegen import loading, recomputed_regions
-from autopart.ir.graph import Graph
+from autopart.ir.graph import SELECT, Expression, Graph, Op
 from autopart.ir.interface import VariantSet
 from autopart.ir.manifest import LOSS_ONLY
-from autopart.kernels.standalone_calls import CHUNKED_CROSS_ENTROPY, definitions
+from autopart.ir.sizes import names_in
+from autopart.kernels.standalone_calls import TENSOR_PARALLEL, definitions
 from autopart.pysource.names import unique
 
 TRAINING = "training"
@@ -19,6 +20,11 @@ def flag_test(flag: str, sense: bool, given: str | None) -> str:
         return f"{given} is not None" if sense else f"{given} is None"
     name = "self.training" if flag == TRAINING else flag
     return name if sense else f"not {name}"
+
+
+def _tests_loss_only(op: Op) -> bool:
+    test = op.arguments.get("option") if op.target == SELECT else None
+    return isinstance(test, Expression) and LOSS_ONLY in names_in(test.text)
 
 
 class Flags:
@@ -50,12 +56,13 @@ class Flags:
             if any(self._facts(earlier) == self._facts(index) for earlier in range(index)):
                 alike = sum((v.constants == variant.constants) << i for i, v in enumerate(variants))
                 self.sets[unique("other_call", {*taken, *self.sets})] = alike
-        if any(op.target == CHUNKED_CROSS_ENTROPY for op in graph.ops):
+        if any(_tests_loss_only(op) for op in graph.ops):
             self.sets[LOSS_ONLY] = 0
 
         self.presence = self.given | {v: op.variants for op in graph.ops for v in op.outputs}
         self.reserved = {*graph.interface.sizes, *self.sets, "device", "block", "index"}
         self.reserved.update(definitions(graph.ops), loading.RESERVED)
+        self.reserved.update([TENSOR_PARALLEL, "own_features"] if graph.parts else [])
         if any(op.recomputed for op in graph.ops):
             self.reserved.add(recomputed_regions.NAME)
         for code in (call.code for call in graph.opaque_calls):

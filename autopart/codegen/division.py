@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from autopart.errors import AutopartError
+from autopart.ir.divisions import is_slice_path
 from autopart.ir.graph import GUARD, TOTAL, Graph, Op
 from autopart.ir.plan import Plan
 
@@ -68,20 +69,24 @@ def divide(graph: Graph, plan: Plan, starts: Sequence[int]) -> tuple[ModuleOps, 
     return counting, stages
 
 
-def stage_starts(graph: Graph, plan: Plan) -> list[int]:
-    """Return the index of each stage's first op."""
+def stage_starts(graph: Graph, plan: Plan) -> list[int | str]:
+    """Return the index of each stage's first op, or the name of its slice of the vocabulary."""
     by_module = collections.defaultdict(list)
     for index, op in enumerate(graph.ops):
         by_module[graph.calls[op.call].path].append(index)
-    starts: list[int] = []
+    starts: list[int | str] = []
+    latest = -1
     for number, stage in enumerate(plan.stages):
+        if plan.split_vocabulary and is_slice_path(stage.start.module):
+            starts.append(stage.start.module)
+            continue
         indices = by_module[stage.start.module]
         known = 0 <= stage.start.position < len(indices)
-        if not known or (starts and indices[stage.start.position] <= starts[-1]):
+        if not known or indices[stage.start.position] <= latest:
             raise AutopartError(
                 f"The plan starts stage {number} at op {stage.start.position} of "
                 f"{stage.start.module or 'the model'}, which is not there or is out of order. "
                 "Make the plan again."
             )
-        starts.append(indices[stage.start.position])
+        starts.append(latest := indices[stage.start.position])
     return starts

@@ -13,6 +13,7 @@ from autopart.ir.opaque import OpaqueCall
 from autopart.ir.plan import Plan
 from autopart.ir.sizes import format_shape
 from autopart.ir.units import format_count, format_seconds
+from autopart.kernels.standalone_calls import TENSOR_PARALLEL
 from autopart.pysource.formatting import prose
 from autopart.pysource.module_lines import indented
 
@@ -38,6 +39,12 @@ def stage_docstring(
     notes = opaque_notes([op.opaque for op in unit.share.ops if op.opaque], unit.graph)
     if plan.gathers and index == len(units) - 1:
         notes.append(_GATHERS)
+    if plan.tensor_parallel > 1:
+        notes.append(
+            f"{plan.tensor_parallel} ranks run this file together, and all sizes are one rank's."
+        )
+    if TENSOR_PARALLEL in unit.helpers:
+        notes.append(f"First set `{TENSOR_PARALLEL}.mesh` to a DeviceMesh of those ranks.")
     if unit.recomputes_ops:
         notes.append(recomputed_regions.NOTE)
     if unit.outside:

@@ -46,6 +46,10 @@ class Loading:
         self._aliases = {
             n: each.names for n, each in self._described.items() if len(each.names) > 1
         }
+        parts = {name: graph.parts[value] for name, value in state.items() if value in graph.parts}
+        self._words = {name: part.words for name, part in parts.items() if part.words}
+        self._sections = {n: part.division.sections for n, part in parts.items() if not part.words}
+        self.has_parts = bool(self._sections)
         self._ties = tying_lines(graph, {"stage": state}, ("parameter", "buffer"))
 
     def first_lines(self) -> list[str]:
@@ -67,6 +71,12 @@ class Loading:
                 for own, names in self._aliases.items()
             )
             lines.append(f"self._tied = {{{', '.join(entries)}}}")
+        if self._sections:  # those of fused projections
+            fused = (f"{quoted(n)}: {each}" for n, each in self._sections.items() if each[1:])
+            lines.append(f"self._sections = {{{', '.join(fused)}}}")
+        if self._words:
+            slices = (f"{quoted(name)}: {words}" for name, words in self._words.items())
+            lines.append(f"self._words = {{{', '.join(slices)}}}")
         lines += [
             f"self.register_load_state_dict_pre_hook({f.__name__})" for f in self._before_load()
         ]
@@ -86,6 +96,8 @@ class Loading:
     def _before_load(self) -> list[Callable[..., None]]:
         needed: dict[Callable[..., None], object] = {
             support.find_tied: self._aliases,
+            support.take_own_parts: self._sections,
+            support.take_own_words: self._words,
             support.take_unsaved: self.needs_constants_file,
             support.note_loaded: len(self._described) > len(self._unsaved),
         }

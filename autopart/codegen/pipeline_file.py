@@ -12,9 +12,14 @@ from autopart.ir.graph import Graph
 from autopart.ir.interface import Input
 from autopart.ir.manifest import PIPELINE_FILE, stage_file
 from autopart.ir.sizes import BATCH, format_shape, names_in
+from autopart.kernels.standalone_calls import TENSOR_PARALLEL
 from autopart.pysource.formatting import prose
 from autopart.pysource.module_lines import indented
 from autopart.pysource.names import identifier, quoted, unique
+
+_MESH = (
+    f"Each tensor-parallel rank runs this. First set `{TENSOR_PARALLEL}.mesh` in the stage files."
+)
 
 
 def result_names(graph: Graph) -> dict[int, str]:
@@ -36,7 +41,7 @@ def pipeline_source(
         imports.append("from totals import Totals")
         setup.insert(0, "self.totals = Totals()")
     tying = []
-    states = {f"self.{owner}": unit.ports({}).state for owner, unit in units.items()}
+    states = {f"self.{owner}": unit.state for owner, unit in units.items()}
     if ties := tying_lines(totals.graph, states, ("parameter",)):
         setup += [
             "self.tie_weights()",
@@ -62,6 +67,7 @@ def pipeline_source(
         [
             f'"""The stages of {prose(model)} in one process, in the order that the data takes.',
             *_described_inputs(totals.graph),
+            *(["", _MESH] if any(TENSOR_PARALLEL in unit.helpers for unit in stages) else []),
             *_usage(totals.graph, any(u.loading.needs_constants_file for u in units.values())),
             '"""',
             "",

@@ -26,9 +26,15 @@ _IMPORTS = (
     (r"\btorch\.", "import torch"),
     (r"\bF\.", "import torch.nn.functional as F"),
 )
-_TYPING = (
+_FOR_COPIED_CODE = (
     (": Any", "from typing import Any"),
     (": Callable", "from collections.abc import Callable"),
+    (": Sequence", "from collections.abc import Sequence"),
+    ("DeviceMesh", "from torch.distributed.device_mesh import DeviceMesh"),
+    (
+        "DTensor",
+        "from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard",
+    ),
 )
 
 
@@ -48,11 +54,13 @@ class GeneratedModule:
         root = nest(graph, share.ops, share.results, share.recomputed)
         self._writer = ClassWriter(graph, flags, names, root, class_name, constants)
         self.loading, self.has_tensors = self._writer.loading, bool(self._writer.state)
+        self.state = self._writer.state
         self.imports = list(dict.fromkeys(i for c in self._writer.opaque_code for i in c.imports))
         self.arguments = self._writer.forward.parameters
         self.results = {value: names.crossing[value] for value in share.results}
         self.recomputes_ops = any(op.recomputed for op in share.ops)
         self.libraries = _libraries(graph, share)
+        self.helpers = definitions(share.ops, ["own_features"] if self.loading.has_parts else [])
 
     @property
     def outside(self) -> list[str]:
@@ -84,14 +92,18 @@ class GeneratedModule:
             for name, need in self.arguments.items()
         }
         opaque = {op.opaque.module for op in self.share.ops if op.opaque and op.opaque.module}
-        return StagePorts(arguments, tuple(results), self._writer.state, tuple(sorted(opaque)))
+        state = {
+            name: graph.parts[value].whole if value in graph.parts else value
+            for name, value in self.state.items()
+        }
+        return StagePorts(arguments, tuple(results), state, tuple(sorted(opaque)))
 
     def source(self, docstring: str) -> str:
-        helpers = list(definitions(self.share.ops).values())
+        helpers = list(self.helpers.values())
         loading = self.loading.definitions()
         body = "\n\n\n".join([*helpers, *self._writer.definitions, *loading])
         copied = "".join([*helpers, *loading[-2:]])
-        typing = [line for name, line in _TYPING if name in copied]
+        typing = [line for name, line in _FOR_COPIED_CODE if name in copied]
         typing += [recomputed_regions.IMPORT] if self.recomputes_ops else []
         imports = "\n".join([*typing, _imports_for(body, self.libraries, self.imports)])
         return f'"""{docstring}\n"""\n\n{imports}\n\n\n{body}\n'

@@ -1,8 +1,11 @@
 """Functions that are copied into the generated files that need them, and so use only torch."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+
+if TYPE_CHECKING:  # a stage file that needs these has its own copies
+    from autopart.kernels.collectives import TensorParallel, own_features
 
 
 def require_weights(stage: Any) -> None:
@@ -50,6 +53,23 @@ def find_tied(stage: Any, given: Any, prefix: str, *_: Any) -> None:
     for own, names in stage._tied.items():
         for name in (name for name in names if prefix + name in given):
             given.setdefault(prefix + own, given[prefix + name])
+
+
+def take_own_parts(stage: Any, given: Any, prefix: str, *_: Any) -> None:
+    """Cut this rank's part out of each of the model's tensors that the ranks divide."""
+    for name, own in stage.state_dict().items():
+        whole = given.get(prefix + name, own)
+        for axis, (size, part) in enumerate(zip(whole.shape, own.shape, strict=False)):
+            if size == part * TensorParallel.mesh.size():
+                sections = stage._sections.get(name, [size])
+                given[prefix + name] = own_features(whole.detach(), axis, sections)
+
+
+def take_own_words(stage: Any, given: Any, prefix: str, *_: Any) -> None:
+    """Cut this stage's slice out of each table of the whole vocabulary."""
+    for name, (start, stop) in stage._words.items():
+        if prefix + name in given and len(given[prefix + name]) != stop - start:
+            given[prefix + name] = given[prefix + name][start:stop]
 
 
 def load_weights(self: nn.Module, tensors: dict[str, Tensor]) -> None:

@@ -12,3 +12,7 @@ def divide_(tensors: list[Tensor], divisor: float) -> None:
 def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def multiply_(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)

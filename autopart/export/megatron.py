@@ -14,6 +14,10 @@ def write(job: ExportRequest) -> Written:
     flags: dict[str, object] = {
         "pipeline-model-parallel-size": plan.pp_size,
         "pipeline-model-parallel-layout": layout,
+        "tensor-model-parallel-size": plan.tensor_parallel if plan.tensor_parallel > 1 else None,
+        "sequence-parallel": plan.tensor_parallel > 1,
+        "use-distributed-optimizer": plan.shard == "optimizer",
+        "overlap-grad-reduce": plan.replicas > 1,
         "num-layers": len(model.blocks),
         "micro-batch-size": plan.sizes.get(BATCH, 1),
         "global-batch-size": plan.rows,

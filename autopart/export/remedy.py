@@ -72,6 +72,10 @@ def _options(plan: Plan, target: Target) -> dict[str, Any]:
         options["global_batch"] = str(plan.rows)
     if plan.replicas > 1 and not replica_limit(target, plan.cluster):
         options["replicas"] = str(plan.replicas)
+    if plan.shard in target.shards[1:] and "replicas" in options:
+        options["shard"] = plan.shard
+    if plan.tensor_parallel > 1 and target.splits_tensors:
+        options["tensor_parallel"] = str(plan.tensor_parallel)
     options |= {"optimizer": plan.optimizer} if plan.optimizer != "adamw" else {}
     if plan.autocast:
         options["autocast"] = plan.autocast

@@ -24,9 +24,11 @@ def write(job: ExportRequest) -> Written:
         "pipeline_parallel_schedule": _SCHEDULES[schedule],
         "pipeline_parallel_module_fqns_per_model_part": names,
         "num_pp_microbatches": plan.schedule.microbatches,
-        "data_parallel_replicate_degree": plan.replicas,
-        "data_parallel_shard_degree": 1,
+        "data_parallel_replicate_degree": 1 if plan.shard == "full" else plan.replicas,
+        "data_parallel_shard_degree": plan.replicas if plan.shard == "full" else 1,
     }
+    if plan.tensor_parallel > 1:
+        fields["tensor_parallel_degree"] = plan.tensor_parallel
     recomputes = any(stage.recomputed_blocks for stage in plan.stages)
     usage = [
         "# In your config function. torchtitan drops names that it does not know, and keeps quiet.",

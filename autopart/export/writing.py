@@ -47,7 +47,7 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
     if _EXPORTERS[target.name][1] == ".py":
         _check_rows(manifest.interface, target)
     candidate = candidate_of(plan, files.read(Profile, folder / PROFILE_FILE))
-    if target.cuts == "between layers":
+    if target.cuts == "between layers" and not plan.split_vocabulary:
         check_stack(target, candidate.model.chain, candidate.model.blocks)
     limit = broken_limit(target, candidate)
     if not limit and (candidate := under(target, candidate)).shortfall:

@@ -3,20 +3,15 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+SMALL_GRADIENT = 2**22  # bytes. A larger one is summed where it lies, and others in buckets.
+BUCKET_BYTES = 2**24
+
 
 class Communicators(NamedTuple):
     """A job's process groups, in the order in which they are made. One more spans all ranks."""
 
     channels: list[tuple[int, int]]  # (sender, receiver); both ways of a pair share a communicator
     groups: list[tuple[int, ...]]  # that sum gradients
-
-    def of_ranks(self, pp_size: int, replicas: int) -> "Communicators":
-        """Turn one replica's devices into the ranks of the whole job."""
-        firsts = range(0, pp_size * replicas, pp_size)
-        return Communicators(
-            [(first + a, first + b) for first in firsts for a, b in self.channels],
-            [tuple(first + each for first in firsts for each in group) for group in self.groups],
-        )
 
 
 def communicators(

@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 
 from msgspec import field
 
+from autopart.ir.divisions import Part
 from autopart.ir.files import Document, Record
 from autopart.ir.interface import Constant, Interface, OtherShapes, VariantSet
 from autopart.ir.opaque import OpaqueCall
@@ -186,6 +187,7 @@ class Graph(Document, frozen=True):
     calls: tuple[GraphCall, ...]
     modules: dict[str, Module]
     gathered_from: int | None = None  # the ops from here on couple rows, and can run once for all
+    parts: dict[int, Part] = field(default_factory=dict)  # set as stage files are written
 
     @property
     def opaque_calls(self) -> list[OpaqueCall]:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
+from autopart.ir.divisions import Division
 from autopart.ir.files import Document, Record, require
 from autopart.ir.interface import Interface, OtherShapes, VariantSet, variants_shape
 from autopart.ir.model_source import Source
@@ -85,6 +86,8 @@ class Manifest(Document, frozen=True):
     pretrained: Pretrained | None = None
     # For each user's module that opaque code imports: its file from the bundle, and in full.
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)
+    divided: dict[int, Division] = field(default_factory=dict)  # the stages hold parts of these
+    conditional: tuple[int, ...] = ()  # see `Divisions`
 
     def __post_init__(self) -> None:
         require(self.stages and self.interface.variants, "it has no stages or no variants")
@@ -94,6 +97,10 @@ class Manifest(Document, frozen=True):
             require(received <= made, f"stage {index} takes a value that no stage returns")
             require(set(stage.state.values()) <= self.interface.state.keys(), "a tensor is unknown")
             made.update(port.value for port in stage.results)
+        for value, division in self.divided.items():
+            shape = self.interface.state[value].shape if value in self.interface.state else ()
+            is_whole = shape[division.axis :][:1] == (sum(division.sections),)
+            require(is_whole and division.axis >= 0, "a divided tensor has another shape")
         for variant in self.interface.variants:
             results = {*variant.output.values(), variant.loss} - {None}
             require(results <= made, "an output is returned by no stage")

@@ -110,6 +110,6 @@ class Measurement(Record, frozen=True):
                 if action := span.work:
                     sums = forward if action.kind == FORWARD else backward
                     sums[action.stage][number] += span.stop - span.start
-        passes = self.plan.schedule.microbatches * self.plan.replicas
+        passes = self.plan.schedule.microbatches * self.plan.replicas * self.plan.tensor_parallel
         pairs = zip(forward, backward, strict=True)
         return [(statistics.median(f) / passes, statistics.median(b) / passes) for f, b in pairs]

@@ -12,6 +12,7 @@ from autopart.errors import AutopartError, suggestion
 from autopart.ir import schedule
 from autopart.ir.cluster import Cluster, in_base_units
 from autopart.ir.files import Document, Record, digest, require
+from autopart.ir.mesh import Mesh, Shard
 from autopart.ir.profile import Origin
 from autopart.ir.schedule import Action, Schedule
 from autopart.ir.sizes import BATCH, SEQ
@@ -61,6 +62,7 @@ class Stage(Record, frozen=True):
     recompute: bool = False  # all of it, as an action of its own
     recomputed_blocks: tuple[str, ...] = ()  # each inside the backward pass
     recomputed_ops: tuple[Anchor, ...] = ()  # each when backward first needs what it made
+    sharded_blocks: tuple[str, ...] = ()  # under `--shard full`, each is gathered by itself
 
 
 class Transfer(Record, frozen=True):
@@ -109,6 +111,21 @@ class Suggestion(Record, frozen=True):
         return f"{self.change} ({self.gain:.2f}x the throughput): {self.command(profile)}"
 
 
+class Alternative(Record, frozen=True):
+    """A layout that the search compared, with the best microbatch size that it found for it."""
+
+    replicas: int
+    pp_size: int
+    tensor_parallel: int
+    shard: Shard
+    split_vocabulary: bool
+    microbatch_size: int
+    seconds: float | None  # of a step and its update; None does not fit
+    bottleneck: str = ""  # the cause that costs it most beside compute
+    loss: float = 0.0  # that cause's share of its time
+    is_chosen: bool = False
+
+
 class Prediction(Record, frozen=True):
     step_time: float
     lower_bound: float
@@ -125,6 +142,8 @@ class Prediction(Record, frozen=True):
     model_flops: float = 0.0  # that a step needs over all replicas, without recomputation
     peak_flops: float = 0.0  # in a second, of all devices together, if each has a data sheet
     suggestions: tuple[Suggestion, ...] = ()  # best first; `advice` is the first as a sentence
+    baseline_updates: dict[str, float] = field(default_factory=dict)  # of `ddp` and `fsdp`
+    alternatives: tuple[Alternative, ...] = ()  # fastest first
 
 
 class UncheckedPlan(Document, frozen=True, kw_only=True):
@@ -141,7 +160,7 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     sizes: dict[str, int]  # of one microbatch
     optimizer: Optimizer
     inference: bool
-    replicas: int  # replica r runs on the cluster's r-th run of `pp_size` devices
+    replicas: int  # replica r runs on the cluster's r-th run of devices: see `Mesh`
     repeat_small_layers: bool  # whether each stage runs the `repeatable` ops that it needs
     coupled: tuple[str, ...]
     notes: tuple[str, ...]
@@ -160,6 +179,9 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     gathers: bool = False  # whether the last stage runs once, on what all microbatches give it
     profiled_rows: int = 0  # in a microbatch of its profile, if `sizes` has another number
     tokens: int = 0  # that a whole run is to train on, for `hours`
+    shard: Shard = "none"
+    tensor_parallel: int = 1  # the devices that share each stage
+    split_vocabulary: bool = False
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 
@@ -211,8 +233,32 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
 
     @property
     def pp_size(self) -> int:
-        """The number of devices in one replica."""
-        return len(self.cluster.devices) // self.replicas
+        """The number of devices in one replica, with a tensor-parallel group counted as one."""
+        return len(self.cluster.devices) // self.replicas // self.tensor_parallel
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(self.replicas, self.pp_size, self.tensor_parallel)
+
+    @property
+    def divides_stages(self) -> bool:
+        """Whether the stage files hold only parts of some tensors."""
+        return self.tensor_parallel > 1 or self.split_vocabulary
+
+    @property
+    def has_dtensors(self) -> bool:
+        """Whether `Pipeline.parameters` gives DTensors."""
+        return self.tensor_parallel > 1 or self.shard != "none"
+
+    @property
+    def layout_flags(self) -> list[str]:
+        """The flags that divide tensors, of those that it has."""
+        flags = {
+            f"--shard {self.shard}": self.shard != "none",
+            f"--tensor-parallel {self.tensor_parallel}": self.tensor_parallel > 1,
+            "--split-vocabulary": self.split_vocabulary,
+        }
+        return [flag for flag, is_on in flags.items() if is_on]
 
     @property
     def rows(self) -> int:
@@ -267,7 +313,8 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
 
     def usable_memory(self, pp_rank: int) -> int:
         """Return the least that this device has in any replica."""
-        return min(device.usable_memory for device in self.cluster.devices[pp_rank :: self.pp_size])
+        ranks = self.mesh.ranks(pp_ranks=[pp_rank])
+        return min(self.cluster.devices[rank].usable_memory for rank in ranks)
 
     @property
     def fullest(self) -> int:
@@ -287,6 +334,8 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
         cuts: list[object] = [(stage.start, stage.recomputed_blocks) for stage in self.stages]
         if any(stage.recomputed_ops for stage in self.stages):
             cuts.append([stage.recomputed_ops for stage in self.stages])
+        if self.divides_stages:
+            cuts.append([self.tensor_parallel, self.split_vocabulary])
         return digest(
             [self.graph, self.repeat_small_layers, cuts, *([True] if self.gathers else [])]
         )
@@ -298,6 +347,10 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
         require(self.target in TARGETS, f"there is no target {self.target!r}.{nearest}")
         divides = self.replicas >= 1 and count % self.replicas == 0
         require(divides, f"`replicas` must divide its {count} devices")
+        degree, each = self.tensor_parallel, count // self.replicas
+        divides = degree >= 1 and each % degree == 0
+        require(divides, f"`tensor_parallel` must divide the {each} devices of a replica")
+        require(self.shard == "none" or self.replicas > 1, "`shard` needs several `replicas`")
         require(
             set(self.placement) == set(range(self.pp_size)),
             f"its stages must use each device from 0 to {self.pp_size - 1} and no other, since the "

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import ClassVar, Literal
 
+from msgspec import field
 from msgspec.structs import astuple, replace
 
 from autopart.ir import hardware
+from autopart.ir.divisions import Divisions, TensorSplit, VocabularySplit
 from autopart.ir.files import Document, Record, require
 from autopart.ir.hardware import DataSheet, Link, Work, sheet_called
 from autopart.ir.kernel_times import (
@@ -70,6 +72,7 @@ class Cost(Record, frozen=True):
     attention: Attention | None = None
     normalizes: bool = False  # it is, or shares a kernel with, a softmax or a norm
     draws: int = 0  # the random numbers that its compiled forward kernel makes
+    link_seconds: tuple[float, float] = (0.0, 0.0)  # of a collective, forward and backward
 
     def estimated(self, sheet: DataSheet, dtype: str) -> "Cost":
         """Return it with the times that follow from its work. `dtype` is the profile's."""
@@ -138,6 +141,7 @@ class Weight(Record, frozen=True):
     is_parameter: bool = True
     trainable: bool = True
     written: bool = False  # by the forward pass, so that it can have no copies
+    is_part: bool = False  # each tensor-parallel rank has other elements of it
 
 
 class ModuleCall(Record, frozen=True, array_like=True):
@@ -192,7 +196,12 @@ class Profile(Document, frozen=True):
     update_bandwidth: float = 0.0  # the bytes a second that fused AdamW moved, if it was timed
     other_size: OtherSize | None = None
     global_batch: int = 0  # the rows in a step that plans have, unless told otherwise
+    layout: dict[str, str | int | bool] = field(default_factory=dict)  # likewise, as keywords
     profiled_rows: int = 0  # of the profile that this one was resized from, whose `graph` it has
+    divisions: Divisions | None = None  # older profiles lack them
+    # These two are set in the profiles that the solver derives, which are never stored.
+    tp_size: int = 1
+    vocabulary_slices: int = 0
 
     def __post_init__(self) -> None:
         require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")
@@ -251,6 +260,37 @@ class Profile(Document, frozen=True):
             has_costs = all(0 <= c < len(self.costs) for c in (loss.cost, loss.elementwise_cost))
             consistent = is_there and is_ordered and has_costs
             require(consistent, "a chunked loss refers to something that is not there")
+
+        if self.divisions:
+            require(self._has_all_of(self.divisions), "`divisions` refer to what is not there")
+
+    def _has_all_of(self, divisions: Divisions) -> bool:
+        weights, values, nodes = set(divisions.conditional), set[int](), set[int]()
+        if isinstance(split := divisions.tensors, TensorSplit):
+            known = {*self.activations, *self.weights}
+            for each in split.exchanges:
+                is_there = 0 <= each.call < len(self.calls) and 0 <= each.before <= len(self.nodes)
+                if not is_there or each.output in known:
+                    return False
+                known.add(each.output)
+                nodes.update(each.readers)
+            if not (split.sizes and min(split.sizes) >= 1 and known.issuperset(split.values)):
+                return False
+            if any(
+                value not in self.weights
+                or not 0 <= division.axis < len(shape := self.weights[value].shape)
+                or sum(division.sections) != shape[division.axis]
+                for value, division in split.weights.items()
+            ):
+                return False
+            nodes.update(split.ops)
+        if isinstance(vocabulary := divisions.vocabulary, VocabularySplit):
+            weights.update(vocabulary.weights)
+            values.update([*vocabulary.head, *vocabulary.lookups])
+            if len(vocabulary.head) < 2 or vocabulary.words < 1:
+                return False
+        has_nodes = all(0 <= index < len(self.nodes) for index in nodes)
+        return has_nodes and weights <= self.weights.keys() and values <= self.activations.keys()
 
 
 def _are_amounts(numbers: Iterable[float]) -> bool:

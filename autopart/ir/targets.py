@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from autopart.errors import AutopartError, suggestion
+from autopart.ir.mesh import SHARDS, Shard
 from autopart.ir.named_schedules import GPIPE, INTERLEAVED, NAMED_SCHEDULES, ONE_F_ONE_B, SEARCHED
 
 
@@ -19,6 +20,9 @@ class Target(NamedTuple):
     runs_inference: bool = False
     gathers_rows: bool = False  # can run a last stage once for all microbatches
     needs_full_1f1b: bool = False  # at least a microbatch for each device
+    shards: tuple[Shard, ...] = ("none",)
+    splits_tensors: bool = False
+    splits_vocabulary: bool = False  # over the pipeline's devices
 
     # What its way of running costs.
     relays: bool = False  # stages talk to their neighbours only
@@ -44,6 +48,9 @@ OWN_RUNTIME = Target(
     runs_inference=True,
     sums_in_float32=True,
     chunks_loss=True,
+    shards=SHARDS,
+    splits_tensors=True,
+    splits_vocabulary=True,
     gathers_rows=True,
 )
 ONE_PROCESS = Target(
@@ -92,6 +99,8 @@ EXPORTS = {
             (ONE_F_ONE_B, INTERLEAVED),
             cuts="between layers",
             recomputes="first layers",
+            shards=("none", "optimizer"),
+            splits_tensors=True,
             relays=True,
             sums_in_float32=True,
         ),
@@ -104,6 +113,8 @@ EXPORTS = {
             replicas="on one host",
             ties_weights=False,
             needs_full_1f1b=True,
+            shards=("none", "full"),
+            splits_tensors=True,
             relays=True,
             keeps_buffers=True,
         ),

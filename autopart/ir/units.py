@@ -119,3 +119,8 @@ def format_count(count: int) -> str:
 def _split(text: str | float) -> tuple[float, str]:
     match = _QUANTITY.fullmatch(str(text))
     return (float(match[1]), match[2].replace(" ", "")) if match else (-1.0, "")
+
+
+def element_bytes(dtype: str) -> int:
+    """Return the size of a floating-point dtype, from its name."""
+    return {"float64": 8, "float16": 2, "bfloat16": 2}.get(dtype, 4)

@@ -46,17 +46,17 @@ class Head:
     transform: str = ""  # what each logit goes through, as a chain of method calls
 
 
-def find_heads(rewrite: Rewrite) -> Iterator[Head]:
+def find_heads(rewrite: Rewrite, least_words: int = LARGE_VOCABULARY) -> Iterator[Head]:
     """Yield each head that can run in chunks."""
     if LOSS_ONLY in rewrite.graph.inputs.values():  # the model has taken the flag's name
         return
     for index, op in enumerate(rewrite.graph.ops):
-        head = _product(rewrite, index, op)
+        head = _product(rewrite, index, op, least_words)
         if head and _follow_to_loss(rewrite, head) and rewrite.share_a_stage(head.indices):
             yield head
 
 
-def _product(rewrite: Rewrite, index: int, op: Op) -> Head | None:
+def _product(rewrite: Rewrite, index: int, op: Op, least_words: int) -> Head | None:
     arguments, graph = op.arguments, rewrite.graph
     if op.target == "aten.linear.default":
         hidden, weight, bias = arguments["input"], arguments["weight"], arguments["bias"]
@@ -70,7 +70,7 @@ def _product(rewrite: Rewrite, index: int, op: Op) -> Head | None:
     state, logits = graph.interface.state.get(weight.value), graph.values[op.outputs[0]]
     if state is None or state.kind != "parameter" or len(state.shape) != 2:
         return None
-    if state.shape[0] < LARGE_VOCABULARY or not logits.has_known_shape or logits.other_shapes:
+    if state.shape[0] < least_words or not logits.has_known_shape or logits.other_shapes:
         return None
     if isinstance(bias, Ref) and graph.values[bias.value].shape != state.shape[:1]:
         return None
@@ -189,12 +189,15 @@ def chunk_losses(rewrite: Rewrite) -> None:
             rewrite.in_place_of[index] = [replace(rewrite.graph.ops[index], when=when)]
         test = Expression(f"{LOSS_ONLY} and {is_large(rewrite, head)}")
         decide = replace(product, target=SELECT, arguments={"option": test}, outputs=(in_chunks,))
-        decide = replace(decide, call=_caller(rewrite, product), recomputed=False)
+        decide = replace(decide, call=rewrite.caller(product), recomputed=False)
         rewrite.in_place_of[head.indices[0]].insert(0, decide)
 
         when = (Condition(in_chunks, True, loss.variants),)
         plain = rewrite.add(rewrite.values[loss.outputs[0]])
-        chunked = _chunked(rewrite, head, replace(loss, when=when))
+        written = LossOps(rewrite, head, replace(loss, when=when))
+        arguments = chunked_arguments(rewrite, head, written.sliced_hidden())
+        written.finish(standalone_calls.CHUNKED_CROSS_ENTROPY, arguments)
+        chunked = written.ops
         taken = Ref(chunked[-1].outputs[0])
         options: dict[str, Argument] = {"taken": taken, "otherwise": Ref(plain)}
         rewrite.in_place_of[head.indices[-1]] = [
@@ -202,42 +205,48 @@ def chunk_losses(rewrite: Rewrite) -> None:
             *chunked,
             replace(loss, target=EITHER, arguments=options, when=when),
         ]
-        _prefer_own_name(rewrite, head.weight.value, rewrite.calls[product.call].path)
+        prefer_own_name(rewrite, head.weight.value, rewrite.calls[product.call].path)
 
 
-def _caller(rewrite: Rewrite, op: Op) -> int:
-    """Return the call around an op, or around the `torch.nn` layer that it stands for."""
-    call = rewrite.calls[op.call]
-    return (call.parent or 0) if rewrite.graph.modules[call.path].layer else op.call
+class LossOps:
+    """Writes the ops that stand in for a head and its `loss`."""
+
+    def __init__(self, rewrite: Rewrite, head: Head, loss: Op) -> None:
+        self.ops: list[Op] = []
+        self._rewrite, self._head, self._loss = rewrite, head, loss
+        self._features, labels = rewrite.values[head.hidden.value], loss.arguments["target"]
+        assert isinstance(labels, Ref)
+        self.wide = "float64" if self._features.dtype == "float64" else "float32"
+        self.tokens = rewrite.values[labels.value].shape or ()
+
+    def emit(self, target: str, made: Value, arguments: dict[str, Argument]) -> Ref:
+        value, call = self._rewrite.add(made), self._rewrite.caller(self._loss)
+        # Without autocast, since it is told the dtype that the head's product has.
+        like = replace(self._loss, call=call, autocast="", recomputed=False)
+        self.ops.append(replace(like, target=target, arguments=arguments, outputs=(value,)))
+        return Ref(value)
+
+    def sliced_hidden(self) -> Ref:
+        """Return the head's input, with only the tokens whose logits the loss reads."""
+        rewrite, hidden, features = self._rewrite, self._head.hidden, self._features
+        for op in (rewrite.graph.ops[index] for index in self._head.slices):
+            shape = (*(rewrite.values[op.outputs[0]].shape or ())[:-1], (features.shape or ())[-1])
+            made = Value("", features.dtype, shape)
+            hidden = self.emit(op.target, made, op.arguments | {"self": hidden})
+        return hidden
+
+    def finish(self, target: str, arguments: dict[str, Argument]) -> None:
+        """Add the call that gives each token's loss, and reduce that as the model does."""
+        result = self._rewrite.values[self._loss.outputs[0]]
+        found = self.emit(target, Value("", self.wide, self.tokens), arguments)
+        if self._loss.arguments["reduction"] == SUM:
+            found = self.emit("aten.sum.default", Value("", self.wide, ()), {"self": found})
+        if result.dtype != self.wide:
+            self.emit("aten.to.dtype", result, {"self": found, "dtype": TorchName(result.dtype)})
+        self._rewrite.values[self.ops[-1].outputs[0]] = replace(result, name="chunked_loss")
 
 
-def _chunked(rewrite: Rewrite, head: Head, loss: Op) -> list[Op]:
-    ops: list[Op] = []
-    # Without autocast, since it is told the dtype that the head's product has.
-    like = replace(loss, call=_caller(rewrite, loss), autocast="", recomputed=False)
-
-    def emit(target: str, made: Value, arguments: dict[str, Argument]) -> Ref:
-        ops.append(replace(like, target=target, arguments=arguments, outputs=(rewrite.add(made),)))
-        return Ref(ops[-1].outputs[0])
-
-    hidden, features = head.hidden, rewrite.values[head.hidden.value]
-    for op in (rewrite.graph.ops[index] for index in head.slices):
-        shape = (*(rewrite.values[op.outputs[0]].shape or ())[:-1], (features.shape or ())[-1])
-        hidden = emit(op.target, Value("", features.dtype, shape), op.arguments | {"self": hidden})
-    labels, result = loss.arguments["target"], rewrite.values[loss.outputs[0]]
-    given = chunked_arguments(rewrite, head, hidden)
-    wide = "float64" if features.dtype == "float64" else "float32"
-    shape = rewrite.values[labels.value].shape or ()  # type: ignore[union-attr]
-    found = emit(standalone_calls.CHUNKED_CROSS_ENTROPY, Value("", wide, shape), given)
-    if loss.arguments["reduction"] == SUM:
-        found = emit("aten.sum.default", Value("", wide, ()), {"self": found})
-    if result.dtype != wide:
-        emit("aten.to.dtype", result, {"self": found, "dtype": TorchName(result.dtype)})
-    rewrite.values[ops[-1].outputs[0]] = replace(result, name="chunked_loss")
-    return ops
-
-
-def _prefer_own_name(rewrite: Rewrite, weight: int, path: str) -> None:
+def prefer_own_name(rewrite: Rewrite, weight: int, path: str) -> None:
     """Name a tied weight by the head's path first, since the stage has that module anyway."""
     state = rewrite.state[weight]
     names = sorted(state.names, key=lambda name: name.rpartition(".")[0] != path)

@@ -40,6 +40,11 @@ class Rewrite:
             return self.graph.ops[self.producers[argument.value]]
         return None
 
+    def caller(self, op: Op) -> int:
+        """Return the call around an op, or around the `torch.nn` layer that it stands for."""
+        call = self.calls[op.call]
+        return (call.parent or 0) if self.graph.modules[call.path].layer else op.call
+
     def chosen(self, value: int, variant: VariantSet) -> int:
         """Return what a value stands for in one variant. A select describes only its first."""
         while (op := self.producer(Ref(value))) and op.target == SELECT and op.inputs(variant):

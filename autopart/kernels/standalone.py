@@ -1,6 +1,6 @@
 """The functions that are copied into the stage files that call them. They need only torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,7 +45,10 @@ def grouped_attention(
 
 
 class ChunkedCrossEntropy(torch.autograd.Function):
-    """Makes the logits for a slice of the vocabulary at a time, and again in backward."""
+    """Makes the logits for a slice of the vocabulary at a time, and again in backward.
+
+    For each token it gives their logsumexp, the one at its label, and their sum.
+    """
 
     @staticmethod
     def slices(tokens: int, words: int) -> list[slice]:
@@ -75,7 +78,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         labels: Tensor,
         transform: Callable[[Tensor], Tensor],
-        smoothing: float,
+        with_sum: bool,
     ) -> Tensor:
         wide = torch.promote_types(hidden.dtype, torch.float32)
         log_total = hidden.new_full(labels.shape, -torch.inf, dtype=wide)
@@ -91,26 +94,27 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             nearest = labels.clamp(words.start, words.stop - 1)
             picked = logits.gather(1, nearest[:, None] - words.start)[:, 0]
             at_label = picked.where(nearest == labels, at_label)
-            if smoothing:
+            if with_sum:
                 summed += logits.sum(1, dtype=wide)
         ctx.save_for_backward(hidden, bias, labels, log_total, at_label)
-        ctx.settings = weight, transform, smoothing
-        return log_total - at_label * (1 - smoothing) - summed * (smoothing / len(weight))
+        ctx.settings = weight, transform, with_sum
+        return torch.stack([log_total, at_label, summed], 1)
 
     @staticmethod
-    def backward(ctx: Any, of_losses: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_terms: Tensor) -> tuple[Tensor | None, ...]:
         hidden, bias, labels, log_total, at_label = ctx.saved_tensors
-        weight, transform, smoothing = ctx.settings
+        weight, transform, with_sum = ctx.settings
         of_hidden = hidden.new_zeros(hidden.shape, dtype=log_total.dtype)
         of_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         if ctx.needs_input_grad[1] and weight.grad is None:
             weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
         # To spare a pass over the logits, each token's factor goes into its exponent,
         # and that factor's sign onto the narrow side of the products.
-        signs = of_losses.sign().to(hidden.dtype)[:, None]
-        factors = of_losses.abs().where(of_losses != 0, 1)
+        signs = (of_terms[:, :1] - of_terms[:, 1:2]).sign()
+        factors, of_label, of_sum = (of_terms * signs).unbind(1)
+        signs, factors = signs.to(hidden.dtype), factors.where(signs[:, 0] != 0, 1)
         shifts, signed = (log_total - factors.log())[:, None], hidden * signs
-        of_label = (((at_label - log_total).exp() + (smoothing - 1)) * factors)[:, None]
+        of_label = ((at_label - log_total).exp() * factors + of_label)[:, None]
         for words in ChunkedCrossEntropy.slices(len(hidden), len(weight)):
             matrix = weight[words].to(hidden.dtype)
             product = F.linear(hidden, matrix, None if bias is None else bias[words])
@@ -125,8 +129,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             index, is_here = nearest[:, None] - words.start, (nearest == labels)[:, None]
             own = of_label.to(gradient.dtype).where(is_here, gradient.gather(1, index))
             gradient.scatter_(1, index, own)
-            if smoothing:
-                gradient -= factors[:, None] * (smoothing / len(weight))
+            if with_sum:
+                gradient += of_sum[:, None]
             (gradient,) = torch.autograd.grad(logits, product, gradient)
             if ctx.needs_input_grad[0]:
                 ChunkedCrossEntropy.add_product(of_hidden, gradient, matrix)
@@ -135,6 +139,49 @@ class ChunkedCrossEntropy(torch.autograd.Function):
             if of_bias is not None:
                 of_bias[words] = (signs.T @ gradient)[0]
         return of_hidden.to(hidden.dtype) * signs, None, of_bias, None, None, None
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def loss_terms(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    transform: Callable[[Tensor], Tensor] = lambda logits: logits,
+    dtype: torch.dtype | None = None,
+    start: int = 0,
+    with_sum: bool = False,
+) -> Tensor:
+    """Return what the loss needs of `transform(F.linear(hidden, weight, bias))`.
+
+    `weight` has the words from `start` on. The product is taken in `dtype`. Backward
+    adds to `weight.grad` itself, since a new gradient for each microbatch would take
+    as much memory as the logits.
+    """
+    hidden = hidden.reshape(-1, hidden.shape[-1]).to(dtype or hidden.dtype)
+    if bias is not None:
+        bias = bias.flatten()[start : start + len(weight)].to(hidden.dtype)
+    own = labels.flatten() - start
+    terms = ChunkedCrossEntropy.apply(hidden, weight, bias, own, transform, with_sum)
+    return terms.view(*labels.shape, 3)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def loss_from_terms(
+    slices: Sequence[Tensor],
+    labels: Tensor,
+    words: int,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """Return each token's cross-entropy, from the terms of each slice of the words."""
+    counts = labels != ignore_index
+    # The lookup fails on a label outside the vocabulary, as F.cross_entropy does.
+    known = torch.arange(words, device=labels.device)
+    known.index_select(0, labels.where(counts, 0).flatten())
+    log_totals, at_label, summed = torch.stack(list(slices)).unbind(-1)
+    losses = log_totals.logsumexp(0) - at_label.sum(0) * (1 - label_smoothing)
+    return (losses - summed.sum(0) * (label_smoothing / words)).where(counts, 0)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -148,16 +195,37 @@ def chunked_cross_entropy(
     label_smoothing: float = 0.0,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Return each token's loss under `transform(F.linear(hidden, weight, bias))`.
+    """Return each token's loss under `transform(F.linear(hidden, weight, bias))`."""
+    with_sum = bool(label_smoothing)
+    terms = loss_terms(hidden, weight, labels, bias, transform, dtype, with_sum=with_sum)
+    return loss_from_terms([terms], labels, len(weight), ignore_index, label_smoothing)
 
-    The product is taken in `dtype`. Backward adds to `weight.grad` itself, since a new
-    gradient for each microbatch would take as much memory as the logits.
-    """
-    hidden = hidden.reshape(-1, hidden.shape[-1]).to(dtype or hidden.dtype)
-    bias = None if bias is None else bias.flatten().to(hidden.dtype)
-    counts = labels != ignore_index
-    # The lookup fails on a label outside the vocabulary, as F.cross_entropy does.
-    words = torch.arange(len(weight), device=labels.device)
-    words = words.index_select(0, labels.where(counts, 0).flatten())
-    losses = ChunkedCrossEntropy.apply(hidden, weight, bias, words, transform, label_smoothing)
-    return losses.view(labels.shape).where(counts, 0)
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def embedding_slice(
+    tokens: Tensor, weight: Tensor, start: int, words: int, padding_idx: int | None = None
+) -> Tensor:
+    """Look up the tokens that are among `weight`'s words, and give zeros for the rest."""
+    # The first lookup fails on a token outside the vocabulary, as nn.Embedding does.
+    rows = F.embedding(tokens, torch.arange(words, device=tokens.device)[:, None] - start)
+    is_here = (rows >= 0) & (rows < len(weight))
+    padding = None if padding_idx is None else padding_idx - start
+    return F.embedding(rows.where(is_here, 0)[..., 0], weight, padding).where(is_here, 0)
+
+
+def sum_of_slices(first: Tensor, *others: Tensor) -> Tensor:
+    return sum(others, first)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def logits_slice(
+    hidden: Tensor, weight: Tensor, loss_only: bool, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Return the logits of `weight`'s words, or none at all if only the loss is needed."""
+    hidden, weight = hidden.detach(), weight.detach()[: 0 if loss_only else None]
+    return F.linear(hidden.to(dtype or hidden.dtype), weight.to(dtype or hidden.dtype))
+
+
+def joined_logits(slices: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    logits = torch.cat(list(slices), -1)
+    return logits if bias is None else logits + bias.to(logits.dtype)

@@ -4,9 +4,10 @@ Autograd would make each in a new tensor and then add that to `.grad`, for every
 they go straight into `.grad`, either at once or after the gradients that other stages wait for.
 """
 
+import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -92,7 +93,10 @@ class WeightGradients(TorchFunctionMode):
                 _add(layer, weight, operand, gradient)
 
     @torch.no_grad()
-    def finish(self) -> None:
+    def finish(self, done: Callable[[Tensor], None] | None = None) -> None:
+        """Add the deferred gradients in backward's order. `done` hears of each complete one."""
+        uses = collections.Counter(weight for _, weight, *_ in self.pending)
+        self.pending.reverse()
         while self.pending:
             layer, weight, operand, gradient, versions = self.pending.pop()
             if _versions(operand, gradient) != versions:
@@ -101,6 +105,9 @@ class WeightGradients(TorchFunctionMode):
                     "computed. Clone it in the model, or partition with --schedule 1f1b."
                 )
             _add(layer, weight, operand, gradient)
+            uses[weight] -= 1
+            if done and not uses[weight]:
+                done(weight)
 
     def _is_active(self) -> bool:
         is_left_alone = self._is_suspended or internals.is_inside_custom_function()

@@ -8,6 +8,8 @@ from autopart.ir.plan import Plan
 from autopart.report import advice
 from autopart.report.words import stages_on
 
+_BASELINES = ("equal_blocks", "best_blocks", "ddp", "fsdp")
+
 
 def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]:
     """Return what `autopart inspect --json` prints. Times are in seconds and sizes in bytes."""
@@ -26,11 +28,12 @@ def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]
     ]
     devices, homes = [], stages_on(plan)
     for rank, device in enumerate(plan.cluster.devices):
-        replica, pp_rank = divmod(rank, plan.pp_size)
+        replica, pp_rank, tp_rank = plan.mesh.coordinates(rank)
         predicted = prediction.devices[pp_rank]
         devices.append(
             {
                 "replica": replica,
+                "tp_rank": tp_rank,
                 "stages": homes[pp_rank],
                 **msgspec.structs.asdict(predicted),
                 "peak_memory": predicted.peak_memory,
@@ -53,7 +56,9 @@ def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]
         "balance": prediction.balance,
         "utilization": prediction.utilization,
         "fits": plan.fits,
-        "baselines": dict.fromkeys(("equal_blocks", "best_blocks")) | prediction.baselines,
+        "baselines": dict.fromkeys(_BASELINES) | prediction.baselines,
+        "baseline_update_times": prediction.baseline_updates,
+        "alternatives": [msgspec.structs.asdict(each) for each in prediction.alternatives],
         "shares": prediction.shares,
         "bottleneck": prediction.bottleneck,
         "advice": advice.sentence(plan, profile),
@@ -66,6 +71,9 @@ def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]
         "rows": plan.rows,
         "microbatches": plan.schedule.microbatches * plan.replicas,
         "replicas": plan.replicas,
+        "shard": plan.shard,
+        "tensor_parallel": plan.tensor_parallel,
+        "split_vocabulary": plan.split_vocabulary,
         "sizes": plan.sizes,
         "dtype": plan.dtype,
         "autocast": plan.autocast or None,

@@ -33,7 +33,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
             "reserved_memory": rank.reserved_memory,
         }
         for number, rank in enumerate(measured.ranks)
-        for predicted in [prediction.devices[number % plan.pp_size]]
+        for predicted in [prediction.devices[plan.mesh.coordinates(number).pp_rank]]
     ]
     links, cluster = measured.links, plan.cluster
     pairs = {

@@ -11,7 +11,7 @@ from pygments.lexers import PythonLexer
 from autopart.ir import units
 from autopart.ir.plan import Plan
 from autopart.ir.schedule import WORDS, Event
-from autopart.report import advice, drawing, words
+from autopart.report import advice, drawing, layouts, words
 
 GENERATOR = "autopart-page"
 
@@ -49,6 +49,7 @@ def page(
         plan=plan,
         prediction=plan.prediction,
         words=words,
+        layouts=layouts,
         advice=advice,
         profile=profile,
         kinds=[kind for kind in devices[0].memory if any(d.memory.get(kind) for d in devices)],

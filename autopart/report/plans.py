@@ -7,7 +7,7 @@ from rich.console import Console
 from autopart.ir.plan import Plan
 from autopart.ir.sizes import BATCH
 from autopart.ir.units import format_bytes, format_count, format_rate, format_seconds
-from autopart.report import advice, words
+from autopart.report import advice, layouts, words
 from autopart.report.tables import print_command, print_lines, print_table
 
 _WORKING_MEMORY = ("activations", "transfers", "temporary")
@@ -16,9 +16,12 @@ _WORKING_MEMORY = ("activations", "transfers", "temporary")
 def print_summary(out: Console, plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> None:
     """`profile` is the path that the advice's commands get."""
     print_lines(out, words.headline(plan), words.throughput(plan), style="bold")
-    print_lines(out, *words.duration(plan), "", *words.setting(plan))
+    print_lines(out, *words.duration(plan), "", *layouts.described(plan), *words.setting(plan))
     rows = [(name, *shown) for name, _, *shown in words.step_times(plan)]
     print_table(out, ("Plan", "Step time", "Relative"), rows)
+    if compared := layouts.rows(plan):
+        print_table(out, layouts.HEADERS, compared)
+        print_lines(out, *layouts.why(plan))
     print_lines(out, "", words.fit(plan), words.efficiency(plan), words.bottleneck(plan))
     print_lines(out, *words.notes(plan))
     if plan.prediction.suggestions:
@@ -98,6 +101,9 @@ def _compared(plan: Plan, first: Plan) -> dict[str, str]:
     prediction, count = plan.prediction, len(plan.cluster.devices)
     (rate, unit), baseline = words.pace(plan), prediction.baselines.get("best_blocks")
     size = plan.sizes.get(BATCH, 1)
+    layout = f"{plan.replicas} x {plan.pp_size}" if plan.replicas > 1 else ""
+    if plan.layout_flags:
+        layout = layouts.degrees(*plan.mesh, plan.shard, plan.split_vocabulary)
     length = {"Step": format_seconds(prediction.step_time)}
     if plan.hours:
         length = {"Hours": format_rate(plan.hours)}
@@ -105,9 +111,7 @@ def _compared(plan: Plan, first: Plan) -> dict[str, str]:
     if first.mfu:
         efficiency = {"MFU": f"{plan.mfu:.1%}" if plan.mfu else ""}
     return {
-        "Devices": f"{count} ({plan.replicas} x {plan.pp_size})"
-        if plan.replicas > 1
-        else str(count),
+        "Devices": f"{count} ({layout})" if layout else str(count),
         "Rows": f"{plan.rows // size} x {size}" if plan.sizes != first.sizes else str(plan.rows),
         **length,
         "Rows/s" if unit == "rows" else "Tokens/s": format_rate(rate),

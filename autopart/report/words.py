@@ -20,12 +20,14 @@ from autopart.ir.units import (
 CAUSES = {
     "compute": "the model's own work",
     "recomputation": "recomputation",
+    "tensor parallelism": "tensor parallelism's exchanges",
     "overhead": "the runtime's overhead",
     "imbalance": "uneven loads",
     "waiting": "waiting for other stages, as while the pipeline fills",
     "transfers": "transfers",
     "jitter": "waiting for a device that is late",
     "gradient sums": "summing the loss and shared gradients",
+    "update": "the optimizer's update",
 }
 
 
@@ -44,7 +46,8 @@ def link_speed(bandwidth: float, latency: float) -> str:
 
 
 def headline(plan: Plan) -> str:
-    copies = f" ({plan.replicas} replicas of {plan.pp_size})" if plan.replicas > 1 else ""
+    each = len(plan.cluster.devices) // plan.replicas
+    copies = f" ({plan.replicas} replicas of {each})" if plan.replicas > 1 else ""
     title = f"{plan.model} on {counted(len(plan.cluster.devices), 'device')}{copies}"
     return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}"
 

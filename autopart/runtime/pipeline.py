@@ -5,13 +5,14 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from autopart.compat import foreach, internals
 from autopart.errors import AutopartError, AutopartWarning, InputError
 from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights
@@ -20,21 +21,25 @@ from autopart.ir.interface import Join
 from autopart.ops.sparse_gradients import elements_of
 from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.checkpoint import saving
+from autopart.runtime.checkpoint.gathering import Held, on_every_rank
 from autopart.runtime.comm.agreement import Comparison, alike_on_all
+from autopart.runtime.comm.buckets import Buckets
 from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, on_all, sum_over_ranks
-from autopart.runtime.comm.sharing import SharedTensors, holders_of
+from autopart.runtime.comm.gradients import GradientExchange
+from autopart.runtime.comm.sharing import SharedTensors, connect
 from autopart.runtime.comm.transport import DistributedTransport, Transport
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall, check_device
-from autopart.runtime.engine.gradient_sums import GradientSums
 from autopart.runtime.engine.intake import checking, listed
 from autopart.runtime.engine.microbatches import Microbatches, evenly, join_of, obstacle
 from autopart.runtime.engine.output_builder import OutputBuilder
 from autopart.runtime.engine.program import Program
 from autopart.runtime.engine.results import Choose, Kept, Results, loss_of, outputs_of
 from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.slices import local_of
 from autopart.runtime.loading.tensors import Tensors, has_no_weights, slots_of
 from autopart.runtime.rank_state import RankState
+from autopart.runtime.weights.held import HeldWeights
 
 Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
 
@@ -80,28 +85,43 @@ class Pipeline(RankState):
             message = f"{self.plan.model} holds no weights, so it starts from random values."
             self._warn_once("weights", message)
 
+        groups = connect(bundle, self.slices, self.transport)
         drawn_from = seed if from_scratch or is_bare else None
         on_all(self.transport, "reading its weights", lambda: self._load(weights, drawn_from))
-        self._shared = SharedTensors(bundle, self.tensors, self.transport)
+        self._shared = SharedTensors(bundle, self.slices, self.tensors, self.transport, groups)
         self._shared.check_copies_equal()
         self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
         self._outputs = OutputBuilder()
-        self._sums = GradientSums(self.parameters())
         self._malloc_scope: contextlib.ExitStack | None = None
         self.train(not self.plan.inference)
 
     def _load(self, weights: Weights | None, seed: int | None) -> None:
-        tensors, holders = Tensors(self.bundle, weights, self.device, seed), holders_of(self.bundle)
-        self.tensors = {v: tensors.get(v) for v, ranks in holders.items() if self.rank in ranks}
-        self.owned = {value for value in self.tensors if holders[value][0] == self.rank}
-        program = Program(self.bundle, tensors, self.transport, self._warn_once)
+        bundle, slices, tensors = (
+            self.bundle,
+            self.slices,
+            Tensors(self.bundle, weights, self.device, seed),
+        )
+        if self.plan.has_dtensors:
+            from autopart.runtime.weights.on_mesh import MeshWeights  # DTensor is slow to import
+
+            self.weights = MeshWeights(bundle, slices, tensors, self.transport)
+        else:
+            self.weights = HeldWeights(bundle, slices, tensors, self.rank)
+        self.tensors = self.weights.shown
+        self.owned = {v for v in self.tensors if slices.copies(v, self.rank)[0] == self.rank}
+        program = Program(bundle, tensors, self.transport, self._warn_once, self.weights.fill)
         for index, runner in program.runners.items():
             for slot in slots_of(runner.module):
                 if tensors.value_named[slot.name] not in self.tensors:
                     raise AutopartError(
                         f"Stage {index} now uses {slot.name}, which is on another device."
                     )
-        self._programs = {self.bundle: program}
+        self._programs = {bundle: program}
+        layers = (layer for runner in program.runners.values() for layer in runner.module.modules())
+        sparse = {each.weight for each in layers if isinstance(each, nn.Embedding) and each.sparse}
+        self._gradients = GradientExchange(
+            bundle, slices, self.transport, self.weights.used, sparse
+        )
 
     def step(
         self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
@@ -117,12 +137,19 @@ class Pipeline(RankState):
                 "This step runs in float16 without a loss scale, so small gradients vanish. Wrap "
                 "the optimizer in autopart.MixedPrecision first, or set `loss_scale` yourself.",
             )
-        self._shared.before_step()
-        with self._sums.adding(self.precision.masters if self.precision else ()):
+        weights, gradients = self.weights, self._gradients
+        with weights.adding(
+            self.precision.masters if self.precision else (), gradients.is_first_copy
+        ):
+            buckets = gradients.begin(weights.scatter)
+
+            def flags() -> list[bool]:
+                return gradients.flags(buckets, weights.take_scattered())
+
             with torch.enable_grad():
-                kept, present = self._run(program, divided, loss_of)
+                kept, anywhere = self._run(program, divided, loss_of, buckets, flags)
             loss = program.results.loss(divided, kept)
-            self._shared.sum_gradients(present)
+            gradients.finish(buckets, anywhere, weights.shards)
         self._shared.copy_statistics()
         comparison.finish()
         return loss
@@ -203,6 +230,11 @@ class Pipeline(RankState):
             for call in calls if method == "step" else ():
                 self._check_trainable(call)
             comparison(repr(microbatches is None).encode())
+            if self.plan.shard == "full" and len({call.bit for call in calls}) > 1:
+                raise InputError(
+                    "Under --shard full, the replicas must run the same code. "
+                    "Give microbatches that have the same arguments and take the same branches."
+                )
             if microbatches is not None:
                 return program, program.intake.own_split(method, batches[0], calls), comparison
         (call,) = calls
@@ -242,6 +274,12 @@ class Pipeline(RankState):
                     f"{state.name} was frozen when it was planned for. "
                     "Partition again with it unfrozen."
                 )
+            is_apart = self.plan.has_dtensors or value in self.bundle.manifest.divided
+            if is_apart and tensor.requires_grad and internals.has_gradient_hooks(tensor):
+                raise InputError(
+                    f"{state.name} has a gradient hook, which would not be called under "
+                    f"{self.plan.layout_flags[0]}. Change its `.grad` after the step instead."
+                )
         for name in (name for name, tensor in call.inputs.items() if tensor.requires_grad):
             raise InputError(
                 f"{name} requires a gradient, which `step` gives only to parameters. Detach it."
@@ -253,20 +291,25 @@ class Pipeline(RankState):
             warnings.warn(message, AutopartWarning, stacklevel=stacklevel)
 
     def _run(
-        self, program: Program, divided: Microbatches, choose: Choose
+        self,
+        program: Program,
+        divided: Microbatches,
+        choose: Choose,
+        buckets: Buckets | None = None,
+        flags: Callable[[], list[bool]] = list,
     ) -> tuple[Kept, list[bool]]:
-        """Return what `choose` keeps of this rank's results, and which shared gradients exist."""
+        """Return what `choose` keeps of this rank's results, and which `flags` any rank has set."""
         program.intake.warn_of_sizes(divided.calls)
         if self.device.type == "cpu" and self._malloc_scope is None:
             # For as long as the pipeline lives, or each step would fault its pages in again.
             self._malloc_scope = contextlib.ExitStack()
             self._malloc_scope.enter_context(keeping_freed_memory())
             weakref.finalize(self, self._malloc_scope.close)
+        self.weights.refresh()
         randomness = RankRandomness(self.transport)
         with randomness.scope():
-            kept = program.run(divided, choose, self.loss_scale, self.timeline)
-        flags = [randomness.has_drawn, *self._shared.gradients_present()]
-        has_drawn, *present = each_anywhere(self.transport, flags)
+            kept = program.run(divided, choose, self.loss_scale, self.timeline, buckets)
+        has_drawn, *present = each_anywhere(self.transport, [randomness.has_drawn, *flags()])
         if has_drawn:
             randomness.advance()
         return kept, present
@@ -284,16 +327,31 @@ class Pipeline(RankState):
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip by the whole model's gradient norm, and return it. A tied weight counts once."""
-        gradients = (tensor.grad for value, tensor in self.tensors.items() if value in self.owned)
-        elements = (elements_of(gradient) for gradient in gradients if gradient is not None)
+        gradients = {v: local_of(t.grad) for v, t in self.tensors.items() if t.grad is not None}
+        elements = (elements_of(each) for value, each in gradients.items() if value in self.owned)
         norms = [
             torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32))
             for each in elements
         ]
         squares = sum_over_ranks(self.transport, [norm.double() ** 2 for norm in norms])
         norm = (squares.sqrt() / self.loss_scale).float()
-        nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        if gradients:
+            foreach.multiply_(list(gradients.values()), factor)
         return norm
+
+    def full_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield a whole copy of each of the model's parameters in turn, on every rank."""
+        return self._whole(lambda parameter: parameter)
+
+    def full_gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """As `full_parameters`, for the gradients that exist."""
+        return self._whole(lambda parameter: parameter.grad)
+
+    def _whole(self, of: Callable[[Tensor], Tensor | None]) -> Iterator[tuple[str, Tensor]]:
+        state = self.bundle.interface.state
+        own = ((v, of(t)) for v, t in self.tensors.items() if isinstance(t, nn.Parameter))
+        return on_every_rank(self, {state[v].name: Held(v, t) for v, t in own if t is not None})
 
     def save(
         self, path: StrPath, optimizer: torch.optim.Optimizer | None = None, extra: Any = None

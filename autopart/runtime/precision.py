@@ -11,6 +11,7 @@ from autopart.errors import InputError
 from autopart.ops.dtypes import is_narrow
 from autopart.ops.sparse_gradients import elements_of
 from autopart.runtime.comm.collectives import anywhere
+from autopart.runtime.loading.slices import local_of
 from autopart.runtime.rank_state import PrecisionState, RankState
 from autopart.runtime.updates import planned_optimizer, step_in_batches
 
@@ -66,7 +67,7 @@ class MixedPrecision(torch.optim.Optimizer):
         if closure is not None:
             raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
         pipeline, scaling = self._pipeline, self._scaling
-        gradients = [elements_of(weight.grad) for weight in self.masters if weight.grad is not None]
+        gradients = [elements_of(local_of(w.grad)) for w in self.masters if w.grad is not None]
         largest = nn.utils.get_total_norm([g for g in gradients if g.numel()], math.inf)
         overflowed = anywhere(pipeline.transport, ~largest.isfinite())
         del gradients
@@ -88,7 +89,7 @@ class MixedPrecision(torch.optim.Optimizer):
             master, gradient, weight.grad = self.masters[weight], weight.grad, None
             assert gradient is not None
             master.grad = gradient.to(master.dtype)
-            gradients.append(master.grad)
+            gradients.append(local_of(master.grad))
         try:
             if scale != 1:
                 foreach.divide_(gradients, scale)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.slices import Slices
+from autopart.runtime.weights.held import HeldWeights
 
 
 @dataclasses.dataclass
@@ -21,17 +23,23 @@ class PrecisionState:
 class RankState:
     """The base class of `Pipeline`: its tensors, without the stages that use them."""
 
+    weights: HeldWeights
     tensors: dict[int, Tensor]  # parameters, buffers and constants, by value
-    owned: set[int]  # the values of which this rank is the first holder, and which it saves
 
     def __init__(self, bundle: Bundle, transport: Transport) -> None:
         self.bundle, self.plan, self.transport = bundle, bundle.plan, transport
         self.rank, self.device = transport.rank, transport.device
+        self.slices = Slices(bundle)
+        # The values for which this rank is the first of those that hold the same elements.
+        self.owned: set[int] = set()
         self.loss_scale = 1.0  # by which `step` multiplies the gradients
         self.precision: PrecisionState | None = None
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield this rank's parameters. A tied one has the same name on each rank."""
+        """Yield this rank's parameters. A tied one has the same name on each rank.
+
+        Under sharding or tensor parallelism they are DTensors, and float32 if they are trained.
+        """
         state = self.bundle.interface.state
         return ((state[v].name, t) for v, t in self.tensors.items() if isinstance(t, nn.Parameter))
 

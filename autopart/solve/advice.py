@@ -7,22 +7,23 @@ search. The suggested command searches in full, so it often gains a little more.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
 from autopart.ir.plan import Suggestion, check_size
-from autopart.ir.profile import Profile
 from autopart.ir.resizing import why_not_resizable
 from autopart.ir.sizes import BATCH
 from autopart.ir.targets import OWN_RUNTIME
 from autopart.ir.units import counted
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.degree_search import outlook
-from autopart.solve.degrees import largest_size, replica_counts
+from autopart.solve.data_parallel import DataParallel
+from autopart.solve.degrees import Degrees, largest_size, replica_counts
 from autopart.solve.explain.throughput import iteration_time, update_time
-from autopart.solve.pipeline_planner import PipelinePlanner, profile_for
+from autopart.solve.outlook import Outlooks
 from autopart.solve.plan_options import PlanOptions
+from autopart.solve.planners import Planners
 from autopart.solve.schedule.fitting import Candidate, fit
 from autopart.solve.targets.limits import broken_limit
 
@@ -51,14 +52,17 @@ class _Change(NamedTuple):
 class Adviser:
     def __init__(
         self,
-        profile: Profile,
-        planner: PipelinePlanner,
+        planners: Planners,
+        degrees: Degrees,
         chosen: Candidate,
         shares: dict[str, float],
+        without_pipeline: Sequence[DataParallel],
     ) -> None:
-        """`profile` is as it was given, and `shares` are the step's seconds by cause."""
-        self._profile, self._planner, self._chosen = profile, planner, chosen
-        self._options, self._seconds = planner.options, iteration_time(chosen)
+        """`shares` are the step's seconds by cause."""
+        self._planners, self._degrees, self._chosen = planners, degrees, chosen
+        self._profile, self._planner = planners.profile, planners.prepared(degrees)[0]
+        self._options, self._seconds = planners.options, iteration_time(chosen)
+        self._without_pipeline = without_pipeline
         self._shares = shares | {"update": update_time(chosen)}
         self._rows = chosen.model.chain.profile.sizes.get(BATCH, 1)
         self._count = chosen.replicas.count * chosen.replicas.microbatches
@@ -81,17 +85,45 @@ class Adviser:
                     found.append(
                         (change.kind or change.words, Suggestion(change.words, flags, gain))
                     )
+        found += self._of_data_parallelism(device_flags)
         best = dict(sorted(found, key=lambda pair: pair[1].gain)).values()
         return tuple(sorted(best, key=lambda each: -each.gain)[:_MOST_SUGGESTIONS])
+
+    def _of_data_parallelism(self, device_flags: Sequence[str]) -> list[tuple[str, Suggestion]]:
+        """Say so if a baseline without a pipeline, which the options ruled out, is faster."""
+        found, devices = [], len(self._planner.cluster.devices)
+        for name, degrees, rival in self._without_pipeline:
+            size = degrees.microbatch_size
+            rows = size * degrees.microbatches
+            seconds = iteration_time(rival) if rival else math.inf
+            if (gain := rows / (self._rows * self._count) * self._seconds / seconds) < LEAST_GAIN:
+                continue
+            with contextlib.suppress(AutopartError):  # the optimizer rules it out
+                options = PlanOptions(
+                    microbatches=degrees.microbatches,
+                    optimizer=self._options.optimizer,
+                    replicas=devices,
+                    autocast=self._options.autocast,
+                    compile=self._options.compile,
+                    microbatch_size=size if size != self._profile.sizes.get(BATCH, 1) else None,
+                    shard=degrees.shard,
+                )
+                flags = ("-n", str(devices), *device_flags, *options.as_flags())
+                words = f"Use no pipeline, but {name.upper()}"
+                found.append(("replicas", Suggestion(words, flags, gain)))
+        return found
 
     def _gain(self, change: _Change) -> float:
         """Return the rows a second with a change over those without, or 0 if it has no plan."""
         chosen, options, replicas = self._chosen, change.options, change.replicas
         check_size(replicas.pp_size, replicas.microbatches)
         rows, planner = change.rows or self._rows, self._planner
-        if change.rows or _without_counts(options) != _without_counts(self._options):
-            profile = profile_for(self._profile, rows, planner.cluster, options)
-            planner = PipelinePlanner(profile, planner.cluster, options, planner.deadline)
+        degrees = self._degrees._replace(replicas=replicas.count, microbatch_size=rows)
+        if _without_counts(options) != _without_counts(self._options):
+            others = Planners(self._profile, planner.cluster, options, planner.deadline)
+            planner, _ = others.prepared(degrees)
+        elif degrees != self._degrees:
+            planner, _ = self._planners.prepared(degrees)
         model = chosen.model if planner is self._planner else planner.model
         named = chosen.settings.named
         keeps_cuts = (
@@ -175,10 +207,13 @@ class Adviser:
     def _of_devices(self) -> Iterator[_Change]:
         planner, own, count = self._planner, self._chosen.replicas, self._count
         devices, computing = len(planner.cluster.devices), self._share("compute")
+        if self._is_divided:
+            return
+        outlooks = Outlooks(self._planners)
 
         def potential(replicas: Replicas) -> float:
             more_rows = replicas.count * replicas.microbatches / count
-            return 1 - outlook(planner, replicas).guess / more_rows / self._seconds
+            return 1 - outlooks.guess(self._degrees, replicas) / more_rows / self._seconds
 
         def promising(choices: list[Replicas]) -> Iterable[Replicas]:
             """The one with the best guess, and the shallowest, since guesses flatter deep ones."""
@@ -210,11 +245,19 @@ class Adviser:
             yield _Change(
                 "Compile the stages", self._share("compute") / 4, options, chosen.replicas
             )
-        if chosen.model.optimizer == "adamw" and self._is_short_of_memory():
+        if (
+            chosen.model.optimizer == "adamw"
+            and self._is_short_of_memory()
+            and not self._is_divided
+        ):
             potential = self._share("recomputation", "imbalance", "waiting")
             words = "Free memory with Adafactor, which trains differently"
             options = self._with(optimizer="adafactor")
             yield _Change(words, potential, options, chosen.replicas)
+
+    @property
+    def _is_divided(self) -> bool:
+        return self._degrees.layout != Degrees(self._degrees.replicas, 0, 0)
 
     def _has_room(self, count: int) -> bool:
         """Guess whether the devices could hold so many replicas, with a third left to work in."""
@@ -233,6 +276,5 @@ class Adviser:
 
 def _without_counts(options: PlanOptions) -> PlanOptions:
     """Return what a `PipelinePlanner` depends on, apart from its profile."""
-    return dataclasses.replace(
-        options, microbatches=None, microbatch_size=None, global_batch=None, replicas=1
-    )
+    counts: dict[str, Any] = dict.fromkeys(("microbatches", "microbatch_size", "global_batch"))
+    return dataclasses.replace(options, **counts, replicas="auto")

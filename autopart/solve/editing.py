@@ -28,6 +28,7 @@ from autopart.solve.schedule.post_order import in_global_order
 from autopart.solve.schedule.recomputation import blocks_in
 from autopart.solve.targets.layer_stack import check_stack
 from autopart.solve.targets.limits import broken_limit
+from autopart.solve.vocabulary_search import slice_specs
 
 _SLACKS = (1e6, 2.0, 1.0, 0.0)
 
@@ -48,10 +49,25 @@ def revised(edited: UncheckedPlan, profile: Profile) -> Plan:
     name, target = edited.schedule.name, TARGETS[edited.target]
     names = (*NAMED_SCHEDULES, SEARCHED, SEARCHED_SPLIT, FORWARD_ONLY)
     require(name in names, f"there is no schedule {name!r}.{suggestion(name, names)}")
+    options = PlanOptions(
+        replicas=edited.replicas,
+        optimizer=edited.optimizer,
+        inference=edited.inference,
+        target=edited.target,
+        autocast=edited.autocast,
+        compile=edited.compiled,
+        coupled="exact" if edited.gathers else "",
+        shard=edited.shard,
+        tensor_parallel=edited.tensor_parallel,
+        split_vocabulary=edited.split_vocabulary,
+    )
     model, replicas, specs = parts_of(edited, profile)
     if target.cuts == "between layers":
         check_stack(target, model.chain, model.blocks)
     _check_stages(model, replicas, specs)
+    if edited.split_vocabulary:
+        is_in_slices = set(slice_specs(model.chain)) <= {s.without_recomputation() for s in specs}
+        require(is_in_slices, "each slice of the vocabulary must be a stage, on its own device")
 
     candidate, notes = None, ["This plan has been edited, and simulated again."]
     if edited.has_edited_actions:  # only their receives may be moved, so a mistake is an error
@@ -72,16 +88,8 @@ def revised(edited: UncheckedPlan, profile: Profile) -> Plan:
     needless = plain != specs and not replayed(model, replicas, plain, candidate.actions).shortfall
     if needless:
         notes.append("It would fit without recomputing.")
-    options = PlanOptions(
-        recompute="always" if needless else "auto",
-        replicas=edited.replicas,
-        optimizer=edited.optimizer,
-        inference=edited.inference,
-        target=edited.target,
-        autocast=edited.autocast,
-        compile=edited.compiled,
-    )
-    return plan_of(candidate, options, notes).for_tokens(max(edited.tokens, 0))
+    options = dataclasses.replace(options, recompute="always" if needless else "auto")
+    return plan_of(candidate, profile, options, notes).for_tokens(max(edited.tokens, 0))
 
 
 def _check_stages(model: CostModel, replicas: Replicas, specs: list[StageSpec]) -> None:
@@ -114,6 +122,8 @@ def _obstacle(model: CostModel, spec: StageSpec, at: int) -> str:
         return "it recomputes the block around that"
     if model.chain.profile.compiled:
         return "compiled stages recompute only blocks"
+    if model.fsdp:
+        return "under --shard full only blocks are recomputed"
     if not model.recomputes_ops:
         return f"{model.target.title} recomputes no single ops"
     if at not in model.single_ops:
@@ -125,7 +135,7 @@ def _as_written(
     edited: UncheckedPlan, model: CostModel, replicas: Replicas, specs: list[StageSpec]
 ) -> Candidate:
     """The stored actions are always for autopart's runtime, whatever the plan's target."""
-    own = CostModel(model.chain, model.blocks, model.optimizer, OWN_RUNTIME)
+    own = model.for_target(OWN_RUNTIME)
     pipeline, actions = own.pipeline(specs, replicas), edited.schedule.actions()
     lines = edited.pp_size
     require(len(actions) == lines, f"the schedule must have {lines} lines of actions")

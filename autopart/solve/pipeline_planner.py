@@ -1,6 +1,7 @@
 """One model at one microbatch size, with all that the solver asks about it for given replicas."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
+from autopart.ir.mesh import Shard
 from autopart.ir.named_schedules import GPIPE, ONE_F_ONE_B
 from autopart.ir.plan import check_size
 from autopart.ir.profile import Profile
@@ -31,6 +33,7 @@ from autopart.solve.search import Search, plainest
 from autopart.solve.targets import module_hooks
 from autopart.solve.targets.layer_stack import check_stack
 from autopart.solve.targets.limits import broken_limit
+from autopart.solve.vocabulary_search import VocabularySearch
 
 EFFORT = 1_200_000  # of a whole search: see `Search`
 _CROWDED, _HOPELESS = 0.8, 0.2  # of the usable memory, and of a peak
@@ -53,7 +56,8 @@ class PipelinePlanner:
     def __init__(
         self, profile: Profile, cluster: Cluster, options: PlanOptions, deadline: Deadline
     ) -> None:
-        """`profile` is one that `profile_for` gives."""
+        """`profile` is one that `profile_for` gives, and `divided` may then have changed."""
+        self.profile = profile
         self.cluster, self.options, self.deadline = cluster, options, deadline
         self._target = TARGETS[options.target]
         # Without and perhaps with small layers repeated. The search uses the last, baselines both.
@@ -61,6 +65,15 @@ class PipelinePlanner:
         if self._target.cuts == "anywhere" and self._sending_is_costly(self._models[0][0]):
             self._models.append(self._prepare(Chain(profile, repeat_small_layers=True)))
         self.model, self.cuts = self._models[-1]
+
+    def sharded(self, kind: Shard, replicas: int) -> "PipelinePlanner":
+        """Return the planner for weights that so many replicas divide."""
+        if self.model.sharded(kind, replicas) is self.model:
+            return self
+        other = copy.copy(self)
+        other._models = [(model.sharded(kind, replicas), cuts) for model, cuts in self._models]
+        other.model = other._models[-1][0]
+        return other
 
     def _prepare(self, chain: Chain) -> tuple[CostModel, CutPoints]:
         if chain.gathered_from not in (None, *chain.possible_cuts):
@@ -89,11 +102,12 @@ class PipelinePlanner:
         """With `devices`, the cluster is cut to so many, or grown with copies of its last."""
         own = self.cluster.devices[: devices or None]
         cluster = Cluster(own + own[-1:] * (devices - len(own)), self.cluster.network)
-        return Replicas(cluster, count, microbatches, self.model.total_seconds)
+        return Replicas(
+            cluster, count, microbatches, self.model.total_seconds, self.profile.tp_size
+        )
 
     def bound(self, replicas: Replicas) -> float:
-        microbatches = replicas.microbatches * replicas.count
-        return lower_bound(self.model, replicas.whole, microbatches, replicas.count)
+        return lower_bound(self.model, replicas)
 
     def search(self, replicas: Replicas, effort: int = EFFORT) -> Candidate:
         check_size(replicas.pp_size, replicas.microbatches)
@@ -101,6 +115,10 @@ class PipelinePlanner:
             level = self.options.granularity
             specs = module_hooks.spread(self.model, replicas.cluster, self.cuts, level)
             return fit(self.model, replicas, specs, ScheduleSettings(GPIPE), "never")
+
+        if self.profile.vocabulary_slices:
+            search = VocabularySearch(self.model, replicas, self.cuts, self.options, self.deadline)
+            return search.run(is_thorough=effort > 0)
 
         # Where the weights leave little room, first see if there is any hope.
         usable = sum(device.usable_memory for device in replicas.cluster.devices)
@@ -137,7 +155,9 @@ class PipelinePlanner:
 
     def fitting_count(self, copies: int, pp_sizes: Sequence[int]) -> int | None:
         """Return the devices for the first of these pipelines on which a plan is quickly found."""
-        for count in (pp_size * copies for pp_size in pp_sizes if self.deadline.allows()):
+        for count in (
+            size * copies * self.profile.tp_size for size in pp_sizes if self.deadline.allows()
+        ):
             replicas = self.replicas(copies, self.options.microbatches_for(count), count)
             with contextlib.suppress(AutopartError):  # too few places to cut, or too large a job
                 check_size(replicas.pp_size, replicas.microbatches)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from autopart.errors import AutopartError, suggestion
+from autopart.ir.cluster import MAX_DEVICES
+from autopart.ir.mesh import SHARDS
 from autopart.ir.named_schedules import GPIPE, NAMED_SCHEDULES
 from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
 from autopart.ir.targets import target_named
@@ -20,7 +22,9 @@ class PlanOptions:
     microbatches: int | None = None  # in a step, over all replicas; by default 4 for each device
     optimizer: Optimizer = "adamw"
     inference: bool = False
-    replicas: int | Literal["auto"] | None = None  # by default 1, or with `global_batch` auto
+    replicas: int | Literal["auto"] | None = (
+        None  # by default 1, or auto with `global_batch` or `shard`
+    )
     granularity: Literal["op", "module", "block"] = "op"
     keep_whole: Sequence[str] = ()
     cut_before: Sequence[str] = ()
@@ -33,6 +37,10 @@ class PlanOptions:
     coupled: str = ""  # "accumulate" or "exact"; by default as the profile was made
     global_batch: int | None = None  # rows in a step
     microbatch_size: int | None = None  # by default the profile's, or searched with `global_batch`
+    # By default these are off, or with `global_batch` searched.
+    shard: Literal["none", "optimizer", "full", "auto"] | None = None
+    tensor_parallel: int | Literal["auto"] | None = None
+    split_vocabulary: bool | Literal["auto"] | None = None
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(PlanOptions).items()
@@ -52,20 +60,25 @@ class PlanOptions:
             raise AutopartError(
                 f"microbatches must be 1 to {MAX_MICROBATCHES}, not {self.microbatches!r}."
             )
-        if self.replicas is None:
-            object.__setattr__(self, "replicas", "auto" if self.global_batch else 1)
+        self._settle_layout()
         if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
             raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
         self._suit_target()
         self._check_rows()
+        self._check_layout()
 
     def as_flags(self) -> list[str]:
         """Return the words of a command line that gives these options."""
         usual, words = PlanOptions(target=self.target, global_batch=self.global_batch), []
+        if self.shard not in ("none", usual.shard):
+            usual = dataclasses.replace(usual, replicas="auto")
         for name in (field.name for field in dataclasses.fields(self)):
             flag, value = f"--{name.replace('_', '-')}", getattr(self, name)
             if name in ("target", "global_batch"):
                 words += [flag.replace("--target", "--for"), str(value)] if value else []
+            elif name == "split_vocabulary":
+                if value != usual.split_vocabulary and value != "auto":
+                    words.append(flag if value else "--no-split-vocabulary")
             elif isinstance(value, tuple):
                 words += [word for item in value for word in (flag, item)]
             elif value != getattr(usual, name):
@@ -93,6 +106,57 @@ class PlanOptions:
 
     def microbatches_for(self, devices: int) -> int:
         return self.microbatches or 4 * devices
+
+    def why_undivided(self, flag: str) -> str:
+        """Say why the other options rule out a flag such as `--shard full`, if they do."""
+        target, (name, _, value) = target_named(self.target), flag.partition(" ")
+        is_offered = {
+            "--shard": value in target.shards,
+            "--tensor-parallel": target.splits_tensors,
+            "--split-vocabulary": target.splits_vocabulary,
+        }
+        if not is_offered[name]:
+            return f"it is beyond what {target.title} can do"
+        if self.inference and flag in ("--shard optimizer", "--split-vocabulary"):
+            return "--inference has no optimizer and no loss"
+        if self.optimizer == "adafactor" and not self.inference:
+            return "Adafactor's statistics need whole weights"
+        if self.coupled == "exact" and flag != "--shard optimizer":
+            return "--coupled exact runs its last stage on one rank"
+        if name == "--shard" and self.replicas == 1:
+            return "--replicas 1 leaves nothing to shard across"
+        return ""
+
+    def _settle_layout(self) -> None:
+        if self.replicas is None:
+            is_open = self.global_batch or self.shard not in (None, "none")
+            object.__setattr__(self, "replicas", "auto" if is_open else 1)
+        for name, off in {"shard": "none", "tensor_parallel": 1, "split_vocabulary": False}.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, "auto" if self.global_batch else off)
+        if self.shard not in (choices := (*SHARDS, "auto")):
+            raise AutopartError(
+                f"shard must be one of {', '.join(choices)}, not {self.shard!r}."
+                + suggestion(str(self.shard), choices)
+            )
+        if self.tensor_parallel != "auto" and not _is_count(self.tensor_parallel, MAX_DEVICES):
+            raise AutopartError(
+                f"tensor_parallel must be 1 or more, or auto, not {self.tensor_parallel!r}."
+            )
+        if type(self.split_vocabulary) is not bool and self.split_vocabulary != "auto":
+            raise AutopartError(
+                f"split_vocabulary must be True or False, not {self.split_vocabulary!r}."
+            )
+
+    def _check_layout(self) -> None:
+        flags = {
+            f"--shard {self.shard}": self.shard not in ("none", "auto"),
+            f"--tensor-parallel {self.tensor_parallel}": self.tensor_parallel not in (1, "auto"),
+            "--split-vocabulary": self.split_vocabulary is True,
+        }
+        for flag in (flag for flag, is_given in flags.items() if is_given):
+            if reason := self.why_undivided(flag):
+                raise AutopartError(f"{flag} cannot be used: {reason}. Leave it out.")
 
     def _check_rows(self) -> None:
         for name in ("global_batch", "microbatch_size"):

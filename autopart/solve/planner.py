@@ -2,26 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from autopart.ir.cluster import Cluster
-from autopart.ir.plan import Plan, Prediction
+from autopart.ir.named_schedules import ONE_F_ONE_B
+from autopart.ir.plan import Plan, Prediction, UncheckedPlan
 from autopart.ir.profile import Profile
 from autopart.ir.resizing import why_not_resizable
 from autopart.ir.sizes import BATCH
 from autopart.process.garbage_collection import without_collection
 from autopart.solve.advice import LEAST_GAIN, Adviser
 from autopart.solve.cost.gathered_stage import gathering
-from autopart.solve.cost.update import is_extrapolated
+from autopart.solve.cost.update import is_extrapolated, is_timed
+from autopart.solve.data_parallel import DataParallel, data_parallel
 from autopart.solve.deadline import Deadline
-from autopart.solve.degree_search import DegreeSearch
-from autopart.solve.degrees import check_request, largest_size, possible_degrees
+from autopart.solve.degree_search import DegreeSearch, Tried, alternatives
+from autopart.solve.degrees import Degrees, check_request, largest_size, possible_degrees
 from autopart.solve.explain import shortfall
-from autopart.solve.explain.summary import to_plan, unsealed_plan
-from autopart.solve.pipeline_planner import Baseline, PipelinePlanner, is_hopeless, profile_for
+from autopart.solve.explain.summary import unsealed_plan
+from autopart.solve.explain.throughput import iteration_time, update_time
+from autopart.solve.pipeline_planner import Baseline, is_hopeless
 from autopart.solve.plan_options import PlanOptions
+from autopart.solve.planners import Planners
 from autopart.solve.schedule.fitting import Candidate, score
 
 _QUICK_TO_TRY = 48  # devices in a pipeline, up to which a quick refusal tries more devices
@@ -46,27 +50,39 @@ def plan(
     if profile.gathers:
         options = options.for_gathering()
     possible = possible_degrees(profile, cluster, options)
+    planners = Planners(profile, cluster, options, deadline)
     if shortfall.weights_rule_out(profile.weights, cluster, options):
         leanest = min(possible)
-        sized = profile_for(profile, leanest.microbatch_size, cluster, options)
-        planner = PipelinePlanner(sized, cluster, options, deadline)
-        count = _fitting_count(planner, leanest.replicas, _QUICK_TO_TRY)
+        count = _fitting_count(planners, leanest, _QUICK_TO_TRY)
         raise shortfall.too_many_weights(profile.weights, cluster, options, count)
 
-    planner, chosen = DegreeSearch(profile, cluster, options, deadline).best(possible)
-    found = [] if is_hopeless(chosen) else planner.baselines(chosen.replicas)
-    chosen = min([*(each.candidate for each in found if each.may_be_chosen), chosen], key=score)
+    search = DegreeSearch(planners)
+    degrees, chosen = search.best(possible)
+    without_pipeline = list(_data_parallel(planners, degrees))
+    for _, other, rival in without_pipeline:
+        if rival and other in possible and _may_replace(rival, chosen, options):
+            degrees, chosen = other, rival
+    found = [] if is_hopeless(chosen) else _baselines(planners, degrees)
+    if not degrees.split_vocabulary or options.split_vocabulary == "auto":
+        chosen = min([*(each.candidate for each in found if each.may_be_chosen), chosen], key=score)
+        degrees = degrees._replace(
+            split_vocabulary=chosen.model.chain.profile.vocabulary_slices > 0
+        )
     if chosen.shortfall:
-        count = _fitting_count(planner, chosen.replicas.count)
-        raise shortfall.does_not_fit(chosen, options, count)
-    notes = _notes(profile, chosen, options)
-    written = unsealed_plan(
-        chosen, options, planner.bound(chosen.replicas), _step_times(found), notes
-    )
+        raise shortfall.does_not_fit(chosen, options, _fitting_count(planners, degrees))
+    written = _written(planners, degrees, chosen, found, without_pipeline)
+    written = written.changed(notes=(*_notes(profile, chosen, options), *written.notes))
+    prediction = written.prediction
+    if len({each.layout for each in possible}) > 1:
+        rivals = {
+            d: Tried(c, iteration_time(c)) for _, d, c in without_pipeline if c and d in possible
+        }
+        tried = rivals | search.tried | {degrees: Tried(chosen, iteration_time(chosen))}
+        prediction = replace(prediction, alternatives=alternatives(tried, degrees, cluster))
     if device_flags is not None:
-        adviser = Adviser(profile, planner, chosen, written.prediction.shares)
-        advised = _with_advice(written.prediction, adviser, device_flags, deadline)
-        written = written.changed(prediction=advised)
+        adviser = Adviser(planners, degrees, chosen, prediction.shares, without_pipeline)
+        prediction = _with_advice(prediction, adviser, device_flags, deadline)
+    written = written.changed(prediction=prediction)
     if deadline.was_reached:
         ended = "The time limit ended the search, so another run may find another plan."
         written = written.changed(notes=(ended, *written.notes))
@@ -74,12 +90,56 @@ def plan(
 
 
 @without_collection()
-def plan_of(chosen: Candidate, options: PlanOptions, notes: list[str]) -> Plan:
+def plan_of(chosen: Candidate, profile: Profile, options: PlanOptions, notes: list[str]) -> Plan:
     """Return the plan of a candidate that no search found, whether or not it fits."""
-    profile, replicas = chosen.model.chain.with_chunked_loss(False).profile, chosen.replicas
-    planner = PipelinePlanner(profile, replicas.whole, options, Deadline())
-    times = _step_times(planner.baselines(replicas))
-    return to_plan(chosen, options, planner.bound(replicas), times, notes)
+    own, replicas = chosen.model.chain.profile, chosen.replicas
+    degrees = Degrees(
+        replicas.count,
+        own.sizes.get(BATCH, 1),
+        replicas.count * replicas.microbatches,
+        replicas.tp_size,
+        chosen.model.sharding.kind,
+        own.vocabulary_slices > 0,
+    )
+    planners = Planners(replace(profile, gathers=own.gathers), replicas.whole, options, Deadline())
+    others = _baselines(planners, degrees), list(_data_parallel(planners, degrees))
+    return _written(planners, degrees, chosen, *others).changed(notes=tuple(notes)).sealed()
+
+
+def _data_parallel(planners: Planners, degrees: Degrees) -> Iterable[DataParallel]:
+    options = planners.options
+    is_usual = not (options.inference or options.target or planners.profile.gathers)
+    return data_parallel(planners, degrees) if is_usual and planners.cluster.devices[1:] else ()
+
+
+def _may_replace(rival: Candidate, chosen: Candidate, options: PlanOptions) -> bool:
+    """Say whether a baseline without a pipeline is faster, and keeps to the options."""
+    recomputes = rival.pipeline.recomputes
+    is_allowed = options.recompute == "auto" or (options.recompute == "never" and not recomputes)
+    is_allowed &= options.schedule in ("auto", ONE_F_ONE_B) and not options.cut_before
+    return is_allowed and iteration_time(rival) < iteration_time(chosen)
+
+
+def _baselines(planners: Planners, degrees: Degrees) -> list[Baseline]:
+    """Return the splits by blocks, which keep the vocabulary whole."""
+    planner, replicas = planners.prepared(degrees._replace(split_vocabulary=False))
+    return planner.baselines(replicas)
+
+
+def _written(
+    planners: Planners,
+    degrees: Degrees,
+    chosen: Candidate,
+    found: list[Baseline],
+    without_pipeline: list[DataParallel],
+) -> UncheckedPlan:
+    times = _step_times(found)
+    times |= {name: rival.step_time if rival else None for name, _, rival in without_pipeline}
+    updates = {name: update_time(rival) for name, _, rival in without_pipeline if rival}
+    bound = planners.prepared(degrees)[0].bound(chosen.replicas)
+    captured = planners.sized(degrees.microbatch_size)
+    written = unsealed_plan(chosen, planners.options, bound, times, [], captured)
+    return written.changed(prediction=replace(written.prediction, baseline_updates=updates))
 
 
 def _with_advice(
@@ -100,11 +160,11 @@ def _step_times(found: list[Baseline]) -> dict[str, float | None]:
     return {name: seconds if seconds < math.inf else None for name, seconds in least.items()}
 
 
-def _fitting_count(planner: PipelinePlanner, copies: int, most: float = math.inf) -> int | None:
+def _fitting_count(planners: Planners, degrees: Degrees, most: float = math.inf) -> int | None:
     """Return a larger number of devices on which a plan fits, if one is found quickly."""
-    devices = planner.replicas(copies, copies).cluster.devices
-    pp_sizes = shortfall.larger_counts(planner.model, devices)
-    return planner.fitting_count(copies, [each for each in pp_sizes if each <= most])
+    planner, replicas = planners.prepared(degrees._replace(split_vocabulary=False))
+    pp_sizes = shortfall.larger_counts(planner.model, replicas.cluster.devices)
+    return planner.fitting_count(degrees.replicas, [each for each in pp_sizes if each <= most])
 
 
 def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[str]:
@@ -121,6 +181,10 @@ def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[st
         low, high = sorted([profile.sizes[BATCH], profile.other_size.rows])
         how = "" if rows in (low, high) else f", and taken as linear in the rows for {rows}"
         notes.append(f"The ops were timed on microbatches of {low} and {high} rows{how}.")
+    if options.split_vocabulary is True and chosen.replicas.pp_size == 1:
+        notes.append("The pipeline has one device, so there is none to split the vocabulary over.")
+    if chosen.replicas.tp_size > 1 and is_timed(profile, cluster.devices):
+        notes.append("Each rank's part of an op is taken to need its share of the op's time.")
     if chosen.model.training and is_extrapolated(profile, cluster.devices):
         notes.append("This profile timed no update, so that goes by its elementwise ops' speed.")
     return notes

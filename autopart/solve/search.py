@@ -131,9 +131,7 @@ class Search:
             asked = self._options.schedule
             return [ScheduleSettings(ONE_F_ONE_B if asked == "auto" else asked)]
         shape = self._replicas.pp_size, self._microbatches
-        return greedy_orders(
-            self._microbatches_that_fit(), *shape, self._model.target.splits_backward
-        )
+        return greedy_orders(self._microbatches_that_fit(), *shape, self._model.splits_backward)
 
     def _orders_in_a_line(self) -> list[ScheduleSettings]:
         first = self._schedules()[0]
@@ -201,10 +199,7 @@ class Search:
         trials, schedules = self._trials, self._schedules()[:1]
         if self._may_search:
             schedules = [ScheduleSettings(GREEDY, slack=slack) for slack in (0.8, 0.3, 0.0)]
-        trial = replicas
-        if screened:
-            count = replicas.count
-            trial = Replicas(replicas.whole, count, 2 * count, model.total_seconds)
+        trial = replicas.with_microbatches(2) if screened else replicas
         found: list[Candidate] = []
         starts, start = self._lean_layouts(schedules[0]), trials.deadline.elapsed
         for settings in schedules[-1:] if screened else schedules:

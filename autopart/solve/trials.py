@@ -147,5 +147,4 @@ def _shortened(model: CostModel, replicas: Replicas) -> Replicas:
     )
     if holds_all or replicas.microbatches < 2 * enough:
         return replicas
-    count = (enough + replicas.microbatches % pp_size) * replicas.count
-    return Replicas(replicas.whole, replicas.count, count, model.total_seconds)
+    return replicas.with_microbatches(enough + replicas.microbatches % pp_size)

@@ -12,9 +12,9 @@ from autopart.compat import foreach
 from autopart.errors import AutopartWarning, FileError
 from autopart.report import words
 from autopart.report.figures import figures
-from autopart.runtime.engine.gradient_sums import GradientSums
 from autopart.runtime.precision import optimizer_for
 from autopart.runtime.updates import planned_optimizer, step_in_batches
+from autopart.runtime.weights.gradient_sums import GradientSums
 from tests.support import models
 from tests.support.parity import split
 from tests.support.ranks import on_ranks

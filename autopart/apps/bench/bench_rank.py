@@ -21,6 +21,7 @@ from autopart.profiling.links import survey
 from autopart.runtime.comm.collectives import anywhere, gather
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.engine.action_timer import Timeline
+from autopart.runtime.loading.slices import local_of
 from autopart.runtime.pipeline import Pipeline
 from autopart.runtime.precision import optimizer_for
 
@@ -108,4 +109,5 @@ def _peak_memory(
         if optimizer:
             optimizer.step()
 
-    return peak_bytes(work, internals.tensors_in([pipe.tensors, states, masters]), pipe.device)
+    held = internals.tensors_in([pipe.tensors, pipe.weights.used, states, masters])
+    return peak_bytes(work, map(local_of, held), pipe.device)

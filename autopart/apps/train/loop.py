@@ -28,6 +28,7 @@ from autopart.runtime.comm.agreement import alike_on_all
 from autopart.runtime.comm.collectives import gather, on_first
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.slices import local_of
 from autopart.runtime.pipeline import Pipeline
 
 
@@ -139,7 +140,7 @@ class TrainingRun:
 
     def _print_overview(self) -> None:
         pipe, settings = self._pipe, self._settings
-        sizes = [(p.numel(), p.requires_grad) for p in pipe.parameters()]
+        sizes = [(local_of(p).numel(), p.requires_grad) for p in pipe.parameters()]
         own = sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)
         sizes_by_rank = gather(pipe.transport, own)
         if pipe.rank != 0:

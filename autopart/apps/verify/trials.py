@@ -1,5 +1,6 @@
 """The calls on which the pipeline and the original are compared."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -49,11 +50,11 @@ def results_of(output: Any) -> dict[str, Any]:
     return leaves
 
 
-def step_results(loss: Any, model: Any) -> Results:
+def step_results(loss: Any, gradients: Mapping[str, Any], model: Any) -> Results:
     """Return what a step leaves behind in a model or a `Pipeline`."""
     return {
         "loss": {"loss": _on_cpu(loss)},
-        "gradients": {name: _on_cpu(each.grad) for name, each in model.named_parameters()},
+        "gradients": {name: _on_cpu(gradient) for name, gradient in gradients.items()},
         "buffers": {name: _on_cpu(buffer) for name, buffer in model.named_buffers()},
     }
 

@@ -233,7 +233,8 @@ class _Reference:
                 losses.append(loss * part.rows / call.rows)
                 if loss.requires_grad:
                     (losses[-1] * self._conditions.loss_scale).backward()
-        return step_results(sum(losses), model.model)
+        gradients = {name: each.grad for name, each in model.model.named_parameters()}
+        return step_results(sum(losses), gradients, model.model)
 
     def _accumulated(self, call: MatchedCall) -> list[MatchedCall]:
         """Return the microbatches where a step is gradient accumulation, or else the whole call."""

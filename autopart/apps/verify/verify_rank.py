@@ -4,9 +4,11 @@ import warnings
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from autopart.apps.verify.run_conditions import Conditions
 from autopart.apps.verify.trials import Results, Trial, results_of, step_results
+from autopart.ops.dtypes import dtype_named
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.pipeline import Pipeline
@@ -28,11 +30,24 @@ def run_trials(
             torch.save(_results(pipeline, trial), folder / f"{number}.{pipeline.rank}.pt")
 
 
+def _gradients(pipeline: Pipeline) -> dict[str, Tensor | None]:
+    """Return those of this rank's parameters, each whole and with this rank's own elements."""
+    own = {name: parameter.grad for name, parameter in pipeline.named_parameters()}
+    if not pipeline.plan.layout_flags:
+        return own
+    dtypes = {
+        each.name: dtype_named(each.dtype) for each in pipeline.bundle.interface.state.values()
+    }
+    whole = pipeline.full_gradients()
+    return own | {name: each.to("cpu", dtypes[name]) for name, each in whole if name in own}
+
+
 def _results(pipeline: Pipeline, trial: Trial) -> Results:
     pipeline.train(trial.training).zero_grad()
     with FixedDraws():
         if trial.backward:
-            return step_results(pipeline.step(trial.inputs), pipeline)
+            loss = pipeline.step(trial.inputs)
+            return step_results(loss, _gradients(pipeline), pipeline)
         outputs = results_of(pipeline.predict(trial.inputs))
     # Every rank gets the same outputs, and they are large.
     return {"outputs": outputs} if pipeline.rank in (0, pipeline.transport.size - 1) else {}

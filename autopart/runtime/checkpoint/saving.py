@@ -1,8 +1,9 @@
 """`Pipeline`'s `save`, `restore` and `save_pretrained`. All ranks call each at once."""
 
+import itertools
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,18 @@ from autopart.errors import FileError, InputError
 from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
 from autopart.ir import files, json_extras
 from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
+from autopart.ops.dtypes import dtype_named
+from autopart.runtime.checkpoint.gathering import Held, for_writing
 from autopart.runtime.checkpoint.optimizer_state import NamedOptimizer, merged
 from autopart.runtime.checkpoint.shards import make_shared_folder, write_shards
 from autopart.runtime.comm.collectives import on_all, on_first
 from autopart.runtime.loading.bundle import Bundle
+from autopart.runtime.loading.slices import local_of
 from autopart.runtime.rank_state import RankState
 
 
 def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
-    transport, state = pipe.transport, pipe.bundle.interface.state
-    weights = {state[v].name: pipe.tensors[v] for v in _saved_values(pipe) if v in pipe.owned}
+    transport, state, of_optimizer = pipe.transport, pipe.bundle.interface.state, dict[str, Held]()
     others = {f"random:{pipe.rank}": torch.get_rng_state()}
     if pipe.device.type == "cuda":
         others[f"random:{pipe.rank}:cuda"] = torch.cuda.get_rng_state(pipe.device)
@@ -33,9 +36,8 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
         json_extras.to_json(extra)
         if optimizer is None:
             return None
-        named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
-        described, tensors = named.to_stored(set(weights))
-        others.update(tensors)
+        described, tensors = NamedOptimizer(optimizer, pipe).to_stored()
+        of_optimizer.update(tensors)
         return described
 
     parts = [part for part in on_all(transport, "preparing to save", describe) if part]
@@ -54,12 +56,24 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
 
     try:
         make_shared_folder(transport, path / name)
-        write_shards(transport, path / name, "model", weights.items())
-        write_shards(transport, path / name, "training", others.items())
+        weights = ((state[v].name, tensor) for v, tensor in _whole(pipe, _saved_values(pipe)))
+        write_shards(transport, path / name, "model", weights)
+        training = itertools.chain(others.items(), for_writing(pipe, of_optimizer))
+        write_shards(transport, path / name, "training", training)
     except FileError:
         shutil.rmtree(path / name, ignore_errors=True)
         raise
     on_first(transport, "finishing the save", commit)
+
+
+def _whole(pipe: RankState, values: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
+    """Yield each of these tensors on one rank, as the model has it."""
+    state = pipe.bundle.interface.state
+    held = {
+        str(value): Held(value, pipe.tensors[value]) for value in values if value in pipe.tensors
+    }
+    for key, tensor in for_writing(pipe, held):
+        yield int(key), tensor.detach().to(dtype_named(state[int(key)].dtype))
 
 
 def _saved_values(pipe: RankState) -> list[int]:
@@ -78,8 +92,7 @@ def restore(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None
         if optimizer is not None:
             if saved.optimizer is None:
                 raise InputError(f"{path} was saved without an optimizer. Restore it without one.")
-            named = NamedOptimizer(optimizer, dict(pipe.named_parameters()))
-            loaders.append(named.loader(saved.optimizer, others))
+            loaders.append(NamedOptimizer(optimizer, pipe).loader(saved.optimizer, others))
         loaders.append(_random_loader(pipe, others, f"random:{pipe.rank % saved.ranks}"))
         return saved.extra if pipe.rank == 0 else None
 
@@ -97,7 +110,9 @@ def _weights_loader(pipe: RankState, stored: Checkpoint, saved: Saved) -> Callab
 
     def load() -> None:
         for value in list(found):
-            pipe.tensors[value].copy_(found.pop(value))
+            local_of(pipe.tensors[value]).copy_(
+                pipe.slices.take(value, pipe.rank, found.pop(value))
+            )
         if mixed := pipe.precision:
             for weight, master in mixed.masters.items():
                 master.copy_(weight)
@@ -143,10 +158,9 @@ def save_pretrained(pipe: RankState, path: Path) -> None:
 
 def _as_stored(pipe: RankState) -> Iterator[tuple[str, Tensor]]:
     recorded = pipe.bundle.manifest.pretrained
-    for value in sorted(pipe.owned):
-        state, tensor = pipe.bundle.interface.state[value], pipe.tensors[value].detach()
-        if not state.in_checkpoint:
-            continue
+    described = pipe.bundle.interface.state
+    for value, tensor in _whole(pipe, (v for v in described if described[v].in_checkpoint)):
+        state = described[value]
         if recorded is None:
             # `load_state_dict` wants a tied tensor under each of its names.
             yield from ((name, tensor) for name in state.names)
@@ -176,8 +190,8 @@ def _save_adapter(pipe: RankState, path: Path, names: Mapping[str, str]) -> None
     """Write shards, which rank 0 then joins. PEFT reads one file, and an adapter is small."""
     state = pipe.bundle.interface.state
     check_adapter_covers(pipe.bundle)
-    owned = sorted(pipe.owned)
-    own = [(names[n], pipe.tensors[v]) for v in owned for n in state[v].names if n in names]
+    adapted = _whole(pipe, (value for value in state if names.keys() & state[value].names))
+    own = ((names[n], tensor) for v, tensor in adapted for n in state[v].names if n in names)
     scratch = path / ".adapter-shards"
     make_shared_folder(pipe.transport, scratch)
     write_shards(pipe.transport, scratch, "model", own)

@@ -1,5 +1,6 @@
 """Writing each rank's tensors as one sharded safetensors checkpoint."""
 
+import collections
 import re
 import uuid
 from collections.abc import Iterable, Iterator
@@ -46,10 +47,17 @@ def write_shards(
 ) -> None:
     """Write each rank's tensors. An earlier checkpoint stays whole until the new index is in."""
     partials: list[Path] = []
+    remaining = iter(tensors)
 
     def write() -> list[Any]:
+        try:
+            return write_own()
+        finally:
+            collections.deque(remaining, maxlen=0)  # the others may need this rank's elements
+
+    def write_own() -> list[Any]:
         described = []
-        for shard in _in_shards(tensors):
+        for shard in _in_shards(remaining):
             partials.append(partial := folder / f".{stem}-{uuid.uuid4().hex}.partial")
             partial.touch()
             mode = partial.stat().st_mode  # safetensors would make it private

@@ -5,14 +5,16 @@ import datetime
 import functools
 import os
 import time
+import types
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from autopart.errors import AutopartError, RankError, first_line
 from autopart.process.environment import environment_defaults
@@ -68,6 +70,14 @@ def all_reduce_on_host(transport: Transport, tensor: Tensor, largest: bool = Fal
     else:
         transport.all_reduce(moved := tensor.to(transport.device), largest=largest)
         tensor.copy_(moved)
+
+
+def start_all_reduce(transport: Transport, tensor: Tensor, ranks: tuple[int, ...]) -> Pending:
+    """As `all_reduce`. A transport may have a method of this name, which does not wait."""
+    if start := getattr(transport, "start_all_reduce", None):
+        return start(tensor, ranks)
+    transport.all_reduce(tensor, ranks)
+    return types.SimpleNamespace(wait=lambda: None)
 
 
 class DistributedTransport:
@@ -185,6 +195,21 @@ class DistributedTransport:
         group = self._everyone if ranks is None else self._groups[ranks]
         with self.waiting_on_device():
             dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
+
+    def start_all_reduce(self, tensor: Tensor, ranks: tuple[int, ...]) -> Pending:
+        with self.waiting():
+            work = dist.all_reduce(tensor, group=self._groups[ranks], async_op=True)
+        return _Transfer(self, work)
+
+    def device_mesh(self, lines: Mapping[str, tuple[int, ...]]) -> DeviceMesh:
+        """Return the mesh whose axes run through this rank along some connected groups, by name."""
+        offsets = (torch.tensor(ranks, device="cpu") - self.rank for ranks in lines.values())
+        ranks = self.rank + sum(
+            torch.meshgrid(*offsets, indexing="ij"), torch.tensor(0, device="cpu")
+        )
+        groups = [self._groups[ranks] for ranks in lines.values()]
+        given = groups if groups[1:] else groups[0]
+        return DeviceMesh.from_group(given, self.device.type, ranks, mesh_dim_names=tuple(lines))
 
     def all_reduce_on_host(self, tensor: Tensor, largest: bool = False) -> None:
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM

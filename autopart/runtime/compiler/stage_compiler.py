@@ -23,19 +23,17 @@ class StageCompiler:
         self._compiled: dict[Hashable, Compiled] = {}
         self._classes: dict[Hashable, type[nn.Module]] = {}
 
-    def compile(
-        self, stage: nn.Module, opaque: Collection[str], recomputed: Collection[str]
-    ) -> None:
+    def compile(self, stage: nn.Module, opaque: Collection[str], wrapped: Collection[str]) -> None:
         """Give a stage and its blocks a new `forward`. Each is compiled when it is first called.
 
-        The modules at the paths in `opaque` stay eager. Those in `recomputed` are called from eager
-        code, so that a recomputation can be put around them.
+        The modules at the paths in `opaque` stay eager. Those in `wrapped` are called from eager
+        code, so that a recomputation or FSDP's hooks can be put around them.
         """
         modules = dict(stage.named_modules())
         generated = {p: m for p, m in modules.items() if type(m) in self.definitions.sources}
         ours = {p: m for p, m in generated.items() if not any(is_within(p, o) for o in opaque)}
         kinds = {path: self._kind(module) for path, module in ours.items()}
-        blocks = _blocks(kinds, {*opaque, *recomputed} & modules.keys())
+        blocks = _blocks(kinds, {*opaque, *wrapped} & modules.keys())
         around = {"", *(outer for path in blocks for outer in _ancestors(path))}
         apart = (blocks | around) - {""}
         for path in (path for path in ours if path in blocks | around):

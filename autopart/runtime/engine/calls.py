@@ -13,6 +13,7 @@ from autopart.errors import AutopartWarning, InputError, UncapturedCall
 from autopart.frontend.batches import by_name, flatten
 from autopart.frontend.call_text import call_as_text
 from autopart.ir.interface import Interface, Variant
+from autopart.ir.manifest import LOSS_ONLY
 from autopart.ir.sizes import BATCH, evaluate, format_shape, names_in
 from autopart.ops import autocast
 from autopart.ops.dtypes import dtype_name
@@ -27,6 +28,11 @@ class MatchedCall:
     inputs: dict[str, Tensor]
     sizes: dict[str, int]
     loss_only: bool = False  # whether the caller has no use for the other outputs
+
+    @property
+    def port_sizes(self) -> dict[str, int]:
+        """What a port's shape may depend on. Slices of the logits are empty if none are wanted."""
+        return self.sizes | {LOSS_ONLY: self.loss_only}
 
     @property
     def rows(self) -> int:

@@ -16,6 +16,7 @@ from autopart.ir.measurement import EXCHANGE
 from autopart.ir.schedule import Action, Message
 from autopart.ir.sizes import evaluate_shape
 from autopart.ops.dtypes import dtype_named
+from autopart.runtime.comm.buckets import Buckets
 from autopart.runtime.comm.transport import Pending, Transport, as_bytes
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall
@@ -24,6 +25,7 @@ from autopart.runtime.engine.stage_runner import StageRunner
 
 Routes = dict[tuple[int, int], list[Port]]  # values to a later stage, gradients to an earlier one
 Keep = Callable[[int, dict[int, Any]], None]  # takes a microbatch's number and a stage's results
+_LAST_PASSES = (schedule.BACKWARD, schedule.WEIGHT_GRADIENT)
 
 
 @dataclasses.dataclass
@@ -38,10 +40,18 @@ class Executor:
     totals: Sequence[Mapping[int, Any]]
     gathering: Gathering | None = None
     unplanned: Collection[int] = ()  # microbatches for whose activations there is no room
+    repeated: Collection[int] = ()  # microbatches that must add nothing to the gradients
+    buckets: Buckets | None = None
+    can_defer: bool = True  # weight gradients
+    can_make_logits: bool = True  # in one stage alone
 
     def __post_init__(self) -> None:
         # A chunked head adds to its weight's gradient itself, which a hook would not see.
-        self._hooked = {stage for stage, own in self.runners.items() if own.has_gradient_hooks()}
+        self._hooked = {
+            stage
+            for stage, own in self.runners.items()
+            if self.can_make_logits and own.has_gradient_hooks()
+        }
         routes = functools.cache(functools.partial(_routes, self.manifest))
         self._routes = [routes(call.bit) for call in self.calls]
         self._messages: dict[Message, list[Tensor]] = {}
@@ -55,10 +65,14 @@ class Executor:
     def run(
         self, actions: Sequence[Action], keep: Keep, loss_scale: float, timeline: Timeline | None
     ) -> None:
-        """Run the actions, and show `keep` all results. A gathered stage's are microbatch 0's."""
+        """Run the actions, and show `keep` all results. A gathered stage's are microbatch 0's.
+
+        The actions are those of the replica with the most microbatches, which this one may lack.
+        """
         self._keep, self._loss_scale, self._timeline = keep, loss_scale, timeline
         splitting = (action for action in actions if action.kind == schedule.INPUT_GRADIENT)
-        self._split = {(action.stage, action.microbatch) for action in splitting}
+        self._split = {(action.stage, action.microbatch) for action in splitting if self.can_defer}
+        self._completing = self._completed_by(actions) if self.buckets else {}
         self._doing = "at the start of a step"
         try:
             if self.gathering:
@@ -83,28 +97,52 @@ class Executor:
             for runner in self.runners.values():
                 runner.reset()
 
+    def _completed_by(self, actions: Sequence[Action]) -> dict[Action, list[Tensor]]:
+        """Return each stage's last pass, with the weights that no later one adds to."""
+        found: dict[Action, list[Tensor]] = {}
+        seen: set[Tensor] = set()
+        passes = (each for each in reversed(actions) if each.kind in _LAST_PASSES)
+        for action in passes:
+            if len(found) == len(self.runners):
+                break
+            if all(action.stage != other.stage for other in found):
+                own = self.runners[action.stage].parameters
+                found[action] = [weight for weight in reversed(own) if weight not in seen]
+                seen.update(own)
+        return found
+
     def _carry_out(self, actions: Sequence[Action]) -> None:
         handlers = {
             schedule.FORWARD: self._forward,
             schedule.RECOMPUTE: lambda a: self.runners[a.stage].recompute(a.microbatch),
             schedule.BACKWARD: self._backward,
             schedule.INPUT_GRADIENT: self._backward,
-            schedule.WEIGHT_GRADIENT: lambda a: self.runners[a.stage].weight_gradients(
-                a.microbatch
-            ),
+            schedule.WEIGHT_GRADIENT: self._weight_gradients,
             schedule.SEND: self._send,
             schedule.RECEIVE: self._receive,
             schedule.WAIT: self._wait,
         }
         for action in actions:
             self._doing, handler = self._where(action), handlers[action.kind]
-            if self._timeline:
+            if action.microbatch >= len(self.calls):
+                handler = _skip
+            elif self._timeline:
                 self._timeline.mark(str(action))
             if action.kind not in schedule.TRANSFERS:
                 self.transport.note(self._doing, is_timed=True)
-                if action.stage == self._gathered_stage:
+                if action.stage == self._gathered_stage and handler is not _skip:
                     handler = self._in_gathered_stage
-            handler(action)
+            if self.buckets and action in self._completing:
+                # At this point in every replica, which keeps the one global order.
+                with self.buckets.last_pass(self._completing[action]):
+                    handler(action)
+            else:
+                handler(action)
+
+    def _weight_gradients(self, action: Action) -> None:
+        if self.can_defer:
+            done = self.buckets.done if self.buckets and action in self._completing else None
+            self.runners[action.stage].weight_gradients(action.microbatch, done)
 
     def _in_gathered_stage(self, action: Action) -> None:
         """Its forward only collects a microbatch's values, and its backward deals out gradients."""
@@ -166,7 +204,9 @@ class Executor:
         if (loss := self._losses.pop((stage, microbatch), None)) is not None:
             value = self.calls[microbatch].variant.loss
             assert value is not None
-            gradients[value] = torch.ones_like(loss) * self._loss_scale
+            gradients[value] = torch.ones_like(loss) * (
+                0 if microbatch in self.repeated else self._loss_scale
+            )
         for port, gradient in self._inbox(stage, microbatch, forward=False):
             earlier = gradients.get(port.value)
             gradients[port.value] = gradient if earlier is None else earlier + gradient
@@ -183,7 +223,7 @@ class Executor:
         # The sender's order of axes is kept, so that a later `view` works as it would have there.
         tensors = [
             torch.empty_permuted(
-                evaluate_shape(port.shape_in(call.bit), call.sizes),
+                evaluate_shape(port.shape_in(call.bit), call.port_sizes),
                 port.order or tuple(range(len(port.shape or ()))),
                 dtype=dtype_named(port.dtype),
                 device=self.transport.device,
@@ -203,6 +243,10 @@ class Executor:
     def _wait(self, action: Action) -> None:
         for pending, _ in self._pending.pop(action.message):
             pending.wait()
+
+
+def _skip(_: Action) -> None:
+    pass
 
 
 def _routes(manifest: Manifest, variant: int) -> Routes:

@@ -82,7 +82,7 @@ class HostCopies:
 def _check(stage: str, port: Port, result: Any, call: MatchedCall) -> None:
     """Refuse a result that differs from the manifest, by which its receiver sizes its buffer."""
     assert port.shape is not None and UNKNOWN not in port.shape
-    expected = port.dtype, list(evaluate_shape(port.shape_in(call.bit), call.sizes))
+    expected = port.dtype, list(evaluate_shape(port.shape_in(call.bit), call.port_sizes))
     found = (
         (dtype_name(result.dtype), list(result.shape))
         if isinstance(result, Tensor)

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import nn
 
 from autopart.ir import schedule
 from autopart.ops import autocast
+from autopart.runtime.comm.buckets import Buckets
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall
@@ -24,16 +26,26 @@ class Program:
     """All of a rank that depends on which calls were captured. Its tensors do not."""
 
     def __init__(
-        self, bundle: Bundle, tensors: Tensors, transport: Transport, warn_once: Callable[..., None]
+        self,
+        bundle: Bundle,
+        tensors: Tensors,
+        transport: Transport,
+        warn_once: Callable[..., None],
+        fill: Callable[[nn.Module, int, Tensors], None] | None = None,
     ) -> None:
+        """`fill` gives a stage its tensors, if those are not simply the ones in `tensors`."""
         self._plan, self._manifest, self._transport = bundle.plan, bundle.manifest, transport
-        self._replica, pp_rank = divmod(transport.rank, bundle.plan.pp_size)
+        self._replica, pp_rank, self._tp_rank = bundle.plan.mesh.coordinates(transport.rank)
         self._actions = bundle.plan.schedule.actions()[pp_rank]
         written = {tensors.loaded[v] for v in bundle.manifest.written if v in tensors.loaded}
         self.runners: dict[int, StageRunner] = {}
         for index, planned in enumerate(bundle.plan.stages):
             if planned.device == pp_rank:
-                tensors.fill(module := bundle.stage(index))
+                module = bundle.stage(index)
+                if fill:
+                    fill(module, index, tensors)
+                else:
+                    tensors.fill(module)
                 ports, flags = bundle.manifest.stages[index], bundle.manifest.flags
                 self.runners[index] = StageRunner(
                     module, ports, planned, flags, written, transport.device, bundle.plan.compiled
@@ -56,33 +68,46 @@ class Program:
         choose: Choose,
         loss_scale: float,
         timeline: Timeline | None,
+        buckets: Buckets | None = None,
     ) -> Kept:
         """Return what `choose` keeps of this rank's results. Without gradients, only go forward."""
         plan, planned = self._plan, self._plan.schedule.microbatches
         shares = evenly(len(divided.calls), plan.replicas)
         own = shares[self._replica]
         gathering = self._gathering(divided, shares) if plan.gathers and divided.whole else None
+        # FSDP needs every replica in each pass. One that lacks a microbatch runs the first again.
+        run = [*own, *[0] * (len(shares[0]) - len(own) if plan.shard == "full" else 0)]
         executor = Executor(
             self._manifest,
             self.runners,
-            [self._replica * plan.pp_size + pp_rank for pp_rank in plan.placement],
+            [plan.mesh.rank(self._replica, pp_rank, self._tp_rank) for pp_rank in plan.placement],
             self._transport,
-            [self._pinned(divided.calls[index]) for index in own],
-            divided.totals[own.start : own.stop],
+            [self._pinned(divided.calls[index]) for index in run],
+            [divided.totals[index] for index in run],
             gathering,
             # A gathered step holds all its microbatches at once, and not a schedule's worth.
             unplanned=range(planned, len(own)) if gathering else (),
+            repeated=range(len(own), len(run)),
+            buckets=buckets,
+            can_defer=plan.shard != "full",
+            can_make_logits=not plan.split_vocabulary,
         )
         kept: Kept = {index: {} for index in own}
 
         def keep(microbatch: int, results: Results) -> None:
-            index = own[microbatch]
-            kept[index] |= choose(index, divided.calls[index], results)
+            if microbatch < len(own):
+                index = own[microbatch]
+                kept[index] |= choose(index, divided.calls[index], results)
 
         actions = [each for each in self._actions if each.is_forward or torch.is_grad_enabled()]
         # The stages set their own autocast. The caller's would reach their backward passes too.
         with autocast.turned_off():
-            executor.run(schedule.resized(actions, planned, len(own)), keep, loss_scale, timeline)
+            # Tensor-parallel ranks each start backward from their share of the loss.
+            longest, scale = (
+                schedule.resized(actions, planned, len(shares[0])),
+                loss_scale / plan.tensor_parallel,
+            )
+            executor.run(longest, keep, scale, timeline)
         return kept
 
     def _gathering(self, divided: Microbatches, shares: Sequence[range]) -> Gathering:

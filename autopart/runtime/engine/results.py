@@ -39,7 +39,9 @@ class Collector:
     def loss(self, divided: Microbatches, kept: Kept) -> Tensor:
         loss = divided.calls[0].variant.loss
         assert loss is not None
-        total = sum_over_ranks(self._transport, [t for own in kept.values() for t in own.values()])
+        is_copy = self._plan.mesh.coordinates(self._transport.rank).tp_rank > 0
+        losses = [] if is_copy else [each for own in kept.values() for each in own.values()]
+        total = sum_over_ranks(self._transport, losses)
         return total.to(dtype_named(self._maker_of(loss)[1].dtype))
 
     def value(
@@ -61,7 +63,7 @@ class Collector:
             own = [index for index in indices if index in share]
             # A mean is joined only once, since that needs each microbatch's own weight.
             groups = [[index] for index in own] if join and join.kind == "mean" else [own]
-            source = replica * self._plan.pp_size + self._plan.placement[stage]
+            source = self._plan.mesh.rank(replica, self._plan.placement[stage])
             for group in filter(None, groups):
                 part = None
                 if source == self._transport.rank:

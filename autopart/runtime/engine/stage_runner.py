@@ -17,6 +17,7 @@ from autopart.ops.weight_gradients import WeightGradients
 from autopart.runtime.engine.calls import MatchedCall
 from autopart.runtime.engine.ports import call_module
 from autopart.runtime.engine.replay import Snapshot, recompute_in_backward
+from autopart.runtime.loading.slices import local_of
 
 
 @dataclasses.dataclass
@@ -42,7 +43,8 @@ class StageRunner:
     compiled: bool = False
 
     def __post_init__(self) -> None:
-        self._parameters = list(self.module.parameters())
+        # Without those that FSDP has sharded, whose gradients are its own affair.
+        self.parameters = [each for each in self.module.parameters() if local_of(each) is each]
         self._in_flight: dict[int, _InFlight] = {}
         self._scope = WeightGradients(defer=False)
         modules = dict(self.module.named_modules())
@@ -59,7 +61,7 @@ class StageRunner:
         return Snapshot(module, self.written, self.device)
 
     def has_gradient_hooks(self) -> bool:
-        return any(map(internals.has_gradient_hooks, self._parameters))
+        return any(map(internals.has_gradient_hooks, self.parameters))
 
     def reset(self) -> None:
         self._in_flight.clear()
@@ -122,7 +124,7 @@ class StageRunner:
             self.recompute(microbatch)
         roots = [value for value in state.edges if value in gradients]
         self._scope = state.gradients  # for the blocks that are recomputed
-        lacking = [parameter for parameter in self._parameters if parameter.grad is None]
+        lacking = [parameter for parameter in self.parameters if parameter.grad is None]
         if roots:
             with state.gradients.collecting():
                 edges = [state.edges[value] for value in roots]
@@ -142,6 +144,11 @@ class StageRunner:
             del self._in_flight[microbatch]
         return found
 
-    def weight_gradients(self, microbatch: int) -> None:
-        """Add the gradients that a split `backward` has left out."""
-        self._in_flight.pop(microbatch).gradients.finish()
+    def weight_gradients(self, microbatch: int, done: Callable[[Tensor], None] | None) -> None:
+        """Add the gradients that a split `backward` has left out. `done` hears of each weight."""
+        gradients = self._in_flight.pop(microbatch).gradients
+        if done:
+            waiting = {weight for _, weight, *_ in gradients.pending}
+            for weight in (each for each in self.parameters if each not in waiting):
+                done(weight)
+        gradients.finish(done)

@@ -18,6 +18,7 @@ from autopart.frontend.checkpoints import Checkpoint
 from autopart.ir import files, manifest
 from autopart.ir.files import StrPath
 from autopart.ir.model_source import Source
+from autopart.kernels.standalone_calls import TENSOR_PARALLEL
 from autopart.ops.opaque_code import importable, module_in
 from autopart.ops.recomputed_ops import recompute_marked_ops
 from autopart.pysource.module_lines import UNLOADED
@@ -34,6 +35,7 @@ class Bundle:
         self.folder = Path(folder)
         self.manifest, self.plan = read_bundle(self.folder)
         self.interface = self.manifest.interface
+        self.tensor_mesh: Any = None  # the DeviceMesh that stage files get as they are imported
 
     @property
     def source(self) -> Source:
@@ -94,8 +96,9 @@ class Bundle:
         if self.plan.stages[index].recomputed_ops:
             recompute_marked_ops(stage)
         if self.plan.compiled:
-            recomputed = self.plan.stages[index].recomputed_blocks
-            self._compiler.compile(stage, self.manifest.stages[index].opaque_modules, recomputed)
+            planned = self.plan.stages[index]
+            apart = {*planned.recomputed_blocks, *planned.sharded_blocks}
+            self._compiler.compile(stage, self.manifest.stages[index].opaque_modules, apart)
 
     def _users_modules(self) -> dict[str, types.ModuleType]:
         """Return the modules that opaque code imports. `import` finds any whose file is gone."""
@@ -115,6 +118,8 @@ class Bundle:
         with self._blaming(name), importable(self._users_modules()):
             text = path.read_bytes()
             exec(compile(text, module.__file__, "exec"), vars(module))
+        if self.plan.tensor_parallel > 1 and TENSOR_PARALLEL in vars(module):
+            vars(module)[TENSOR_PARALLEL].mesh = self.tensor_mesh
         if self.plan.compiled:
             self._compiler.definitions.add(module, text)
         return module

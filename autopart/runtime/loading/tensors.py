@@ -134,11 +134,19 @@ class Tensors:
 
     def get(self, value: int, device: torch.device | None = None) -> Tensor:
         if value not in self.loaded:
-            state = self._bundle.interface.state[value]
-            tensor = self._read(state).detach()
-            tensor = tensor.to(device or self._device, dtype_named(state.dtype), copy=True)
-            is_parameter = state.kind == "parameter"
-            self.loaded[value] = nn.Parameter(tensor, state.trainable) if is_parameter else tensor
+            self.hold(value, self.whole(value), device)
+        return self.loaded[value]
+
+    def whole(self, value: int) -> Tensor:
+        """Return a tensor as it is stored. Of a mapped file, only what is then used is read."""
+        return self._read(self._bundle.interface.state[value]).detach()
+
+    def hold(self, value: int, elements: Tensor, device: torch.device | None = None) -> Tensor:
+        """Make a copy of some or all of a tensor's elements the one that the stages get."""
+        state = self._bundle.interface.state[value]
+        tensor = elements.to(device or self._device, dtype_named(state.dtype), copy=True)
+        is_parameter = state.kind == "parameter"
+        self.loaded[value] = nn.Parameter(tensor, state.trainable) if is_parameter else tensor
         return self.loaded[value]
 
     def _read(self, state: StateTensor) -> Tensor:

@@ -16,13 +16,13 @@ from autopart.ops.dtypes import is_narrow
 from autopart.ops.modes import in_mode
 from autopart.runtime.engine.calls import MatchedCall, check_device, match, moved
 from autopart.runtime.engine.gathering import gathered
-from autopart.runtime.engine.gradient_sums import SummedUses
 from autopart.runtime.engine.microbatches import TakeTotals, join_of, joined, obstacle, split
 from autopart.runtime.engine.output_builder import OutputBuilder
 from autopart.runtime.engine.ports import call_module, take_totals
 from autopart.runtime.engine.replay import Snapshot, recompute_in_backward, remembering_parts
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Slot, Tensors, holding, home_pp_ranks, slots_of
+from autopart.runtime.weights.gradient_sums import SummedUses
 
 _Filling = list[tuple[Slot, Tensor]]  # a tensor for each of a module's slots
 

@@ -1,10 +1,11 @@
 """The memory that NCCL's communicators take, outside torch's allocator. It is an estimate."""
 
 import itertools
+from collections.abc import Sequence
 
-from autopart.ir.cluster import Cluster
 from autopart.ir.communicators import Communicators
 from autopart.ir.hardware import Link
+from autopart.solve.cost.replicas import Replicas
 
 _CHANNEL_BYTES = 10 * 2**20  # the buffers of one of NCCL's channels, in one direction
 _NVLINK_CHANNELS, _PAIR_CHANNELS, _RING_CHANNELS = 32, 2, 4  # the last two on PCIe or a network
@@ -12,17 +13,21 @@ _FAST_LINK = 40e9  # in bytes a second. A faster link within a host is charged a
 _SMALLEST_GPU = 2**30  # a lower limit is a budget for tensors, and no card's whole memory
 
 
-def communicator_bytes(needed: Communicators, cluster: Cluster, replicas: int) -> list[int]:
-    """Return the bytes on each device of one replica, whose devices `cluster` has."""
-    devices = cluster.devices
+def communicator_bytes(needed: Communicators, replicas: Replicas, is_sharded: bool) -> list[int]:
+    """Return the bytes on each device of one replica."""
+    cluster, devices = replicas.cluster, replicas.cluster.devices
     channels = [0] * len(devices)
     for pair in needed.channels:
         is_local = devices[pair[0]].host == devices[pair[1]].host
         is_nvlink = is_local and _is_nvlink(cluster.link(*pair))
         for end in pair:
             channels[end] += _NVLINK_CHANNELS if is_nvlink else _PAIR_CHANNELS
-    everyone = [tuple(range(len(devices)))] if len(devices) * replicas > 1 else []
-    for member in itertools.chain.from_iterable({*needed.groups, *everyone}):
+    everyone = [tuple(range(len(devices)))] if len(devices) * replicas.count > 1 else []
+    groups: list[Sequence[int]] = [*{*needed.groups, *everyone}]
+    if replicas.tp_size > 1:
+        # Its own group, and unless weights are sharded, one for the sums of those that it copies.
+        groups += [range(len(devices))] * (2 if replicas.count > 1 and not is_sharded else 1)
+    for member in itertools.chain.from_iterable(groups):
         ring = _NVLINK_CHANNELS if _is_nvlink(devices[member].link) else _RING_CHANNELS
         channels[member] += 2 * ring  # to the next member, and from the one before
     return [

@@ -11,23 +11,25 @@ import numpy as np
 
 from autopart.ir.cluster import Device
 from autopart.ir.communicators import communicators
+from autopart.ir.mesh import Shard
 from autopart.ir.plan import Optimizer
 from autopart.ir.targets import OWN_RUNTIME, Target
 from autopart.solve.cost.activations import Lifetimes
 from autopart.solve.cost.chain import Chain
 from autopart.solve.cost.communicator_memory import communicator_bytes
 from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost, StageSpec
+from autopart.solve.cost.fully_sharded import FullSharding
 from autopart.solve.cost.gathered_stage import gathered_cost
+from autopart.solve.cost.gradient_sums import GradientSums, by_holders
 from autopart.solve.cost.op_times import node_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.savings import Savings, SingleOps
-from autopart.solve.cost.weights import WeightTable
+from autopart.solve.cost.weights import UNSHARDED, Sharding, WeightTable
 
 # What the runtime itself is assumed to take.
 ACTION_SECONDS = 100e-6  # for each forward or backward of a stage
 DEFERRAL_SECONDS = 50e-6  # for each op whose weight gradient is computed apart, unless measured
 RECOMPUTED_OP_SECONDS = 100e-6  # of the host, to record a single op and to run it again
-_AGREEMENTS = 3  # small all-reduces in a step: on the batch, on what it has made, and the loss
 
 
 class CostModel:
@@ -39,22 +41,47 @@ class CostModel:
         blocks: list[int],
         optimizer: Optimizer | None,
         target: Target = OWN_RUNTIME,
+        sharding: Sharding = UNSHARDED,
     ) -> None:
         self.blocks, self.optimizer, self.target = blocks, optimizer, target
         self.training = optimizer is not None
         self.chain = chain.with_chunked_loss(self.training and target.chunks_loss)
-        self.weights = WeightTable(chain.profile.weights, optimizer, target)
-        sizes = self.weights.memory.items()
+        sizes = WeightTable(chain.profile.weights, optimizer, target).memory.items()
         self._widened = {v: size.gradients for v, size in sizes if size.gradients > size.parameters}
-        self.recomputes_ops = (
-            self.training and target.recomputes == "anything" and not chain.profile.compiled
-        )
         self._savings: dict[tuple[object, ...], Savings] = {}
         self._seconds: dict[tuple[object, float], np.ndarray] = {}
         self._stages: dict[tuple[object, ...], StageCost] = {}
         # The runtime finds a block by its path, so one that is called twice cannot be singled out.
         calls = collections.Counter(call.path for call in chain.profile.calls)
         self.recomputable = [b for b in blocks if calls[chain.profile.calls[b].path] == 1]
+        self._shard(sharding)
+
+    def _shard(self, sharding: Sharding) -> None:
+        chain, target, self.sharding = self.chain, self.target, sharding
+        self.weights = WeightTable(chain.profile.weights, self.optimizer, target, sharding)
+        self.fsdp: FullSharding | None = None
+        if sharding.kind == "full":
+            self.fsdp = FullSharding(chain, self.recomputable, self.weights, sharding)
+        self.splits_backward = target.splits_backward and not self.fsdp
+        # A single op may be run again after FSDP has freed its weights.
+        is_eager = not chain.profile.compiled and not self.fsdp
+        self.recomputes_ops = self.training and target.recomputes == "anything" and is_eager
+
+    def sharded(self, kind: Shard, replicas: int) -> "CostModel":
+        """Return the same ops' costs, with the weights divided among so many replicas."""
+        if (sharding := Sharding.of(self.chain.profile, kind, replicas)) == self.sharding:
+            return self
+        self.lifetimes  # noqa: B018  # made now, so that all copies share it
+        other = copy.copy(self)
+        other._shard(sharding)
+        vars(other).pop("single_ops", None)
+        return other
+
+    def for_target(self, target: Target) -> "CostModel":
+        return CostModel(self.chain, self.blocks, self.optimizer, target, self.sharding)
+
+    def is_gpu(self, device: Device) -> bool:
+        return bool(device.hardware) or self.chain.profile.origin.is_gpu
 
     @functools.cached_property
     def lifetimes(self) -> Lifetimes:
@@ -87,7 +114,7 @@ class CostModel:
     def _seconds_again(self, index: int, device: Device) -> float:
         """Return the time to recompute a node by itself."""
         forward = float(self.seconds(device)[index, 0])
-        if device.hardware or self.chain.profile.origin.is_gpu:  # its host works beside it
+        if self.is_gpu(device):  # its host works beside it
             return max(forward, RECOMPUTED_OP_SECONDS)
         return forward + RECOMPUTED_OP_SECONDS
 
@@ -110,7 +137,9 @@ class CostModel:
         key = (work, device.hardware, device.speed)
         if key not in self._stages:
             self._stages[key] = self._stage(spec, device)
-        return self._stages[key]
+        if not self.fsdp:
+            return self._stages[key]
+        return self.fsdp.with_memory(spec, self._stages[key], self.is_gpu(device))
 
     def _stage(self, spec: StageSpec, device: Device) -> StageCost:
         chain, profile = self.chain, self.chain.profile
@@ -192,13 +221,20 @@ class CostModel:
             if self.target.relays_inputs and source < target:
                 size += profile.input_bytes
             edges[source, target] = Edge(size, len(values))
-        gradients = self._gradients_by_holders(held)
-        is_gpu = profile.origin.is_gpu or any(device.hardware for device in cluster.devices)
+        gradients, is_gpu = by_holders(held, self.weights), any(map(self.is_gpu, cluster.devices))
         connected: list[int] = []
         if is_gpu and not self.target.in_one_process:
             needed = communicators(placement, edges, gradients, replicas.count)
-            connected = communicator_bytes(needed, cluster, replicas.count)
-        summing_seconds = _exchange_seconds(gradients, replicas) if self.training else 0.0
+            connected = communicator_bytes(needed, replicas, self.sharding.kind != "none")
+        sums = GradientSums(profile, self.weights, self.sharding, replicas)
+        summing_seconds = sums.seconds(gradients, _windows(specs, stages)) if self.training else 0.0
+        ungathered: list[set[int]] = [set() for _ in held]
+        if self.fsdp:  # it cannot give one weight to two stages
+            pairs = list(zip(specs, stages, strict=True))
+            for (a, first), (b, second) in itertools.combinations(pairs, 2):
+                if a.device == b.device:
+                    ungathered[a.device] |= first.weights & second.weights
+            stages = [self.fsdp.with_waits(spec, cost, replicas, is_gpu) for spec, cost in pairs]
         pipeline = CostedPipeline(
             stages=stages,
             placement=placement,
@@ -206,7 +242,7 @@ class CostModel:
             cluster=cluster,
             microbatches=replicas.microbatches,
             training=self.training,
-            resident=[self.weights.resident(values) for values in held],
+            resident=list(map(self.weights.resident, held, ungathered)),
             update_temporary=[self.weights.update_temporary(values) for values in held],
             communicator_bytes=connected,
             gathered_bytes=gathered_bytes,
@@ -218,28 +254,16 @@ class CostModel:
         )
         return _with_copying(pipeline)
 
-    def _gradients_by_holders(self, held: list[set[int]]) -> dict[tuple[int, ...], list[int]]:
-        """Return the bytes of each gradient, under the devices that hold its weight."""
-        holders = collections.defaultdict(list)
-        for device, values in enumerate(held):
-            for value in values:
-                holders[value].append(device)
-        found = collections.defaultdict(list)
-        for value, devices in holders.items():
-            if size := self.weights.memory[value].gradients:
-                found[tuple(devices)].append(size)
-        return found
 
+def _windows(specs: Sequence[StageSpec], stages: Sequence[StageCost]) -> list[float]:
+    """Return for each device the time behind which its gradients can be summed.
 
-def _exchange_seconds(gradients: dict[tuple[int, ...], list[int]], replicas: Replicas) -> float:
-    """Every rank sums the loss, then each group of ranks sums the gradients that it shares."""
-    everyone = range(replicas.pp_size)
-    finished = [replicas.all_reduce_seconds(everyone, [8] * _AGREEMENTS)] * replicas.pp_size
-    for group, sizes in sorted(gradients.items()):
-        end = max(finished[device] for device in group) + replicas.all_reduce_seconds(group, sizes)
-        for device in group:
-            finished[device] = end
-    return max(finished)
+    That is its last backward pass. In a pipeline it may be only the weight gradients of that.
+    """
+    found = [0.0] * (max(spec.device for spec in specs) + 1)
+    for spec, cost in zip(specs, stages, strict=True):
+        found[spec.device] += cost.weight_gradient if specs[1:] else cost.backward
+    return found
 
 
 def _with_copying(pipeline: CostedPipeline) -> CostedPipeline:
@@ -253,7 +277,13 @@ def _with_copying(pipeline: CostedPipeline) -> CostedPipeline:
             for stage in (source, target):
                 copying[stage] += load * pipeline.transfer_seconds(source, target)
     stages = [
-        dataclasses.replace(stage, forward_copying=f, backward_copying=b) if f or b else stage
+        dataclasses.replace(
+            stage,
+            forward_copying=stage.forward_copying + f,
+            backward_copying=stage.backward_copying + b,
+        )
+        if f or b
+        else stage
         for stage, f, b in zip(pipeline.stages, forward, backward, strict=True)
     ]
     return dataclasses.replace(pipeline, stages=stages)

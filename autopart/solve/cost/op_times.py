@@ -58,7 +58,14 @@ def node_seconds(chain: Chain, blocks: list[int], device: Device, training: bool
         _by_node(profile, np.array(table, dtype=float), training)
         for table in ([cost.seconds for cost in costs], [cost.launch_seconds for cost in costs])
     )
+    if profile.tp_size > 1:  # a GPU's host also queues more while a collective runs
+        kernels += link_seconds(profile, training) * device.speed
     return _paced_by_host(chain, blocks, kernels, launches) / device.speed
+
+
+def link_seconds(profile: Profile, training: bool) -> np.ndarray:
+    """Return the part of `node_seconds` that tensor parallelism's collectives take."""
+    return _by_node(profile, np.array([(*c.link_seconds, 0.0) for c in profile.costs]), training)
 
 
 def _estimated(profile: Profile, sheet: DataSheet) -> Sequence[Cost]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autopart.ir.divisions import EXCHANGES, SLICE_OPS
 from autopart.ir.graph import EITHER, GUARD, OPAQUE, SELECT, TOTAL
 from autopart.solve.cost.activations import Lifetimes, OpMemory
 from autopart.solve.cost.chain import Chain
@@ -67,7 +68,7 @@ def _safe_ops(chain: Chain, lifetimes: Lifetimes) -> set[int]:
 
     def is_safe(index: int) -> bool:
         node, op = profile.nodes[index], lifetimes.ops[index]
-        if node.op in _NEVER or index in in_losses:
+        if node.op in (*_NEVER, *EXCHANGES, *SLICE_OPS) or index in in_losses:
             return False
         # Those that cannot be sent are in a branch on data, or have a size that depends on it.
         if not (node.inputs and all(profile.activations[v].sendable for v in node.outputs)):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from autopart.ir.cluster import Device
 from autopart.ir.hardware import Work
 from autopart.ir.plan import Optimizer
-from autopart.ir.profile import Profile, Weight
+from autopart.ir.profile import Cost, Profile, Weight
 
 # How many tensors of a weight's size are read or written. Fused SGD reads the weight and its
 # gradient and writes the weight, and fused AdamW also reads and writes two moments. Adafactor is
@@ -45,10 +45,24 @@ def update_seconds(profile: Profile, work: Work, device: Device) -> float:
     return work.bytes / (profile.update_bandwidth or _elementwise_bandwidth(profile)) / device.speed
 
 
+def moving_cost(profile: Profile, forward: int, backward: int) -> Cost:
+    """Return the cost of an op that the profile lacks, and that only moves so many bytes."""
+    bandwidth = _elementwise_bandwidth(profile)
+    return Cost(
+        seconds=(forward / bandwidth, backward / bandwidth, 0.0),
+        work=(Work(0, forward, 1), Work(0, backward, int(backward > 0)), Work()),
+    )
+
+
 def is_extrapolated(profile: Profile, devices: Iterable[Device]) -> bool:
     """Say whether the time rests on other ops' speed, as in a profile that timed no update."""
-    is_timed = profile.origin.kind == "measured" and any(not each.hardware for each in devices)
-    return is_timed and not profile.update_bandwidth and _elementwise_bandwidth(profile) < math.inf
+    lacks_update = is_timed(profile, devices) and not profile.update_bandwidth
+    return lacks_update and _elementwise_bandwidth(profile) < math.inf
+
+
+def is_timed(profile: Profile, devices: Iterable[Device]) -> bool:
+    """Say whether some device goes by measured times, and not by a data sheet."""
+    return profile.origin.kind == "measured" and any(not each.hardware for each in devices)
 
 
 def _elementwise_bandwidth(profile: Profile) -> float:

@@ -1,12 +1,14 @@
 """The memory that parameters take for as long as training lasts."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
+from autopart.ir.mesh import Shard
 from autopart.ir.plan import Optimizer
-from autopart.ir.profile import Weight
+from autopart.ir.profile import Profile, Weight
 from autopart.ir.targets import Target
+from autopart.ir.units import element_bytes
 
 
 class WeightMemory(NamedTuple):
@@ -19,24 +21,70 @@ class WeightMemory(NamedTuple):
 KINDS = ("parameters", "gradients", "optimizer", "master copies")  # as a plan spells those
 
 
+class Sharding(NamedTuple):
+    """What the replicas divide among themselves."""
+
+    kind: Shard = "none"
+    replicas: int = 1
+    gathered: frozenset[int] = frozenset()  # the weights that FSDP gathers for each use
+
+    @classmethod
+    def of(cls, profile: Profile, kind: Shard, replicas: int) -> "Sharding":
+        """Under `full`, a weight that FSDP cannot take has only its optimizer state divided."""
+        if kind != "full":
+            return cls(kind, 1 if kind == "none" else replicas)
+        conditional = profile.divisions.conditional if profile.divisions else ()
+        usual = element_bytes(profile.dtype)
+        gathered = (
+            value
+            for value, weight in profile.weights.items()
+            if weight.is_parameter and weight.shape and value not in conditional
+            if weight.bytes == usual * math.prod(weight.shape)
+        )
+        return cls(kind, replicas, frozenset(gathered))
+
+
+UNSHARDED = Sharding()
+
+
 class WeightTable:
     """The bytes of each weight. With no optimizer the work is inference."""
 
     def __init__(
-        self, weights: Mapping[int, Weight], optimizer: Optimizer | None, target: Target
+        self,
+        weights: Mapping[int, Weight],
+        optimizer: Optimizer | None,
+        target: Target,
+        sharding: Sharding = UNSHARDED,
     ) -> None:
-        self.memory = {v: _memory(w, optimizer, target) for v, w in weights.items()}
+        self.whole = {v: _memory(w, optimizer, target) for v, w in weights.items()}
+        self._replicas = count = sharding.replicas
+        self.memory = {
+            value: _sharded(each, count, value in sharding.gathered) if count > 1 else each
+            for value, each in self.whole.items()
+        }
         self.total = sum(map(sum, self.memory.values()))
         updated = {} if optimizer in (None, "sgd") else weights
-        self._scratch = {v: 2 * _state_bytes(w) for v, w in updated.items() if w.trainable}
+        self._scratch = {v: 2 * _state_bytes(w) // count for v, w in updated.items() if w.trainable}
 
-    def resident(self, values: Iterable[int]) -> WeightMemory:
-        """Return what a device with these weights always holds."""
-        return WeightMemory(*map(sum, zip(*(self.memory[v] for v in values), strict=True)))
+    def resident(self, values: Iterable[int], ungathered: Container[int] = ()) -> WeightMemory:
+        """Return what a device with these weights always holds. FSDP leaves some `ungathered`."""
+        each = (
+            _sharded(self.whole[v], self._replicas, False) if v in ungathered else self.memory[v]
+            for v in values
+        )
+        return WeightMemory(*map(sum, zip(*each, strict=True)))
 
     def update_temporary(self, values: Iterable[int]) -> int:
         """Return the optimizer's scratch memory, if its batches are no larger than one weight."""
         return max((self._scratch.get(value, 0) for value in values), default=0)
+
+
+def _sharded(whole: WeightMemory, replicas: int, is_gathered: bool) -> WeightMemory:
+    part = WeightMemory(*(-(-size // replicas) for size in whole))
+    if not is_gathered:
+        return part._replace(parameters=whole.parameters, gradients=whole.gradients)
+    return part._replace(parameters=0) if part.master_copies else part  # FSDP casts those
 
 
 def _memory(weight: Weight, optimizer: Optimizer | None, target: Target) -> WeightMemory:

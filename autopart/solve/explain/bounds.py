@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autopart.ir.cluster import Cluster
 from autopart.ir.named_schedules import GPIPE
 from autopart.solve.cost.cost_model import ACTION_SECONDS, CostModel
 from autopart.solve.cost.replicas import Replicas
@@ -26,8 +25,8 @@ class _Paths(NamedTuple):
     longest: float  # for one microbatch
 
 
-def lower_bound(model: CostModel, cluster: Cluster, microbatches: int, replicas: int) -> float:
-    """Return the largest of four bounds on a replica's actions, plus the sum of gradients after.
+def lower_bound(model: CostModel, copies: Replicas) -> float:
+    """Return the largest of four bounds on a replica's actions.
 
     1. One microbatch takes its longest path.
     2. A *segment*, which no cut can divide, is on one device. That runs it for every microbatch,
@@ -38,7 +37,6 @@ def lower_bound(model: CostModel, cluster: Cluster, microbatches: int, replicas:
        `_with_memory` adds the recomputation.
     4. Where each device has one stage, some stage takes as long as 2 says of a segment.
     """
-    copies = Replicas(cluster, replicas, microbatches, model.total_seconds)
     chain, devices, count = model.chain, copies.cluster.devices, copies.microbatches
     kinds = {(device.hardware, device.speed): device for device in devices}
     seconds = np.stack([model.seconds(device)[chain.indices] for device in kinds.values()])
@@ -64,13 +62,12 @@ def lower_bound(model: CostModel, cluster: Cluster, microbatches: int, replicas:
     if model.training:
         share = weighted[:, 0] / weights.sum()
         found = max(found, _with_memory(model, copies, shared, share, paths.round_trip))
-        found += _summing_seconds(model, copies)
     return float(found * _ROUNDING)
 
 
 def _paths(model: CostModel, seconds: np.ndarray) -> _Paths:
     chain, activations = model.chain, model.chain.profile.activations
-    is_split = model.training and model.target.splits_backward
+    is_split = model.training and model.splits_backward
     forward = seconds[:, 0].tolist()
     backward = (seconds[:, 1] if is_split else seconds[:, 1:].sum(axis=1)).tolist()
     before, after, beyond = ([0.0] * len(chain) for _ in range(3))
@@ -151,16 +148,3 @@ def _with_memory(
     if holds_all:
         return float((plain + count * least - prices * room * plain).max())
     return float(((plain + count * least) / (1 + prices * room)).max())
-
-
-def _summing_seconds(model: CostModel, copies: Replicas) -> float:
-    """Return the least time to sum over the replicas the gradients that only one device has."""
-    if copies.count == 1:
-        return 0.0
-    unshared = (value for value, users in model.chain.weight_users.items() if len(users) == 1)
-    size = sum(model.weights.memory[value].gradients for value in unshared)
-    alone = [
-        copies.all_reduce_seconds([rank], [size]) - copies.all_reduce_seconds([rank], [0])
-        for rank in range(copies.pp_size)
-    ]
-    return 1 / sum(1 / each for each in alone) if min(alone) > 0 else 0.0

@@ -15,8 +15,10 @@ from autopart.solve.cost.blocks import find_blocks
 from autopart.solve.cost.chain import Chain
 from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.cost.costed_pipeline import CostedPipeline, StageSpec
+from autopart.solve.cost.divided import as_divided
 from autopart.solve.cost.op_times import as_planned
 from autopart.solve.cost.replicas import Replicas
+from autopart.solve.cost.weights import Sharding
 from autopart.solve.schedule.fitting import Candidate
 from autopart.solve.schedule.list_scheduler import with_transfers
 from autopart.solve.schedule.orders import GREEDY, ScheduleSettings, classic_name
@@ -38,11 +40,17 @@ def at_planned_size(profile: Profile, plan: UncheckedPlan) -> Profile:
 
 
 def parts_of(plan: UncheckedPlan, profile: Profile) -> tuple[CostModel, Replicas, list[StageSpec]]:
-    chain = Chain(as_planned(at_planned_size(profile, plan), plan), plan.repeat_small_layers)
+    profile = as_divided(as_planned(at_planned_size(profile, plan), plan), plan)
+    chain, sharding = (
+        Chain(profile, plan.repeat_small_layers),
+        Sharding.of(profile, plan.shard, plan.replicas),
+    )
     optimizer = None if plan.inference else plan.optimizer
-    model = CostModel(chain, find_blocks(chain), optimizer, TARGETS[plan.target])
+    model = CostModel(chain, find_blocks(chain), optimizer, TARGETS[plan.target], sharding)
     microbatches = plan.schedule.microbatches * plan.replicas
-    replicas = Replicas(plan.cluster, plan.replicas, microbatches, model.total_seconds)
+    replicas = Replicas(
+        plan.cluster, plan.replicas, microbatches, model.total_seconds, plan.tensor_parallel
+    )
     return model, replicas, _specs(plan, model)
 
 
@@ -51,7 +59,7 @@ def under(target: Target, candidate: Candidate) -> Candidate:
     model = candidate.model
     if target == model.target:
         return candidate
-    model = CostModel(model.chain, model.blocks, model.optimizer, target)
+    model = model.for_target(target)
     return replayed(model, candidate.replicas, candidate.specs, candidate.actions)
 
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from autopart.errors import DoesNotFitError
 from autopart.ir.cluster import MAX_DEVICES, Cluster, Device
+from autopart.ir.divisions import TensorSplit
 from autopart.ir.plan import COMMUNICATORS, Optimizer, Plan
 from autopart.ir.profile import Weight
 from autopart.ir.sizes import BATCH
@@ -46,7 +47,9 @@ class _Need(NamedTuple):
             (sum(size) + table.update_temporary([value]), weights[value].name)
             for value, size in table.memory.items()
         )
-        return cls(table.total, *max(each, default=(0, "")))
+        largest, name = max(each, default=(0, ""))
+        is_divided = options.shard != "none" or options.tensor_parallel != 1
+        return cls(table.total, 0 if is_divided or options.split_vocabulary else largest, name)
 
     def exceeds(self, room: Sequence[int]) -> bool:
         return self.total > sum(room) or self.largest > max(room)
@@ -54,7 +57,10 @@ class _Need(NamedTuple):
 
 def _room(cluster: Cluster, options: PlanOptions) -> list[int]:
     """Return the usable memory at each `pp_rank` of the longest pipeline that the options allow."""
-    pp_size = len(cluster.devices) // (options.replicas if isinstance(options.replicas, int) else 1)
+    copies = (
+        options.replicas if isinstance(options.replicas, int) and options.shard == "none" else 1
+    )
+    pp_size = len(cluster.devices) // copies
     return [min(d.usable_memory for d in cluster.devices[at::pp_size]) for at in range(pp_size)]
 
 
@@ -90,10 +96,9 @@ def too_many_weights(
         remedies.append(f"-n {fitting_count}: a plan fits on that many such devices")
     elif need.largest <= max(room):
         remedies.append(f"more devices: the weights alone fill {least * copies} such devices")
-    lighter: tuple[Optimizer, ...] = ("adafactor", "sgd")
     changes = {
         f"--optimizer {name}": _Need.of(weights, dataclasses.replace(options, optimizer=name))
-        for name in lighter
+        for name in _lighter_optimizers(options)
     }
     halved = {
         value: replace(each, bytes=min(each.bytes, 2 * math.prod(each.shape)))
@@ -107,6 +112,8 @@ def too_many_weights(
             remedies.append(f"{change}: the weights take {format_bytes(less.total)}, {verdict}")
     if copies > 1:
         remedies.append("fewer --replicas: each holds all the weights")
+        if _may_add(options, "shard", "none"):
+            remedies.append("--shard full: the replicas then divide the weights")
     each = max(need.total / len(room), need.largest)
     remedies.append(
         f"devices with more --memory: the weights alone fill {format_bytes(each)} of each"
@@ -118,6 +125,16 @@ def too_many_weights(
         f"{reserve}.\n"
         "What would help:\n" + "\n".join(f"  {remedy}" for remedy in remedies)
     )
+
+
+def _lighter_optimizers(options: PlanOptions) -> tuple[Optimizer, ...]:
+    is_whole = options.shard in ("none", "auto") and options.tensor_parallel in (1, "auto")
+    return ("adafactor", "sgd") if is_whole and options.split_vocabulary is not True else ("sgd",)
+
+
+def _may_add(options: PlanOptions, name: str, off: object) -> bool:
+    flag = "--shard full" if name == "shard" else "--tensor-parallel"
+    return getattr(options, name) == off and not options.why_undivided(flag)
 
 
 def does_not_fit(
@@ -135,12 +152,11 @@ def does_not_fit(
 
     def need(weights: dict[int, Weight], optimizer: Optimizer | None, share: float) -> float:
         """Return the peak with these weights, and this share of the simulated working memory."""
-        table = WeightTable(weights, optimizer, model.target)
+        table = WeightTable(weights, optimizer, model.target, model.sharding)
         return connected + table.total + max(table.update_temporary(weights), share * working)
 
     changes: dict[str, float] = {}
-    lighter: tuple[Optimizer, ...] = ("adafactor", "sgd") if model.training else ()
-    for optimizer in lighter:
+    for optimizer in _lighter_optimizers(options) if model.training else ():
         changes[f"--optimizer {optimizer}"] = need(weights, optimizer, 1)
     if (rows := profile.sizes.get(BATCH, 1)) > 1:
         changes["--microbatch-size 1"] = need(weights, model.optimizer, 1 / rows)
@@ -166,7 +182,13 @@ def does_not_fit(
         "--schedule auto": options.limits_schedule and model.training,
         "a finer --granularity, or less --keep-whole": has_few_cuts,
         "autopart's own runtime": bool(options.target),
-        "fewer --replicas": nearest.replicas.count > 1,
+        "fewer --replicas": nearest.replicas.count > 1 and options.shard == "none",
+        "--shard auto": nearest.replicas.count > 1 and _may_add(options, "shard", "none"),
+        "--tensor-parallel auto": isinstance(
+            profile.divisions and profile.divisions.tensors, TensorSplit
+        )
+        and len(devices) > 1
+        and _may_add(options, "tensor_parallel", 1),
     }
     remedies += [f"{change}: it gives the solver more room" for change in limits if limits[change]]
     reserve = f" after a reserve of {format_bytes(device.reserve)}" if device.reserve else ""

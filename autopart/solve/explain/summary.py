@@ -15,6 +15,7 @@ from autopart.ir.plan import (
     UncheckedPlan,
     describe_costs,
 )
+from autopart.ir.profile import Profile
 from autopart.ir.schedule import WEIGHT_GRADIENT, Schedule
 from autopart.ir.targets import OWN_RUNTIME
 from autopart.solve.cost.blocks import describe, outer_modules
@@ -33,7 +34,8 @@ def to_plan(
     baselines: dict[str, float | None],
     notes: list[str],
 ) -> Plan:
-    return unsealed_plan(chosen, options, lower_bound, baselines, notes).sealed()
+    captured = chosen.model.chain.with_chunked_loss(False).profile
+    return unsealed_plan(chosen, options, lower_bound, baselines, notes, captured).sealed()
 
 
 def unsealed_plan(
@@ -42,8 +44,12 @@ def unsealed_plan(
     lower_bound: float,
     baselines: dict[str, float | None],
     notes: list[str],
+    captured: Profile,
 ) -> UncheckedPlan:
-    """Return a plan that can still be added to. Sealing checks its schedule, which takes time."""
+    """Return a plan that can still be added to. Sealing checks its schedule, which takes time.
+
+    `captured` is the profile of the whole model, at the candidate's microbatch size.
+    """
     # The stored actions are always ones that autopart's runtime can run, as `verify` does.
     runnable = under(OWN_RUNTIME, chosen)
     chain, pipeline = chosen.model.chain, runnable.pipeline
@@ -52,7 +58,10 @@ def unsealed_plan(
     for spec in chosen.specs:
         blocks = tuple(profile.calls[block].path for block in sorted(spec.recomputed_blocks))
         ops = tuple(chain.anchors[at] for at in sorted(spec.recomputed_ops))
-        stages.append(Stage(chain.anchors[spec.start], spec.device, spec.recompute, blocks, ops))
+        units = fsdp.blocks_in(spec) if (fsdp := chosen.model.fsdp) else []
+        sharded = tuple(profile.calls[block].path for block in units)
+        start = chain.anchors[spec.start]
+        stages.append(Stage(start, spec.device, spec.recompute, blocks, ops, sharded))
     return UncheckedPlan(
         model=profile.model,
         graph=profile.graph,
@@ -67,7 +76,7 @@ def unsealed_plan(
         notes=tuple(notes),
         stages=tuple(stages),
         transfers=_transfers(runnable),
-        prediction=_prediction(chosen, lower_bound, baselines),
+        prediction=_prediction(chosen, captured, lower_bound, baselines),
         cluster=cluster,
         schedule=Schedule(chosen.schedule_name, pipeline.microbatches, runnable.table.lines()),
         target=chosen.model.target.name,
@@ -76,6 +85,9 @@ def unsealed_plan(
         compiled=profile.compiled,
         gathers=chain.gathered_from is not None,
         profiled_rows=profile.profiled_rows,
+        shard=chosen.model.sharding.kind,
+        tensor_parallel=profile.tp_size,
+        split_vocabulary=bool(profile.vocabulary_slices),
     )
 
 
@@ -88,7 +100,7 @@ def _transfers(candidate: Candidate) -> tuple[Transfer, ...]:
 
 
 def _prediction(
-    chosen: Candidate, lower_bound: float, baselines: dict[str, float | None]
+    chosen: Candidate, captured: Profile, lower_bound: float, baselines: dict[str, float | None]
 ) -> Prediction:
     model, pipeline, simulation = chosen.model, chosen.pipeline, chosen.simulation
 
@@ -134,21 +146,12 @@ def _prediction(
     for device, own in enumerate(stages_by_device(pipeline.placement)):
         count = parameters(value for stage in own for value in pipeline.stages[stage].weights)
         devices.append(DeviceFigures(count, simulation.busy[device], simulation.memory[device]))
-    # An op that several stages repeat is useful only once.
-    needed: set[int] = set()
-    useful = 0.0
-    for spec in chosen.specs:
-        fresh = model.chain.nodes_run_by(spec.start, spec.stop) - needed
-        needed |= fresh
-        useful += float(model.seconds(pipeline.cluster.devices[spec.device])[sorted(fresh)].sum())
-    shares = diagnosis.shares(chosen, useful * pipeline.microbatches / pipeline.pp_size)
-    captured = model.chain.with_chunked_loss(False).profile
-    flops = throughput.model_flops(captured, model.training)
+    shares, flops = diagnosis.shares(chosen), throughput.model_flops(captured, model.training)
     return Prediction(
         step_time=simulation.step_time,
         lower_bound=lower_bound,
         balance=sum(simulation.busy) / pipeline.pp_size / max(simulation.busy),
-        utilization=useful * pipeline.microbatches / pipeline.pp_size / simulation.step_time,
+        utilization=shares.get("compute", 0.0) / simulation.step_time,
         stages=tuple(stages),
         devices=tuple(devices),
         baselines=baselines,

@@ -20,7 +20,7 @@ def update_time(candidate: Candidate) -> float:
     ):
         held = frozenset().union(*(pipeline.stages[stage].weights for stage in stages))
         times.append(update_seconds(profile, update_work(profile, held, optimizer), device))
-    return max(times)
+    return max(times) / candidate.model.sharding.replicas
 
 
 def iteration_time(candidate: Candidate) -> float:

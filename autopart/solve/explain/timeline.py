@@ -36,7 +36,9 @@ def stored_pipeline(
         stages=[_cost(figures, stage.recompute) for figures, stage in stages],
         placement=plan.placement,
         edges={(t.source, t.target): Edge(t.bytes, len(t.values)) for t in transfers},
-        cluster=Replicas(plan.cluster, plan.replicas, 1, lambda device: 0.0).cluster,
+        cluster=Replicas(
+            plan.cluster, plan.replicas, 1, lambda _: 0.0, plan.tensor_parallel
+        ).cluster,
         microbatches=plan.schedule.microbatches,
         training=not plan.inference,
         is_gpu=COMMUNICATORS in plan.prediction.devices[0].memory,

@@ -22,6 +22,13 @@ def broken_limit(target: Target, candidate: Candidate) -> str:
         return "is for training, and this plan is for inference"
     if candidate.replicas.count > 1 and (limit := replica_limit(target, candidate.replicas.whole)):
         return limit
+    profile, shard = candidate.model.chain.profile, candidate.model.sharding.kind
+    if shard not in target.shards:
+        return f"has no --shard {shard}"
+    if profile.tp_size > 1 and not target.splits_tensors:
+        return "has no tensor parallelism"
+    if profile.vocabulary_slices:
+        return "cannot split the vocabulary over a pipeline's devices"
     if candidate.model.chain.gathered_from is not None:
         # Such a plan has GPipe's order, and one more stage on its last device.
         return "" if target.gathers_rows else "cannot run a stage once for all microbatches"

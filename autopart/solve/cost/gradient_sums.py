@@ -1,0 +1,81 @@
+"""The time that a step spends on summing gradients over ranks, beyond its last action."""
+
+import collections
+import math
+from collections.abc import Mapping, Sequence
+
+from autopart.ir.communicators import BUCKET_BYTES, SMALL_GRADIENT
+from autopart.ir.profile import Profile
+from autopart.solve.cost.replicas import Replicas
+from autopart.solve.cost.tensor_parallel import ring_seconds, tensor_link
+from autopart.solve.cost.weights import Sharding, WeightTable
+
+_AGREEMENTS = 3  # small all-reduces in a step: on the batch, on what it has made, and the loss
+
+Holders = Mapping[tuple[int, ...], Sequence[int]]  # the trained weights, by the devices with them
+
+
+def by_holders(held: Sequence[set[int]], table: WeightTable) -> Holders:
+    holders, found = collections.defaultdict(list), collections.defaultdict(list)
+    for device, values in enumerate(held):
+        for value in values:
+            holders[value].append(device)
+    for value, devices in holders.items():
+        if table.whole[value].gradients:
+            found[tuple(devices)].append(value)
+    return found
+
+
+def _messages(sizes: Sequence[int]) -> int:
+    small = sum(size for size in sizes if size < SMALL_GRADIENT)
+    return sum(size >= SMALL_GRADIENT for size in sizes) + math.ceil(small / BUCKET_BYTES)
+
+
+class GradientSums:
+    def __init__(
+        self, profile: Profile, table: WeightTable, sharding: Sharding, replicas: Replicas
+    ) -> None:
+        self._profile, self._table, self._sharding = profile, table, sharding
+        self._replicas = replicas
+        devices = replicas.cluster.devices
+        self._is_gpu = profile.origin.is_gpu or any(device.hardware for device in devices)
+
+    def seconds(self, holders: Holders, windows: Sequence[float]) -> float:
+        """`windows` has each device's time from its first finished gradient to its last."""
+        replicas, is_sharded = self._replicas, self._sharding.kind != "none"
+        everyone = range(replicas.pp_size)
+        agreeing = replicas.all_reduce_seconds(everyone, [8] * _AGREEMENTS)
+        early: list[list[int]] = [[] for _ in everyone]
+        for group, values in holders.items():
+            for device in group if is_sharded or len(group) == 1 else ():
+                early[device] += values
+        finished = [agreeing + self._of_device(d, early[d], windows[d]) for d in everyone]
+        # A tied weight's terms come from several devices, so they are summed after the step.
+        for group, values in sorted(holders.items()):
+            if len(group) > 1:
+                sizes = [self._table.whole[v].gradients // self._sharding.replicas for v in values]
+                seconds = 2 * replicas.ring_seconds(group, sum(sizes), _messages(sizes))
+                end = max(finished[device] for device in group) + seconds
+                finished = [end if d in group else each for d, each in enumerate(finished)]
+        return max(finished)
+
+    def _of_device(self, device: int, values: list[int], window: float) -> float:
+        """Buckets are summed while backward goes on. ZeRO-1 also gathers the weights."""
+        replicas, sharding, whole = self._replicas, self._sharding, self._table.whole
+        bucketed = [whole[value] for value in values if value not in sharding.gathered]
+        sizes = [each.gradients for each in bucketed]
+        is_scattered = sharding.kind != "none" and self._is_gpu  # gloo sums all of it anyway
+        summing = replicas.ring_seconds([device], sum(sizes), _messages(sizes))
+        summing *= 1 if is_scattered else 2
+        hidden = window * (1 - replicas.cluster.devices[device].link.load if self._is_gpu else 0)
+        last = summing * max(sizes) / sum(sizes) if sizes else 0.0
+        seconds = max(summing - hidden, last)
+        if sharding.kind != "none":
+            weights = [each.parameters for each in bucketed]
+            seconds += replicas.ring_seconds([device], sum(weights), _messages(weights))
+        if replicas.tp_size > 1:
+            copied = (v for v in values if not self._profile.weights[v].is_part)
+            sizes = [whole[value].gradients // sharding.replicas for value in copied]
+            link = tensor_link(replicas.whole, replicas.tp_size)
+            seconds += 2 * ring_seconds(link, replicas.tp_size, sum(sizes), _messages(sizes))
+        return seconds
