@@ -102,7 +102,7 @@ def _follow_to_loss(rewrite: Rewrite, head: Head) -> bool:
             continue
         if is_transposed:
             return False
-        if op.name == "reshape" and shape[-1:] == (words,):
+        if op.name in ("reshape", "flatten") and shape[-1:] == (words,):
             is_reshaped = True
         elif op.name == "slice" and not is_reshaped and _axes(op, rank) != [rank - 1]:
             head.slices.append(readers[0])

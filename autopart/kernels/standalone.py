@@ -176,7 +176,7 @@ def loss_from_terms(
 ) -> Tensor:
     """Return each token's cross-entropy, from the terms of each slice of the words."""
     counts = labels != ignore_index
-    # The lookup fails on a label outside the vocabulary, as F.cross_entropy does.
+    # The lookup fails on a label outside the vocabulary, as in torch's own loss.
     known = torch.arange(words, device=labels.device)
     known.index_select(0, labels.where(counts, 0).flatten())
     log_totals, at_label, summed = torch.stack(list(slices)).unbind(-1)

@@ -16,6 +16,7 @@ from autopart.ir.hardware import DATA_SHEETS, hardware_named
 from autopart.ir.profile import Origin, Profile
 from autopart.solve import stored
 from autopart.solve.cost.communicator_memory import communicator_bytes
+from autopart.solve.cost.replicas import Replicas
 from tests.support.profiles import chain_profile
 
 CPU = chain_profile(1).origin
@@ -99,7 +100,7 @@ def test_unlike_gpus_of_a_host_share_the_slowest_link(tmp_path):
 def test_fast_pcie_has_the_communicators_of_pcie():
     needed = communicators([0, 1], [(0, 1), (1, 0)], [], 1)
     slow, fast, nvlink = (
-        communicator_bytes(needed, Devices(name).resolve(2, CPU), 1)
+        communicator_bytes(needed, Replicas(Devices(name).resolve(2, CPU), 1, 1, id), False)
         for name in ("t4", "h100-pcie", "h100")
     )
     assert slow == fast < nvlink

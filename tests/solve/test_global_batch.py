@@ -44,8 +44,9 @@ def test_bounds_spare_most_combinations_a_search(monkeypatch):
 
 def test_a_slow_update_favours_a_pipeline_over_replicas():
     slow = replace(PROFILE, update_bandwidth=2e7)
-    counts = [planned(profile, global_batch=8).replicas for profile in (PROFILE, slow)]
+    counts = [planned(each, global_batch=8, shard="none").replicas for each in (PROFILE, slow)]
     assert counts == [2, 1]
+    assert planned(slow, global_batch=8).shard == "optimizer"
 
 
 @pytest.mark.parametrize(

@@ -98,9 +98,8 @@ def test_baselines_take_the_time_worked_out_by_hand():
     prediction = planned(
         chain_profile(4, seconds=1.0), cluster(2, bandwidth=1e15), microbatches=8
     ).prediction
-    assert prediction.baselines == pytest.approx(
-        {"equal_blocks": 9 * 18, "best_blocks": 9 * 18}, rel=1e-3
-    )
+    expected = {"equal_blocks": 9 * 18, "best_blocks": 9 * 18, "ddp": 4 * 36, "fsdp": 4 * 36}
+    assert prediction.baselines == pytest.approx(expected, rel=1e-3)
     # The second device waits for one op's forward at least.
     assert prediction.lower_bound == pytest.approx(8 * 18 + 1 / 2, rel=1e-4)
     assert prediction.step_time < 0.93 * 9 * 18

@@ -44,11 +44,11 @@ def clock(monkeypatch):
         (cluster(2), {"microbatches": 2048}, 100),
     ],
 )
-def test_a_plan_and_both_baselines_come_within_twice_the_limit(devices, options, limit, clock):
+def test_a_plan_and_its_baselines_come_within_twice_the_limit(devices, options, limit, clock):
     found = plan(PROFILE, devices, PlanOptions(time_limit=limit, **options), device_flags=[])
     assert found.fits and found.notes[0].startswith(NOTE)
     assert limit / 2 < clock.now <= 2 * limit
-    assert set(found.prediction.baselines) == {"equal_blocks", "best_blocks"}
+    assert set(found.prediction.baselines) == {"equal_blocks", "best_blocks", "ddp", "fsdp"}
 
 
 @pytest.mark.parametrize("microbatches", [8, 256])

@@ -32,6 +32,22 @@ def _run(works, folder, transport):
     torch.save(found, folder / f"rank{transport.rank}.pt")
 
 
+def assert_layouts_match(ranks, cases, root):
+    """Each case is a model, a function that gives batches, and the options of a plan."""
+    works, batches = {}, {}
+    for number, (name, (model, batch_of, options)) in enumerate(cases.items()):
+        parity.split(model, batch_of(2, 12, 0), folder := root / str(number), ranks, **options)
+        parity.assert_tidy(folder)
+        batches[name] = batch_of(5, 11, 3)  # neither the rows nor the tokens divide evenly
+        works[name] = stepping(folder, model, batches[name])
+    for name, by_rank in on_gloo(ranks, works, root).items():
+        try:
+            assert_steps_match(by_rank, cases[name][0], batches[name])
+        except AssertionError as error:
+            error.add_note(f"In the case {name}.")
+            raise
+
+
 def stepping(folder, model, batch):
     """Return the work for `assert_steps_match`."""
     return functools.partial(_steps, folder, model.state_dict(), batch)

@@ -144,7 +144,9 @@ class StageRunner:
             del self._in_flight[microbatch]
         return found
 
-    def weight_gradients(self, microbatch: int, done: Callable[[Tensor], None] | None) -> None:
+    def weight_gradients(
+        self, microbatch: int, done: Callable[[Tensor], None] | None = None
+    ) -> None:
         """Add the gradients that a split `backward` has left out. `done` hears of each weight."""
         gradients = self._in_flight.pop(microbatch).gradients
         if done:

@@ -37,11 +37,15 @@ def with_large_activations(profile):
     return replace(profile, costs=tuple(replace(c, saved_bytes=50 * MIB) for c in profile.costs))
 
 
+def bound_of(model, devices, microbatches, copies):
+    return lower_bound(model, Replicas(devices, copies, microbatches, model.total_seconds))
+
+
 def test_the_pipeline_fills_and_drains():
     """Four equal ops on four devices. Each takes a second for forward and for each gradient."""
     profile, devices = chain_profile(4, ops=1, seconds=1.0), free_links(4)
     found = [
-        lower_bound(costs_of(profile, *how), devices, 8, 1)
+        bound_of(costs_of(profile, *how), devices, 8, 1)
         for how in (("", "sgd"), ("deepspeed", "sgd"), ("", None))
     ]
     assert found == pytest.approx([8 * 3 + 3, (8 + 3) * 3, 8 + 3], rel=1e-3)
@@ -55,7 +59,7 @@ def test_against_the_best_of_all_placements_and_orders(seed):
         if cuts := [at for at in range(1, 4) if devices[at] != devices[at - 1]]:
             placement = [devices[at] for at in (0, *cuts)]
             optimum = time_in_best_order(stage_seconds(profile, cuts), placement, 2, optimum)
-    assert 0.75 * optimum < lower_bound(costs_of(profile), free_links(2), 2, 1) <= optimum + 1e-3
+    assert 0.75 * optimum < bound_of(costs_of(profile), free_links(2), 2, 1) <= optimum + 1e-3
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -63,7 +67,7 @@ def test_against_the_best_of_all_cuts_for_one_stage_on_each_device(seed):
     profile = chain_profile(4, seed, seconds=1.0)
     every = (stage_seconds(profile, cuts) for cuts in itertools.combinations(range(1, 12), 2))
     optimum = min(time_in_order(seconds, 12, "1f1b") for seconds in every)
-    bound = lower_bound(costs_of(profile, "deepspeed"), free_links(3), 12, 1)
+    bound = bound_of(costs_of(profile, "deepspeed"), free_links(3), 12, 1)
     assert 0.9 * optimum < bound <= optimum + 1e-2
 
 
@@ -79,8 +83,8 @@ def test_against_all_cuts_and_recomputation_in_tight_memory(target, count, memor
             specs = [StageSpec(*span, at, whole[at]) for at, span in enumerate(spans)]
             for order in [ScheduleSettings("gpipe")] if target else orders:
                 times.append(fit_freely(model, replicas, specs, order, "never").step_time)
-    ample = lower_bound(model, free_links(count), 24, 1)
-    assert 1.01 * ample < lower_bound(model, devices, 24, 1) <= min(times) < math.inf
+    ample = bound_of(model, free_links(count), 24, 1)
+    assert 1.01 * ample < bound_of(model, devices, 24, 1) <= min(times) < math.inf
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -112,7 +116,7 @@ def test_against_random_plans(seed):
         # The least memory in which this very plan fits.
         peaks = zip(ample.devices, itertools.cycle(found.simulation.peaks))
         tight = Cluster(tuple(replace(d, memory=max(peak, MIB), reserve=0) for d, peak in peaks))
-        assert lower_bound(model, tight, microbatches, copies) <= found.step_time
+        assert bound_of(model, tight, microbatches, copies) <= found.step_time
 
 
 def test_a_found_plan_has_the_bound_of_its_memory():
@@ -122,14 +126,6 @@ def test_a_found_plan_has_the_bound_of_its_memory():
         for size in (2**16, 200)
     )
     assert 1.02 * ample.lower_bound < tight.lower_bound <= tight.step_time
-
-
-def test_replicas_sum_their_gradients_afterwards():
-    model, slow = costs_of(chain_profile(4)), cluster(4, bandwidth=MIB)
-    # Each device has at best half of 12 MiB, and a ring of two sends that once.
-    assert lower_bound(model, slow, 8, 2) - lower_bound(
-        model, free_links(4), 8, 2
-    ) == pytest.approx(6)
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ def test_edited_actions_get_the_order_too(tmp_path):
 
 def test_communicators_of_two_replicas():
     needed = communicators([0, 1, 1, 0], [(0, 1), (1, 2), (2, 3)], [(0,), (0, 1), (0,)], 2)
-    assert needed.of_ranks(2, 2) == ([(0, 1), (1, 0), (2, 3), (3, 2)], [(0, 2), (0, 1, 2, 3)])
+    assert needed == ([(0, 1), (1, 0)], [(0,), (0, 1)])
     assert communicators([0, 1], [(0, 1)], [(0,), (1,)], 1).groups == []
 
 
