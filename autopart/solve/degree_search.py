@@ -22,6 +22,7 @@ from autopart.solve.search import WORTH_IT
 _MOST_SCREENED = 10  # brief searches, once one has found a plan that fits
 _MOST_SIZES = 10  # each takes a cost model of its own
 _RUNNER_UP = 1.08  # times the best brief result. Deep pipelines gain most from a whole search.
+_LONG_SHOT = 1.25
 _STEADY = 4  # microbatches for each device, from which more only repeat the pattern
 _LARGER_GAINS = 0.997  # of some layout's guess, for a still larger microbatch to be worth costing
 
@@ -77,11 +78,12 @@ class DegreeSearch:
             return *divided, SHARDS.index(each.shard), each.microbatch_size != own, seconds[each]
 
         leader = min((d for d in seconds if WORTH_IT * seconds[d] <= fastest), key=plainness)
+        # Without a pipeline there is nothing to search, which leaves time for a longer shot.
+        slowest = fastest * (_RUNNER_UP if leader.pp_size(cluster) > 1 else _LONG_SHOT)
         others = (
             each
             for each in seconds
-            if each.pp_size(cluster) > leader.pp_size(cluster)
-            and seconds[each] <= _RUNNER_UP * fastest
+            if each.pp_size(cluster) > leader.pp_size(cluster) and seconds[each] <= slowest
         )
         return [leader, *sorted(others, key=lambda d: (seconds[d], d))[:1]]
 

@@ -15,6 +15,7 @@ from autopart.ir.sizes import BATCH
 from autopart.process.garbage_collection import without_collection
 from autopart.solve.advice import LEAST_GAIN, Adviser
 from autopart.solve.cost.gathered_stage import gathering
+from autopart.solve.cost.tensor_parallel import undivided_share
 from autopart.solve.cost.update import is_extrapolated, is_timed
 from autopart.solve.data_parallel import DataParallel, data_parallel
 from autopart.solve.deadline import Deadline
@@ -29,6 +30,7 @@ from autopart.solve.planners import Planners
 from autopart.solve.schedule.fitting import Candidate, score
 
 _QUICK_TO_TRY = 48  # devices in a pipeline, up to which a quick refusal tries more devices
+_MUCH_UNDIVIDED = 0.1
 
 
 @without_collection()
@@ -183,6 +185,10 @@ def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[st
         notes.append(f"The ops were timed on microbatches of {low} and {high} rows{how}.")
     if options.split_vocabulary is True and chosen.replicas.pp_size == 1:
         notes.append("The pipeline has one device, so there is none to split the vocabulary over.")
+    if chosen.replicas.tp_size > 1 and (whole := undivided_share(profile)) > _MUCH_UNDIVIDED:
+        notes.append(
+            f"Tensor parallelism leaves {whole:.0%} of the FLOPs whole, and each rank repeats them."
+        )
     if chosen.replicas.tp_size > 1 and is_timed(profile, cluster.devices):
         notes.append("Each rank's part of an op is taken to need its share of the op's time.")
     if chosen.model.training and is_extrapolated(profile, cluster.devices):

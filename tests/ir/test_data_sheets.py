@@ -15,7 +15,7 @@ from autopart.ir.data_sheet_file import read_hardware
 from autopart.ir.hardware import DATA_SHEETS, hardware_named
 from autopart.ir.profile import Origin, Profile
 from autopart.solve import stored
-from autopart.solve.cost.communicator_memory import communicator_bytes
+from autopart.solve.cost.nccl import communicator_bytes
 from autopart.solve.cost.replicas import Replicas
 from tests.support.profiles import chain_profile
 

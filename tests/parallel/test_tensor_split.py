@@ -64,7 +64,8 @@ def test_weights_are_divided_as_megatron_would_with_two_sums_in_a_block(name, tm
 
 def test_users_own_layers_are_found_without_their_names(tmp_path):
     model = Language(own.Fused, own.Sliced, own.Gated, own.NormedInside)
-    split(model, words_batch(2, 8), tmp_path, tensor_parallel=2)
+    plan = split(model, words_batch(2, 8), tmp_path, tensor_parallel=2)
+    assert "of the FLOPs whole, and each rank repeats them" in plan.notes[0]
     assert divided(tmp_path, "layers.") == {
         "0.qkv.weight": (0, 24, 24, 24),
         "0.qkv.bias": (0, 24, 24, 24),

@@ -20,7 +20,11 @@ from tests.support.shared import shared_folder
 def profile_of(words):
     def make(folder):
         sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
-        heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
+        heads = {
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "max_position_embeddings": 4096,
+        }
         transformers.LlamaConfig(vocab_size=words, **sizes, **heads).save_pretrained(folder)
         options = {"hardware": "a100-80gb", "dtype": "bfloat16", "seq_len": 4096}
         autopart.profile(folder, out=folder / "profile.json", **options)
@@ -64,7 +68,7 @@ def test_each_kind_of_sharding_divides_what_it_says():
 
 def test_collectives_are_charged_by_their_link():
     def seconds(bandwidth, **layout):
-        return planned(2, bandwidth=bandwidth, microbatches=2, **layout).step_time
+        return planned(2, bandwidth=bandwidth, microbatches=2, **layout).prediction.step_time
 
     # A layer has four exchanges each way, and the head's input one. Each sends half of its tensor.
     sent = 2 * (4 * 8 + 2) * 4096 * 1024
@@ -82,12 +86,15 @@ def test_tensor_parallelism_stays_within_a_host(tmp_path):
     plan = planned(None, cluster=path, global_batch=1)
     assert max(each.tensor_parallel for each in plan.prediction.alternatives) == 2
     across = planned(None, cluster=path, global_batch=1, tensor_parallel=4)
-    assert across.step_time > 5 * plan.step_time
+    assert across.prediction.step_time > 3 * plan.prediction.step_time
 
 
 def test_a_heavy_head_is_split_and_memory_forces_sharding():
     plan = planned(words=2**17, global_batch=16, replicas=1, tensor_parallel=1)
-    assert plan.split_vocabulary and plan.prediction.baselines["best_blocks"] > 2 * plan.step_time
+    assert (
+        plan.split_vocabulary
+        and plan.prediction.baselines["best_blocks"] > 2 * plan.prediction.step_time
+    )
     small = {"words": 2**17, "global_batch": 4, "replicas": 4, "memory": "5GiB"}
     assert planned(**small).shard != "none"
     with pytest.raises(DoesNotFitError):

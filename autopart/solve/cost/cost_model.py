@@ -16,11 +16,11 @@ from autopart.ir.plan import Optimizer
 from autopart.ir.targets import OWN_RUNTIME, Target
 from autopart.solve.cost.activations import Lifetimes
 from autopart.solve.cost.chain import Chain
-from autopart.solve.cost.communicator_memory import communicator_bytes
 from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost, StageSpec
 from autopart.solve.cost.fully_sharded import FullSharding
 from autopart.solve.cost.gathered_stage import gathered_cost
 from autopart.solve.cost.gradient_sums import GradientSums, by_holders
+from autopart.solve.cost.nccl import communicator_bytes
 from autopart.solve.cost.op_times import node_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.savings import Savings, SingleOps

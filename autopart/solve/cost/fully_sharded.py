@@ -9,6 +9,7 @@ from autopart.ir.hardware import Work
 from autopart.solve.cost.activations import ActivationMemory
 from autopart.solve.cost.chain import Chain
 from autopart.solve.cost.costed_pipeline import StageCost, StageSpec
+from autopart.solve.cost.nccl import exposed_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.update import update_seconds
 from autopart.solve.cost.weights import Sharding, WeightTable
@@ -103,7 +104,10 @@ class FullSharding:
 
         def waiting(each: list[float], work: float, moved: int) -> float:
             copying = update_seconds(self._chain.profile, Work(0, moved, len(units)), device)
-            return copying + sum(each[:2]) + max(sum(each[2:]) - (work if is_gpu else 0), 0)
+            later = sum(each[2:])
+            if is_gpu:
+                later = exposed_seconds(later, work, device, self._chain.profile.origin)
+            return copying + sum(each[:2]) + later
 
         gathers = [ring(unit.weights) for unit in units]
         both = [ring(u.weights) + ring(u.summed) * (1 if is_gpu else 2) for u in units]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from autopart.ir.communicators import BUCKET_BYTES, SMALL_GRADIENT
 from autopart.ir.profile import Profile
+from autopart.solve.cost.nccl import exposed_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.tensor_parallel import ring_seconds, tensor_link
 from autopart.solve.cost.weights import Sharding, WeightTable
@@ -67,9 +68,10 @@ class GradientSums:
         is_scattered = sharding.kind != "none" and self._is_gpu  # gloo sums all of it anyway
         summing = replicas.ring_seconds([device], sum(sizes), _messages(sizes))
         summing *= 1 if is_scattered else 2
-        hidden = window * (1 - replicas.cluster.devices[device].link.load if self._is_gpu else 0)
-        last = summing * max(sizes) / sum(sizes) if sizes else 0.0
-        seconds = max(summing - hidden, last)
+        seconds = summing
+        if self._is_gpu and sizes:  # a CPU does the summing itself, so nothing hides it
+            last, own = summing * max(sizes) / sum(sizes), replicas.cluster.devices[device]
+            seconds = last + exposed_seconds(summing - last, window, own, self._profile.origin)
         if sharding.kind != "none":
             weights = [each.parameters for each in bucketed]
             seconds += replicas.ring_seconds([device], sum(weights), _messages(weights))

@@ -54,6 +54,15 @@ def with_tensor_parallelism(profile: Profile, degree: int, cluster: Cluster) -> 
     return _Divider(profile, split, degree, cluster).profile()
 
 
+def undivided_share(profile: Profile) -> float:
+    """Return the share of the forward FLOPs that every tensor-parallel rank does in full."""
+    split = profile.divisions and profile.divisions.tensors
+    assert isinstance(split, TensorSplit)
+    divided = {*split.ops, *(index for loss in profile.chunked_losses for index in loss.nodes)}
+    flops = [profile.costs[node.cost].work[0].flops for node in profile.nodes]
+    return 1 - sum(flops[index] for index in divided) / max(sum(flops), 1)
+
+
 class _Divider:
     def __init__(self, profile: Profile, split: TensorSplit, degree: int, cluster: Cluster) -> None:
         self._whole, self._split, self._degree = profile, split, degree

@@ -161,7 +161,7 @@ def test_the_commands_run_a_bundle_with_all_kinds(tmp_path):
     bundle = texts.bundle_of(models.gpt2(), "$A", tmp_path, 4, **layout)
     data = texts.write_rows(tmp_path / "a.jsonl", text=texts.sentences(3))
     for arguments, printed in (
-        (["verify"], "matches"),
+        (["verify"], "PASSED"),
         (["bench", "--steps", 1], "Peak"),
         (["train", "--data", data, "--steps", 30, "--lr", 0.01, "-o", tmp_path / "out"], ""),
         (["run", "--data", data, "--max-new-tokens", 2], "prediction"),
