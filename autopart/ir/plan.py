@@ -90,10 +90,16 @@ class DeviceFigures(Record, frozen=True):
     parameters: int
     busy: float
     memory: dict[str, int]  # by kind, at the peak
+    spare: int = 0  # of the peak, what only an optimizer that is not fused needs
 
     @property
     def peak_memory(self) -> int:
         return sum(self.memory.values())
+
+    @property
+    def peak_in_bench(self) -> int:
+        """Its optimizer is fused, and it measures torch's allocator, which has no communicators."""
+        return self.peak_memory - self.spare - self.memory.get(COMMUNICATORS, 0)
 
 
 class Suggestion(Record, frozen=True):

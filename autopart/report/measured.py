@@ -5,7 +5,6 @@ from typing import Any
 import msgspec
 
 from autopart.ir.measurement import Measurement
-from autopart.ir.plan import COMMUNICATORS
 
 
 def figures(measured: Measurement) -> dict[str, Any]:
@@ -27,8 +26,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
         {
             "predicted_idle_time": prediction.step_time - predicted.busy,
             "measured_idle_time": measured.idle_time(number),
-            # What is measured is torch's allocator, and communicators lie outside it.
-            "predicted_peak_memory": predicted.peak_memory - predicted.memory.get(COMMUNICATORS, 0),
+            "predicted_peak_memory": predicted.peak_in_bench,
             "measured_peak_memory": rank.peak_memory,
             "reserved_memory": rank.reserved_memory,
         }

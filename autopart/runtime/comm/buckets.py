@@ -30,6 +30,11 @@ def gradient_dtype(weight: Tensor) -> torch.dtype:
     return weight.grad_dtype or weight.dtype
 
 
+def is_worth_dividing(tensor: Tensor, ranks: int) -> bool:
+    """Say whether to scatter or gather it, and not to sum it whole. Uneven shards take copies."""
+    return tensor.nbytes >= SMALL_GRADIENT and len(tensor) % ranks == 0
+
+
 def in_buckets(values: Iterable[int], how: Mapping[int, Summed]) -> list[list[int]]:
     """Group the small gradients. Each bucket comes where the last of its members does."""
     filling: dict[object, list[int]] = collections.defaultdict(list)
@@ -113,7 +118,7 @@ class Buckets:
         if len(self._under_way) >= _MOST_UNDER_WAY:
             self._finish_oldest()
         terms, (_, ranks, rows) = [self._taken(value) for value in bucket], self._how[bucket[0]]
-        if self._scatter and rows and terms[0].nbytes >= SMALL_GRADIENT:
+        if self._scatter and rows and is_worth_dividing(terms[0], len(ranks)):
             self._under_way.append((bucket, self._scatter(terms[0])))
             return
         finish, wanted = (

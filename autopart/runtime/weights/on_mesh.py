@@ -13,9 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from autopart.errors import AutopartError
-from autopart.ir.communicators import SMALL_GRADIENT
 from autopart.ops.dtypes import dtype_named, is_narrow
-from autopart.runtime.comm.buckets import Finish, Summed, in_buckets, start_sum
+from autopart.runtime.comm.buckets import Finish, Summed, in_buckets, is_worth_dividing, start_sum
 from autopart.runtime.comm.transport import DistributedTransport, Transport
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.slices import Slices, local_of
@@ -115,7 +114,7 @@ class MeshWeights(HeldWeights):
     @torch.no_grad()
     def refresh(self) -> None:
         """No rank can tell whether another's optimizer has stepped, so each call does this."""
-        small: dict[int, Summed] = {}
+        summed: dict[int, Summed] = {}
         for value, own in self._own.items():
             if not self._bundle.plan.inference:
                 weight = self._in_fsdp[value] if value in self._in_fsdp else self.used[value]
@@ -125,22 +124,21 @@ class MeshWeights(HeldWeights):
             if value not in self.shards:
                 if part.dtype != own.dtype:
                     part.copy_(own)
-            elif part.nbytes >= SMALL_GRADIENT:
+            elif is_worth_dividing(part, self._bundle.plan.replicas):
                 line = self._lines[_REPLICAS]
                 with self._transport.waiting_on_device():
                     part.copy_(
                         _from_local(own.to(part.dtype), line, [Shard(0)], part.shape).full_tensor()
                     )
             else:
-                small[value] = Summed(part.detach(), self._slices.replicas_of(self._rank))
-        # Summing zeros gathers many small weights at once, whatever their sizes.
-        for bucket in in_buckets(small, small):
-            terms = [torch.zeros_like(small[value].weight) for value in bucket]
-            for value, term in zip(bucket, terms, strict=True):
-                term[self._slices.rows(value, self._rank)] = self._own[value]
-            totals = start_sum(self._transport, terms, small[bucket[0]].ranks)()
-            for value, total in zip(bucket, totals, strict=True):
-                self.used[value].copy_(total)
+                summed[value] = Summed(part.detach(), self._slices.replicas_of(self._rank))
+        # Summing with zeros gathers many weights at once, whatever their sizes, and in place.
+        for bucket in in_buckets(summed, summed):
+            for value in bucket:
+                part, rows = self.used[value], self._slices.rows(value, self._rank)
+                part[rows], part[: rows.start], part[rows.stop :] = self._own[value], 0, 0
+            terms = [summed[value].weight for value in bucket]
+            start_sum(self._transport, terms, summed[bucket[0]].ranks)()
 
     def _reduce_scatter(self, gradient: Tensor) -> Finish:
         line = self._lines[_REPLICAS]

@@ -133,13 +133,18 @@ class CostModel:
         return float(self.seconds(device).sum())
 
     def stage(self, spec: StageSpec, device: Device) -> StageCost:
+        cost = self._unsharded_stage(spec, device)
+        if not self.fsdp:
+            return cost
+        in_blocks = self._unsharded_stage(self.fsdp.of_blocks(spec), device).memory
+        return self.fsdp.with_memory(spec, cost, in_blocks, self.is_gpu(device))
+
+    def _unsharded_stage(self, spec: StageSpec, device: Device) -> StageCost:
         work = spec.start, spec.stop, spec.recompute, spec.recomputed_blocks, spec.recomputed_ops
         key = (work, device.hardware, device.speed)
         if key not in self._stages:
             self._stages[key] = self._stage(spec, device)
-        if not self.fsdp:
-            return self._stages[key]
-        return self.fsdp.with_memory(spec, self._stages[key], self.is_gpu(device))
+        return self._stages[key]
 
     def _stage(self, spec: StageSpec, device: Device) -> StageCost:
         chain, profile = self.chain, self.chain.profile
@@ -244,6 +249,7 @@ class CostModel:
             training=self.training,
             resident=list(map(self.weights.resident, held, ungathered)),
             update_temporary=[self.weights.update_temporary(values) for values in held],
+            exchange_temporary=[sums.temporary(values) for values in held],
             communicator_bytes=connected,
             gathered_bytes=gathered_bytes,
             exchange_seconds=gathering_seconds + summing_seconds,

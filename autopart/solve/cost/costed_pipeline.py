@@ -75,6 +75,7 @@ class CostedPipeline:
     training: bool = True
     resident: Sequence[WeightMemory] = ()  # for each device, as are the next two
     update_temporary: Sequence[int] = ()
+    exchange_temporary: Sequence[int] = ()  # while shards are gathered or scattered, between steps
     communicator_bytes: Sequence[int] = ()  # where NCCL is used
     gathered_bytes: int = 0  # that a gathered stage needs for the whole batch
     exchange_seconds: float = 0.0  # summing the loss and shared gradients, after the last action

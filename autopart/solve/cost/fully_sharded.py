@@ -69,7 +69,17 @@ class FullSharding:
         rest = weights.difference(*(self._weights[block] for block in blocks))
         return self._unit(rest), [self._units[block] for block in blocks]
 
-    def with_memory(self, spec: StageSpec, cost: StageCost, is_gpu: bool) -> StageCost:
+    def of_blocks(self, spec: StageSpec) -> StageSpec:
+        """Return a stage without the ops before its first gathered block and after its last."""
+        if not (spans := [self._chain.spans[block] for block in self.blocks_in(spec)]):
+            return spec
+        start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+        inside = (b for b in spec.recomputed_blocks if start <= self._chain.spans[b].start < stop)
+        return spec._replace(start=start, stop=stop, recomputed_blocks=tuple(inside))
+
+    def with_memory(
+        self, spec: StageSpec, cost: StageCost, in_blocks: ActivationMemory, is_gpu: bool
+    ) -> StageCost:
         """Add the gathered weights, and the gradients on their way to being scattered.
 
         A gather's buffer is copied out into the weights, and the next block's is already on its
@@ -77,17 +87,19 @@ class FullSharding:
         """
         own, blocks = self._units_of(spec, cost.weights)
         block, memory = max(blocks, default=Unit()), cost.memory
-        copies = 1 if is_gpu else 2  # gloo copies what it is given
+        copies = 1 if is_gpu else 2  # gloo copies what it is to scatter
         ahead = block.weights if blocks[1:] else 0
-        gathering = (1 + copies) * own.weights
-        forward = max(
-            gathering, own.weights + (1 + copies) * block.weights + ahead + memory.forward_peak
-        )
-        standing = own.weights + own.trained + block.summed + ahead
-        in_block = block.weights + block.trained + max(memory.backward_peak, 0)
-        scattering = block.trained + copies * block.summed
+        gathering = 2 * own.weights
+        forward = max(gathering, own.weights + 2 * block.weights + ahead + memory.forward_peak)
+        # By then, a block's backward has freed what it kept.
+        freed = 0 if spec.recomputed_blocks else in_blocks.saved // max(len(blocks), 1)
+        standing = own.weights + own.trained + ahead
+        before_blocks = standing + max(memory.backward_peak, 0)
+        standing += max(block.summed - freed, 0)
+        in_block = block.weights + block.trained + max(in_blocks.backward_peak, 0)
+        scattering = block.trained + copies * block.summed - freed
         at_end = own.trained + copies * own.summed + block.summed - memory.saved
-        backward = max(gathering, standing + max(in_block, scattering), at_end)
+        backward = max(gathering, before_blocks, standing + max(in_block, scattering), at_end)
         # FSDP scatters a block's gradients as its backward ends, so none can wait for later.
         memory = ActivationMemory(memory.saved, forward, backward, backward)
         return dataclasses.replace(cost, memory=memory, weight_gradient=0.0)

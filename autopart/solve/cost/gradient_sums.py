@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from autopart.ir.communicators import BUCKET_BYTES, SMALL_GRADIENT
 from autopart.ir.profile import Profile
@@ -60,24 +60,44 @@ class GradientSums:
                 finished = [end if d in group else each for d, each in enumerate(finished)]
         return max(finished)
 
+    def temporary(self, values: Iterable[int]) -> int:
+        """Return the most that ZeRO-1 adds while it scatters a gradient or gathers a weight."""
+        sharding, most = self._sharding, 0
+        for value in set(values) - sharding.gathered if sharding.replicas > 1 else ():
+            size = self._table.whole[value]
+            most = max(most, size.gradients // sharding.replicas)
+            if size.gradients and self._is_even(value):  # DTensor makes a copy, and gloo another
+                most = max(most, size.parameters * (1 if self._is_gpu else 2))
+        return most
+
+    def _is_even(self, value: int) -> bool:
+        """Other weights are summed whole, since padding their shards would take three copies."""
+        return not any(n % self._sharding.replicas for n in self._profile.weights[value].shape[:1])
+
     def _of_device(self, device: int, values: list[int], window: float) -> float:
         """Buckets are summed while backward goes on. ZeRO-1 also gathers the weights."""
         replicas, sharding, whole = self._replicas, self._sharding, self._table.whole
-        bucketed = [whole[value] for value in values if value not in sharding.gathered]
-        sizes = [each.gradients for each in bucketed]
-        is_scattered = sharding.kind != "none" and self._is_gpu  # gloo sums all of it anyway
-        summing = replicas.ring_seconds([device], sum(sizes), _messages(sizes))
-        summing *= 1 if is_scattered else 2
+        bucketed = {value: whole[value] for value in values if value not in sharding.gathered}
+        halved = set(filter(self._is_even, bucketed)) if sharding.kind != "none" else set()
+
+        def passes(sizes: dict[int, int], once: set[int]) -> float:
+            total = sum(size * (1 if value in once else 2) for value, size in sizes.items())
+            return replicas.ring_seconds([device], total, 2 * _messages([*sizes.values()]))
+
+        sizes = {value: each.gradients for value, each in bucketed.items()}
+        summing = passes(sizes, halved if self._is_gpu else set())  # gloo sums all of it anyway
         seconds = summing
         if self._is_gpu and sizes:  # a CPU does the summing itself, so nothing hides it
-            last, own = summing * max(sizes) / sum(sizes), replicas.cluster.devices[device]
+            last, own = (
+                summing * max(sizes.values()) / sum(sizes.values()),
+                replicas.cluster.devices[device],
+            )
             seconds = last + exposed_seconds(summing - last, window, own, self._profile.origin)
         if sharding.kind != "none":
-            weights = [each.parameters for each in bucketed]
-            seconds += replicas.ring_seconds([device], sum(weights), _messages(weights))
+            seconds += passes({value: each.parameters for value, each in bucketed.items()}, halved)
         if replicas.tp_size > 1:
             copied = (v for v in values if not self._profile.weights[v].is_part)
-            sizes = [whole[value].gradients // sharding.replicas for value in copied]
+            copies = [whole[value].gradients // sharding.replicas for value in copied]
             link = tensor_link(replicas.whole, replicas.tp_size)
-            seconds += 2 * ring_seconds(link, replicas.tp_size, sum(sizes), _messages(sizes))
+            seconds += 2 * ring_seconds(link, replicas.tp_size, sum(copies), _messages(copies))
         return seconds

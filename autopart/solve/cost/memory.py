@@ -102,7 +102,8 @@ def _at_peak(
     kept: np.ndarray,
     handed_on: np.ndarray,
 ) -> dict[str, int]:
-    update = pipeline.update_temporary[device] if pipeline.update_temporary else 0
+    between_steps = (pipeline.update_temporary, pipeline.exchange_temporary)
+    update = max(each[device] if each else 0 for each in between_steps)
     levels = np.zeros((3, len(kept) + 2), np.int64)  # during the update, each action, and after all
     levels[0, 2:], levels[1, 2:] = kept.cumsum(), handed_on.cumsum()
     levels[2, 0], levels[2, 1:-1] = update, temporary

@@ -1,6 +1,7 @@
 """Writing the chosen candidate up as a Plan, with its prediction."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Iterable
 
@@ -20,7 +21,7 @@ from autopart.ir.schedule import WEIGHT_GRADIENT, Schedule
 from autopart.ir.targets import OWN_RUNTIME
 from autopart.solve.cost.blocks import describe, outer_modules
 from autopart.solve.cost.costed_pipeline import StageSpec
-from autopart.solve.cost.memory import held_bytes, working_bytes
+from autopart.solve.cost.memory import held_bytes, peak_memory, working_bytes
 from autopart.solve.explain import diagnosis, throughput
 from autopart.solve.explain.resimulation import under
 from autopart.solve.plan_options import PlanOptions
@@ -142,10 +143,16 @@ def _prediction(
         )
         for index, (spec, cost) in enumerate(zip(chosen.specs, pipeline.stages, strict=True))
     ]
-    devices = []
+    devices, fused = [], simulation.memory
+    if model.optimizer == "adamw":
+        fused = peak_memory(dataclasses.replace(pipeline, update_temporary=()), chosen.table)
     for device, own in enumerate(stages_by_device(pipeline.placement)):
         count = parameters(value for stage in own for value in pipeline.stages[stage].weights)
-        devices.append(DeviceFigures(count, simulation.busy[device], simulation.memory[device]))
+        memory, spare = (
+            simulation.memory[device],
+            simulation.peaks[device] - sum(fused[device].values()),
+        )
+        devices.append(DeviceFigures(count, simulation.busy[device], memory, spare))
     shares, flops = diagnosis.shares(chosen), throughput.model_flops(captured, model.training)
     return Prediction(
         step_time=simulation.step_time,

@@ -54,8 +54,8 @@ def test_tensor_parallelism_in_users_own_models(tmp_path):
 
 
 def test_sharding(tmp_path):
-    # Its gradients are large enough to be scattered one by one.
-    wide = models.Stack(2, width=768), models.stack_batch
+    # Its gradients are too large for buckets, and its embedding's shards are uneven.
+    wide = models.Stack(2, width=768, vocabulary=1401), models.stack_batch
     frozen = models.Stack(tied=True)
     frozen.blocks[1].requires_grad_(False)
     cases = {
