@@ -133,6 +133,7 @@ def race(folder, rounds, transport):
     contenders = {"autopart": Ours(folder, transport, batch), **rivals}
     for contender in contenders.values():
         check(contender, expected)
+    for contender in [*contenders.values()] * 2:  # until the heap has stopped growing
         seconds_of(contender)
     times = collections.defaultdict(list)
     for number in range(rounds):

@@ -151,19 +151,27 @@ def loss_terms(
     dtype: torch.dtype | None = None,
     start: int = 0,
     with_sum: bool = False,
+    in_chunks: bool = True,
 ) -> Tensor:
     """Return what the loss needs of `transform(F.linear(hidden, weight, bias))`.
 
-    `weight` has the words from `start` on. The product is taken in `dtype`. Backward
-    adds to `weight.grad` itself, since a new gradient for each microbatch would take
-    as much memory as the logits.
+    `weight` has the words from `start` on. The product is taken in `dtype`. In chunks,
+    backward adds to `weight.grad` itself, since a new gradient for each microbatch
+    would take as much memory as the logits.
     """
     hidden = hidden.reshape(-1, hidden.shape[-1]).to(dtype or hidden.dtype)
     if bias is not None:
         bias = bias.flatten()[start : start + len(weight)].to(hidden.dtype)
     own = labels.flatten() - start
-    terms = ChunkedCrossEntropy.apply(hidden, weight, bias, own, transform, with_sum)
-    return terms.view(*labels.shape, 3)
+    if in_chunks:
+        terms = ChunkedCrossEntropy.apply(hidden, weight, bias, own, transform, with_sum)
+        return terms.view(*labels.shape, 3)
+    logits = transform(F.linear(hidden, weight.to(hidden.dtype), bias))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    nearest = own.clamp(0, len(weight) - 1)
+    at_label = logits.gather(1, nearest[:, None])[:, 0].where(nearest == own, 0)
+    summed = logits.sum(1) if with_sum else torch.zeros_like(at_label)
+    return torch.stack([logits.logsumexp(1), at_label, summed], 1).view(*labels.shape, 3)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -23,7 +23,15 @@ from autopart.ir.graph import (
 )
 from autopart.ir.manifest import LOSS_ONLY
 from autopart.kernels import standalone_calls
-from autopart.kernels.heads import Head, LossOps, chunked_arguments, find_heads, prefer_own_name
+from autopart.kernels.heads import (
+    LARGE_VOCABULARY,
+    Head,
+    LossOps,
+    chunked_arguments,
+    find_heads,
+    is_large,
+    prefer_own_name,
+)
 from autopart.kernels.rewrite import Rewrite
 
 _NO_HEAD = (
@@ -101,6 +109,7 @@ class _Writer:
         graph = rewrite.graph
         product, loss = (graph.ops[head.indices[at]] for at in (0, -1))
         prefer_own_name(rewrite, split.head_weight, rewrite.calls[product.call].path)
+        self._has_many_logits = is_large(rewrite, head)
         self._slices = {value: self._sliced(value) for value in split.weights}
         lookups = [rewrite.producers[value] for value in split.lookups]
         indices = [graph.ops[index].arguments["indices"] for index in lookups]
@@ -185,6 +194,8 @@ class _Writer:
         options["start"] = self._ranges[number].start
         if options.pop("label_smoothing", None):
             options["with_sum"] = True
+        is_chunked = self._split.words >= LARGE_VOCABULARY  # as the profile has it
+        options["in_chunks"] = is_chunked and Expression(self._has_many_logits)
         loss = self._rewrite.values[self._split.head[-1]]
         made = Value(f"terms_{number}", own.wide, (*own.tokens, 3), needs_grad=loss.needs_grad)
         return own.emit(standalone_calls.LOSS_TERMS, made, options)

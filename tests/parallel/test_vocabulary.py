@@ -22,7 +22,7 @@ LAYERS = own.Gated, own.Gated, own.Gated
 
 def assert_matches(model, batch_of, folder, devices, **options):
     split(model, batch_of(2, 8), folder, devices, split_vocabulary=True, **options)
-    batch = batch_of(5, 7, 1)
+    batch = batch_of(13, 13, 1)  # some microbatches have enough tokens for chunks
     work = stepping(folder, model, batch)
     assert_steps_match(on_transports(folder, work), model, batch)
 
@@ -31,12 +31,14 @@ def assert_matches(model, batch_of, folder, devices, **options):
     ("devices", "settings", "options"),
     [
         (3, {"tied": True, "padding": 36, "label_smoothing": 0.1, "cap": 2.0}, {}),
+        (2, {"words": 4096, "tied": True, "label_smoothing": 0.1}, {"schedule": "zb-h1"}),
         (2, {"padding": 0, "ignore_index": 0, "reduction": "sum"}, {"schedule": "gpipe"}),
         (4, {"tied": True, "padding": 18}, {"replicas": 2, "recompute": "always"}),
     ],
 )
 def test_it_matches_with_ties_padding_and_ignored_labels(devices, settings, options, tmp_path):
-    batch_of = functools.partial(words_batch, ignored=settings.get("ignore_index", -100))
+    words, ignored = settings.get("words", 37), settings.get("ignore_index", -100)
+    batch_of = functools.partial(words_batch, words=words, ignored=ignored)
     assert_matches(Language(*LAYERS, **settings), batch_of, tmp_path, devices, **options)
     assert_tidy(tmp_path)
 

@@ -142,9 +142,13 @@ class _Slicer:
         biases = {v for index in indices for v in nodes[index].inputs if v in self._weights}
         element = element_bytes(whole.costs[product.cost].precision or whole.dtype)
         tokens = whole.activations[split.head[0]].bytes // element // split.words
-        numbers = [
-            self._added(replace(shrunk(c, "columns", self._count), deferrable=False)) for c in costs
-        ]
+        parts = [shrunk(cost, "columns", self._count) for cost in costs]
+        if any(loss.nodes[0] == indices[0] for loss in whole.chunked_losses):
+            parts = [replace(cost, deferrable=False) for cost in parts]
+        else:  # backward has the logits in float32, and makes three more tensors like them
+            logits = 4 * tokens * split.words // self._count
+            parts[-1] = replace(parts[-1], saved_bytes=logits, backward_temporary=3 * logits)
+        numbers = list(map(self._added, parts))
         found, terms = [], []
         for number in range(self._count):
             call = self._call(head_slice_path(number))
