@@ -95,7 +95,7 @@ def test_a_plan_for_a_target_still_runs_on_autoparts_runtime(tmp_path):
     ("model", "dtype", "replicas", "expected"),
     [
         ("llama", torch.bfloat16, 1, ["--bf16", "--untie-embeddings-and-output-weights"]),
-        ("gpt2", torch.float16, 2, ["--fp16", "--use-tp-pp-dp-mapping"]),
+        ("gpt2", torch.float16, 2, ["--overlap-grad-reduce", "--fp16", "--use-tp-pp-dp-mapping"]),
     ],
 )
 def test_megatrons_switches(model, dtype, replicas, expected, tmp_path):
@@ -105,6 +105,30 @@ def test_megatrons_switches(model, dtype, replicas, expected, tmp_path):
     )
     lines = autopart.export_to(folder, "megatron").path.read_text().splitlines()
     assert [line for line in lines if " " not in line] == expected
+
+
+def test_megatron_and_torchtitan_get_the_degrees_and_others_refuse_them(tmp_path):
+    def exported(target, shard):
+        layout = {"tensor_parallel": 2, "replicas": 2, "shard": shard, "target": target}
+        split_shared(models.llama(4), models.tokens(2, 8), tmp_path / target, 8, **layout)
+        return autopart.export_to(tmp_path / target, target).path.read_text()
+
+    assert set(exported("megatron", "optimizer").splitlines()) >= {
+        "--pipeline-model-parallel-size 2",
+        "--tensor-model-parallel-size 2",
+        "--sequence-parallel",
+        "--use-distributed-optimizer",
+    }
+    fields = json.loads(exported("torchtitan", "full"))
+    assert {name: size for name, size in fields.items() if name.endswith("_degree")} == {
+        "pipeline_parallel_degree": 2,
+        "data_parallel_replicate_degree": 1,
+        "data_parallel_shard_degree": 2,
+        "tensor_parallel_degree": 2,
+    }
+    for target in ("megatron", "deepspeed", "torch-pipelining"):
+        with pytest.raises(autopart.AutopartError, match="--shard full"):
+            autopart.export_to(tmp_path / "torchtitan", target)
 
 
 @pytest.fixture(scope="module")

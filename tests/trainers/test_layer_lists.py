@@ -27,6 +27,7 @@ CASES = [
     (2, {"cut_before": ["model.layers.0", "model.layers.4", "model.norm"]}),
     (4, {"replicas": 2}),
     (8, {}),
+    (8, {"replicas": 2, "tensor_parallel": 2}),
 ]
 
 
