@@ -53,8 +53,10 @@ def as_ddp(model):
 
 
 def as_fsdp(model):
-    mesh, kinds = init_device_mesh("cpu", (2,)), model._no_split_modules
-    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    mesh = init_device_mesh("cpu", (2,))
+    lists = (each for each in model.modules() if isinstance(each, nn.ModuleList))
+    stacks = [each for each in lists if len(each) > 3]  # and not the parts of one of T5's blocks
+    blocks = [block for stack in stacks for block in stack]
     for unit in (*reversed(blocks), model):
         fully_shard(unit, mesh=mesh, reshard_after_forward=False)
 
