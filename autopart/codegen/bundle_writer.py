@@ -174,8 +174,10 @@ def _as_a_rank_runs_it(graph: Graph, plan: Plan) -> tuple[Graph, list[int]]:
     graph, named = marked(graph, plan), stage_starts(graph, plan)
     starts = [start for start in named if isinstance(start, int)]
     if plan.split_vocabulary:
-        graph, starts = parallel.with_split_vocabulary(graph, plan.pp_size, named)
-    graph, starts = with_fast_kernels(graph, starts)
+        graph, starts = parallel.with_split_vocabulary(
+            graph, plan.pp_size, named, plan.whole_logits
+        )
+    graph, starts = with_fast_kernels(graph, starts, plan.whole_logits)
     return parallel.with_heads_by_tokens(graph) if plan.tensor_parallel > 1 else graph, starts
 
 

@@ -188,6 +188,7 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     shard: Shard = "none"
     tensor_parallel: int = 1  # the devices that share each stage
     split_vocabulary: bool = False
+    whole_logits: bool = False  # whether no head runs in chunks, however large
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 

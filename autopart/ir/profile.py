@@ -202,6 +202,7 @@ class Profile(Document, frozen=True):
     # These two are set in the profiles that the solver derives, which are never stored.
     tp_size: int = 1
     vocabulary_slices: int = 0
+    whole_logits: bool = False
 
     def __post_init__(self) -> None:
         require(len(self.nodes) <= MAX_OPS, f"it has more than the limit of {MAX_OPS:,} ops")

@@ -13,9 +13,12 @@ from autopart.kernels.heads import chunk_losses
 from autopart.kernels.rewrite import Rewrite
 
 
-def with_fast_kernels(graph: Graph, starts: Sequence[int]) -> tuple[Graph, list[int]]:
+def with_fast_kernels(
+    graph: Graph, starts: Sequence[int], whole_logits: bool = False
+) -> tuple[Graph, list[int]]:
     """Return the rewritten graph, and the op at which each stage starts in it."""
     rewrite = Rewrite(graph, starts)
     drop_needless_masks(rewrite)
-    chunk_losses(rewrite)
+    if not whole_logits:
+        chunk_losses(rewrite)
     return rewrite.result()

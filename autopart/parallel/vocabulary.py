@@ -89,7 +89,7 @@ def _is_plain_lookup(rewrite: Rewrite, op: Op) -> bool:
 
 
 def with_split_vocabulary(
-    graph: Graph, count: int, starts: Sequence[int | str]
+    graph: Graph, count: int, starts: Sequence[int | str], whole_logits: bool
 ) -> tuple[Graph, list[int]]:
     """Divide the vocabulary into `count` slices. Return the graph, and where its stages start.
 
@@ -98,18 +98,21 @@ def with_split_vocabulary(
     found = _find(rewrite := Rewrite(graph))
     if isinstance(found, str):
         raise AutopartError(f"The plan has --split-vocabulary, but {found}. Plan again.")
-    return _Writer(rewrite, *found, count).result(starts)
+    return _Writer(rewrite, *found, count, whole_logits).result(starts)
 
 
 class _Writer:
-    def __init__(self, rewrite: Rewrite, split: VocabularySplit, head: Head, count: int) -> None:
+    def __init__(
+        self, rewrite: Rewrite, split: VocabularySplit, head: Head, count: int, whole_logits: bool
+    ) -> None:
         self._rewrite, self._split, self._head = rewrite, split, head
         self._ranges = [split.division.ranges(index, count)[0] for index in range(count)]
         self._firsts: dict[str, Op] = {}
         graph = rewrite.graph
         product, loss = (graph.ops[head.indices[at]] for at in (0, -1))
         prefer_own_name(rewrite, split.head_weight, rewrite.calls[product.call].path)
-        self._has_many_logits = is_large(rewrite, head)
+        may_chunk = split.words >= LARGE_VOCABULARY and not whole_logits  # as the profile has it
+        self._in_chunks = may_chunk and Expression(is_large(rewrite, head))
         self._slices = {value: self._sliced(value) for value in split.weights}
         lookups = [rewrite.producers[value] for value in split.lookups]
         indices = [graph.ops[index].arguments["indices"] for index in lookups]
@@ -194,8 +197,7 @@ class _Writer:
         options["start"] = self._ranges[number].start
         if options.pop("label_smoothing", None):
             options["with_sum"] = True
-        is_chunked = self._split.words >= LARGE_VOCABULARY  # as the profile has it
-        options["in_chunks"] = is_chunked and Expression(self._has_many_logits)
+        options["in_chunks"] = self._in_chunks
         loss = self._rewrite.values[self._split.head[-1]]
         made = Value(f"terms_{number}", own.wide, (*own.tokens, 3), needs_grad=loss.needs_grad)
         return own.emit(standalone_calls.LOSS_TERMS, made, options)

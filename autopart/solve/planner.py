@@ -103,6 +103,9 @@ def plan_of(chosen: Candidate, profile: Profile, options: PlanOptions, notes: li
         chosen.model.sharding.kind,
         own.vocabulary_slices > 0,
     )
+    if own.whole_logits:  # so that the bound and the baselines have them too
+        rows = degrees.microbatch_size * degrees.microbatches
+        options = dataclasses.replace(options, global_batch=rows)
     planners = Planners(replace(profile, gathers=own.gathers), replicas.whole, options, Deadline())
     others = _baselines(planners, degrees), list(_data_parallel(planners, degrees))
     return _written(planners, degrees, chosen, *others).changed(notes=tuple(notes)).sealed()

@@ -5,7 +5,7 @@ import functools
 from autopart.ir.cluster import Cluster
 from autopart.ir.mesh import Shard
 from autopart.ir.profile import Profile
-from autopart.solve.cost.divided import divided
+from autopart.solve.cost.divided import divided, is_faster_unchunked, with_whole_logits
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.deadline import Deadline
 from autopart.solve.degrees import Degrees
@@ -40,7 +40,12 @@ class Planners:
         return profile_for(self.profile, rows, self.cluster, self.options)
 
     def _divided_planner(self, rows: int, tp_size: int, slices: int) -> PipelinePlanner:
-        profile = divided(self.sized(rows), self.cluster, tp_size, slices)
+        profile, options = self.sized(rows), self.options
+        # Under tensor parallelism only a chunked head is divided.
+        is_open = options.global_batch and tp_size == 1 and not options.target
+        if is_open and is_faster_unchunked(profile, self.cluster):
+            profile = with_whole_logits(profile)
+        profile = divided(profile, self.cluster, tp_size, slices)
         return PipelinePlanner(profile, self.cluster, self.options, self.deadline)
 
     def _sharded_planner(

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 
 import pytest
 import transformers
@@ -14,6 +15,9 @@ import autopart
 from autopart.errors import AutopartError, DoesNotFitError
 from autopart.ir import files
 from autopart.ir.profile import Profile
+from tests.support import models
+from tests.support.parity import close, split
+from tests.support.ranks import on_ranks
 from tests.support.shared import shared_folder
 
 
@@ -99,6 +103,20 @@ def test_a_heavy_head_is_split_and_memory_forces_sharding():
     assert planned(**small).shard != "none"
     with pytest.raises(DoesNotFitError):
         planned(**small, shard="none")
+
+
+@pytest.mark.parametrize("layout", [{"replicas": 2}, {"split_vocabulary": True}])
+def test_the_search_keeps_whole_logits_only_where_they_are_small(layout, tmp_path):
+    model, batch = models.Stack(2, 256, vocabulary=4096), models.stack_batch(2, 512)
+    for memory, is_whole in (("16GiB", True), ("512MiB", False)):
+        options = {"global_batch": 4, "microbatch_size": 2, "shard": "none", "tensor_parallel": 1}
+        plan = split(model, batch, tmp_path / memory, memory=memory, **options, **layout)
+        source = "".join(path.read_text() for path in (tmp_path / memory).glob("stage_*.py"))
+        assert (
+            plan.whole_logits == is_whole == (re.search("in_chunks ?= ?(?!False)", source) is None)
+        )
+    for loss in on_ranks(tmp_path / "16GiB", model.state_dict(), lambda pipe: pipe.step(batch)):
+        close(loss, model(**batch)["loss"].detach())
 
 
 def test_the_summary_the_page_and_the_json_show_the_layout_and_why(tmp_path):

@@ -89,6 +89,7 @@ def unsealed_plan(
         shard=chosen.model.sharding.kind,
         tensor_parallel=profile.tp_size,
         split_vocabulary=bool(profile.vocabulary_slices),
+        whole_logits=profile.whole_logits,
     )
 
 
