@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,9 +23,9 @@ from autopart.api.options import (
 )
 from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.api.reuse import EarlierWork
-from autopart.errors import AutopartError
+from autopart.errors import AutopartError, AutopartWarning
 from autopart.ir.cluster import Cluster
-from autopart.ir.divisions import Divisions
+from autopart.ir.divisions import Divisions, doubt_about
 from autopart.ir.files import StrPath
 from autopart.ir.graph import Graph
 from autopart.ir.manifest import MANIFEST_FILE, PLAN_FILE
@@ -139,6 +140,12 @@ def partition(
             flags = None if is_one_process else device_flags(options)  # no command plans for that
             chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning, flags)
     chosen = chosen.for_tokens(length)
+    if chosen.tensor_parallel > 1 and divisions.opaque_backward and not chosen.inference:
+        message = (
+            "Tensor-parallel ranks but the first run opaque code with a gradient of zero. "
+            f"{doubt_about(divisions.opaque_backward)} Check with `autopart verify`."
+        )
+        warnings.warn(message, AutopartWarning, stacklevel=3)
 
     # Codegen -> the bundle.
     graph = captured.graph

@@ -85,6 +85,7 @@ def write_bundle(
 ) -> None:
     """Write the stage files and the data beside them into a new folder, and swap that in."""
     interface, conditional = graph.interface, parallel.conditional_weights(graph)
+    opaque_backward = parallel.opaque_backward(graph)
     graph, starts = _as_a_rank_runs_it(graph, plan)
     flags = Flags(graph)
     counting, shares = divide(graph, plan, starts)
@@ -154,6 +155,7 @@ def write_bundle(
             },
             divided={part.whole: part.division for part in graph.parts.values()},
             conditional=conditional,
+            opaque_backward=opaque_backward,
         )
         files.write(described, staging / manifest.MANIFEST_FILE)
         files.write(plan, staging / manifest.PLAN_FILE)

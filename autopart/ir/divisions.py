@@ -111,6 +111,14 @@ class Divisions(Record, frozen=True):
     # The trained weights that a batch's data may leave without a gradient. Replicas could then
     # disagree on what to exchange, so `--shard full` keeps these whole on each.
     conditional: tuple[int, ...] = ()
+    opaque_backward: str = ""  # a module in which opaque code takes part in backward
+
+
+def doubt_about(opaque_backward: str) -> str:
+    return (
+        f"That is wrong if the opaque code in {opaque_backward} makes gradients of its own, as an "
+        "autograd.Function that adds an auxiliary loss does."
+    )
 
 
 def embedding_slice_path(index: int) -> str:

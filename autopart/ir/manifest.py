@@ -88,6 +88,7 @@ class Manifest(Document, frozen=True):
     imports: dict[str, tuple[str, str]] = field(default_factory=dict)
     divided: dict[int, Division] = field(default_factory=dict)  # the stages hold parts of these
     conditional: tuple[int, ...] = ()  # see `Divisions`
+    opaque_backward: str = ""  # likewise
 
     def __post_init__(self) -> None:
         require(self.stages and self.interface.variants, "it has no stages or no variants")

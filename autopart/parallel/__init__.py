@@ -5,13 +5,14 @@ attention and feed-forward layers, by the rules for each op in `axes.py`. `vocab
 from those. The functions that the stage files then call are in `kernels/collectives.py`.
 """
 
-from autopart.parallel.divisions import conditional_weights, divisions_of
+from autopart.parallel.divisions import conditional_weights, divisions_of, opaque_backward
 from autopart.parallel.tensor_rewrite import with_heads_by_tokens, with_tensor_parallelism
 from autopart.parallel.vocabulary import with_split_vocabulary
 
 __all__ = [
     "conditional_weights",
     "divisions_of",
+    "opaque_backward",
     "with_heads_by_tokens",
     "with_split_vocabulary",
     "with_tensor_parallelism",

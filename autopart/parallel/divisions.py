@@ -12,7 +12,16 @@ def divisions_of(graph: Graph) -> Divisions:
         tensors if isinstance(tensors, str) else tensors.recorded(),
         find_vocabulary(graph),
         conditional_weights(graph),
+        opaque_backward(graph),
     )
+
+
+def opaque_backward(graph: Graph) -> str:
+    """Name a module with opaque code whose results carry a gradient, if there is one."""
+    for op in graph.ops:
+        if op.opaque and any(graph.values[value].needs_grad for value in op.outputs):
+            return graph.calls[op.call].path or "the model"
+    return ""
 
 
 def conditional_weights(graph: Graph) -> tuple[int, ...]:

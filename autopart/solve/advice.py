@@ -110,6 +110,8 @@ class Adviser:
                 )
                 flags = ("-n", str(devices), *device_flags, *options.as_flags())
                 words = f"Use no pipeline, but {name.upper()}"
+                if rows != self._rows * self._count:
+                    words += f", for steps of {rows:,} rows"
                 found.append(("replicas", Suggestion(words, flags, gain)))
         return found
 

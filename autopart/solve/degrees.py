@@ -111,7 +111,8 @@ def _tp_sizes(profile: Profile, cluster: Cluster, options: PlanOptions) -> list[
     """Left to itself, the search keeps each group within a host."""
     if isinstance(options.tensor_parallel, int):
         return [options.tensor_parallel]
-    if options.why_undivided("--tensor-parallel"):
+    is_doubtful = profile.divisions and profile.divisions.opaque_backward and not options.inference
+    if is_doubtful or options.why_undivided("--tensor-parallel"):
         return [1]
     on_a_host = math.gcd(*collections.Counter(each.host for each in cluster.devices).values())
     return [

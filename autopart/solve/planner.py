@@ -139,6 +139,9 @@ def _written(
     without_pipeline: list[DataParallel],
 ) -> UncheckedPlan:
     times = _step_times(found)
+    # Where the devices cannot share this step's rows equally, those two only serve as advice.
+    rows = degrees.microbatch_size * chosen.replicas.count * chosen.replicas.microbatches
+    without_pipeline = [each for each in without_pipeline if each.rows == rows]
     times |= {name: rival.step_time if rival else None for name, _, rival in without_pipeline}
     updates = {name: update_time(rival) for name, _, rival in without_pipeline if rival}
     bound = planners.prepared(degrees)[0].bound(chosen.replicas)
@@ -176,7 +179,9 @@ def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[st
     notes, cluster = [], chosen.replicas.whole
     rows = chosen.model.chain.profile.sizes.get(BATCH, 1)
     if options.schedule not in ("auto", chosen.schedule_name) and chosen.model.training:
-        notes.append(f"These cuts and microbatches rule out --schedule {options.schedule}.")
+        is_sliced = chosen.model.chain.profile.vocabulary_slices
+        cause = "The vocabulary's slices" if is_sliced else "These cuts and microbatches"
+        notes.append(f"{cause} rule out --schedule {options.schedule}.")
     is_open = options.global_batch and not (options.microbatch_size or options.microbatches)
     if is_open and (reason := why_not_resizable(profile)):
         remedy = "To try another, profile the model at that size."

@@ -123,8 +123,8 @@ def read_bundle(folder: Path) -> tuple[Manifest, Plan]:
     manifest, plan = files.read(Manifest, folder / MANIFEST_FILE), read_plan(folder)
     if plan.layout != manifest.layout:
         raise FileError(
-            f"The cuts or the recomputation in {folder / PLAN_FILE} are not the stage files'. "
-            "Write them again, with `autopart partition MODEL --plan FILE`."
+            f"The cuts, the layout or the recomputation in {folder / PLAN_FILE} are not the stage "
+            "files'. Write them again, with `autopart partition MODEL --plan FILE`."
         )
     if plan.autocast != manifest.interface.autocast:
         raise FileError(

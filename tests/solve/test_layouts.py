@@ -60,6 +60,10 @@ def test_the_search_is_about_as_fast_as_the_best_layout_and_any_baseline(bandwid
     assert set(found.prediction.baseline_updates) == {"ddp", "fsdp"}
 
 
+def test_rows_that_the_devices_cannot_share_have_no_baseline_without_a_pipeline():
+    assert {"ddp", "fsdp"}.isdisjoint(planned(3, global_batch=4).prediction.baselines)
+
+
 def test_each_kind_of_sharding_divides_what_it_says():
     plans = [planned(replicas=4, shard=shard) for shard in ("none", "optimizer", "full")]
     state = [resident(plan, "optimizer", "master copies") for plan in plans]

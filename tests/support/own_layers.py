@@ -91,6 +91,17 @@ class Branching(nn.Module):
         return torch.where(x[..., :1] > 0.5, self.rare(x), x)
 
 
+class Skipping(nn.Module):
+    """Ranks draw differently, so that only some have a gradient for its weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + 1 if torch.rand([]).item() < 0.5 else self.inner(x)
+
+
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -24,6 +24,7 @@ class Summed(NamedTuple):
     weight: Tensor
     ranks: tuple[int, ...]
     rows: slice | None = None  # if this rank needs only these rows of the sum
+    is_early: bool = True  # whether it may start before the pass has ended
 
 
 def gradient_dtype(weight: Tensor) -> torch.dtype:
@@ -41,7 +42,7 @@ def in_buckets(values: Iterable[int], how: Mapping[int, Summed]) -> list[list[in
     sizes: collections.Counter[object] = collections.Counter()
     buckets = []
     for value in values:
-        weight, ranks, _ = how[value]
+        weight, ranks, *_ = how[value]
         if (size := weight.numel() * gradient_dtype(weight).itemsize) >= SMALL_GRADIENT:
             buckets.append([value])
             continue
@@ -93,6 +94,8 @@ class Buckets:
     def last_pass(self, weights: Sequence[Tensor]) -> Iterator[None]:
         """Sum these weights' gradients, which the work in this scope completes in their order."""
         values = [self._value_of[each] for each in weights if each in self._value_of]
+        late = [value for value in values if not self._how[value].is_early]
+        values = [value for value in values if self._how[value].is_early]
         self._waiting.extend(in_buckets(values, self._how))
         self._ready.clear()
         # Autograd runs a weight's node once all its uses are done, even if it gets no gradient.
@@ -104,6 +107,7 @@ class Buckets:
         finally:
             for hook in hooks:
                 hook.remove()
+        self._waiting.extend(in_buckets(late, self._how))
         while self._waiting:
             self.start(self._waiting.popleft())
 
@@ -117,7 +121,7 @@ class Buckets:
     def start(self, bucket: list[int]) -> None:
         if len(self._under_way) >= _MOST_UNDER_WAY:
             self._finish_oldest()
-        terms, (_, ranks, rows) = [self._taken(value) for value in bucket], self._how[bucket[0]]
+        terms, (_, ranks, rows, _) = [self._taken(value) for value in bucket], self._how[bucket[0]]
         if self._scatter and rows and is_worth_dividing(terms[0], len(ranks)):
             self._under_way.append((bucket, self._scatter(terms[0])))
             return
@@ -134,7 +138,7 @@ class Buckets:
 
     def _taken(self, value: int) -> Tensor:
         """A sparse gradient stays with its weight, unless the sum is to be sharded."""
-        weight, _, rows = self._how[value]
+        weight, _, rows, _ = self._how[value]
         if weight.grad is None or (weight.grad.is_sparse and not rows):
             return torch.zeros_like(weight, dtype=gradient_dtype(weight))
         self.taken.add(value)

@@ -37,13 +37,19 @@ class GradientExchange:
         }
         self._sharded = set(filter(slices.is_sharded, self._copies))
         self._how: dict[int, Summed] = {}
+        # Where stages have collectives on the same ranks, a sum must not start at a point that
+        # can differ between those.
+        late = set(bundle.manifest.conditional if mesh.tp_size > 1 else ())
         for value in (value for value in self._copies if value in weights):
-            copies = self._copies[value]
+            copies, is_early = (
+                self._copies[value],
+                bundle.plan.shard != "full" and value not in late,
+            )
             if value in self._sharded:
                 replicas, rows = slices.replicas_of(rank), slices.rows(value, rank)
-                self._how[value] = Summed(weights[value], replicas, rows)
+                self._how[value] = Summed(weights[value], replicas, rows, is_early)
             elif copies[1:] and len({mesh.coordinates(each).pp_rank for each in copies}) == 1:
-                self._how[value] = Summed(weights[value], copies)
+                self._how[value] = Summed(weights[value], copies, None, is_early)
         self._expected = {value for value in self._how if weights[value] not in sparse}
 
     def is_first_copy(self, value: int) -> bool:

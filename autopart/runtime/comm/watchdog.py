@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autopart.errors import RankError
 from autopart.process.termination import before_termination
 
 _POLL = 0.25
@@ -113,6 +114,12 @@ class Watchdog:
             own = f"Rank {self._rank} lost touch with the others {self._doing}: {symptom}"
             self.declare(self._inquire() or own)
         return self.cause
+
+    def raise_others_failure(self) -> None:
+        """Raise if another rank has failed. FSDP and DTensor then raise only their own symptom."""
+        if cause := self.cause or self._inquire():
+            self.declare(cause)
+            raise RankError(cause) from None
 
     def _inquire(self) -> str:
         found: list[str] = []

@@ -17,7 +17,7 @@ from autopart.ir.schedule import Action, Message
 from autopart.ir.sizes import evaluate_shape
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.comm.buckets import Buckets
-from autopart.runtime.comm.transport import Pending, Transport, as_bytes
+from autopart.runtime.comm.transport import DistributedTransport, Pending, Transport, as_bytes
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall
 from autopart.runtime.engine.gathering import Gathering, Values
@@ -44,6 +44,7 @@ class Executor:
     buckets: Buckets | None = None
     can_defer: bool = True  # weight gradients
     can_make_logits: bool = True  # in one stage alone
+    has_collectives: bool = False  # inside its stages
 
     def __post_init__(self) -> None:
         # A chunked head adds to its weight's gradient itself, which a hook would not see.
@@ -86,6 +87,9 @@ class Executor:
         except RankError:
             raise
         except BaseException as error:
+            if self.has_collectives and isinstance(error, RuntimeError):
+                assert isinstance(self.transport, DistributedTransport)
+                self.transport.watchdog.raise_others_failure()
             rank = self.transport.rank
             error.add_note(f"On rank {rank}, {self._doing}.")
             self.transport.fail(

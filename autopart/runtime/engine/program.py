@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from autopart.ir import schedule
+from autopart.ir.divisions import doubt_about
 from autopart.ops import autocast
 from autopart.runtime.comm.buckets import Buckets
 from autopart.runtime.comm.transport import Transport
@@ -35,6 +36,7 @@ class Program:
     ) -> None:
         """`fill` gives a stage its tensors, if those are not simply the ones in `tensors`."""
         self._plan, self._manifest, self._transport = bundle.plan, bundle.manifest, transport
+        self._warn_once = warn_once
         self._replica, pp_rank, self._tp_rank = bundle.plan.mesh.coordinates(transport.rank)
         self._actions = bundle.plan.schedule.actions()[pp_rank]
         written = {tensors.loaded[v] for v in bundle.manifest.written if v in tensors.loaded}
@@ -77,6 +79,13 @@ class Program:
         gathering = self._gathering(divided, shares) if plan.gathers and divided.whole else None
         # FSDP needs every replica in each pass. One that lacks a microbatch runs the first again.
         run = [*own, *[0] * (len(shares[0]) - len(own) if plan.shard == "full" else 0)]
+        is_uneven = len(shares[-1]) < len(shares[0]) and plan.shard == "full"
+        if is_uneven and self._manifest.opaque_backward and torch.is_grad_enabled():
+            self._warn_once(
+                "repeated microbatch",
+                "Under --shard full, a replica that lacks a microbatch runs one with a gradient of "
+                f"zero. {doubt_about(self._manifest.opaque_backward)} Give each replica as many.",
+            )
         executor = Executor(
             self._manifest,
             self.runners,
@@ -91,6 +100,7 @@ class Program:
             buckets=buckets,
             can_defer=plan.shard != "full",
             can_make_logits=not plan.split_vocabulary,
+            has_collectives=plan.has_dtensors,
         )
         kept: Kept = {index: {} for index in own}
 

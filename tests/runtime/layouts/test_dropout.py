@@ -1,6 +1,7 @@
-"""Random ops under tensor parallelism, with real draws."""
+"""Random ops under tensor parallelism and sharding, with real draws."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -82,3 +83,27 @@ def test_gradients_belong_to_the_draws_and_each_rank_draws_its_own(tmp_path):
     assert 0.4 < dropped.float().mean() < 0.6
     assert 0.4 < (dropped[:, :6] == dropped[:, 6:]).float().mean() < 0.6
     assert not torch.allclose(gradient[:16], gradient[16:], rtol=0.1)
+
+
+def skipping(folder, weights, transport):
+    pipe = autopart.Pipeline(folder, weights, transport=transport, timeout=20)
+    torch.manual_seed(0)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for rows in (4, 4, 4, 4, 4, 3):
+            pipe.step(words_batch(rows, 8))
+    return dict(pipe.full_gradients()), [str(each.message) for each in caught]
+
+
+def test_ranks_that_skip_different_layers_stay_in_step(tmp_path):
+    model, works = Language(own.Gated, own.Skipping, own.Gated, own.Skipping, own.Gated), {}
+    with pytest.warns(autopart.AutopartWarning, match="layers.1 makes gradients of its own"):
+        for name, layout in {"tensor": {"tensor_parallel": 2}, "full": {"shard": "full"}}.items():
+            split(model, words_batch(2, 8), tmp_path / name, **layout)
+            works[name] = functools.partial(skipping, tmp_path / name, model.state_dict())
+    found = on_gloo(2, works, tmp_path)
+    for (first, _), (second, _) in found.values():
+        assert first.keys() == dict(model.named_parameters()).keys()
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert any("a replica that lacks a microbatch" in each for each in found["full"][0][1])
+    searched = autopart.plan(tmp_path / "full", 2, global_batch=1)
+    assert all(each.tensor_parallel == 1 for each in searched.prediction.alternatives)

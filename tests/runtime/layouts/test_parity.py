@@ -72,6 +72,12 @@ def test_sharding(tmp_path):
     assert_layouts_match(2, cases, tmp_path)
 
 
+def test_compiled_stages(tmp_path):
+    model = Language(own.Gated, own.Gated), words_batch
+    cases = {str(each): (*model, each | {"compile": True}) for each in (TENSOR, FULL)}
+    assert_layouts_match(2, cases, tmp_path)
+
+
 def test_sizes_that_three_ranks_share_unevenly(tmp_path):
     model = Language(lambda: own.feed_forward(18), own.MixingTokens, tied=True, words=2)
     batch_of = functools.partial(words_batch, words=2)  # one shard of the embedding is empty
