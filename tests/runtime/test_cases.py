@@ -324,7 +324,7 @@ def test_evaluate_train_evaluate_with_dropout(tmp_path):
 
 
 def test_peak_memory_does_not_grow_with_the_microbatches(tmp_path):
-    model, peaks = models.Stack(2, vocabulary=5000), {}
+    model, peaks = models.Stack(2, vocabulary=4000), {}  # too few words for chunks
 
     def work(pipe):
         batch = models.stack_batch(pipe.plan.rows, 16)
@@ -336,7 +336,7 @@ def test_peak_memory_does_not_grow_with_the_microbatches(tmp_path):
         options = {"microbatches": count, "schedule": "1f1b", "cut_before": ["blocks.1"]}
         split_shared(model, models.stack_batch(1, 16), tmp_path / str(count), **options)
         peaks[count] = on_ranks(tmp_path / str(count), model.state_dict(), work)[1]
-    assert peaks[4] > 16 * 5000 * 4  # one microbatch's logits
+    assert peaks[4] > 16 * 4000 * 4  # one microbatch's logits
     assert peaks[64] == pytest.approx(peaks[4], rel=0.05)
 
 
