@@ -29,7 +29,7 @@ from autopart.apps.bench.synthetic import whole_batch
 from autopart.frontend import sources
 from autopart.ops.fixed_draws import FixedDraws
 from autopart.process.allocator import keeping_freed_memory
-from autopart.report.layouts import degrees
+from autopart.report.layouts import degrees_of
 from autopart.runtime.launch.job import Job
 from autopart.runtime.launch.local_ranks import run_locally
 from autopart.runtime.loading.bundle import Bundle
@@ -162,7 +162,7 @@ def speed(models, parent, rounds):
         ours = times.pop("autopart")
         ratios = [[a / b for a, b in zip(each, ours, strict=True)] for each in times.values()]
         gains.append(min(map(statistics.median, ratios)))
-        layout = degrees(*plan.mesh, plan.shard, plan.split_vocabulary)
+        layout = degrees_of(plan)
         cells = f"{statistics.median(ours):.2f} s", *(spread(each, ".2f") for each in ratios)
         print_row(name, layout, *cells, ", ".join(map(str, [plan.sizes["batch"], *rows.values()])))
     mean = statistics.geometric_mean(gains)

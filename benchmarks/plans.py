@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from autopart.api import read_plan
-from autopart.report.layouts import degrees
+from autopart.report.layouts import degrees_of
 
 T5 = "--seq-len 512 --target-len 4 --microbatch-size 4 --dtype float32 --hardware rtx-2080-ti"
 T5_11B = "--seq-len 512 --target-len 128 --dtype bfloat16 --hardware a100-80gb"
@@ -103,7 +103,7 @@ def report_layouts(configs, profile):
         cells = (
             model,
             f"`{options}`",
-            degrees(*found.mesh, found.shard, found.split_vocabulary),
+            degrees_of(found),
             found.sizes["batch"],
             f"{found.tokens_per_second / found.mesh.size:,.0f}",
             *(f"{each / found.iteration_time:.2f}x" if each else "does not fit" for each in rivals),

@@ -94,8 +94,7 @@ def partition(
     else:
         cluster = hardware.resolve(devices, origin)
         solve.check_request(cluster, planning)
-    is_for_gpus = origin.is_gpu or any(device.hardware for device in cluster.devices)
-    capturing = capturing.aimed_at(is_for_gpus)
+    capturing = capturing.aimed_at(cluster.has_gpus(origin))
 
     # Frontend: a name or a module -> the model and its example batch.
     original = original_of(model, batch, workload, capturing, progress)

@@ -76,6 +76,10 @@ class Cluster(Record, frozen=True):
         first, second = self.devices[source], self.devices[target]
         return self.network if self.network and first.host != second.host else first.link
 
+    def has_gpus(self, origin: Origin) -> bool:
+        """Say whether some device is a GPU. One without a data sheet is like the profiled one."""
+        return origin.is_gpu or any(device.hardware for device in self.devices)
+
     @property
     def has_assumed_hosts(self) -> bool:
         return self.network is not None and self.network.source == "assumed"

@@ -199,7 +199,7 @@ class Profile(Document, frozen=True):
     layout: dict[str, str | int | bool] = field(default_factory=dict)  # likewise, as keywords
     profiled_rows: int = 0  # of the profile that this one was resized from, whose `graph` it has
     divisions: Divisions | None = None  # older profiles lack them
-    # These two are set in the profiles that the solver derives, which are never stored.
+    # These are set in the profiles that the solver derives, which are never stored.
     tp_size: int = 1
     vocabulary_slices: int = 0
     whole_logits: bool = False

@@ -29,6 +29,10 @@ def degrees(replicas: int, pp_size: int, tp_size: int, shard: Shard, is_split: b
     return ", ".join([*parts, *(["split vocabulary"] if is_split else [])])
 
 
+def degrees_of(plan: Plan) -> str:
+    return degrees(*plan.mesh, plan.shard, plan.split_vocabulary)
+
+
 def _named(each: Alternative) -> str:
     sizes = each.replicas, each.pp_size, each.tensor_parallel
     return degrees(*sizes, each.shard, each.split_vocabulary)

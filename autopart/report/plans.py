@@ -103,7 +103,7 @@ def _compared(plan: Plan, first: Plan) -> dict[str, str]:
     size = plan.sizes.get(BATCH, 1)
     layout = f"{plan.replicas} x {plan.pp_size}" if plan.replicas > 1 else ""
     if plan.layout_flags:
-        layout = layouts.degrees(*plan.mesh, plan.shard, plan.split_vocabulary)
+        layout = layouts.degrees_of(plan)
     length = {"Step": format_seconds(prediction.step_time)}
     if plan.hours:
         length = {"Hours": format_rate(plan.hours)}

@@ -93,8 +93,7 @@ class Adviser:
         """Say so if a baseline without a pipeline, which the options ruled out, is faster."""
         found, devices = [], len(self._planner.cluster.devices)
         for name, degrees, rival in self._without_pipeline:
-            size = degrees.microbatch_size
-            rows = size * degrees.microbatches
+            size, rows = degrees.microbatch_size, degrees.rows
             seconds = iteration_time(rival) if rival else math.inf
             if (gain := rows / (self._rows * self._count) * self._seconds / seconds) < LEAST_GAIN:
                 continue

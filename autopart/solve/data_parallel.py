@@ -23,10 +23,6 @@ class DataParallel(NamedTuple):
     degrees: Degrees
     candidate: Candidate | None  # if one fits
 
-    @property
-    def rows(self) -> int:
-        return self.degrees.microbatch_size * self.degrees.microbatches
-
 
 def data_parallel(planners: Planners, planned: Degrees) -> Iterator[DataParallel]:
     """Yield each with its best microbatch size and recomputation.

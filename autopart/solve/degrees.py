@@ -36,6 +36,10 @@ class Degrees(NamedTuple):
         """The same without the microbatches."""
         return self._replace(microbatch_size=0, microbatches=0)
 
+    @property
+    def rows(self) -> int:
+        return self.microbatch_size * self.microbatches
+
     def pp_size(self, cluster: Cluster) -> int:
         return len(cluster.devices) // self.replicas // self.tp_size
 

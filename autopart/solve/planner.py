@@ -104,8 +104,7 @@ def plan_of(chosen: Candidate, profile: Profile, options: PlanOptions, notes: li
         own.vocabulary_slices > 0,
     )
     if own.whole_logits:  # so that the bound and the baselines have them too
-        rows = degrees.microbatch_size * degrees.microbatches
-        options = dataclasses.replace(options, global_batch=rows)
+        options = dataclasses.replace(options, global_batch=degrees.rows)
     planners = Planners(replace(profile, gathers=own.gathers), replicas.whole, options, Deadline())
     others = _baselines(planners, degrees), list(_data_parallel(planners, degrees))
     return _written(planners, degrees, chosen, *others).changed(notes=tuple(notes)).sealed()
@@ -141,7 +140,7 @@ def _written(
     times = _step_times(found)
     # Where the devices cannot share this step's rows equally, those two only serve as advice.
     rows = degrees.microbatch_size * chosen.replicas.count * chosen.replicas.microbatches
-    without_pipeline = [each for each in without_pipeline if each.rows == rows]
+    without_pipeline = [each for each in without_pipeline if each.degrees.rows == rows]
     times |= {name: rival.step_time if rival else None for name, _, rival in without_pipeline}
     updates = {name: update_time(rival) for name, _, rival in without_pipeline if rival}
     bound = planners.prepared(degrees)[0].bound(chosen.replicas)

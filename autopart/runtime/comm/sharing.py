@@ -32,10 +32,11 @@ def connect(bundle: Bundle, slices: Slices, transport: Transport) -> list[tuple[
     }
     groups.update(map(slices.tensor_group_of, mesh.ranks()))
     groups.update(map(slices.replicas_of, mesh.ranks() if plan.shard != "none" else ()))
+    neighbours = communicators(plan.placement, plan.edges, (), 1).channels
     channels = [
         (mesh.rank(replica, sender, tp_rank), mesh.rank(replica, receiver, tp_rank))
         for replica in range(mesh.replicas)
-        for sender, receiver in communicators(plan.placement, plan.edges, (), 1).channels
+        for sender, receiver in neighbours
         for tp_rank in range(mesh.tp_size)
     ]
     transport.connect(channels, ordered := sorted(group for group in groups if group[1:]))

@@ -226,7 +226,7 @@ class CostModel:
             if self.target.relays_inputs and source < target:
                 size += profile.input_bytes
             edges[source, target] = Edge(size, len(values))
-        gradients, is_gpu = by_holders(held, self.weights), any(map(self.is_gpu, cluster.devices))
+        gradients, is_gpu = by_holders(held, self.weights), cluster.has_gpus(profile.origin)
         connected: list[int] = []
         if is_gpu and not self.target.in_one_process:
             needed = communicators(placement, edges, gradients, replicas.count)

@@ -38,8 +38,7 @@ class GradientSums:
     ) -> None:
         self._profile, self._table, self._sharding = profile, table, sharding
         self._replicas = replicas
-        devices = replicas.cluster.devices
-        self._is_gpu = profile.origin.is_gpu or any(device.hardware for device in devices)
+        self._is_gpu = replicas.cluster.has_gpus(profile.origin)
 
     def seconds(self, holders: Holders, windows: Sequence[float]) -> float:
         """`windows` has each device's time from its first finished gradient to its last."""

@@ -67,7 +67,7 @@ class _Divider:
     def __init__(self, profile: Profile, split: TensorSplit, degree: int, cluster: Cluster) -> None:
         self._whole, self._split, self._degree = profile, split, degree
         self._link = tensor_link(cluster, degree)
-        self._is_gpu = profile.origin.is_gpu or any(each.hardware for each in cluster.devices)
+        self._is_gpu = cluster.has_gpus(profile.origin)
         self._costs, self._activations = list(profile.costs), dict(profile.activations)
         self._shrunk = functools.cache(self._shrunk_cost)
         self._exchanging = functools.cache(self._exchange_cost)
