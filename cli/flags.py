@@ -113,6 +113,14 @@ workload = _together(
 common = _together(
     click.option("--inference", is_flag=True, help="Forward passes only."),
     click.option(
+        "--generate",
+        is_flag=True,
+        help="Generation with a key-value cache, for prompts of --seq-len.",
+    ),
+    click.option(
+        "--max-new-tokens", type=COUNT, metavar="N", help="With --generate.  [default: 64]"
+    ),
+    click.option(
         "--autocast",
         type=_choice("bfloat16", "float16"),
         help="Compute in this dtype, under torch.autocast. The weights keep theirs.",
@@ -216,8 +224,8 @@ timeout = click.option(
     metavar="SECONDS",
     help="How long a rank waits for another.  [default: 600]",
 )
+DATA: dict[str, Any] = {"metavar": "FILE", "help": "Text, JSON Lines, CSV or TSV."}
 data = _together(
-    click.option("--data", metavar="FILE", required=True, help="Text, JSON Lines, CSV or TSV."),
     click.option(
         "--input-column",
         "input_columns",
@@ -258,6 +266,28 @@ training = _together(
     ),
     click.option("--save-every", type=COUNT, metavar="N", help="Steps between checkpoints."),
     click.option("--resume", is_flag=True, help="Go on from the checkpoint in OUT."),
+)
+decoding = _together(
+    click.option(
+        "--max-new-tokens",
+        type=COUNT,
+        metavar="N",
+        help="Of an answer.  [default: as planned, or 64]",
+    ),
+    click.option(
+        "--temperature", type=float, metavar="T", help="Sample at this.  [default: greedy]"
+    ),
+    click.option("--top-p", type=float, metavar="P", help="Sample from this much probability."),
+    click.option(
+        "--top-k", type=int, metavar="K", help="Sample from so many tokens, or 0 for all."
+    ),
+    click.option("--beams", type=COUNT, metavar="N", help="For beam search.  [default: 1]"),
+    click.option("--seed", type=int, metavar="N", help="Of the samples.  [default: 0]"),
+    click.option(
+        "--chat/--no-chat",
+        default=None,
+        help="Put each text in the chat template.  [default: for messages and --prompt]",
+    ),
 )
 weights = click.option(
     "--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."

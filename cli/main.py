@@ -253,6 +253,7 @@ def links(out: str | None, **options: Any) -> None:
 @_reporting_errors
 @click.argument("folder", metavar="DIR")
 @click.option("-o", "--out", metavar="OUT", required=True, help="For the model and its log.")
+@click.option("--data", required=True, **flags.DATA)
 @flags.data
 @flags.training
 @flags.running
@@ -267,10 +268,10 @@ def train(folder: str, **options: Any) -> None:
 @_reporting_errors
 @click.argument("folder", metavar="DIR")
 @click.option("-o", "--out", metavar="FILE", help="For the predictions.  [default: stdout]")
+@click.option("--data", **flags.DATA)
+@click.option("--prompt", metavar="TEXT", help="Answer this one text instead, as it is made.")
 @flags.data
-@click.option(
-    "--max-new-tokens", type=flags.COUNT, metavar="N", help="Of generated text.  [default: 64]"
-)
+@flags.decoding
 @flags.running
 def run(folder: str, **options: Any) -> None:
     """Write a prediction for each row of a data file, as JSON Lines."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from autopart.api.options import grouped
 from autopart.api.ranks import is_first_rank
 from autopart.apps.bench.bench_options import BenchOptions
+from autopart.errors import AutopartError
 from autopart.ir import files
 from autopart.ir.files import StrPath
 from autopart.ir.measurement import Measurement
@@ -36,6 +37,8 @@ def bench(
     from autopart.report import traces
     from autopart.runtime.loading.bundle import Bundle
 
+    if trace is not None and Bundle(folder).plan.generation:
+        raise AutopartError("Generation records no trace. Leave out --trace.")
     shown = progress and is_first_rank()
     found = bench(Bundle(folder), batch, benching, lambda text: step(text, shown))
     if trace is not None and is_first_rank():

@@ -20,6 +20,7 @@ def load(
     source that the bundle records. The module starts in the mode that the original was in.
     """
     bundle = Bundle(folder)
+    bundle.check_runs_forward()
     if bundle.plan.divides_stages:
         raise AutopartError(
             f"Under {bundle.plan.layout_flags[-1]} the stages hold parts of weights, so they "

@@ -49,6 +49,9 @@ def parallelize(
         raise AutopartError("This model is spread over devices already. Give the original.")
     if "target" in options or "loss_fn" in options:
         raise AutopartError("parallelize takes no target and no loss_fn: your own loop trains it.")
+    if options.pop("generate", False):  # any model can, so this only spares it a plan for training
+        options["inference"] = True
+        options.pop("max_new_tokens", None)
     if weights is None and any(parameter.is_meta for parameter in model.parameters()):
         raise AutopartError("The model is on the meta device, so give its `weights`.")
     chosen = drop_in.usable_devices(devices)
@@ -67,5 +70,12 @@ def parallelize(
         example = bundle.interface.variants[0].inputs
         capture = functools.partial(bundle_for_call, bundle.plan, example, options["device_type"])
         covered = checkpointed if options.get("recompute") == "always" else frozenset()
-        spread = Spread(bundle.plan, chosen, capture)
+        passes = functools.partial(_passes_for_call, bundle.plan, options["device_type"])
+        spread = Spread(bundle.plan, chosen, capture, passes)
         return drop_in.spread_copy(model, bundle, spread, weights, covered)
+
+
+def _passes_for_call(*args: Any) -> Any:
+    from autopart.api.generating import passes_for_call  # it imports Transformers
+
+    return passes_for_call(*args)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from autopart import solve
+from autopart.api.generation_work import partition_to_generate
 from autopart.api.options import (
     Capturing,
     Devices,
@@ -21,7 +22,13 @@ from autopart.api.options import (
     with_autocast,
     with_defaults_of,
 )
-from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
+from autopart.api.preparation import (
+    captured_from,
+    original_of,
+    profile_of,
+    ranks_on_a_host,
+    warn_about_steps,
+)
 from autopart.api.reuse import EarlierWork
 from autopart.errors import AutopartError, AutopartWarning
 from autopart.ir.cluster import Cluster
@@ -78,6 +85,16 @@ def partition(
         stored.check_unedited(
             folder / PLAN_FILE, "Give another folder, or --force.", earlier.unchecked_plan
         )
+    if planning.generate or earlier.generates:
+        request = model, batch, devices, folder, force, progress
+        groups_given = workload, capturing, measuring, hardware, planning
+        found = partition_to_generate(*request, earlier, *groups_given)
+        if isinstance(found, Plan):
+            return found
+        if batch is None and not isinstance(model, str | os.PathLike):
+            batch, workload = found, dataclasses.replace(workload, seq_len=None)
+        capturing = dataclasses.replace(capturing, inference=True)
+        planning = dataclasses.replace(planning, generate=False, max_new_tokens=None)
     if made := earlier.unchecked_plan:
         planning = _without_coupled(planning, made)
     workload, planning = _with_sizes(workload, planning, earlier, model, batch)
@@ -123,7 +140,7 @@ def partition(
         costs = profiling.with_coupled_ops(costs, captured.graph)  # an older one lacks them
     else:
         captured_rows = captured.graph.interface.sizes.get(BATCH)
-        ranks = 1 if is_one_process else _ranks_on_a_host(cluster, earlier.plan, measuring)
+        ranks = 1 if is_one_process else ranks_on_a_host(cluster, earlier.plan, measuring)
         needs_link = not earlier.plan and hardware.bandwidth is None
         # Timing a second size takes as long again, so it is done only where it is needed.
         is_open = planning.global_batch and planning.microbatch_size != captured_rows
@@ -228,15 +245,6 @@ def _without_coupled(planning: solve.PlanOptions, plan: UncheckedPlan) -> solve.
             f"Plan again with --coupled {planning.coupled}."
         )
     return dataclasses.replace(planning, coupled="")
-
-
-def _ranks_on_a_host(cluster: Cluster, plan: Plan | None, measuring: Measuring) -> int | None:
-    """Return how many ranks to measure beside, or None for as many as `profile` assumes."""
-    from autopart import profiling
-
-    ranks = sum(device.host == cluster.devices[0].host for device in cluster.devices)
-    origin = profiling.origin(measuring.hardware, measuring.threads, ranks)
-    return None if plan and not plan.has_costs_from(origin) else ranks
 
 
 def default_folder(model: nn.Module | StrPath) -> Path:

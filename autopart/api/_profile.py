@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from autopart.api.generation_work import (
+    Lengths,
+    generation_profile_of,
+    original_to_generate,
+    passes_from,
+)
 from autopart.api.options import (
     Capturing,
     Measuring,
@@ -17,6 +24,7 @@ from autopart.api.options import (
 from autopart.api.preparation import captured_from, original_of, profile_of, warn_about_steps
 from autopart.ir import files
 from autopart.ir.files import StrPath
+from autopart.ir.generation import DEFAULT_NEW_TOKENS
 from autopart.ir.profile import Profile
 from autopart.process.garbage_collection import rare_collection
 from autopart.solve import PlanOptions
@@ -39,6 +47,8 @@ def profile(
     shard: str | None = None,
     tensor_parallel: int | str | None = None,
     split_vocabulary: bool | None = None,
+    generate: bool = False,
+    max_new_tokens: int | None = None,
     progress: bool = False,
     cache_graph: bool = False,
     **options: Any,
@@ -57,7 +67,9 @@ def profile(
         "split_vocabulary": split_vocabulary,
     }
     layout: dict[str, Any] = {name: item for name, item in asked.items() if item is not None}
-    PlanOptions(global_batch=global_batch, **layout)  # checks them
+    for_generation: dict[str, Any] = {"generate": generate, "max_new_tokens": max_new_tokens}
+    for_generation |= {"compile": bool(options.get("compile"))} if generate else {}
+    PlanOptions(global_batch=global_batch, **layout, **for_generation)  # checks them
     workload, capturing, measuring = grouped(with_autocast(options), Workload, Capturing, Measuring)
     if out is not None:
         files.check_replaceable(Profile, out)
@@ -65,14 +77,26 @@ def profile(
     from autopart import parallel, profiling
 
     capturing = capturing.aimed_at(profiling.origin(measuring.hardware, measuring.threads).is_gpu)
-    original = original_of(model, batch, workload, capturing, progress)
-    captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
-    warn_about_steps(captured, capturing)
-    divisions = parallel.divisions_of(captured.graph)
-    check_divisions(divisions, tensor_parallel, split_vocabulary)
-    costs = profile_of(original, captured, measuring, devices, progress, two_sizes=True)
-    costs = replace(costs, gathers=capturing.coupled == "exact", global_batch=global_batch or 0)
-    costs = replace(costs, layout=layout, divisions=divisions)
+    costs = None
+    if generate:
+        original, prompt = original_to_generate(model, batch, workload, capturing, progress)
+        lengths = Lengths(prompt, max_new_tokens or DEFAULT_NEW_TOKENS)
+        if passes := passes_from(original, lengths, capturing, progress):
+            size = workload.microbatch_size
+            costs = generation_profile_of(
+                original, passes, lengths, measuring, devices, size, progress
+            )
+        capturing = dataclasses.replace(capturing, inference=True)
+    else:
+        original = original_of(model, batch, workload, capturing, progress)
+    if costs is None:
+        captured = captured_from(original, capturing, cache_graph and measuring.cache, progress)
+        warn_about_steps(captured, capturing)
+        divisions = parallel.divisions_of(captured.graph)
+        check_divisions(divisions, tensor_parallel, split_vocabulary)
+        costs = profile_of(original, captured, measuring, devices, progress, two_sizes=True)
+        costs = replace(costs, gathers=capturing.coupled == "exact", divisions=divisions)
+    costs = replace(costs, global_batch=global_batch or 0, layout=layout)
     if out is not None:
         files.write(costs, out)
     return costs

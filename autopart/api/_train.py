@@ -22,7 +22,9 @@ def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
         options, groups.DataOptions, groups.RunOptions, groups.TrainingOptions, groups.SavingOptions
     )
     from autopart.apps.train.loop import train
+    from autopart.runtime.loading.bundle import Bundle
 
+    Bundle(folder).check_runs_forward()
     work = functools.partial(train, Path(folder), Path(data), Path(out), data_options, run_options)
     on_ranks(
         functools.partial(work, training, saving), folder, [data, saving.eval_data], run_options

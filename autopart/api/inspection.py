@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from autopart.errors import FileError
+from autopart.errors import AutopartError, FileError
 from autopart.ir import files
 from autopart.ir.manifest import MANIFEST_FILE, Manifest, stage_file
 from autopart.ir.plan import Plan
@@ -32,6 +32,10 @@ def profile_for_advice(path: Path, given: str | None) -> str:
 
 def write(plan: Plan, path: Path, html: Path | None, trace: Path | None, profile: str) -> None:
     """Write the page, the trace or both. `path` is where the plan was read from."""
+    if plan.generation and (html or trace):
+        raise AutopartError(
+            "A plan for generation has no fixed order to draw. Leave out --html and --trace."
+        )
     events = timeline(plan) if html or trace else []
     if html:
         sources = _sources(plan, path if path.is_dir() else path.parent)

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 
 from autopart.api.options import Capturing, Measuring, Workload
 from autopart.errors import AutopartError, AutopartWarning, first_line
+from autopart.ir.cluster import Cluster
 from autopart.ir.files import StrPath
 from autopart.ir.hardware import Link
 from autopart.ir.model_source import Source
+from autopart.ir.plan import Plan
 from autopart.ir.profile import Origin, Profile
 from autopart.ir.resizing import with_other_size
 from autopart.report.progress import step
@@ -163,7 +165,7 @@ def profile_of(
     graph, label = captured.graph, original.source.label
     if origin.kind == "estimated" and original.source.task and not original.has_given_batch:
         captured = _without_padding(captured)
-    costs = _costs(captured, origin, label, measuring, progress)
+    costs = costs_of(captured, origin, label, measuring, progress)
     if two_sizes and (rows := other_size.other_rows(graph, costs)):
         resized = dataclasses.replace(
             captured,
@@ -171,15 +173,24 @@ def profile_of(
             example=other_size.example_with_rows(graph, captured.example, rows),
         )
         try:
-            other = _costs(resized, origin, label, measuring, progress, f", at batch {rows}")
+            other = costs_of(resized, origin, label, measuring, progress, f", at batch {rows}")
             costs = with_other_size(costs, other_size.at_pace(other, costs.pace))
         except AutopartError as error:
             _warn(
                 f"The profile serves only its own microbatch size. At {rows}: {first_line(error)}"
             )
     needs_link &= origin.kind == "measured" and ranks != 1
-    link = _local_link(origin, measuring.cache, progress) if needs_link else None
+    link = local_link(origin, measuring.cache, progress) if needs_link else None
     return replace(costs, model=label, task=original.task, origin=replace(origin, link=link))
+
+
+def ranks_on_a_host(cluster: Cluster, plan: Plan | None, measuring: Measuring) -> int | None:
+    """Return how many ranks to measure beside, or None for as many as `profile` assumes."""
+    from autopart import profiling
+
+    ranks = sum(device.host == cluster.devices[0].host for device in cluster.devices)
+    origin = profiling.origin(measuring.hardware, measuring.threads, ranks)
+    return None if plan and not plan.has_costs_from(origin) else ranks
 
 
 def _without_padding(captured: Captured) -> Captured:
@@ -190,7 +201,7 @@ def _without_padding(captured: Captured) -> Captured:
     return dataclasses.replace(captured, example=captured.example | full)
 
 
-def _costs(
+def costs_of(
     captured: Captured,
     origin: Origin,
     label: str,
@@ -220,7 +231,7 @@ def _costs(
     return costs
 
 
-def _local_link(origin: Origin, uses_cache: bool, progress: bool) -> Link | None:
+def local_link(origin: Origin, uses_cache: bool, progress: bool) -> Link | None:
     import torch
 
     from autopart.profiling import profile_cache

@@ -40,15 +40,11 @@ def bundle_for_call(
         folder = Path(scratch, "bundle")
         with warnings.catch_warnings(action="ignore"):  # they have been given once
             captured = _captured(call, example, device_type)
-            profile = with_coupled_ops(
-                _outline(captured, source.label, device_type), captured.graph
-            )
+            profile = with_coupled_ops(outline(captured, source.label, device_type), captured.graph)
             own, pp_ranks = carried_over(
                 plan, profile, call.path, call.stages_of, call.checkpointed
             )
-            codegen.write_bundle(
-                folder, captured.graph, captured.constants, profile, own, source, "", None, False
-            )
+            codegen.write_bundle(folder, captured.graph, captured.constants, profile, own, source)
         yield Bundle(folder), pp_ranks
 
 
@@ -73,7 +69,7 @@ def _as_example(path: str, leaf: Any) -> Any:
     return leaf.detach().to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf
 
 
-def _outline(captured: Captured, model: str, device_type: str) -> Profile:
+def outline(captured: Captured, model: str, device_type: str) -> Profile:
     """Return a profile that says where cuts can lie. The weights decide them, and no time does."""
     graph, tensors = captured.graph, captured.example | captured.constants
     try:

@@ -14,7 +14,7 @@ from autopart.ir.divisions import is_slice_path
 from autopart.ir.files import StrPath
 from autopart.ir.plan import Plan, UncheckedPlan
 from autopart.ir.profile import Origin, Profile
-from autopart.ir.sizes import BATCH
+from autopart.ir.sizes import BATCH, SEQ
 from autopart.solve import PlanOptions, stored
 from autopart.solve.explain.shortfall import check_fits
 
@@ -34,6 +34,10 @@ class EarlierWork:
         self.plan: Plan | None = None  # the same, once `check_options` has accepted it
         made = self.unchecked_plan or self._profile
         self.autocast = made.autocast if made else ""
+        generation = made.generation if made else None
+        self.generates = generation is not None
+        self.new_tokens = generation.new_tokens if generation else None
+        self.seq = made.sizes.get(SEQ) if made else None
         self.profiled_rows = (made.profiled_rows or made.sizes.get(BATCH)) if made else None
         self.defaults = self._profile if plan is None else None  # whose options a new plan gets
         self.origin: Origin | None = self._profile.origin if self._profile else None
@@ -75,6 +79,8 @@ def _check_nothing_to_solve(
         target=planning.target and plan.target,
         autocast=planning.autocast and plan.autocast,
         compile=planning.compile and plan.compiled,
+        generate=planning.generate and bool(plan.generation),
+        max_new_tokens=planning.max_new_tokens if planning.generate and plan.generation else None,
     )
     if planning != plain or dataclasses.replace(hardware, hardware="") != Devices():
         raise AutopartError(

@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from autopart.api.reading import read_profile
+from autopart.api.rebuilding import rebuilt_model
 from autopart.compat import suspending
 from autopart.errors import AutopartError, UncapturedCall
 from autopart.frontend.call_text import call_from_text, variant_as_text
@@ -31,11 +32,9 @@ from autopart.ir.interface import Variant
 from autopart.ir.plan import Anchor, Plan
 from autopart.ir.sizes import UNKNOWN
 from autopart.ops import autocast
-from autopart.ops.dtypes import dtype_named
 from autopart.ops.modes import in_mode
 from autopart.runtime.engine.calls import lacking_call, match
 from autopart.runtime.loading.bundle import Bundle
-from autopart.runtime.loading.tensors import slots_of
 
 if TYPE_CHECKING:
     from autopart.capture import Captured
@@ -162,25 +161,9 @@ class Widening:
 
     @functools.cached_property
     def _model(self) -> nn.Module:
-        """The model without weights, and with the dtypes, ties and frozen weights of the bundle."""
-        from autopart.frontend import skeleton
-
-        bundle = self._bundle
-        assert bundle.manifest.pretrained is not None
-        model: nn.Module | None = skeleton.build(bundle.manifest.pretrained, bundle.source)
-        if model is None:
+        if (model := rebuilt_model(self._bundle)) is None:
             raise AutopartError("A config alone does not describe this model.")
-        slots, constants = {slot.name: slot for slot in slots_of(model)}, bundle.constants()
-        for state in bundle.interface.state.values():
-            own, dtype = [slots[n] for n in state.names if n in slots], dtype_named(state.dtype)
-            if not own:
-                continue
-            tensor = constants[state.name] if not state.in_checkpoint else own[0].tensor.to(dtype)
-            if state.kind == "parameter":
-                tensor = nn.Parameter(tensor.detach(), state.trainable)
-            for slot in own:
-                slot.put(tensor)
-        return model.train(bundle.interface.training)
+        return model
 
     def _written(self, captured: Captured, plan: Plan) -> Bundle:
         from autopart import codegen
@@ -189,9 +172,7 @@ class Widening:
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         # Of the profile, writing reads only which buffers are updated.
         graph, costs = captured.graph, read_profile(base.folder)
-        codegen.write_bundle(
-            folder / "bundle", graph, captured.constants, costs, plan, base.source, "", None, False
-        )
+        codegen.write_bundle(folder / "bundle", graph, captured.constants, costs, plan, base.source)
         return Bundle(folder / "bundle")
 
 

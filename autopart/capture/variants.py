@@ -106,19 +106,43 @@ def capture_call(
         return for_device_type(on_device, device_type, autocast)
 
 
+@rare_collection()
+@_within_limits()
+def capture_shaped(
+    original: ModelWithLoss,
+    named: Mapping[str, Any],
+    shapes: Shapes,
+    autocast: str,
+    device_type: str,
+) -> Captured:
+    """Trace one call in evaluation mode, whose batch axes and lengths are known."""
+
+    def variants_of(calls: _Calls, *_: object) -> list[VariantGraph]:
+        variants = calls.tracer.variants(original, named, shapes, training=False)
+        return calls.without_needless_guard(named, variants)
+
+    with turned_off():
+        check_torch()
+        on_device = functools.partial(_captured, original, named, (), (False,), shapes, variants_of)
+        return for_device_type(on_device, device_type, autocast)
+
+
 def _captured(
     original: ModelWithLoss,
     named: Mapping[str, Any],
     other_calls: Sequence[Mapping[str, Any] | str],
     modes: Sequence[bool],
-    batch_axes: Mapping[str, int],
+    batch_axes: Mapping[str, int] | Shapes,
     variants_of: Callable[..., list[VariantGraph]],
     device: TracedDevice,
 ) -> Captured:
     model = original.model
     tensors, _ = flatten(named, original.defaults)
     tracer = Tracer(model, modes, device)
-    shapes, first = find_batch_axes(tracer, original, named, dict(batch_axes))
+    if isinstance(batch_axes, Shapes):
+        shapes, first = batch_axes, tracer.variants(original, named, batch_axes, modes[0])[0]
+    else:
+        shapes, first = find_batch_axes(tracer, original, named, dict(batch_axes))
     others = [
         _described(original, each, named, first) if isinstance(each, str) else each
         for each in other_calls
@@ -243,8 +267,13 @@ class _Calls:
         return self.tracer.call(self.original, named, self.shapes)
 
     def _also_for_one_row(self, named: Mapping[str, Any]) -> list[VariantGraph]:
+        return self.without_needless_guard(named, self._for_several_rows(named))
+
+    def without_needless_guard(
+        self, named: Mapping[str, Any], variants: list[VariantGraph]
+    ) -> list[VariantGraph]:
         """Return a call's variants, without a guard against one row where that changes nothing."""
-        variants, opaque_modules = self._for_several_rows(named), self.tracer.opaque_modules
+        opaque_modules = self.tracer.opaque_modules
         for index, variant in enumerate(variants):
             if SEVERAL_ROWS in variant.guards and not variant.cases:
                 inputs = (each for each in variant.inputs.values() if each.batch_axis is not None)

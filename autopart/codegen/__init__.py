@@ -5,6 +5,6 @@ module call, `classes.py` and `functions.py` write the classes, and `spelling.py
 `naming.py` names the values. `loading.py` and `header.py` add what a file needs to be used alone.
 """
 
-from autopart.codegen.bundle_writer import check_destination, write_bundle
+from autopart.codegen.bundle_writer import Decode, check_destination, edited_files, write_bundle
 
-__all__ = ["check_destination", "write_bundle"]
+__all__ = ["Decode", "check_destination", "edited_files", "write_bundle"]

@@ -6,6 +6,7 @@ import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -14,7 +15,7 @@ from torch import Tensor
 from autopart import parallel
 from autopart.codegen.conditions import Flags
 from autopart.codegen.division import divide, stage_starts
-from autopart.codegen.header import opaque_notes, stage_docstring, totals_docstring
+from autopart.codegen.header import DECODE, PREFILL, opaque_notes, stage_docstring, totals_docstring
 from autopart.codegen.naming import ValueNames
 from autopart.codegen.pipeline_file import pipeline_source, result_names
 from autopart.codegen.recomputed_regions import mark_unplaced, marked
@@ -22,6 +23,7 @@ from autopart.codegen.stage_file import GeneratedModule
 from autopart.errors import AutopartWarning, FileError
 from autopart.frontend.sources import is_bare
 from autopart.ir import files, manifest
+from autopart.ir.generation import DECODE_FOLDER
 from autopart.ir.graph import Graph
 from autopart.ir.manifest import Manifest, Pretrained
 from autopart.ir.model_source import Source
@@ -37,6 +39,18 @@ _DATA_FILES = (
     manifest.PROFILE_FILE,
     manifest.CONSTANTS_FILE,
 )
+
+
+class Decode(NamedTuple):
+    graph: Graph
+    constants: Mapping[str, Tensor]
+    plan: Plan
+
+
+def edited_files(folder: Path, written: Mapping[str, str]) -> list[str]:
+    """Return those of a manifest's `files` that are no longer as they were written."""
+    present = (name for name in written if (folder / name).exists())
+    return [name for name in present if _fingerprint(folder / name) != written[name]]
 
 
 def check_destination(folder: Path, force: bool) -> None:
@@ -57,14 +71,15 @@ def check_destination(folder: Path, force: bool) -> None:
             patterns = ("stage_*.py", manifest.PIPELINE_FILE, manifest.TOTALS_FILE)
             written = {path.name: "" for pattern in patterns for path in folder.glob(pattern)}
         present -= {*_DATA_FILES, *written}
+        if (folder / DECODE_FOLDER / manifest.MANIFEST_FILE).exists():
+            check_destination(folder / DECODE_FOLDER, force)
+            present.remove(DECODE_FOLDER)
     if present:
         raise FileError(
             f"{folder} holds other files, such as {min(present)}. "
             "Move them, or give another folder."
         )
-    edited = [
-        n for n, was in written.items() if (folder / n).exists() and _fingerprint(folder / n) != was
-    ]
+    edited = edited_files(folder, written)
     if edited and not force:
         raise FileError(
             f"{folder / edited[0]} has been edited. "
@@ -79,11 +94,16 @@ def write_bundle(
     profile: Profile,
     plan: Plan,
     source: Source,
-    checkpoint_prefix: str,
-    pretrained: Pretrained | None,
-    force: bool,
+    checkpoint_prefix: str = "",
+    pretrained: Pretrained | None = None,
+    force: bool = False,
+    decode: Decode | None = None,
+    pass_name: str = "",
 ) -> None:
-    """Write the stage files and the data beside them into a new folder, and swap that in."""
+    """Write the stage files and the data beside them into a new folder, and swap that in.
+
+    With `decode`, the graph is generation's prefill, and decode becomes a bundle inside its folder.
+    """
     interface, conditional = graph.interface, parallel.conditional_weights(graph)
     opaque_backward = parallel.opaque_backward(graph)
     graph, starts = _as_a_rank_runs_it(graph, plan)
@@ -103,7 +123,9 @@ def write_bundle(
                 readers[need].append(index)
 
     sources = {
-        manifest.stage_file(index): stage.source(stage_docstring(plan, stages, index, readers))
+        manifest.stage_file(index): stage.source(
+            stage_docstring(plan, stages, index, readers, pass_name or (PREFILL if decode else ""))
+        )
         for index, stage in enumerate(stages)
     }
     sources[manifest.PIPELINE_FILE] = pipeline_source(plan.model, flags, totals, stages)
@@ -143,7 +165,9 @@ def write_bundle(
             interface=interface,
             flags=flags.sets,
             result_names=result_names(graph),
-            written=tuple(value for value, weight in profile.weights.items() if weight.written),
+            written=tuple(
+                v for v in profile.weights if v in interface.state and profile.weights[v].written
+            ),
             totals=totals.ports({}),
             stages=tuple(stage.ports(readers) for stage in stages),
             files={name: _fingerprint(staging / name) for name in sources},
@@ -156,7 +180,12 @@ def write_bundle(
             divided={part.whole: part.division for part in graph.parts.values()},
             conditional=conditional,
             opaque_backward=opaque_backward,
+            cache=profile.generation.cache if profile.generation else None,
         )
+        if decode and profile.generation:
+            own = decode.graph, decode.constants, profile.generation.decode, decode.plan
+            with warnings.catch_warnings(action="ignore"):  # prefill has given the same
+                write_bundle(staging / DECODE_FOLDER, *own, source, pass_name=DECODE)
         files.write(described, staging / manifest.MANIFEST_FILE)
         files.write(plan, staging / manifest.PLAN_FILE)
         files.write(profile, staging / manifest.PROFILE_FILE)

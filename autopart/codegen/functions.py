@@ -384,6 +384,7 @@ class FunctionWriter:
         for op in reversed(ops):
             if op.target in (SELECT, EITHER) and written.intersection(op.outputs):
                 written.update(self._write.operands(op))
+        written -= self._graph.inputs.keys()  # only a cache is among those, and is there for that
         lines = []
         for value in (value for value in self._arguments if value in written):
             name = self._variables[value]

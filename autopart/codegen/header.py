@@ -7,6 +7,7 @@ from autopart.codegen import recomputed_regions
 from autopart.codegen.conditions import Flags
 from autopart.codegen.expressions import DEVICE, Need
 from autopart.codegen.stage_file import GeneratedModule
+from autopart.ir.generation import CACHE_NAME
 from autopart.ir.graph import Graph
 from autopart.ir.manifest import CONSTANTS_FILE, LOSS_ONLY, TOTALS_FILE, stage_file
 from autopart.ir.opaque import OpaqueCall
@@ -19,13 +20,24 @@ from autopart.pysource.module_lines import indented
 
 _WIDTH = 88
 _GATHERS = "Its rows affect each other, so it runs once, on the values of all microbatches joined."
+PREFILL, DECODE = "prefill", "decode"
+_PASSES = {
+    PREFILL: "This is prefill, which reads whole prompts. The keys and values that it returns "
+    "start the cache of decode, whose files are in `decode/`.",
+    DECODE: "This is decode, which reads one token of each sequence. Each cache has a free last "
+    "column, into which it writes that token's keys or values. A `cross_` cache is only read.",
+}
 _TOTALS = """What is counted or decided for the whole batch, before it is split.
 
 Each mean in the loss divides by a count, so the microbatches' losses add up to the batch's."""
 
 
 def stage_docstring(
-    plan: Plan, units: Sequence[GeneratedModule], index: int, readers: Mapping[int, Sequence[int]]
+    plan: Plan,
+    units: Sequence[GeneratedModule],
+    index: int,
+    readers: Mapping[int, Sequence[int]],
+    pass_name: str = "",
 ) -> str:
     unit, figures = units[index], plan.prediction.stages[index]
     makers = {value: stage for stage, other in enumerate(units[:index]) for value in other.results}
@@ -37,6 +49,8 @@ def stage_docstring(
     )
     cost += "." if plan.inference else f", {format_seconds(figures.backward)} backward."
     notes = opaque_notes([op.opaque for op in unit.share.ops if op.opaque], unit.graph)
+    if pass_name:
+        notes.append(_PASSES[pass_name])
     if plan.gathers and index == len(units) - 1:
         notes.append(_GATHERS)
     if plan.tensor_parallel > 1:
@@ -106,6 +120,9 @@ def _table(
     for name, need in unit.arguments.items():
         if isinstance(need, int):
             outside = "the batch" if need in graph.inputs else TOTALS_FILE
+            outside = (
+                "the cache" if need in graph.inputs and CACHE_NAME.fullmatch(name) else outside
+            )
             origin = f"stage {makers[need]}" if need in makers else outside
             rows.append(("Takes", name, need, f"from {origin}"))
         else:

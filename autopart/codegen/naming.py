@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from autopart.codegen import derived_names
 from autopart.codegen.division import ModuleOps
+from autopart.ir.generation import CACHE_NAME
 from autopart.ir.graph import Graph, Op, Ref
 from autopart.ir.module_paths import is_list_member, is_number
 from autopart.pysource.names import identifier, unique
@@ -66,6 +67,12 @@ class ValueNames:
         return next((name for name in others if name not in taken), unique(first, taken))
 
     def _candidates(self, value: int, scope: Scope, formal: str) -> Iterator[str]:
+        if (
+            scope.call
+            and value in self._fixed
+            and (cache := CACHE_NAME.fullmatch(self._own.get(value, "")))
+        ):
+            yield cache[1]  # without its layer's number, so that the layers share a class
         yield "" if scope.is_whole else self.crossing.get(value, "")
         yield formal
         own = self._known(value, Scope())

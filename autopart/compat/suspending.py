@@ -1,7 +1,7 @@
 """Setting aside, for one capture, what a training loop has put on a model or around its call."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -39,10 +39,12 @@ def _only_asks_for_gradient(hook: Hook) -> bool:
     return is_known and library in ("transformers", "peft", "trl")
 
 
-def without_own_hooks(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+def without_own_hooks(
+    model: nn.Module, but: Container[Hook] = ()
+) -> contextlib.AbstractContextManager[None]:
     """Remove the hooks that run even if `forward` is replaced: the model's, and its parameters'."""
     of_parameters = (parameter._backward_hooks or {} for parameter in model.parameters())
-    return _without([*_hook_tables(model), *of_parameters], lambda hook: True)
+    return _without([*_hook_tables(model), *of_parameters], lambda hook: hook not in but)
 
 
 def without_input_gradient_hooks(model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -87,6 +87,10 @@ class ModelWithLoss:
 
     def call(self, named: Mapping[str, Any]) -> tuple[Any, Tensor | None]:
         """Return the model's output and its loss, if it has one."""
+        output = self.output(named)
+        return output, self._loss(output, named)
+
+    def output(self, named: Mapping[str, Any]) -> Any:
         kwargs = {name: value for name, value in named.items() if self.reaches_model(name)}
         args = []
         for name in self.positional:
@@ -99,8 +103,7 @@ class ModelWithLoss:
             args.append(kwargs.pop(name))
         if not any(name in named for name in self._implied):
             kwargs |= self._implied
-        output = self.model(*args, **kwargs)
-        return output, self._loss(output, named)
+        return self.model(*args, **kwargs)
 
     def _loss(self, output: Any, named: Mapping[str, Any]) -> Tensor | None:
         if self.loss_fn is None:

@@ -180,7 +180,7 @@ def _untied(model: Any, source: Source) -> nn.Module:
             apart += [
                 n for n, s in found.items() if first is not None and not are_same(first, stored[s])
             ]
-    elif tied:
+    elif tied and source.kind != "object":
         # To spare a download, config.json is believed. Loading checks the weights.
         typed = transformers.PretrainedConfig.get_config_dict(
             source.location, revision=source.revision or None

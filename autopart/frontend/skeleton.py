@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 from torch import nn
 
 from autopart.compat.versions import relying_on
@@ -92,3 +93,32 @@ def build(recorded: Pretrained, source: Source) -> Any:
     with torch.random.fork_rng([]), without_weights(), quietly():
         torch.default_generator.manual_seed(0)
         return pretrained.build(source, config, None) if source.remote_code else kind(config)
+
+
+def with_any_adapter(recorded: Pretrained, source: Source) -> Any:
+    """As `build`, but also for a PEFT model."""
+    model = build(replace(recorded, adapter_config=None), source)
+    if model is None or not recorded.adapter_config:
+        return model
+    import peft
+
+    with torch.random.fork_rng([]), without_weights(), quietly():
+        # Other ways to start an adapter read the weights, and its values come from elsewhere.
+        settings = recorded.adapter_config | {"inference_mode": False}
+        settings |= {"init_lora_weights": False} if "init_lora_weights" in settings else {}
+        return peft.get_peft_model(model, peft.get_peft_config(settings))
+
+
+def for_generation(recorded: Pretrained, source: Source) -> Any:
+    """Return a model whose `generate` suits the recorded one, even if that is a user's subclass."""
+    if (model := build(replace(recorded, adapter_config=None), source)) is not None:
+        return model
+    config = config_from(recorded, source)
+    task = "seq2seq-lm" if config.is_encoder_decoder else "causal-lm"
+    task = (
+        "speech-seq2seq" if config.is_encoder_decoder and hasattr(config, "num_mel_bins") else task
+    )
+    with torch.random.fork_rng([]), without_weights():
+        return pretrained.build(
+            Source("object", source.label, task=task, dtype="float32"), config, None
+        )

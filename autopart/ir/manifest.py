@@ -6,6 +6,7 @@ from msgspec import field
 
 from autopart.ir.divisions import Division
 from autopart.ir.files import Document, Record, require
+from autopart.ir.generation import CacheLayout
 from autopart.ir.interface import Interface, OtherShapes, VariantSet, variants_shape
 from autopart.ir.model_source import Source
 from autopart.ir.sizes import Size
@@ -89,6 +90,7 @@ class Manifest(Document, frozen=True):
     divided: dict[int, Division] = field(default_factory=dict)  # the stages hold parts of these
     conditional: tuple[int, ...] = ()  # see `Divisions`
     opaque_backward: str = ""  # likewise
+    cache: CacheLayout | None = None  # if the stages are one of generation's passes
 
     def __post_init__(self) -> None:
         require(self.stages and self.interface.variants, "it has no stages or no variants")

@@ -152,6 +152,23 @@ class Prediction(Record, frozen=True):
     alternatives: tuple[Alternative, ...] = ()  # fastest first
 
 
+class Generation(Record, frozen=True):
+    """What a plan for generation has beside its `stages`, which are those of prefill.
+
+    Its step is one group of sequences for each of the schedule's microbatches, from their prompts
+    to their last new tokens.
+    """
+
+    new_tokens: int
+    group_size: int  # sequences
+    decode_stages: tuple[Stage, ...]
+    decode_figures: tuple[StageFigures, ...]
+    token_time: float  # from one token of a sequence to its next, with all groups in flight
+    first_token_time: float  # of one prompt alone, as is the next
+    single_token_time: float
+    sequences_that_fit: int
+
+
 class UncheckedPlan(Document, frozen=True, kw_only=True):
     """A plan as its file has it, whose parts may no longer agree if it has been edited."""
 
@@ -189,6 +206,7 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     tensor_parallel: int = 1  # the devices that share each stage
     split_vocabulary: bool = False
     whole_logits: bool = False  # whether no head runs in chunks, however large
+    generation: Generation | None = None
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 
@@ -270,7 +288,8 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     @property
     def rows(self) -> int:
         """The rows in a step, over all replicas."""
-        return self.schedule.microbatches * self.replicas * self.sizes.get(BATCH, 1)
+        each = self.generation.group_size if self.generation else self.sizes.get(BATCH, 1)
+        return self.schedule.microbatches * self.replicas * each
 
     @property
     def iteration_time(self) -> float:
@@ -283,7 +302,9 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
 
     @property
     def tokens_per_second(self) -> float | None:
-        """Of input tokens over all devices, or None if the rows are not sequences."""
+        """Of input tokens, or else generated ones. None if the rows are not sequences."""
+        if self.generation:
+            return self.rows_per_second * self.generation.new_tokens
         return self.rows_per_second * self.sizes[SEQ] if SEQ in self.sizes else None
 
     @property
@@ -341,6 +362,8 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
         cuts: list[object] = [(stage.start, stage.recomputed_blocks) for stage in self.stages]
         if any(stage.recomputed_ops for stage in self.stages):
             cuts.append([stage.recomputed_ops for stage in self.stages])
+        if self.generation:
+            cuts.append(self.generation.decode_stages)
         if self.divides_stages:
             cuts.append([self.tensor_parallel, self.split_vocabulary])
         return digest(

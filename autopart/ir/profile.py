@@ -9,6 +9,7 @@ from msgspec.structs import astuple, replace
 from autopart.ir import hardware
 from autopart.ir.divisions import Divisions, TensorSplit, VocabularySplit
 from autopart.ir.files import Document, Record, require
+from autopart.ir.generation import CacheLayout
 from autopart.ir.hardware import DataSheet, Link, Work, sheet_called
 from autopart.ir.kernel_times import (
     Attention,
@@ -17,7 +18,7 @@ from autopart.ir.kernel_times import (
     elementwise_seconds,
     product_seconds,
 )
-from autopart.ir.sizes import BATCH
+from autopart.ir.sizes import BATCH, SEQ
 from autopart.ir.units import counted
 
 MOST_JITTER = 0.3
@@ -162,6 +163,19 @@ class OtherSize(Record, frozen=True):
     chunked_losses: tuple[ChunkedLoss, ...]
 
 
+class GenerationCosts(Record, frozen=True):
+    """What a profile of prefill has for generation. Both passes are given at one row.
+
+    In both, each tensor of the cache is a written weight of no size, which ties its ops together.
+    """
+
+    cache: CacheLayout
+    new_tokens: int
+    decode: "Profile"
+    larger_prefills: tuple[OtherSize, ...] = ()
+    larger_decodes: tuple[OtherSize, ...] = ()
+
+
 class Profile(Document, frozen=True):
     """The ops of one microbatch in order, as `nodes`, which name their values by number."""
 
@@ -199,6 +213,7 @@ class Profile(Document, frozen=True):
     layout: dict[str, str | int | bool] = field(default_factory=dict)  # likewise, as keywords
     profiled_rows: int = 0  # of the profile that this one was resized from, whose `graph` it has
     divisions: Divisions | None = None  # older profiles lack them
+    generation: GenerationCosts | None = None
     # These are set in the profiles that the solver derives, which are never stored.
     tp_size: int = 1
     vocabulary_slices: int = 0
@@ -262,8 +277,21 @@ class Profile(Document, frozen=True):
             consistent = is_there and is_ordered and has_costs
             require(consistent, "a chunked loss refers to something that is not there")
 
+        if self.generation:
+            self._check_passes(self.generation)
+
         if self.divisions:
             require(self._has_all_of(self.divisions), "`divisions` refer to what is not there")
+
+    def _check_passes(self, costs: GenerationCosts) -> None:
+        require(costs.new_tokens >= 1, "`new_tokens` is out of range")
+        require(SEQ in self.sizes or costs.cache.source, "the prompt has no length")
+        for own, larger in ((self, costs.larger_prefills), (costs.decode, costs.larger_decodes)):
+            rows = [own.sizes.get(BATCH, 0), *(other.rows for other in larger)]
+            require(rows[0] == 1 and rows == sorted(set(rows)), "a pass has other sizes")
+            names = {weight.name for weight in own.weights.values()}
+            has_cache = all(each.weight_name in names for each in costs.cache.tensors)
+            require(has_cache and own.outputs, "a pass lacks its logits or a part of the cache")
 
     def _has_all_of(self, divisions: Divisions) -> bool:
         weights, values, nodes = set(divisions.conditional), set[int](), set[int]()

@@ -50,7 +50,8 @@ def attention_in_blocks(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[int
 def _on_example(rewrite: Rewrite, tensors: Mapping[str, Tensor]) -> dict[int, Any]:
     """Run the masks' tests, as far as they follow from the example and the constants."""
     names = rewrite.graph.inputs | {value: state.name for value, state in rewrite.state.items()}
-    known: dict[int, Any] = {v: tensors[name].cpu() for v, name in names.items() if name in tensors}
+    given = {value: tensors[name] for value, name in names.items() if name in tensors}
+    known: dict[int, Any] = {value: each.cpu() for value, each in given.items() if not each.is_meta}
     sizes, cpu = rewrite.graph.interface.sizes, torch.device("cpu")
     for op in rewrite.first:
         if op.variants & FIRST_VARIANT and known.keys() >= set(op.inputs(FIRST_VARIANT)):

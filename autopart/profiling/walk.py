@@ -55,8 +55,8 @@ class Walk:
         self._last_read = {value: i for i, op in enumerate(graph.ops) for value in op.inputs()}
         self._unsendable = graph.unsendable()
 
-        given = {value: tensors.get(name) for value, name in graph.inputs.items()}
-        self._samples: dict[int, Any] = {v: t.cpu() for v, t in given.items() if t is not None}
+        given = {value: tensors[name] for value, name in graph.inputs.items() if name in tensors}
+        self._samples: dict[int, Any] = {v: t if t.is_meta else t.cpu() for v, t in given.items()}
         elements: collections.Counter[str] = collections.Counter()
         for value, state in graph.interface.state.items():
             stand_in = torch.empty(state.shape, dtype=dtype_named(state.dtype), device=_META)

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from autopart.ir.plan import Plan
-from autopart.report import advice
+from autopart.report import advice, generation
 from autopart.report.words import stages_on
 
 _BASELINES = ("equal_blocks", "best_blocks", "ddp", "fsdp")
@@ -83,4 +83,5 @@ def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]
         "stages": stages,
         "devices": devices,
         "transfers": msgspec.to_builtins(plan.simulated_transfers),
+        **(generation.figures(plan, plan.generation) if plan.generation else {}),
     }

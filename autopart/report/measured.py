@@ -25,7 +25,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
     devices = [
         {
             "predicted_idle_time": prediction.step_time - predicted.busy,
-            "measured_idle_time": measured.idle_time(number),
+            "measured_idle_time": None if plan.generation else measured.idle_time(number),
             "predicted_peak_memory": predicted.peak_in_bench,
             "measured_peak_memory": rank.peak_memory,
             "reserved_memory": rank.reserved_memory,
@@ -45,11 +45,17 @@ def figures(measured: Measurement) -> dict[str, Any]:
         "setting": measured.setting,
         "predicted_step_time": prediction.step_time,
         "measured_step_time": measured.step_time,
+        "predicted_tokens_per_second": plan.tokens_per_second,
+        "measured_tokens_per_second": plan.tokens_per_second
+        and plan.tokens_per_second
+        * plan.iteration_time
+        / (measured.step_time + measured.update_time),
+        "generates": plan.generation is not None,
         "step_times": measured.step_times,
         "slowdown": measured.slowdown,
         "update_time": measured.update_time,
         "predicted_update_time": prediction.update_time,
-        "stages": stages,
+        "stages": [] if plan.generation else stages,
         "devices": devices,
         "links": [
             {"name": name, "predicted": _fields(planned), "measured": _fields(found)}

@@ -7,7 +7,7 @@ from rich.console import Console
 from autopart.ir.plan import Plan
 from autopart.ir.sizes import BATCH
 from autopart.ir.units import format_bytes, format_count, format_rate, format_seconds
-from autopart.report import advice, layouts, words
+from autopart.report import advice, generation, layouts, words
 from autopart.report.tables import print_command, print_lines, print_table
 
 _WORKING_MEMORY = ("activations", "transfers", "temporary")
@@ -15,6 +15,9 @@ _WORKING_MEMORY = ("activations", "transfers", "temporary")
 
 def print_summary(out: Console, plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> None:
     """`profile` is the path that the advice's commands get."""
+    if plan.generation:
+        generation.print_summary(out, plan, plan.generation)
+        return
     print_lines(out, words.headline(plan), words.throughput(plan), style="bold")
     print_lines(out, *words.duration(plan), "", *layouts.described(plan), *words.setting(plan))
     rows = [(name, *shown) for name, _, *shown in words.step_times(plan)]
@@ -35,6 +38,9 @@ def print_summary(out: Console, plan: Plan, profile: str = advice.UNKNOWN_PROFIL
 
 def print_plan(out: Console, plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> None:
     print_summary(out, plan, profile)
+    if plan.generation:
+        generation.print_details(out, plan, plan.generation)
+        return
     _print_stages(out, plan)
     _print_devices(out, plan)
     if crossings := words.crossings(plan):
@@ -100,7 +106,7 @@ def _compared(plan: Plan, first: Plan) -> dict[str, str]:
     """Return a plan's row. The `first` plan decides on the columns."""
     prediction, count = plan.prediction, len(plan.cluster.devices)
     (rate, unit), baseline = words.pace(plan), prediction.baselines.get("best_blocks")
-    size = plan.sizes.get(BATCH, 1)
+    size = plan.generation.group_size if plan.generation else plan.sizes.get(BATCH, 1)
     layout = f"{plan.replicas} x {plan.pp_size}" if plan.replicas > 1 else ""
     if plan.layout_flags:
         layout = layouts.degrees_of(plan)

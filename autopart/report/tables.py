@@ -8,7 +8,7 @@ from rich.text import Text
 
 WIDTH = 100
 _WRAPPING = ("Modules", "Values", "Stages", "Worst", "To", "Op")
-_LEFT = (*_WRAPPING, "Plan", "Check", "Result", "Link", "Bottleneck")
+_LEFT = (*_WRAPPING, "Plan", "Pass", "Check", "Result", "Link", "Bottleneck")
 
 
 def console() -> Console:

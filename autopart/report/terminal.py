@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from autopart.ir.profile import Profile
-from autopart.ir.units import counted, format_bytes, format_seconds
+from autopart.ir.units import counted, format_bytes, format_rate, format_seconds
 from autopart.ir.verdict import Verdict
 from autopart.report.tables import print_lines, print_table
 from autopart.report.words import link_speed
@@ -21,7 +21,9 @@ def print_profile(out: Console, profile: Profile) -> None:
         f"{profile.model}: {len(profile.nodes)} ops, {len(profile.costs) - 1} distinct",
         style="bold",
     )
-    print_lines(out, f"Costs of one microbatch, {profile.origin}.")
+    print_lines(
+        out, f"Costs of one {'prompt' if profile.generation else 'microbatch'}, {profile.origin}."
+    )
     by_op = collections.defaultdict(list)
     for node in profile.nodes:
         by_op[node.op].append(profile.costs[node.cost].seconds)
@@ -48,6 +50,9 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
     measured, predicted, error = beside(figures, "step_time")
     times = figures["step_times"]
     out.print(f"A step takes {measured}, and was predicted to take {predicted} ({error}).")
+    if figures["generates"]:
+        rates = beside(figures, "tokens_per_second", format_rate)
+        out.print("That is {} new tokens a second, against {} ({}).".format(*rates))
     spread = f"{format_seconds(min(times))} to {format_seconds(max(times))}"
     text = f"That is the median of {len(times)}, from {spread}. " if len(times) > 1 else ""
     if update := figures["update_time"]:
@@ -61,21 +66,19 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
             f"The processor's speed drifted: fixed work takes {slowdown:.2f}x its profiled time."
         )
     against = ("Predicted", "Error")
+    if stages := list(enumerate(figures["stages"])):
+        rows = [
+            (at, s["device"], *beside(s, "forward"), *beside(s, "backward")) for at, s in stages
+        ]
+        print_table(out, ("Stage", "Device", "Forward", *against, "Backward", *against), rows)
+    idle = ("Idle", "Predicted") if stages else ()
     print_table(
         out,
-        ("Stage", "Device", "Forward", *against, "Backward", *against),
-        [
-            (index, stage["device"], *beside(stage, "forward"), *beside(stage, "backward"))
-            for index, stage in enumerate(figures["stages"])
-        ],
-    )
-    print_table(
-        out,
-        ("Device", "Idle", "Predicted", "Peak memory", *against, "Reserved"),
+        ("Device", *idle, "Peak memory", *against, "Reserved"),
         [
             (
                 rank,
-                *beside(device, "idle_time")[:2],
+                *(beside(device, "idle_time")[:2] if stages else ()),
                 *beside(device, "peak_memory", format_bytes),
                 format_bytes(device["reserved_memory"]),
             )

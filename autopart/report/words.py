@@ -78,6 +78,8 @@ def pace(plan: Plan) -> tuple[float, str]:
     """Return what a plan gets through in a second, and whether those are tokens or rows."""
     if plan.tokens_per_second is None:
         return plan.rows_per_second, "rows"
+    if plan.generation:
+        return plan.tokens_per_second, "new tokens"
     return plan.tokens_per_second, "input tokens" if "target" in plan.sizes else "tokens"
 
 

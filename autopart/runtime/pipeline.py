@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import itertools
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from autopart.compat import foreach, internals
-from autopart.errors import AutopartError, AutopartWarning, InputError
+from autopart.errors import AutopartError, AutopartWarning, CaptureError, InputError
 from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights
 from autopart.ir.files import StrPath
@@ -40,6 +41,10 @@ from autopart.runtime.loading.slices import local_of
 from autopart.runtime.loading.tensors import Tensors, has_no_weights, slots_of
 from autopart.runtime.rank_state import RankState
 from autopart.runtime.weights.held import HeldWeights
+
+if TYPE_CHECKING:
+    from autopart.runtime.generation.generator import Generator
+    from autopart.runtime.generation.stages import PassBundles
 
 Reduce = Callable[[Tensor, range], Tensor]  # takes an output for some rows of the batch
 
@@ -69,6 +74,9 @@ class Pipeline(RankState):
         expected = len(bundle.plan.cluster.devices)
         super().__init__(bundle, transport or DistributedTransport(expected, device, timeout))
         self._warned_of: set[str] = set()
+        self._checkpoint = (
+            weights if isinstance(weights, str | os.PathLike) else bundle.source.weights
+        )
         check_device(bundle.interface, self.device)
         is_bare = weights is None and not from_scratch and has_no_weights(bundle)
         with alike_on_all(
@@ -219,6 +227,45 @@ class Pipeline(RankState):
         self._run(program, divided, lambda *_: {})
         comparison.finish()
 
+    def generate(self, *args: Any, **arguments: Any) -> Any:
+        """Return on every rank what the original's `generate` would, in evaluation mode.
+
+        It takes the same arguments. Any rank may pass a `streamer`, and is then the one to get it.
+        """
+        return self.generator.generate(args, arguments)
+
+    @property
+    def generation_config(self) -> Any:
+        """The defaults of `generate`, which may be changed."""
+        return self.generator.config
+
+    @generation_config.setter
+    def generation_config(self, config: Any) -> None:
+        self.generator.config = config
+
+    @functools.cached_property
+    def generator(self) -> "Generator":
+        from autopart.runtime.generation.generator import Generator  # it imports Transformers
+
+        def select(*args: Any) -> Tensor:
+            mode = self.training
+            try:
+                return self.eval().select(*args)
+            finally:
+                self.train(mode)
+
+        self._keep_freed_memory()
+        warn = functools.partial(self._warn_once, "no cache", stacklevel=7)
+        return Generator(self, self._checkpoint, select, self._passes, warn)
+
+    def _passes(self) -> "PassBundles":
+        """Return prefill and decode. Capturing them now is for `autopart.Pipeline`."""
+        from autopart.runtime.generation.stages import PassBundles
+
+        if not self.plan.generation:
+            raise CaptureError("Partition it with --generate.")
+        return PassBundles.stored_in(self.bundle)
+
     def _divided(
         self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
     ) -> tuple[Program, Microbatches, Comparison]:
@@ -248,6 +295,7 @@ class Pipeline(RankState):
         return self.bundle
 
     def _program_for(self, batches: Sequence[Batch]) -> Program:
+        self.bundle.check_runs_forward()
         bundle = self._bundle_for(batches)
         if bundle not in self._programs:
             state, totals = self.bundle.interface.state, self._programs[self.bundle].totals
@@ -300,11 +348,7 @@ class Pipeline(RankState):
     ) -> tuple[Kept, list[bool]]:
         """Return what `choose` keeps of this rank's results, and which `flags` any rank has set."""
         program.intake.warn_of_sizes(divided.calls)
-        if self.device.type == "cpu" and self._malloc_scope is None:
-            # For as long as the pipeline lives, or each step would fault its pages in again.
-            self._malloc_scope = contextlib.ExitStack()
-            self._malloc_scope.enter_context(keeping_freed_memory())
-            weakref.finalize(self, self._malloc_scope.close)
+        self._keep_freed_memory()
         self.weights.refresh()
         randomness = RankRandomness(self.transport)
         with randomness.scope():
@@ -313,6 +357,13 @@ class Pipeline(RankState):
         if has_drawn:
             randomness.advance()
         return kept, present
+
+    def _keep_freed_memory(self) -> None:
+        if self.device.type == "cpu" and self._malloc_scope is None:
+            # For as long as the pipeline lives, or each step would fault its pages in again.
+            self._malloc_scope = contextlib.ExitStack()
+            self._malloc_scope.enter_context(keeping_freed_memory())
+            weakref.finalize(self, self._malloc_scope.close)
 
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, or with False to evaluation mode."""

@@ -6,6 +6,7 @@ cuts and a placement, `cost/` prices them, `schedule/` orders the work, and `sim
 result. `virtual_stages.py` is the part for several stages on a device, and `trials.py` keeps both
 within their effort and the `deadline.py`. `advice.py` simulates other options.
 `targets/` keeps it within another trainer's limits, and `explain/` writes the winner up.
+`generation/` plans for prefill and decode instead.
 `stored.py` reads a plan back, with `editing.py` if someone has changed it.
 """
 

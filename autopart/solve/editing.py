@@ -35,6 +35,7 @@ _SLACKS = (1e6, 2.0, 1.0, 0.0)
 
 def revised(edited: UncheckedPlan, profile: Profile) -> Plan:
     """Simulate an edited plan again. Raise `ValueError` if it cannot be carried out."""
+    require(not edited.generation, "a plan for generation takes no edits. Use --cut-before")
     remedy = "For another workload, make another profile"
     if edited.graph == profile.graph:
         profile = at_planned_size(profile, edited)

@@ -13,6 +13,7 @@ from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
 from autopart.ir.targets import target_named
 
 MAX_ROWS = 2**30
+MAX_NEW_TOKENS = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,8 @@ class PlanOptions:
     shard: Literal["none", "optimizer", "full", "auto"] | None = None
     tensor_parallel: int | Literal["auto"] | None = None
     split_vocabulary: bool | Literal["auto"] | None = None
+    generate: bool = False  # a microbatch is then a group of sequences
+    max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(PlanOptions).items()
@@ -60,6 +63,7 @@ class PlanOptions:
             raise AutopartError(
                 f"microbatches must be 1 to {MAX_MICROBATCHES}, not {self.microbatches!r}."
             )
+        self._check_generation()
         self._settle_layout()
         if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
             raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
@@ -126,6 +130,35 @@ class PlanOptions:
         if name == "--shard" and self.replicas == 1:
             return "--replicas 1 leaves nothing to shard across"
         return ""
+
+    def _check_generation(self) -> None:
+        if self.max_new_tokens is not None and not _is_count(self.max_new_tokens, MAX_NEW_TOKENS):
+            raise AutopartError(
+                f"max_new_tokens must be 1 to {MAX_NEW_TOKENS:,}, not {self.max_new_tokens!r}."
+            )
+        if not self.generate:
+            if self.max_new_tokens:
+                raise AutopartError("--max-new-tokens is for --generate. Give both, or neither.")
+            return
+        # Each with the values that ask for nothing that generation lacks.
+        allowed: dict[str, tuple[object, ...]] = {
+            "replicas": (None, 1, "auto"),
+            "shard": (None, "none", "auto"),
+            "tensor_parallel": (None, 1, "auto"),
+            "split_vocabulary": (None, False, "auto"),
+            "schedule": ("auto",),
+            "recompute": ("auto", "never"),
+            "compile": (False,),
+            "coupled": ("",),
+            "target": ("",),
+        }
+        for name, values in allowed.items():
+            if getattr(self, name) not in values:
+                flag = "--for" if name == "target" else f"--{name.replace('_', '-')}"
+                raise AutopartError(f"{flag} cannot be used with --generate. Leave it out.")
+        plain = {"replicas": 1, "shard": "none", "tensor_parallel": 1, "split_vocabulary": False}
+        for name, value in (plain | {"inference": True}).items():
+            object.__setattr__(self, name, value)
 
     def _settle_layout(self) -> None:
         if self.replicas is None:

@@ -24,6 +24,7 @@ from autopart.solve.degrees import Degrees, check_request, largest_size, possibl
 from autopart.solve.explain import shortfall
 from autopart.solve.explain.summary import unsealed_plan
 from autopart.solve.explain.throughput import iteration_time, update_time
+from autopart.solve.generation.planner import plan_generation
 from autopart.solve.pipeline_planner import Baseline, is_hopeless
 from autopart.solve.plan_options import PlanOptions
 from autopart.solve.planners import Planners
@@ -44,6 +45,8 @@ def plan(
 
     Advice is a command, so it needs the `device_flags` that, with `-n`, gave the cluster.
     """
+    if profile.generation or options.generate:
+        return plan_generation(profile, cluster, options)
     deadline = Deadline(options.time_limit)
     if profile.inference:
         options = dataclasses.replace(options, inference=True)

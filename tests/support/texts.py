@@ -90,5 +90,7 @@ def run(folder, data, **given):
         given, run_options.DataOptions, run_options.RunOptions, run_options.DecodingOptions
     )
     out = data.with_name("predictions.jsonl")
-    on_transports(folder, lambda transport: prediction.run(folder, data, out, *groups, transport))
+    on_transports(
+        folder, lambda each: prediction.run(folder, data, out, *groups, each, autopart.Pipeline)
+    )
     return [row["prediction"] for row in read_rows(out)]

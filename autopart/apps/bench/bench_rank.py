@@ -54,13 +54,21 @@ def measure(
     links = survey(transport)
     pipe = Pipeline(folder, weights, transport=transport)
     optimizer = None if pipe.plan.inference else _optimizer(pipe)
-    step = functools.partial(pipe.step if optimizer else pipe.run_forward, batch)
+    step: Callable[[], object] = functools.partial(
+        pipe.step if optimizer else pipe.run_forward, batch
+    )
     if optimizer and pipe.bundle.interface.variants[0].needs_own_split:
         count = pipe.plan.schedule.microbatches * pipe.plan.replicas
         step = functools.partial(pipe.step, microbatches=[batch] * count)
+    for_memory: Callable[[], object] = step
+    if pipe.plan.generation:
+        from autopart.apps.bench.generation import generating  # it imports Transformers
+
+        # Counting every allocation is slow, and later tokens need little more than the first.
+        step, for_memory = generating(pipe), generating(pipe, most_steps=3)
     timed = [_timed(pipe, step, optimizer) for _ in range(_WARM_UP + steps)][_WARM_UP:]
     reserved = reserved_bytes(pipe.device)
-    own = RankMeasurement(tuple(timed), _peak_memory(pipe, step, optimizer), reserved)
+    own = RankMeasurement(tuple(timed), _peak_memory(pipe, for_memory, optimizer), reserved)
     ranks = gather(transport, msgspec.to_builtins(own))
     origin = machine.origin_of(pipe.device, torch.get_num_threads(), links.hosts[0])
     return origin, links, msgspec.convert(ranks, tuple[RankMeasurement, ...])

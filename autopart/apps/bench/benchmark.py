@@ -44,14 +44,11 @@ def bench(
     profile = files.read(Profile, bundle.folder / PROFILE_FILE)
     profiled = profile.origin
     bundle.pipeline()  # a damaged stage file is reported before any long work
-    with step("Making a batch"):
-        batch = whole_batch(bundle, example)
-        call = match(bundle.interface, (), batch, not plan.inference)
-    ragged = call.variant.splitting.ragged if call.variant.splitting else ()
-    growing = {BATCH, *(given.shape[0] for given in call.variant.inputs if given.name in ragged)}
-    for name, size in call.sizes.items():
-        if name not in growing and size != plan.sizes.get(name):
-            notes.append(f"{name} is {size} here, and was planned as {plan.sizes.get(name)}.")
+    batch: dict[str, Any] = {}
+    if not plan.generation:
+        with step("Making a batch"):
+            batch = whole_batch(bundle, example)
+            notes += _other_sizes(bundle, batch)
     weights: Weights | None = options.weights
     if weights is None and source.kind == "object" and not source.weights:
         weights = RandomWeights(bundle.interface)
@@ -76,3 +73,15 @@ def bench(
             f"{busy} threads share {cores()} cores here, so the ranks slow each other down."
         )
     return Measurement(plan, setting, links, ranks, profile.pace if is_alike else 0.0, tuple(notes))
+
+
+def _other_sizes(bundle: Bundle, batch: dict[str, Any]) -> list[str]:
+    plan = bundle.plan
+    call = match(bundle.interface, (), batch, not plan.inference)
+    ragged = call.variant.splitting.ragged if call.variant.splitting else ()
+    growing = {BATCH, *(given.shape[0] for given in call.variant.inputs if given.name in ragged)}
+    return [
+        f"{name} is {size} here, and was planned as {plan.sizes.get(name)}."
+        for name, size in call.sizes.items()
+        if name not in growing and size != plan.sizes.get(name)
+    ]

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from autopart.errors import suggestion
 
@@ -15,6 +15,8 @@ class Column(NamedTuple):
     flag: str  # by which the user can name it
     names: Sequence[str]  # the one that was given, or the usual ones
     is_required: bool = True
+    # Whether it may hold a conversation, and where JSON's `messages` stands among its names.
+    chat: Literal["", "first", "last"] = ""
 
 
 class BadRowError(Exception):

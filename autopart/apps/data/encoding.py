@@ -56,11 +56,11 @@ class Encoder:
     def _tokens(self, *texts: Any, **options: Any) -> Any:
         return self._tokenizer(*texts, verbose=False, **options)["input_ids"]
 
-    def check(self, cells: Sequence[str]) -> None:
-        """Raise if a row has a token that the model lacks."""
+    def check(self, cells: Sequence[str], more: Sequence[int] = ()) -> None:
+        """Raise if a row, or one of some `more` tokens, is a token that the model lacks."""
         if self._tokenizer_size > self._vocabulary:
             each = self._tokens([self._prefix + cells[0], *cells[1:]])
-            if (highest := max(itertools.chain([0], *each))) >= self._vocabulary:
+            if (highest := max(itertools.chain([0], more, *each))) >= self._vocabulary:
                 raise BadRowError(
                     f"the tokenizer gives the token {highest}, and the model knows "
                     f"{self._vocabulary}. Give the model's own with --tokenizer."

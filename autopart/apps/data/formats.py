@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from autopart.apps.data.chat import Conversation
 from autopart.apps.data.columns import (
     BadRowError,
     Column,
@@ -25,6 +26,7 @@ class Reader(Protocol):
     """Parses one format. It gets the file at its start, and a copy of the first lines as `head`."""
 
     names: tuple[str, ...]  # of the wanted columns, as the file spells them
+    ignores_messages: bool = False  # for another of the usual columns
 
     def __init__(
         self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
@@ -68,17 +70,47 @@ class JsonLines(Reader):
         if not isinstance(pairs, tuple):
             raise BadRowError("not a JSON object. Write one object on each line.")
         keys = [key for key, _ in pairs]
+        if not self.names:
+            self._columns = [self._with_messages(keys, column) for column in self._columns]
         chosen = chosen_in(keys, self._columns)
         if not self.names:
             self.names = tuple(keys[index] for index in chosen)
             # The first row settles which of the usual names is meant.
             self._columns = [
-                Column(c.flag, [keys[found[0]]]) if (found := positions(keys, c)) else c
+                c._replace(names=[keys[found[0]]], is_required=True)
+                if (found := positions(keys, c))
+                else c
                 for c in self._columns
             ]
         if len(chosen) > len(self.names):
             raise BadRowError(f"this row has {keys[chosen[-1]]!r}, and the first has none.")
-        return [_as_text(*pairs[index]) for index in chosen]
+        takes_chat = any(column.chat for column in self._columns)
+        return [_as_cell(keys[index], pairs[index][1], takes_chat) for index in chosen]
+
+    def _with_messages(self, keys: Sequence[str], column: Column) -> Column:
+        messages = column._replace(names=["messages"])
+        if not (column.chat and column.names[1:] and positions(keys, messages)):
+            return column
+        if column.chat == "last" and positions(keys, column):
+            self.ignores_messages = True
+            return column
+        return messages
+
+
+def _as_cell(key: str, value: Any, takes_chat: bool) -> str:
+    if not (takes_chat and isinstance(value, list)):
+        return _as_text(key, value)
+    found = Conversation.of(key, _with_dicts(value))
+    for message in found.messages:
+        _as_text(key, message["content"])
+    return found
+
+
+def _with_dicts(value: Any) -> Any:
+    """Turn the pairs that a JSON object has been read as into a dict, at any depth."""
+    if isinstance(value, tuple):
+        return {key: _with_dicts(item) for key, item in value}
+    return list(map(_with_dicts, value)) if isinstance(value, list) else value
 
 
 def _as_text(key: str, value: Any) -> str:

@@ -44,6 +44,7 @@ class Rows:
         if not self._offsets:
             raise FileError(f"{path} has a header and no rows.")
         self.columns: Sequence[str] = self._reader.names
+        self.ignores_messages = self._reader.ignores_messages
 
     def _scan(self, head: list[str], columns: Sequence[Column], is_quoted: bool) -> None:
         self._offsets, self._numbers = array.array("Q"), array.array("I")

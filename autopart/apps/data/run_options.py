@@ -3,6 +3,7 @@
 import codecs
 import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,7 +102,38 @@ class SavingOptions:
 
 @dataclasses.dataclass(frozen=True)
 class DecodingOptions:
-    max_new_tokens: int = 64
+    """How `run` generates. It is greedy unless one of the three settings for sampling is given."""
+
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    beams: int = 1
+    seed: int = 0
+    chat: bool | None = None  # by default only for messages, and for a single prompt
 
     def __post_init__(self) -> None:
         _check(self, int, 1, "max_new_tokens")
+        _check(self, int, 1, "beams", most=2**10)
+        _check(self, int, 0, "top_k")
+        _check(self, int, 0, "seed", most=2**32)
+        _check(self, float, 0, "temperature", "top_p")
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise AutopartError(f"top_p must be above 0 and at most 1, not {self.top_p!r}.")
+
+    @property
+    def samples(self) -> bool:
+        return self.temperature != 0 and (self.temperature, self.top_p, self.top_k) != (None,) * 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompt:
+    """One text in place of a data file."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.text, str) or not self.text.strip():
+            raise AutopartError("The prompt is empty. Give some text.")
+        if re.search("[\ud800-\udfff]", self.text):
+            raise AutopartError("The prompt is not valid text. Check the terminal's encoding.")

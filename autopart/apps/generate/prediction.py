@@ -1,24 +1,21 @@
 """One rank of `autopart run`."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-import torch
-from torch import Tensor
-
 from autopart.apps.data.columns import BadRowError
-from autopart.apps.data.encoding import Encoder, Tokens
 from autopart.apps.data.rows import Row, Rows
-from autopart.apps.data.run_options import DataOptions, DecodingOptions, RunOptions
-from autopart.apps.data.text_model import CAUSAL, CLASSIFICATION, MASKED, TextModel
-from autopart.apps.generate.decoding import greedy
-from autopart.errors import AutopartError, AutopartWarning, FileError
+from autopart.apps.data.run_options import DataOptions, DecodingOptions, Prompt, RunOptions
+from autopart.apps.data.text_model import TextModel
+from autopart.apps.generate.predictor import Predictor
+from autopart.errors import AutopartError, AutopartWarning, FileError, InputError
 from autopart.ir import files
 from autopart.report.progress import step
 from autopart.runtime.comm.collectives import anywhere, on_first
@@ -30,12 +27,13 @@ from autopart.runtime.pipeline import Pipeline
 
 def run(
     folder: Path,
-    data: Path,
+    data: Path | Prompt,
     out: Path | None,
     data_options: DataOptions,
     run_options: RunOptions,
     decoding: DecodingOptions,
     transport: Transport,
+    pipeline: type[Pipeline] = Pipeline,
 ) -> None:
     """Predict each row of `data`. Rank 0 writes the results to `out`, or else to stdout."""
     bundle, is_first, weights = Bundle(folder), transport.rank == 0, run_options.weights
@@ -43,28 +41,56 @@ def run(
         raise AutopartError(f"{bundle.plan.model} holds no weights. Give some with --weights.")
     if out is not None:
         on_first(transport, f"checking {out}", lambda: _check_replaceable(out))
-    transport.note(f"reading {data}")
+    transport.note("reading the prompts")
     model = TextModel(bundle, weights, data_options)
-    predictor = Predictor(model, decoding)
-    with step(f"Reading {data}", is_first):
-        rows = Rows(data, model.columns(with_target=False), data_options.encoding, predictor.check)
-    if (cut := predictor.cut_lines) and is_first:
-        message = f"Rows cut to --max-length: {len(cut):,}, from line {min(cut)}."
-        warnings.warn(message, AutopartWarning, stacklevel=2)
+    predictor = Predictor(model, decoding, is_single=isinstance(data, Prompt))
+    batches, count = _checked_rows(data, model, predictor, is_first)
     with step("Loading the weights", is_first):
-        pipe = Pipeline(folder, weights, transport=transport).eval()
+        pipe = pipeline(folder, weights, transport=transport).eval()
+    if isinstance(data, Prompt) and out is None:
+        predictor.print_answer(pipe, Row(1, [data.text]), is_first)
+        return
     # A bar would mix with predictions on the same terminal.
     has_bar = is_first and (out is not None or not sys.stdout.isatty())
-    with _output(out, is_first) as file, step(f"Predicting {len(rows):,} rows", has_bar) as advance:
+    with _output(out, is_first) as file, step(f"Predicting {count:,} rows", has_bar) as advance:
+
+        def show(before: int, finished: int) -> None:
+            advance(before + finished, count)
+
         done = 0
-        for batch in rows.in_batches(data_options.batch_size or bundle.plan.rows):
-            pairs = zip(batch, predictor.predict(pipe, batch), strict=True)
-            records = [{"line": row.line, **found} for row, found in pairs]
+        for batch in batches:
+            found = predictor.predict(pipe, batch, functools.partial(show, done))
+            records = [{"line": row.line, **own} for row, own in zip(batch, found, strict=True)]
             if anywhere(transport, file is not None and not _written(records, file)):
                 return
-            advance(done := done + len(batch), len(rows))
+            advance(done := done + len(batch), count)
     if out is not None and is_first:
-        print(f"Wrote {len(rows):,} predictions to {out}.")
+        print(f"Wrote {count:,} predictions to {out}.")
+
+
+def _checked_rows(
+    data: Path | Prompt, model: TextModel, predictor: Predictor, is_first: bool
+) -> tuple[Iterable[list[Row]], int]:
+    """Return the batches and the number of rows, once every row is seen to suit the model."""
+    options, notes = model.options, []
+    if isinstance(data, Prompt):
+        try:
+            predictor.check(row := Row(1, [data.text]))
+        except BadRowError as error:
+            raise InputError(f"--prompt: {error}") from None
+        batches: Iterable[list[Row]] = [[row]]
+        count = 1
+    else:
+        with step(f"Reading {data}", is_first):
+            rows = Rows(data, predictor.columns(), options.encoding, predictor.check)
+        batches, count = rows.in_batches(options.batch_size or predictor.rows_at_once), len(rows)
+        if rows.ignores_messages:
+            notes.append(f"{rows.columns[0]!r} is read, and not 'messages'. For those, add --chat.")
+    if cut := predictor.cut_lines:
+        notes.append(f"Rows cut to --max-length: {len(cut):,}, from line {min(cut)}.")
+    for note in notes if is_first else ():
+        warnings.warn(note, AutopartWarning, stacklevel=3)
+    return batches, count
 
 
 def _written(records: Sequence[dict[str, Any]], file: TextIO) -> bool:
@@ -92,56 +118,3 @@ def _output(out: Path | None, is_first: bool) -> contextlib.AbstractContextManag
     if is_first and out is not None:
         return files.replacing(out)
     return contextlib.nullcontext(sys.stdout if is_first else None)
-
-
-class Predictor:
-    """Turns rows into the predictions of the model's task."""
-
-    def __init__(self, model: TextModel, decoding: DecodingOptions) -> None:
-        self._model, self._encoder, self._decoding = model, Encoder(model), decoding
-        self.cut_lines: set[int] = set()  # of rows that are too long
-        if model.task == CAUSAL:
-            model.tokenizer.truncation_side = "left"  # a prompt goes on from its end
-
-    def _tokens(self, row: Row) -> Tokens:
-        tokens, is_cut = self._encoder.inputs_of(row.cells, self._model.options.max_length)
-        if is_cut:
-            self.cut_lines.add(row.line)
-        return tokens
-
-    def check(self, row: Row) -> None:
-        self._encoder.check(row.cells)
-        ids, model = self._tokens(row)["input_ids"], self._model
-        if model.positions and len(ids) > model.positions:
-            raise BadRowError(
-                f"this has {len(ids)} tokens, and the model has {model.positions} positions. "
-                "Cut such rows with --max-length."
-            )
-        if model.task == MASKED and model.tokenizer.mask_token_id not in ids:
-            raise BadRowError(f"there is no {model.tokenizer.mask_token} to fill.")
-
-    def predict(self, pipe: Pipeline, rows: Sequence[Row]) -> list[dict[str, Any]]:
-        model, each = self._model, [self._tokens(row) for row in rows]
-        if model.task == CLASSIFICATION:
-            batch = self._encoder.padded(each, training=False)
-            logits = pipe.select(batch, "logits", lambda own, _: own)
-            return [self._classified(own.float()) for own in logits]
-        prompts = [tokens["input_ids"] for tokens in each]
-        if model.task == MASKED:
-            batch = self._encoder.padded(each, training=False)
-            best = pipe.select(batch, "logits", lambda own, _: own.argmax(-1)).cpu()
-            is_masked = batch["input_ids"] == model.tokenizer.mask_token_id
-            filled = torch.where(is_masked, best, batch["input_ids"]).tolist()
-            texts = [ids[: len(prompt)] for ids, prompt in zip(filled, prompts, strict=True)]
-        else:
-            texts = greedy(pipe, model, self._encoder, prompts, self._decoding.max_new_tokens)
-        return [{"prediction": model.tokenizer.decode(t, skip_special_tokens=True)} for t in texts]
-
-    def _classified(self, logits: Tensor) -> dict[str, Any]:
-        if len(logits) == 1:
-            return {"prediction": logits.item()}
-        score, index = logits.softmax(0).max(0)
-        name = self._model.config.id2label[int(index)]
-        # A head that was trained on numbers has no names for them.
-        label = int(index) if name == f"LABEL_{int(index)}" else name
-        return {"prediction": label, "score": round(score.item(), 6)}

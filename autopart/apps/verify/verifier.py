@@ -69,6 +69,10 @@ def verify(
     reads_checkpoint = has_checkpoint and original is None and not weights
     with step("Building the original model"):
         original = _with_weights(bundle, original, weights)
+    if bundle.plan.generation:
+        with step("Generating"):
+            return _of_generation(bundle, original.model, reads_checkpoint, on_gpu, timeout)
+    with step("Making a batch"):
         model = ModelWithLoss(original.model, original.loss_fn, original.batch)
         fullest = model.named(next(iter(original.other_batches), original.batch))
         trials = _trials(bundle, fullest, is_synthetic=bool(original.source.task))
@@ -102,6 +106,41 @@ def verify(
                 found = [torch.load(path, mmap=True, weights_only=True) for path in paths]
                 checks += reference.checks(trial, found)
     return Verdict(", ".join(facts), tuple(checks))
+
+
+def _of_generation(
+    bundle: Bundle, model: Any, reads_checkpoint: bool, on_gpu: bool, timeout: float
+) -> Verdict:
+    from autopart.apps.verify import generation  # it imports Transformers
+
+    (request, tokens), ranks = generation.trial_for(bundle, model), len(bundle.plan.cluster.devices)
+    setting = f"{counted(ranks, 'rank')} on {'NCCL' if on_gpu else 'gloo'}, "
+    setting += (
+        f"{counted(len(request.input_ids), 'prompt')}, {counted(len(tokens) + 1, 'new token')}"
+    )
+    with tempfile.TemporaryDirectory(prefix="autopart-") as temporary:
+        saved = None if reads_checkpoint else Path(temporary, "weights.pt")
+        if saved:
+            torch.save(model.state_dict(), saved)
+        work = functools.partial(
+            generation.logits_of_pipeline, bundle.folder.resolve(), saved, request, tokens
+        )
+        try:
+            found = run_locally(Job(work, ranks, "cuda" if on_gpu else "cpu", timeout))
+        except RankError as error:
+            return Verdict(setting, (), str(error))
+    dtype = Conditions.of(bundle, model).coarsest_dtype
+    checks = (
+        compare(
+            f"{name}: logits",
+            {"logits": own},
+            [{"logits": torch.tensor(found[name])}],
+            dtype,
+            False,
+        )
+        for name, own in generation.logits_of_original(model, bundle, request, tokens).items()
+    )
+    return Verdict(setting, tuple(checks))
 
 
 def _rows(bundle: Bundle) -> int:

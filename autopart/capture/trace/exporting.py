@@ -62,6 +62,15 @@ class Shapes:
 
     groups: Mapping[str, int] = dataclasses.field(default_factory=dict)  # of rows, where several
     is_interleaved: bool = False  # whether the groups' rows take turns, and do not follow
+    # Where the lengths are known beforehand: each input's, as a name by axis. No other axis varies.
+    lengths: Mapping[str, Mapping[int, str]] | None = None
+
+    def varies(self, path: str, axis: int, size: int) -> bool:
+        if axis == self.batch_axes.get(path):
+            return True
+        if self.lengths is not None:
+            return axis in self.lengths.get(path, ())
+        return size > 1 and self.lengths_vary
 
     def of(self, path: str, tensor: Tensor) -> list[int]:
         axis, shape = self.batch_axes.get(path), self.resized.get(path, tensor.shape)
@@ -216,7 +225,7 @@ class _Export:
             {
                 axis: Dim.AUTO
                 for axis, size in enumerate(example.shape)
-                if axis == shapes.batch_axes.get(path) or (size > 1 and shapes.lengths_vary)
+                if shapes.varies(path, axis, size)
             }
             for path, example in zip(self._tensors, examples, strict=True)
         ]

@@ -58,7 +58,8 @@ class Symbols:
                 usual = _usual_name(path, axis, inputs[path])
                 fallback = unique(identifier(f"{path}_size{axis}"), {*taken, *inputs})
                 free = usual and usual not in taken and usual not in inputs
-                self._bind(size, self._equal_name(symbol) or (usual if free else fallback))
+                given = shapes.lengths[path][axis] if shapes.lengths else self._equal_name(symbol)
+                self._bind(size, given or (usual if free else fallback))
         if any(self.size(size) == UNKNOWN for _, _, size in axes):
             raise CaptureError(
                 "The inputs' sizes depend on each other in a way that is not supported."

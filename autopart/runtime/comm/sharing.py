@@ -1,7 +1,7 @@
 """Connecting the ranks, and keeping the copies of a tensor equal where no gradient does."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,8 +15,13 @@ from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.slices import Slices, local_of
 
 
-def connect(bundle: Bundle, slices: Slices, transport: Transport) -> list[tuple[int, ...]]:
-    """Connect the ranks that exchange values, weights or gradients, and return the groups."""
+def connect(
+    bundle: Bundle, slices: Slices, transport: Transport, more: Iterable[tuple[int, int]] = ()
+) -> list[tuple[int, ...]]:
+    """Connect the ranks that exchange values, weights or gradients, and return the groups.
+
+    `more` are further senders and receivers, by `pp_rank`.
+    """
     plan, mesh, state = bundle.plan, bundle.plan.mesh, bundle.interface.state
     # Weights that are held and divided alike have the same groups.
     divided = bundle.manifest.divided
@@ -32,7 +37,7 @@ def connect(bundle: Bundle, slices: Slices, transport: Transport) -> list[tuple[
     }
     groups.update(map(slices.tensor_group_of, mesh.ranks()))
     groups.update(map(slices.replicas_of, mesh.ranks() if plan.shard != "none" else ()))
-    neighbours = communicators(plan.placement, plan.edges, (), 1).channels
+    neighbours = sorted({*communicators(plan.placement, plan.edges, (), 1).channels, *more})
     channels = [
         (mesh.rank(replica, sender, tp_rank), mesh.rank(replica, receiver, tp_rank))
         for replica in range(mesh.replicas)

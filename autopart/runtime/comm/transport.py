@@ -8,7 +8,8 @@ import time
 import types
 import uuid
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import torch
@@ -78,6 +79,11 @@ def start_all_reduce(transport: Transport, tensor: Tensor, ranks: tuple[int, ...
         return start(tensor, ranks)
     transport.all_reduce(tensor, ranks)
     return types.SimpleNamespace(wait=lambda: None)
+
+
+def has_host_transfers(transport: Transport) -> bool:
+    """Say whether it has `send_on_host` and `receive_on_host`, between any two ranks' CPUs."""
+    return hasattr(transport, "send_on_host")
 
 
 class DistributedTransport:
@@ -183,11 +189,15 @@ class DistributedTransport:
 
     def send(self, tensor: Tensor, target: int) -> Pending:
         with self.waiting():
-            return _Transfer(self, dist.isend(tensor, target, self._pairs[self.rank, target]))
+            return _Transfer(
+                self.waiting_on_device, dist.isend(tensor, target, self._pairs[self.rank, target])
+            )
 
     def receive(self, tensor: Tensor, source: int) -> Pending:
         with self.waiting():
-            return _Transfer(self, dist.irecv(tensor, source, self._pairs[source, self.rank]))
+            return _Transfer(
+                self.waiting_on_device, dist.irecv(tensor, source, self._pairs[source, self.rank])
+            )
 
     def all_reduce(
         self, tensor: Tensor, ranks: tuple[int, ...] | None = None, largest: bool = False
@@ -199,7 +209,7 @@ class DistributedTransport:
     def start_all_reduce(self, tensor: Tensor, ranks: tuple[int, ...]) -> Pending:
         with self.waiting():
             work = dist.all_reduce(tensor, group=self._groups[ranks], async_op=True)
-        return _Transfer(self, work)
+        return _Transfer(self.waiting_on_device, work)
 
     def device_mesh(self, lines: Mapping[str, tuple[int, ...]]) -> DeviceMesh:
         """Return the mesh whose axes run through this rank along some connected groups, by name."""
@@ -215,6 +225,14 @@ class DistributedTransport:
         operation = dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM
         with self.waiting():
             dist.all_reduce(tensor, operation, self._hosts)
+
+    def send_on_host(self, tensor: Tensor, target: int) -> Pending:
+        with self.waiting():
+            return _Transfer(self.waiting, dist.isend(tensor, target, self._hosts))
+
+    def receive_on_host(self, tensor: Tensor, source: int) -> Pending:
+        with self.waiting():
+            return _Transfer(self.waiting, dist.irecv(tensor, source, self._hosts))
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         with self.waiting_on_device():
@@ -251,11 +269,11 @@ class DistributedTransport:
 
 
 class _Transfer:
-    def __init__(self, transport: DistributedTransport, work: Any) -> None:
-        self._transport, self._work = transport, work
+    def __init__(self, waiting: Callable[[], AbstractContextManager[None]], work: Any) -> None:
+        self._waiting, self._work = waiting, work
 
     def wait(self) -> None:
-        with self._transport.waiting_on_device():
+        with self._waiting():
             self._work.wait()
 
 

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from autopart.errors import FileError, first_line
+from autopart.errors import FileError, InputError, first_line
 from autopart.frontend import sources
 from autopart.frontend.checkpoints import Checkpoint
 from autopart.ir import files, manifest
 from autopart.ir.files import StrPath
+from autopart.ir.generation import DECODE_FOLDER
 from autopart.ir.model_source import Source
 from autopart.kernels.standalone_calls import TENSOR_PARALLEL
 from autopart.ops.opaque_code import importable, module_in
@@ -53,6 +54,13 @@ class Bundle:
 
         return skeleton.build(self.manifest.pretrained, self.source)
 
+    def check_runs_forward(self) -> None:
+        if self.plan.generation:
+            raise InputError(
+                "This bundle was made with --generate, and serves only `generate`, `autopart run`, "
+                "`verify` and `bench`. For anything else, partition without that flag."
+            )
+
     def constants(self) -> Mapping[str, Tensor]:
         """Return the tensors that no checkpoint holds, and the first values of a new head."""
         path = self.folder / manifest.CONSTANTS_FILE
@@ -62,6 +70,7 @@ class Bundle:
     def fingerprint(self) -> bytes:
         """Return what ranks compare. An edit to a stage file counts, but not its white space."""
         paths = [self.folder / name for name in self.manifest.files]
+        paths += sorted(self.folder.glob(f"{DECODE_FOLDER}/*.py"))
         code = [path.read_bytes().split() for path in paths if path.exists()]
         return files.digest([self.plan, self.interface, code]).encode()
 

@@ -43,6 +43,10 @@ def keep_outputs_with_caller(model: nn.Module) -> None:
     vars(model).setdefault("train", types.MethodType(_train, model))
 
 
+def is_own_hook(hook: object) -> bool:
+    return hook is _to_callers_device
+
+
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
     inner = getattr(model.forward, "__func__", None)
     if inner and takeover.is_wrapped(model) and not hasattr(inner, _RETURNS_OUTPUTS):

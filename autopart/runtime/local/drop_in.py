@@ -2,8 +2,9 @@
 
 import collections
 import copy
+import types
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -72,8 +73,6 @@ def spread_copy(
             f"Cannot copy the model: {first_line(error)}\nUse partition and load, which need not."
         ) from error
     clear_attributes(module, bundle.interface.unset)
-    if hasattr(module, "generate"):
-        vars(module)["generate"] = _refuse_generation
     # Trainer and accelerate leave a model where it is if they find this.
     vars(module)["hf_device_map"] = {
         name: device.index if device.type == "cuda" and device.index is not None else str(device)
@@ -121,6 +120,9 @@ def _install_handlers(model: nn.Module, spread: Spread) -> StagedCalls:
     def staged(module: nn.Module, path: str) -> StagedCalls:
         parts = (part for part in module.modules() if part is not module)
         alike = [part for part in parts if pp_ranks[part] == pp_ranks[module]]
+        # A wrapper such as PEFT's has no such method itself, and calls that of the model in it.
+        if hasattr(type(module), "can_generate") and hasattr(type(module), "generate"):
+            vars(module)["generate"] = types.MethodType(_generate, module)
         takeover.take_over(module, handler := StagedCalls(spread, module, path, alike))
         return handler
 
@@ -142,8 +144,6 @@ def _install_handlers(model: nn.Module, spread: Spread) -> StagedCalls:
     return staged(model, "")
 
 
-def _refuse_generation(*args: Any, **kwargs: Any) -> NoReturn:
-    raise AutopartError(
-        "`generate` needs a key-value cache, which the stages lack. "
-        "Save the model, and load it as usual for that."
-    )
+def _generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Return what the original's `generate` would, in evaluation mode."""
+    return takeover.handler_of(model).generate(model, args, kwargs)

@@ -1,17 +1,19 @@
 """Serving a module's calls with stages, which are captured for each new kind of call."""
 
+import contextlib
 import copy
 import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from autopart.compat import internals, suspending
-from autopart.errors import AutopartError, AutopartWarning, InputError, UncapturedCall
+from autopart.errors import AutopartError, AutopartWarning, CaptureError, InputError, UncapturedCall
 from autopart.ir.plan import Plan
 from autopart.ops import autocast
 from autopart.ops.modes import in_mode
@@ -25,7 +27,11 @@ from autopart.runtime.local.configuration import (
     difference,
     without_checkpointing,
 )
+from autopart.runtime.local.direct_calls import is_own_hook
 from autopart.runtime.local.overlap import Overlap
+
+if TYPE_CHECKING:
+    from autopart.runtime.generation.stages import Passes
 
 MOST_CAPTURES = 32  # that are kept for one module
 # When Transformers' Trainer accumulates gradients, it has the model divide its loss by this.
@@ -52,6 +58,7 @@ class Spread:
     devices: Sequence[torch.device]
     # Makes a bundle, and says which of the plan's devices each of its own is.
     capture: Callable[[NewCall], AbstractContextManager[tuple[Bundle, Sequence[int]]]]
+    capture_passes: Callable[[NewCall], "Passes"]  # of generation
 
     def autocast_of_call(self) -> str:
         return autocast.callers_state(self.devices[0].type) or self.plan.autocast
@@ -82,6 +89,8 @@ class StagedCalls:
         self._attributes = set(vars(module))
         self._hooks = [hook for each in module.modules() for hook in suspending.hooks_of(each)]
         self._warned: set[str] = set()
+        # Those of the last call of `generate`, or why it had none, with what they were made for.
+        self._passes: tuple[object, Passes | CaptureError] | None = None
 
     def add_planned(self, model: nn.Module, bundle: Bundle, checkpointed: frozenset[str]) -> None:
         """Take the bundle that the plan is of, which was captured from the model as it is now."""
@@ -134,6 +143,29 @@ class StagedCalls:
         self._keep(capture, reason)
         return output
 
+    def generate(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        from autopart.runtime.local.generating import generate  # it imports Transformers
+
+        devices = self._devices_now(module)
+        with in_mode(module, False):
+            find_passes = functools.partial(self._passes_for, module, devices)
+            return generate(module, self._spread.plan, devices, find_passes, args, kwargs)
+
+    def _passes_for(self, module: nn.Module, devices: Sequence[torch.device]) -> "Passes":
+        state, stages_of = self._spread.autocast_of_call(), self._stages_of(module, devices)
+        hooks = [hook for hook in suspending.hooks_of(module) if not is_own_hook(hook)]
+        key = self._configuration(module), state, hooks
+        if self._passes is None or self._passes[0] != key:
+            call = NewCall(module, self._path, (), {}, state, stages_of, frozenset())
+            try:
+                with _as_the_original(module, devices, hooks):
+                    self._passes = key, self._spread.capture_passes(call)
+            except CaptureError as error:
+                self._passes = key, error.with_traceback(None)
+        if isinstance(found := self._passes[1], CaptureError):
+            raise CaptureError(str(found))
+        return found
+
     def _configuration(self, module: nn.Module) -> Configuration:
         # Trainers keep their own books in new private attributes of what they are given.
         added = {name for name in vars(module).keys() - self._attributes if name.startswith("_")}
@@ -142,15 +174,7 @@ class StagedCalls:
     def _captured(self, call: NewCall, devices: Sequence[torch.device]) -> _Capture:
         module = call.module
         self._warn_of_new_hooks(module)
-        with (
-            suspending.outside_callers_modes(),
-            autocast.turned_off(),
-            torch.random.fork_rng({device for device in devices if device.type == "cuda"}),
-            takeover.handed_back(module),
-            suspending.without_own_hooks(module),
-            without_checkpointing(module),
-            self._spread.capture(call) as (bundle, pp_ranks),
-        ):
+        with _as_the_original(module, devices), self._spread.capture(call) as (bundle, pp_ranks):
             stages = Overlap(bundle, [devices[rank] for rank in pp_ranks], self._spread.plan)
         clear_attributes(module, bundle.interface.unset)
         configuration = self._configuration(module)
@@ -220,13 +244,29 @@ class StagedCalls:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "StagedCalls":
         memo[id(self)] = twin = object.__new__(StagedCalls)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_passes": None}, memo))
         return twin
 
     def __reduce__(self) -> NoReturn:
         raise AutopartError(
             "No other process could load this model. Save its state_dict() instead."
         )
+
+
+@contextlib.contextmanager
+def _as_the_original(
+    module: nn.Module, devices: Sequence[torch.device], with_hooks: Sequence[Any] = ()
+) -> Iterator[None]:
+    """Make a module fit to be captured. Of its own hooks, only those given stay."""
+    with (
+        suspending.outside_callers_modes(),
+        autocast.turned_off(),
+        torch.random.fork_rng({device for device in devices if device.type == "cuda"}),
+        takeover.handed_back(module),
+        suspending.without_own_hooks(module, but=with_hooks),
+        without_checkpointing(module),
+    ):
+        yield
 
 
 def _normalized(kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,10 @@ def take_over(module: nn.Module, handler: Handler) -> None:
     attributes["forward"] = types.MethodType(forward, module)
 
 
+def handler_of(module: nn.Module) -> Any:
+    return vars(module)[_HANDLER]
+
+
 def own_forward(module: nn.Module) -> Callable[..., Any]:
     """Return the `forward` that a module had before."""
     return vars(module).get(_OWN_FORWARD) or types.MethodType(type(module).forward, module)

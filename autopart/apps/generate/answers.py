@@ -1,0 +1,104 @@
+"""Generating for prompts so that each gets the answer that it would get alone."""
+
+import collections
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers
+
+from autopart.apps.data.run_options import DecodingOptions
+from autopart.apps.data.text_model import SEQ2SEQ, TextModel
+from autopart.ir.generation import DEFAULT_NEW_TOKENS
+from autopart.process.quiet import quietly
+from autopart.runtime.generation.limits import limits_of
+from autopart.runtime.generation.request import Request
+from autopart.runtime.generation.rules import Rules
+from autopart.runtime.generation.session import Notify, Session
+from autopart.runtime.pipeline import Pipeline
+
+_PROMPTS_AT_ONCE = 256  # or more, so that groups seldom run empty
+
+
+class Answerer:
+    def __init__(self, model: TextModel, decoding: DecodingOptions) -> None:
+        self._model, self._decoding, self._has_encoder = model, decoding, model.task == SEQ2SEQ
+        plan, cache = model.bundle.plan, model.bundle.manifest.cache
+        self._limits = limits_of(plan, cache) if cache else None
+        planned = plan.generation.new_tokens if plan.generation else DEFAULT_NEW_TOKENS
+        self._most = decoding.max_new_tokens or planned
+        self.prompts_at_once = max(_PROMPTS_AT_ONCE, 8 * plan.rows if cache else 0)
+
+    def _start(self, prompt: Sequence[int]) -> int:
+        return 1 if self._has_encoder else len(prompt)
+
+    def _steps(self, prompt: Sequence[int]) -> int:
+        """An answer ends where the model's positions do."""
+        positions = self._model.positions
+        return min(self._most, positions + 1 - self._start(prompt)) if positions else self._most
+
+    def why_too_long(self, prompt: Sequence[int]) -> str:
+        lengths = self._start(prompt), self._steps(prompt), len(prompt) * self._has_encoder
+        return self._limits.why_too_long(*lengths) if self._limits else ""
+
+    def answers(
+        self,
+        pipe: Pipeline,
+        prompts: Mapping[int, list[int]],
+        listen: Notify,
+        streams: bool = False,
+    ) -> list[list[int]]:
+        """Return the new tokens of each prompt. Its key, a line number, seeds what it draws."""
+        pipe.generation_config = transformers.GenerationConfig.from_dict(
+            self._model.generation or {}
+        )
+        may_pad = self._has_encoder or pipe.generator.ignores_padding
+
+        def work(session: Session) -> list[list[int]]:
+            # A processor such as the repetition penalty would take padding for a prompt's tokens.
+            first = self._request(session, [next(iter(prompts.values()))], streams=False)
+            pads = may_pad and not Rules(first).reads_tokens
+            alike = collections.defaultdict(list)
+            for line, prompt in prompts.items():
+                alike[0 if pads else len(prompt), self._steps(prompt)].append(line)
+            searches = [
+                session.search_for(
+                    self._request(session, [prompts[line] for line in lines], streams),
+                    [zlib.crc32(f"{self._decoding.seed} {line}".encode()) for line in lines],
+                )
+                for lines in alike.values()
+            ]
+            session.complete(searches)
+            found = {
+                line: search.new_tokens(number)
+                for lines, search in zip(alike.values(), searches, strict=True)
+                for number, line in enumerate(lines)
+            }
+            return [found[line] for line in prompts]
+
+        return pipe.generator.run(work, listen)
+
+    def _request(self, session: Session, prompts: Sequence[list[int]], streams: bool) -> Request:
+        def padded(rows: Sequence[list[int]]) -> torch.Tensor:
+            tensors, side = list(map(torch.tensor, rows)), "right" if self._has_encoder else "left"
+            return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
+
+        decoding = self._decoding
+        arguments: dict[str, Any] = {
+            "input_ids": padded(prompts),
+            "attention_mask": padded([[1] * len(prompt) for prompt in prompts]),
+            "tokenizer": self._model.tokenizer,
+            "max_new_tokens": self._steps(prompts[0]),
+            "num_beams": decoding.beams,
+            "do_sample": decoding.samples,
+            "num_return_sequences": 1,
+            "return_dict_in_generate": False,
+        }
+        if decoding.samples:
+            given = {name: getattr(decoding, name) for name in ("temperature", "top_p", "top_k")}
+            arguments |= {name: each for name, each in given.items() if each is not None}
+            if decoding.temperature:
+                arguments["temperature"] = float(decoding.temperature)
+        with quietly():  # it would remark on the config's settings that these override
+            return session.prepared(arguments, streams)
