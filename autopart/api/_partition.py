@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from autopart import solve
-from autopart.api.generation_work import partition_to_generate
+from autopart.api.generation_work import Options, partition_to_generate
 from autopart.api.options import (
     Capturing,
     Devices,
@@ -85,15 +85,15 @@ def partition(
         stored.check_unedited(
             folder / PLAN_FILE, "Give another folder, or --force.", earlier.unchecked_plan
         )
+    original = None
     if planning.generate or earlier.generates:
-        request = model, batch, devices, folder, force, progress
-        groups_given = workload, capturing, measuring, hardware, planning
-        found = partition_to_generate(*request, earlier, *groups_given)
+        options_given = Options(workload, capturing, measuring, hardware, planning, length)
+        found = partition_to_generate(
+            model, batch, devices, folder, options_given, earlier, force, progress
+        )
         if isinstance(found, Plan):
             return found
-        if batch is None and not isinstance(model, str | os.PathLike):
-            batch, workload = found, dataclasses.replace(workload, seq_len=None)
-        capturing = dataclasses.replace(capturing, inference=True)
+        original, capturing = found, dataclasses.replace(capturing, inference=True)
         planning = dataclasses.replace(planning, generate=False, max_new_tokens=None)
     if made := earlier.unchecked_plan:
         planning = _without_coupled(planning, made)
@@ -114,7 +114,7 @@ def partition(
     capturing = capturing.aimed_at(cluster.has_gpus(origin))
 
     # Frontend: a name or a module -> the model and its example batch.
-    original = original_of(model, batch, workload, capturing, progress)
+    original = original or original_of(model, batch, workload, capturing, progress)
     modules = original.model.named_modules(remove_duplicate=False)
     solve.check_names(planning, {path: type(module).__name__ for path, module in modules})
     solve.check_task(TARGETS[planning.target], original.task)

@@ -31,6 +31,15 @@ if TYPE_CHECKING:
     from autopart.frontend.sources import Original
 
 
+class Options(NamedTuple):
+    workload: Workload
+    capturing: Capturing
+    measuring: Measuring
+    hardware: Devices
+    planning: solve.PlanOptions
+    tokens: int | None
+
+
 class Lengths(NamedTuple):
     prompt: int
     new_tokens: int
@@ -161,20 +170,19 @@ def partition_to_generate(
     batch: Batch | None,
     devices: int | None,
     folder: Path,
+    options: Options,
+    earlier: EarlierWork,
     force: bool,
     progress: bool,
-    earlier: EarlierWork,
-    workload: Workload,
-    capturing: Capturing,
-    measuring: Measuring,
-    hardware: Devices,
-    planning: solve.PlanOptions,
-) -> Plan | Batch:
-    """Write the bundle and return its plan. If there can be no cache, return an example batch."""
+) -> Plan | Original:
+    """Write the bundle and return its plan. If there can be no cache, return the model instead."""
     from autopart import codegen, profiling
     from autopart.profiling.other_size import graph_with_rows
 
-    planning = dataclasses.replace(planning, generate=True)
+    workload, capturing, measuring, hardware, planning, tokens = options
+    planning = dataclasses.replace(
+        planning, generate=True, microbatch_size=workload.microbatch_size
+    )
     earlier.check_options(devices, hardware, planning, capturing.autocast)
     codegen.check_destination(folder, force)
     origin = earlier.origin or profiling.origin(measuring.hardware, measuring.threads)
@@ -187,7 +195,7 @@ def partition_to_generate(
     solve.check_names(planning, {path: type(module).__name__ for path, module in modules})
     lengths = Lengths(prompt, planning.max_new_tokens or earlier.new_tokens or DEFAULT_NEW_TOKENS)
     if (passes := passes_from(original, lengths, capturing, progress)) is None:
-        return original.batch
+        return original
 
     costs = earlier.profile_for(fingerprint_of(passes, lengths.new_tokens))
     if not earlier.plan:
@@ -209,6 +217,7 @@ def partition_to_generate(
         with step("Solving", progress):
             chosen = solve.plan(costs, hardware.resolve(devices, costs.origin), planning)
 
+    chosen = chosen.for_tokens(tokens)
     of_decode = decode_plan(costs, chosen)
     decode = graph_with_rows(passes.decode.graph, of_decode.sizes[BATCH])
     with step(f"Writing {folder}", progress):

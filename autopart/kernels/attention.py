@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,6 +11,8 @@ from autopart.ir.graph import Argument, Condition, Op, Ref, Value
 from autopart.kernels import standalone_calls
 from autopart.kernels.masks import MaskDecision, MaskTests
 from autopart.kernels.rewrite import Rewrite, each_variant
+
+_ATTENTION = "aten.scaled_dot_product_attention.default"
 
 
 class Attention(NamedTuple):
@@ -30,7 +32,7 @@ def find_attention(rewrite: Rewrite) -> Iterator[Attention]:
     decide = functools.cache(MaskTests(rewrite).decision)
     for index, op in enumerate(rewrite.graph.ops):
         mask = op.arguments.get("attn_mask")
-        if op.target != "aten.scaled_dot_product_attention.default" or not isinstance(mask, Ref):
+        if op.target != _ATTENTION or not isinstance(mask, Ref):
             continue
         key, value, decision = op.arguments["key"], op.arguments["value"], decide(mask.value)
         if decision and not _can_do_without(rewrite, op, mask.value, decision):
@@ -87,6 +89,45 @@ def _uncopied(rewrite: Rewrite, argument: Argument, reader: int) -> _SharedHeads
             if is_copy and rewrite.share_a_stage([reader, *copies]):
                 return _SharedHeads(argument, heads, tuple(copies))
     return None
+
+
+def with_folded_heads(captured: graph.Graph) -> graph.Graph:
+    """Let one token's attention read shared keys as they are, where it copied them for each head.
+
+    The heads that share a key become the positions of one head, so any kernel takes them.
+    """
+    rewrite = Rewrite(captured)
+    for index, op in enumerate(captured.ops):
+        if op.target != _ATTENTION or op.arguments["is_causal"]:
+            continue
+        query, mask = op.arguments["query"], op.arguments["attn_mask"]
+        keys, values = (_uncopied(rewrite, op.arguments[name], index) for name in ("key", "value"))
+        if not (keys and values and keys.heads == values.heads and isinstance(query, Ref)):
+            continue
+        asking, answer = captured.values[query.value], captured.values[op.outputs[0]]
+        mask_shape = captured.values[mask.value].shape if isinstance(mask, Ref) else None
+        match asking.shape, answer.shape, (mask_shape or (1, 1, 1))[-3:-1]:
+            case (rows, int(heads), 1, size), (_, _, _, own_size), (1, 1):
+                folded = rows, keys.heads, heads // int(keys.heads)
+                asked = rewrite.add(
+                    Value("query", asking.dtype, (*folded, size), view_of=query.value)
+                )
+                found = rewrite.add(Value("", answer.dtype, (*folded, own_size)))
+                rewrite.values[op.outputs[0]] = replace(answer, order=())
+                operands = {"query": Ref(asked), "key": keys.base, "value": values.base}
+                rewrite.in_place_of[index] = [
+                    _reshaping(op, query.value, asked, (*folded[1:], size)),
+                    replace(op, arguments=op.arguments | operands, outputs=(found,)),
+                    _reshaping(op, found, op.outputs[0], (heads, 1, own_size)),
+                ]
+                for copy in (*keys.copies, *values.copies):
+                    rewrite.in_place_of[copy] = []
+    return rewrite.result()[0]
+
+
+def _reshaping(beside: Op, source: int, result: int, row_shape: tuple[Any, ...]) -> Op:
+    arguments: dict[str, Argument] = {"self": Ref(source), "shape": (-1, *row_shape)}
+    return Op("aten.reshape.default", arguments, (result,), beside.call)
 
 
 def drop_needless_masks(rewrite: Rewrite) -> None:

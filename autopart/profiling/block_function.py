@@ -53,6 +53,7 @@ class BlockFunction:
                 body += [f"del v{value}" for value in sorted(dead) if last_reader[value] is op]
             lines += [f"with {self._region(autocast)}: {'; '.join(body)}"] if autocast else body
         written = {self._source(value) for op in self.ops for value in op.writes}
+        written -= graph.inputs.keys()  # a cache, which the stages do not copy either
         copies = [f"v{value} = v{value}.clone()" for value in written & self.operands.keys()]
         results = ", ".join(f"v{value}" for value in sorted(self._made & kept))
         formals = ", ".join(f"v{value}" for value in self.operands)
@@ -98,7 +99,7 @@ class BlockFunction:
     def _line(self, op: Op) -> str:
         line, targets = self._call(op), ", ".join(f"v{value}" for value in op.outputs)
         if op.outputs and op.is_in_place:
-            line += f"; {targets} = v{self._source(op.writes[0])}"
+            line += f"; {targets} = {self._spelled(Ref(op.writes[0]))}"
         elif op.outputs:
             line = f"[{targets}] = {line}" if op.returns_list else f"{targets} = {line}"
         self._made.update(op.outputs)

@@ -15,7 +15,7 @@ from autopart.profiling.other_size import at_pace
 
 # A GPU needs far more of both to be kept busy.
 _PREFILL_TOKENS = {"cpu": 512, "gpu": 4096}
-_GROUP_SIZES = {"cpu": (1, 8, 32), "gpu": (1, 16, 64, 256)}
+_GROUP_SIZES = {"cpu": (1, 4, 16, 32), "gpu": (1, 16, 64, 256)}
 
 CostsOf = Callable[[Captured, str], Profile]  # takes a pass, and words for what it is
 

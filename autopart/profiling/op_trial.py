@@ -59,8 +59,8 @@ class OpTrial:
     def centre_weights(self) -> None:
         """Make the matrices keep their inputs' size, so that a run of ops does not overflow."""
         middle, reach = (_HIGHEST + _LOWEST) / 2, (_HIGHEST - _LOWEST) / 2
-        for weight in self.weights:
-            if weight.dim() > 1 and weight.numel():
+        for weight in internals.tensors_in([self.leaves[value] for value in self.stored]):
+            if weight.dim() > 1 and weight.numel() and weight.is_floating_point():
                 weight.sub_(middle).mul_(weight[0].numel() ** -0.5 / reach)
 
     def argument(self, name: str) -> Any:

@@ -14,7 +14,7 @@ from autopart.ir.hardware import Link
 from autopart.ir.profile import Origin
 from autopart.profiling.gpu_kernels import float32_precisions
 
-_METHOD = 11  # raise it whenever the way of measuring changes
+_METHOD = 12  # raise it whenever the way of measuring changes
 _LINK_SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_")
 
 

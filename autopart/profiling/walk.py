@@ -57,6 +57,8 @@ class Walk:
 
         given = {value: tensors[name] for value, name in graph.inputs.items() if name in tensors}
         self._samples: dict[int, Any] = {v: t if t.is_meta else t.cpu() for v, t in given.items()}
+        # An input without elements is a key-value cache, which is as long unused as a weight.
+        self._stored = {*graph.interface.state, *(v for v, t in given.items() if t.is_meta)}
         elements: collections.Counter[str] = collections.Counter()
         for value, state in graph.interface.state.items():
             stand_in = torch.empty(state.shape, dtype=dtype_named(state.dtype), device=_META)
@@ -148,12 +150,12 @@ class Walk:
 
     def _outcome(self, index: int, op: Op, parts: list[Hashable]) -> OpOutcome:
         """Cost an op, and add the keys of all that it causes to `parts`."""
-        weights, sizes = self._graph.interface.state, self._graph.interface.sizes
+        sizes = self._graph.interface.sizes
         if op.target in (SELECT, TOTAL, EITHER, GUARD) or operators.is_python(op.target):
             return OpOutcome(Cost(), [], operators.run(op, self._samples.__getitem__, sizes, _CPU))
         has_gradient = any(map(self._needs_grad, op.outputs))
         operands = {
-            v: Operand(self._samples[v], has_gradient and self._needs_grad(v), v in weights)
+            v: Operand(self._samples[v], has_gradient and self._needs_grad(v), v in self._stored)
             for v in op.inputs(FIRST_VARIANT)
         }
         parts.append(self._costed_once(op, operands))

@@ -8,7 +8,14 @@ from rich.console import Console
 
 from autopart.ir.plan import Generation, Plan
 from autopart.ir.sizes import SEQ
-from autopart.ir.units import counted, format_bytes, format_count, format_rate, format_seconds
+from autopart.ir.units import (
+    counted,
+    format_bytes,
+    format_count,
+    format_hours,
+    format_rate,
+    format_seconds,
+)
 from autopart.report import words
 from autopart.report.tables import print_lines, print_table
 
@@ -27,6 +34,11 @@ def print_summary(out: Console, plan: Plan, planned: Generation) -> None:
         f"{planned.sequences_that_fit:,} would fit.",
         f"One prompt alone has its first token after {format_seconds(planned.first_token_time)}, "
         f"and then {format_rate(1 / planned.single_token_time)} a second.",
+        *(
+            [f"{format_count(plan.tokens)} new tokens take {format_hours(plan.hours)}."]
+            if plan.hours
+            else []
+        ),
         "",
         f"That is for prompts {prompts}with {counted(planned.new_tokens, 'new token')}; {dtype}.",
         *words.provenance(plan),

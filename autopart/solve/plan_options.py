@@ -142,6 +142,7 @@ class PlanOptions:
             return
         # Each with the values that ask for nothing that generation lacks.
         allowed: dict[str, tuple[object, ...]] = {
+            "target": ("",),
             "replicas": (None, 1, "auto"),
             "shard": (None, "none", "auto"),
             "tensor_parallel": (None, 1, "auto"),
@@ -150,7 +151,6 @@ class PlanOptions:
             "recompute": ("auto", "never"),
             "compile": (False,),
             "coupled": ("",),
-            "target": ("",),
         }
         for name, values in allowed.items():
             if getattr(self, name) not in values:

@@ -1,10 +1,12 @@
 """Tiny models whose answers vary in their tokens and lengths, and prompts for them."""
 
+import contextlib
 import warnings
 
 import torch
 import transformers
 
+import autopart
 from autopart import AutopartWarning
 from tests.support import parity, zoo
 from tests.support.ranks import on_ranks
@@ -100,10 +102,16 @@ def generated(folder, model, *calls):
     return first
 
 
-def assert_generates_alike(folder, model, *calls):
-    """Fails too if the pipeline has no cache."""
+@contextlib.contextmanager
+def with_a_cache():
+    """Make it an error to generate without one."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*without a key-value cache", AutopartWarning)
+        yield
+
+
+def assert_generates_alike(folder, model, *calls):
+    with with_a_cache():
         found = generated(folder, model, *calls)
     assert_same_answers(found, model, calls)
 
@@ -125,3 +133,9 @@ def usual_calls(model):
     batch = prompts(model) | {"max_new_tokens": 12}
     one = prompts(model, rows=1, seed=1) | {"max_new_tokens": 12}
     return batch, batch | {"num_beams": 3}, one
+
+
+def generate_on(folder, weights, calls, transport):
+    """One real rank's work."""
+    pipe = autopart.Pipeline(folder, weights, transport=transport)
+    return [pipe.generate(**call) for call in calls]

@@ -16,7 +16,7 @@ class Column(NamedTuple):
     names: Sequence[str]  # the one that was given, or the usual ones
     is_required: bool = True
     # Whether it may hold a conversation, and where JSON's `messages` stands among its names.
-    chat: Literal["", "first", "last"] = ""
+    chat: Literal["", "first", "last", "only"] = ""
 
 
 class BadRowError(Exception):

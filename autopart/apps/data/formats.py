@@ -84,11 +84,11 @@ class JsonLines(Reader):
             ]
         if len(chosen) > len(self.names):
             raise BadRowError(f"this row has {keys[chosen[-1]]!r}, and the first has none.")
-        takes_chat = any(column.chat for column in self._columns)
-        return [_as_cell(keys[index], pairs[index][1], takes_chat) for index in chosen]
+        cells = zip(chosen, self._columns, strict=False)  # only the last column may be absent
+        return [_as_cell(keys[index], pairs[index][1], column) for index, column in cells]
 
     def _with_messages(self, keys: Sequence[str], column: Column) -> Column:
-        messages = column._replace(names=["messages"])
+        messages = column._replace(names=["messages"], chat="only")
         if not (column.chat and column.names[1:] and positions(keys, messages)):
             return column
         if column.chat == "last" and positions(keys, column):
@@ -97,8 +97,10 @@ class JsonLines(Reader):
         return messages
 
 
-def _as_cell(key: str, value: Any, takes_chat: bool) -> str:
-    if not (takes_chat and isinstance(value, list)):
+def _as_cell(key: str, value: Any, column: Column) -> str:
+    if column.chat == "only" and not isinstance(value, list):
+        raise BadRowError(f"{key!r} must be a list of messages.")
+    if not (column.chat and isinstance(value, list)):
         return _as_text(key, value)
     found = Conversation.of(key, _with_dicts(value))
     for message in found.messages:

@@ -25,7 +25,7 @@ class _Layer(transformers.DynamicLayer):  # type: ignore[misc]
     values: Any
     is_initialized: bool
 
-    def __init__(self, window: int) -> None:
+    def __init__(self, window: int = 0) -> None:
         super().__init__()
         self.is_sliding = bool(window)
 
@@ -66,6 +66,13 @@ class _FilledLayer(_Layer):
         return length, self._total - length
 
 
+def _cache_of(layers: list[_Layer]) -> Any:
+    """Return a cache that adds to the list if the model has more layers than its config shows."""
+    cache = transformers.DynamicCache()
+    cache.layers, cache.layer_class_to_replicate = layers, _Layer
+    return cache
+
+
 def windows_of(model: Any) -> list[int]:
     """Return each layer's sliding window, or 0. Raise if one keeps more than keys and values."""
     layers = transformers.DynamicCache(config=model.config.get_text_config(decoder=True)).layers
@@ -94,11 +101,9 @@ class Pass(ModelWithLoss):
         self._cache_name, self.positional, self.named_positional = names[0], (), 0
 
     def _run(self, inputs: Mapping[str, Any], own: list[_Layer], cross: list[_Layer]) -> Any:
-        cache = transformers.DynamicCache()
-        cache.layers = own
+        cache = _cache_of(own)
         if self.has_encoder:
-            cache = transformers.EncoderDecoderCache(cache, transformers.DynamicCache())
-            cache.cross_attention_cache.layers = cross
+            cache = transformers.EncoderDecoderCache(cache, _cache_of(cross))
             cache.is_updated = {at: layer.is_initialized for at, layer in enumerate(cross)}
         last_only = {"logits_to_keep": 1} if "logits_to_keep" in self.formals else {}
         return self.model(
@@ -111,8 +116,9 @@ class Prefill(Pass):
 
     def output(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
         own = [_Layer(window) for window in self.windows]
-        cross = [_Layer(0) for _ in self.windows if self.has_encoder]
+        cross = [_Layer() for _ in self.windows if self.has_encoder]
         output = self._run(named, own, cross)
+        self.windows += [0] * (len(own) - len(self.windows))
         if self.has_encoder:
             self.encoder_width = int(output.encoder_last_hidden_state.shape[-1])
         results = {LOGITS: output.logits[:, -1]}
@@ -125,6 +131,10 @@ class Prefill(Pass):
 
 
 class Decode(Pass):
+    def __init__(self, prefill: Prefill) -> None:
+        super().__init__(prefill.model)
+        self.windows = prefill.windows
+
     def output(self, named: Mapping[str, Any]) -> dict[str, Tensor]:
         inputs = dict(named)
         total = inputs["decoder_attention_mask" if self.has_encoder else "attention_mask"].shape[1]
@@ -136,7 +146,7 @@ class Decode(Pass):
             _FilledLayer(window, *taken("", index), total)
             for index, window in enumerate(self.windows)
         ]
-        cross = [_Layer(0) for _ in self.windows if self.has_encoder]
+        cross = [_Layer() for _ in self.windows if self.has_encoder]
         for index, layer in enumerate(cross):
             layer.keys, layer.values = taken(CROSS, index)
             layer.is_initialized = layer.keys is not None

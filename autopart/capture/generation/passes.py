@@ -22,6 +22,7 @@ from autopart.frontend import tasks
 from autopart.ir import graph as ir
 from autopart.ir.generation import LOGITS, TOTAL, CacheLayout, CacheTensor
 from autopart.ir.sizes import BATCH, SEQ, names_in
+from autopart.kernels.attention import with_folded_heads
 from autopart.ops.dtypes import dtype_named
 
 _ROWS, _PROMPT, _TOTAL = 5, 7, 11  # to trace at: unlike each other, and short enough for any model
@@ -53,13 +54,14 @@ def capture_passes(
 
     def with_window(window: int) -> Captured:
         call = _one_token(reading, prefill, layout, window)
-        return _traced(Decode(model), *call, autocast, device_type)
+        return _traced(Decode(reading), *call, autocast, device_type)
 
     # Whatever a window's size, it is traced as shorter than the sequence.
     decode = with_window(_TOTAL - 2)
     if any(names_in(guard) & layout.windows.keys() for guard in guards_of(decode)):
         decode = for_either(decode, with_window(_TOTAL))
     decode = _without_inputs(_writing_to_inputs(decode), [ENCODER_STATES] if source else [])
+    decode = dataclasses.replace(decode, graph=with_folded_heads(decode.graph))
     for rows, prompt, total in itertools.product((1, 2, 64), (2, longest_prompt), (2, longest)):
         for each in (prefill, decode):
             check_guards(each, {BATCH: rows} | layout.lengths(total, prompt))
@@ -130,7 +132,8 @@ def _traced(
     for op in graph.ops:
         if any(graph.root(value) in graph.interface.state for value in op.writes):
             raise CaptureError(f"{graph.calls[op.call].path or 'It'} changes a buffer as it runs.")
-    return captured
+    values = {number: replace(value, needs_grad=0) for number, value in graph.values.items()}
+    return dataclasses.replace(captured, graph=replace(graph, values=values))
 
 
 def _cache_of(prefill: Captured) -> dict[str, ir.Value]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autopart.errors import InputError
 from autopart.ir.generation import CacheLayout
+from autopart.ops.dtypes import dtype_name
 from autopart.runtime.generation.cache import Work
 from autopart.runtime.generation.driver import Driver
 from autopart.runtime.generation.limits import Limits
@@ -45,9 +46,20 @@ class Batcher:
             for each in prompts:
                 each.prompt = each.prompt.without_left_padding()
         self._waiting = collections.deque(sorted(prompts, key=_prefill_length, reverse=True))
+        if isinstance(features := prompts[0].prompt.source, Tensor):
+            self._check_features(features)
         self._capacities = self._capacities_for(prompts)
         count, self._most_members = self._arrangement(prompts)
         self._groups = [_Group(number) for number in range(count)]
+
+    def _check_features(self, features: Tensor) -> None:
+        inputs = self._driver.passes.prefill.variant.inputs
+        (given,) = (each for each in inputs if each.name == self._layout.source)
+        dtype, shape = dtype_name(features.dtype), list(features.shape)
+        if (dtype, shape) != (given.dtype, planned := list(given.shape[1:])):
+            raise InputError(
+                f"Each row of {given.name} must be {given.dtype} {planned}, and is {dtype} {shape}."
+            )
 
     def _capacities_for(self, prompts: Sequence[Progress]) -> dict[str, int]:
         limits, source = self._limits, max(each.source_length for each in prompts)

@@ -66,8 +66,10 @@ def advance(prompts: Iterable[Progress]) -> None:
     for together in alike.values():
         if not (going_on := [each for each in together if not each.is_finished]):
             continue
-        going_on.sort(key=lambda each: each.number)
-        search, step, logits = going_on[0].search, going_on[0].step, _logits_of(going_on)
+        search, step = going_on[0].search, going_on[0].step
+        # In the order of their rows, the logits seldom have to be copied.
+        going_on.sort(key=lambda each: each.number if search.in_lockstep else each.rows[0])
+        logits = _logits_of(going_on)
         choices = search.advance([each.number for each in going_on], step, logits)
         for each, choice in zip(going_on, choices, strict=True):
             each.rows = [each.rows[parent] for parent in choice.parents]

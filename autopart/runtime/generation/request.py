@@ -7,6 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from autopart.errors import InputError
+
 
 class Prompt(NamedTuple):
     tokens: list[int]  # that the decoder starts from
@@ -48,6 +50,29 @@ class Request:
     def pad_token(self) -> int | None:
         pad = self.config.pad_token_id
         return next(iter(self.end_tokens), None) if pad is None else int(pad)
+
+    def check(self, words: int, source_words: int | None) -> None:
+        """Refuse what would make a stage raise, which the ranks could not go on from."""
+        for tokens, mask, known in (
+            (self.input_ids, self.mask, words),
+            (self.source, self.source_mask, source_words),
+        ):
+            if tokens is None or tokens.dim() > 2:
+                continue
+            if tokens.dim() < 2 or tokens.is_floating_point() or not tokens.numel():
+                raise InputError(
+                    "The prompts must be whole numbers, as [batch, length], and not empty."
+                )
+            if mask is not None and mask.shape != tokens.shape:
+                raise InputError(
+                    f"The attention_mask has the shape {list(mask.shape)}, and its tokens have "
+                    f"{list(tokens.shape)}."
+                )
+            for token in map(int, tokens.aminmax()):
+                if token < 0 or (known and token >= known):
+                    raise InputError(
+                        f"A prompt has the token {token}, and the model knows {known}."
+                    )
 
     def prompts(self, every: int = 1) -> list[Prompt]:
         """Return every so many rows. An encoder's tokens lose the padding on their right."""

@@ -66,13 +66,17 @@ class Rules:
             if self.scores is not None:
                 self.scores.append(whole)
             return whole[rows]
-        most = max(_MOST_SCORES // scores.shape[1], 1)
+        if len(rows) <= (most := max(_MOST_SCORES // scores.shape[1], 1)):
+            return self._of_some(rows, tokens, scores)
         for start in range(0, len(rows) if self._processors else 0, most):
-            some, own = rows[start : start + most], scores[start : start + most]
-            ids = tokens[some]
-            for processor in self._processors:
-                own = _for_rows(processor, some)(ids, own)
-            scores[start : start + most] = own
+            some = slice(start, start + most)
+            scores[some] = self._of_some(rows[some], tokens, scores[some])
+        return scores
+
+    def _of_some(self, rows: list[int], tokens: Tensor, scores: Tensor) -> Tensor:
+        own = tokens[rows] if self._processors else None
+        for processor in self._processors:
+            scores = _for_rows(processor, rows)(own, scores)
         return scores
 
     def stops(self, tokens: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ class Session:
         self.model, self.device, self._complete, self._notify = model, device, complete, notify
         self._seeds = torch.Generator("cpu").manual_seed(seed)
         self.has_drawn = False
+        self._source_words = getattr(model.config, "vocab_size", None)
 
     def generate(self, args: Sequence[Any], arguments: Mapping[str, Any], streams: bool) -> Any:
         """Return what the model's own `generate` would. It may run several searches in turn."""
@@ -72,6 +73,9 @@ class Session:
     def search_for(self, request: Request, seeds: Sequence[int] = ()) -> TokenSearch | BeamSearch:
         """`seeds` has one for each prompt, in place of those that follow from the call's."""
         config = request.config
+        request.check(
+            self.model.config.get_text_config(decoder=True).vocab_size, self._source_words
+        )
         if config.return_dict_in_generate and (
             config.output_attentions or config.output_hidden_states
         ):

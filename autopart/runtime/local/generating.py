@@ -26,6 +26,8 @@ from autopart.runtime.generation.stages import Passes
 from autopart.runtime.generation.stand_in import check_arguments
 from autopart.runtime.loading.tensors import slots_of
 
+_NEED_OWN_CACHE = ("cache", "past_key_values", "inputs_embeds", "assistant_model")  # in that loop
+
 
 def generate(
     model: Any,
@@ -40,6 +42,8 @@ def generate(
         check_arguments(model, arguments)
         passes = find_passes()
     except (CaptureError, UncapturedCall) as error:
+        if any(arguments.get(name) is not None for name in _NEED_OWN_CACHE):
+            raise
         warnings.warn(without_cache(plan.model, str(error)), AutopartWarning, stacklevel=4)
         return type(model).generate(model, *args, **{**arguments, "use_cache": False})
     own = dict(enumerate(devices))

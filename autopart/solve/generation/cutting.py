@@ -5,6 +5,7 @@ Such a run of stages, one on each device, is a *lap*.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -63,12 +64,13 @@ class Cutter:
         firsts = dict.fromkeys(self._balanced(sizes))
         if not firsts:
             raise AutopartError("--cut-before asks for more stages than there are devices.")
-        tried = {starts: self._estimate(sizes, starts) for starts in firsts}
+        # Groups drain as their sequences end, so the cuts should suit half-empty ones too.
+        half = sizes._replace(group_size=math.ceil(sizes.group_size / 2))
 
+        @functools.cache
         def merit(starts: Starts) -> tuple[int, float]:
-            if starts not in tried:
-                tried[starts] = self._estimate(sizes, starts)
-            return tried[starts].shortfall, tried[starts].seconds
+            full = self._estimate(sizes, starts)
+            return full.shortfall, full.seconds + self._estimate(half, starts).seconds
 
         best = min(firsts, key=merit)
         for _ in range(_MOST_ROUNDS):
@@ -77,7 +79,7 @@ class Cutter:
                 best = min([best, *self._moved(best, stage)], key=merit)
             if best == before:
                 break
-        return tried[best]
+        return self._estimate(sizes, best)
 
     def _moved(self, starts: Starts, stage: int) -> Iterator[Starts]:
         at, stop = starts[stage], [*starts, len(self._of_decode)][stage + 1]

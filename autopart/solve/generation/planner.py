@@ -1,5 +1,6 @@
 """Choosing the size of the groups, and writing the plan for generation."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 
@@ -17,6 +18,7 @@ from autopart.solve.generation.estimate import Estimate, Estimator, Sizes
 from autopart.solve.plan_options import PlanOptions
 
 _WORTHWHILE = 1.1  # the gain for which groups are doubled, since each token then takes longer
+_PLAINER = 1.02  # the time that cuts between blocks may take, since their files read better
 
 
 def plan_generation(profile: Profile, cluster: Cluster, options: PlanOptions) -> Plan:
@@ -44,6 +46,12 @@ def plan_generation(profile: Profile, cluster: Cluster, options: PlanOptions) ->
             break
         if pace(other) >= _WORTHWHILE * pace(chosen):
             chosen = other
+    with contextlib.suppress(AutopartError):  # there may be too few blocks
+        plain = Cutter(estimator, dataclasses.replace(options, granularity="block")).best(
+            chosen.sizes
+        )
+        if not plain.shortfall and plain.seconds <= _PLAINER * chosen.seconds:
+            chosen = plain
     return _written(estimator, chosen)
 
 

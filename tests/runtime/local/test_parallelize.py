@@ -213,7 +213,6 @@ def test_generating_and_pickling_are_refused_and_so_is_training_what_is_for_infe
     model, batch = models.llama(1).eval(), models.tokens(3, 8)
     module = spread(model, batch, inference=True)
     mistakes = {
-        "key-value cache": lambda: module.generate(batch["input_ids"]),
         "state_dict": lambda: torch.save(module, tmp_path / "model.pt"),
         "already": lambda: spread(module, batch),
         "inference only": lambda: module.train()(**batch),
