@@ -137,8 +137,8 @@ def speed(models, parent, rounds):
 
 
 def predictions(models, parent, rounds):
-    print_row("Model", "Tokens a second", "Predicted", "Peak memory", "Predicted")
-    print_row(*["---"] * 5)
+    print_row("Model", "Tokens a second", "Predicted", "Without drift", "Peak memory", "Predicted")
+    print_row(*["---"] * 6)
     for name in models:
         found = json.loads(command("bench", parent / name, "--json", f"--steps={rounds}"))
         rate, peaks = found["measured_tokens_per_second"], found["devices"]
@@ -149,6 +149,7 @@ def predictions(models, parent, rounds):
             name,
             f"{rate:.0f}",
             f"{found['predicted_tokens_per_second'] / rate - 1:+.1%}",
+            f"{found['predicted_tokens_per_second'] / found['slowdown'] / rate - 1:+.1%}",
             " and ".join(f"{each['measured_peak_memory'] / 2**20:.0f} MiB" for each in peaks),
             " and ".join(f"{error:+.1%}" for error in errors),
         )

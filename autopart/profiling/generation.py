@@ -60,6 +60,9 @@ def generation_profile(
         others = (with_other_size(profiles[0], other).other_size for other in profiles[1:])
         found.append((profiles[0], tuple(filter(None, others))))
     (prefill, larger_prefills), (decode, larger_decodes) = found
+    # Prefill holds those that decode has no use for, such as an encoder's.
+    read = {value for node in decode.nodes for value in node.inputs}
+    decode = replace(decode, weights={v: each for v, each in decode.weights.items() if v in read})
     costs = GenerationCosts(passes.layout, new_tokens, decode, larger_prefills, larger_decodes)
     return replace(prefill, generation=costs)
 

@@ -25,7 +25,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
     devices = [
         {
             "predicted_idle_time": prediction.step_time - predicted.busy,
-            "measured_idle_time": None if plan.generation else measured.idle_time(number),
+            "measured_idle_time": measured.idle_time(number),
             "predicted_peak_memory": predicted.peak_in_bench,
             "measured_peak_memory": rank.peak_memory,
             "reserved_memory": rank.reserved_memory,

@@ -71,14 +71,13 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
             (at, s["device"], *beside(s, "forward"), *beside(s, "backward")) for at, s in stages
         ]
         print_table(out, ("Stage", "Device", "Forward", *against, "Backward", *against), rows)
-    idle = ("Idle", "Predicted") if stages else ()
     print_table(
         out,
-        ("Device", *idle, "Peak memory", *against, "Reserved"),
+        ("Device", "Idle", "Predicted", "Peak memory", *against, "Reserved"),
         [
             (
                 rank,
-                *(beside(device, "idle_time")[:2] if stages else ()),
+                *beside(device, "idle_time")[:2],
                 *beside(device, "peak_memory", format_bytes),
                 format_bytes(device["reserved_memory"]),
             )

@@ -29,7 +29,6 @@ from autopart.runtime.comm.collectives import RankRandomness, each_anywhere, on_
 from autopart.runtime.comm.gradients import GradientExchange
 from autopart.runtime.comm.sharing import SharedTensors, connect
 from autopart.runtime.comm.transport import DistributedTransport, Transport
-from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall, check_device
 from autopart.runtime.engine.intake import checking, listed
 from autopart.runtime.engine.microbatches import Microbatches, evenly, join_of, obstacle
@@ -98,7 +97,6 @@ class Pipeline(RankState):
         on_all(self.transport, "reading its weights", lambda: self._load(weights, drawn_from))
         self._shared = SharedTensors(bundle, self.slices, self.tensors, self.transport, groups)
         self._shared.check_copies_equal()
-        self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
         self._outputs = OutputBuilder()
         self._malloc_scope: contextlib.ExitStack | None = None
         self.train(not self.plan.inference)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import Tensor, nn
 
 from autopart.runtime.comm.transport import Transport
+from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.slices import Slices
 from autopart.runtime.weights.held import HeldWeights
@@ -34,6 +35,7 @@ class RankState:
         self.owned: set[int] = set()
         self.loss_scale = 1.0  # by which `step` multiplies the gradients
         self.precision: PrecisionState | None = None
+        self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield this rank's parameters. A tied one has the same name on each rank.

@@ -1,6 +1,7 @@
 """Rows -> the predictions of the model's task."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -102,6 +103,8 @@ class Predictor:
 
     def print_answer(self, pipe: Pipeline, row: Row, is_first: bool) -> None:
         """Print it word by word. Beams have no best one before their end."""
+        if is_first and self._wraps_text and self._decoding.chat is None:
+            print("The prompt is a user's message. For plain text, add --no-chat.", file=sys.stderr)
         if self._answerer and self._decoding.beams == 1:
             tokenizer = self._model.tokenizer
             printer = transformers.TextStreamer(

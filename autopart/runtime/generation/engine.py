@@ -14,9 +14,12 @@ from torch import Tensor
 
 from autopart.ir.generation import TOTAL
 from autopart.ir.manifest import Port
+from autopart.ir.measurement import EXCHANGE
+from autopart.ir.schedule import FORWARD, Action
 from autopart.ir.sizes import BATCH, SEQ, evaluate_shape
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.comm.transport import Pending, Transport, as_bytes
+from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.engine.calls import MatchedCall, moved
 from autopart.runtime.engine.ports import call_module, take_totals
 from autopart.runtime.generation.cache import GroupCache, Work
@@ -48,9 +51,10 @@ class Engine:
         devices: Mapping[int, torch.device],
         transport: Transport | None = None,
         ranks: Sequence[int] = (),
+        timeline: Timeline | None = None,
     ) -> None:
         self._passes, self._devices = passes, devices
-        self._transport, self._ranks = transport, ranks
+        self._transport, self._ranks, self._timeline = transport, ranks, timeline
         self._caches: dict[int, GroupCache] = {}
         self._flights: list[_Flight] = []
         self._sending: list[tuple[Pending, Tensor]] = []
@@ -123,7 +127,11 @@ class Engine:
         if self._transport:
             self._transport.note(self.doing, is_timed=True)
         call, module = dataclasses.replace(call, inputs=inputs), stages.modules[flight.stage]
+        if self._timeline:
+            self._timeline.mark(str(Action(FORWARD, flight.stage, work.group)))
         results = call_module(module, ports, stages.manifest.flags, call, given, device)
+        if self._timeline:
+            self._timeline.mark(EXCHANGE)
         for port in ports.results:
             if (name := str(stages.returned.get(port.value))) in flight.cache:
                 flight.cache.store(work, name, results[port.value])

@@ -151,7 +151,13 @@ class Generator:
                     (passes.driver, at) for at in range(plan.pp_size) if at != passes.driver
                 }
             connect(self._bundle, self._state.slices, transport, channels)
-            cached = CachedRanks(passes, limits_of(plan, passes.layout), transport, plan.mesh)
+            cached = CachedRanks(
+                passes,
+                limits_of(plan, passes.layout),
+                transport,
+                plan.mesh,
+                lambda: self._state.timeline,
+            )
             if plan.generation or not (reason := self._why_not_alike(cached)):
                 return cached
         self._warn(without_cache(plan.model, reason))

@@ -12,6 +12,7 @@ from autopart.errors import AutopartError, InputError, RankError, first_line
 from autopart.ir.mesh import Mesh
 from autopart.runtime.comm.collectives import gather
 from autopart.runtime.comm.transport import Transport
+from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.generation.batching import Batcher
 from autopart.runtime.generation.driver import Driver, StageError, follow
 from autopart.runtime.generation.engine import Engine
@@ -35,6 +36,7 @@ class CachedRanks:
     limits: Limits
     transport: Transport
     mesh: Mesh
+    timeline: Callable[[], Timeline | None]  # where the stages' times are recorded, if anywhere
 
     def run(
         self, work: Callable[[Session], Any], model: Callable[[], Any], listen: Notify, seed: int
@@ -45,7 +47,7 @@ class CachedRanks:
         ranks = [mesh.rank(replica, each, 0) for each in range(mesh.pp_size)]
         leader = ranks[self.passes.driver]
         wire = Wire(transport, leader, [rank for rank in ranks if rank != leader])
-        engine = Engine(self.passes, {pp_rank: transport.device}, transport, ranks)
+        engine = Engine(self.passes, {pp_rank: transport.device}, transport, ranks, self.timeline())
 
         def on_message(message: Message) -> None:
             for event in message.events:
