@@ -55,6 +55,7 @@ def original_to_generate(
     """Return the model and its prompts' length. A module needs a batch or `seq_len`, not both."""
     from autopart.frontend import tasks
     from autopart.frontend.model_with_loss import ModelWithLoss
+    from autopart.runtime.generation.generator import check_generates
 
     lacking = {
         "--target-len": workload.target_len,
@@ -76,6 +77,7 @@ def original_to_generate(
             f"--generate is for Transformers models that generate, and a "
             f"{type(original.model).__name__} does not. Check --task, or use --inference."
         )
+    check_generates(original.source.label, original.pretrained())
     tokens = (
         ModelWithLoss(original.model, original.loss_fn, original.batch)
         .named(original.batch)

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 
@@ -41,6 +42,15 @@ def reads_plain_tokens(model: Any) -> bool:
 def takes_positions(model: Any) -> bool:
     """Say whether the decoder is told its tokens' positions, which count no padding."""
     return f"{_prefix(model)}position_ids" in _prepared(model, _prefix(model))[0]
+
+
+def own_methods(model: Any) -> tuple[str, ...]:
+    """Return the methods of generation that a class from outside Transformers has replaced."""
+    others = (
+        kind for kind in type(model).__mro__ if not kind.__module__.startswith("transformers.")
+    )
+    names = {name for kind in others for name in vars(kind) if not name.startswith("__")}
+    return tuple(sorted(n for n in names if callable(vars(transformers.GenerationMixin).get(n))))
 
 
 def last_position(model: Any, of_decoder: bool = True) -> float:

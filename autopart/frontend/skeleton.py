@@ -14,6 +14,7 @@ from torch import nn
 from autopart.compat.versions import relying_on
 from autopart.frontend import conversions, pretrained
 from autopart.frontend.empty_weights import empty_state, without_weights
+from autopart.frontend.generation_inputs import own_methods
 from autopart.ir.manifest import Pretrained
 from autopart.ir.model_source import Source
 from autopart.ops.dtypes import dtype_name
@@ -30,7 +31,10 @@ def described(model: nn.Module, source: Source) -> Pretrained | None:
     with relying_on("transformers"):
         tied = tuple(model.all_tied_weights_keys)
     generation = _generation_of(model, source)
-    return Pretrained(_config_of(model), generation, renamed, converted, tied, origin)
+    own = () if source.remote_code else own_methods(model)  # remote code is loaded again
+    return Pretrained(
+        _config_of(model), generation, renamed, converted, tied, origin, own_generation=own
+    )
 
 
 def _of_adapter(model: Any) -> Pretrained | None:
@@ -49,6 +53,7 @@ def _of_adapter(model: Any) -> Pretrained | None:
         _generation_of(base, Source("object", "")),
         origin=base.name_or_path,
         adapter_config=json.loads(json.dumps(settings, default=sorted)),
+        own_generation=own_methods(base),
         adapter_names={names[id(t)]: name for name, t in stored.items() if id(t) in names},
     )
 

@@ -61,6 +61,7 @@ class Pretrained(Record, frozen=True):
     origin: str = ""  # where a model that was not given by name was loaded from
     adapter_config: dict[str, Any] | None = None  # of a PEFT model
     adapter_names: dict[str, str] = field(default_factory=dict)
+    own_generation: tuple[str, ...] = ()  # the methods of that which a user's class has replaced
 
 
 class Manifest(Document, frozen=True):

@@ -63,7 +63,7 @@ def test_an_estimate_follows_from_flops_and_the_data_sheet():
 
 
 def test_each_distinct_op_is_measured_once_and_then_cached(monkeypatch):
-    monkeypatch.setattr("autopart.api.preparation._local_link", lambda *_: None)
+    monkeypatch.setattr("autopart.api.preparation.local_link", lambda *_: None)
     measured, original = [], walk.cost_of
     monkeypatch.setattr(walk, "cost_of", lambda *args: measured.append(args) or original(*args))
 

@@ -58,10 +58,14 @@ class Answerer:
         def work(session: Session) -> list[list[int]]:
             # A processor such as the repetition penalty would take padding for a prompt's tokens.
             first = self._request(session, [next(iter(prompts.values()))], streams=False)
-            pads = may_pad and not Rules(first).reads_tokens
+            rules = Rules(first)
+            pads = may_pad and not rules.reads_tokens
             alike = collections.defaultdict(list)
-            for line, prompt in prompts.items():
-                alike[0 if pads else len(prompt), self._steps(prompt)].append(line)
+            # What needs all its rows at once gets no more than are sure to fit.
+            most = max(pipe.plan.rows // self._decoding.beams, 1)
+            for at, (line, prompt) in enumerate(prompts.items()):
+                part = at // most if rules.need_whole_batch else 0
+                alike[0 if pads else len(prompt), self._steps(prompt), part].append(line)
             searches = [
                 session.search_for(
                     self._request(session, [prompts[line] for line in lines], streams),

@@ -42,7 +42,8 @@ class Batcher:
         self._names = [name for name in names if name in taken]  # the positions may be lacking
         self._width = prompts[0].search.width
         self._in_lockstep = prompts[0].search.in_lockstep
-        if self._layout.ignores_padding:
+        # An encoder-decoder reads its prompts token by token, and lockstep needs them to end alike.
+        if self._layout.ignores_padding and not (self._in_lockstep and self._layout.source):
             for each in prompts:
                 each.prompt = each.prompt.without_left_padding()
         self._waiting = collections.deque(sorted(prompts, key=_prefill_length, reverse=True))

@@ -26,7 +26,7 @@ class BeamSearch:
         self.width: int = config.num_beams
         self.prompts = request.prompts(every=self.width)
         self._start, count = request.input_ids.shape[1], len(self.prompts)
-        self.most_steps = config.max_length - self._start
+        self.most_steps = request.max_length - self._start
         self.in_lockstep = self.rules.need_whole_batch or bool(self.rules.batch_criteria)
         self.reads_whole_batch = False
         self.is_timed = self.rules.is_timed
@@ -36,7 +36,7 @@ class BeamSearch:
         # Transformers takes a pad token of 0 for none.
         self._fill = (request.pad_token or request.end_tokens[0]) if request.end_tokens else -1
         self._tokens = request.input_ids.new_full(
-            (count * self.width, config.max_length), self._fill
+            (count * self.width, request.max_length), self._fill
         )
         self._tokens[:, : self._start] = request.input_ids
         self._origins = torch.zeros_like(self._tokens[:, self._start :])

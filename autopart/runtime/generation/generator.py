@@ -14,6 +14,7 @@ from autopart.errors import CaptureError, InputError
 from autopart.frontend import skeleton
 from autopart.frontend.generation_inputs import takes_positions
 from autopart.ir.files import StrPath
+from autopart.ir.manifest import Pretrained
 from autopart.ops import autocast
 from autopart.process.quiet import quietly
 from autopart.runtime.comm.collectives import anywhere, gather, on_all
@@ -55,8 +56,10 @@ class Generator:
         self._select, self._find_passes, self._warn = select, find_passes, warn
         self._cached = functools.cache(self._prepare_cache)
         recorded = state.bundle.manifest.pretrained
-        if recorded is None or recorded.generation_config is None:
-            raise InputError(f"{state.plan.model} is no Transformers model that can generate.")
+        check_generates(state.plan.model, recorded)
+        assert recorded is not None
+        # PEFT tells such a model no positions, so that its padding counts.
+        self._tunes_prompt = bool((recorded.adapter_config or {}).get("num_virtual_tokens"))
         self.config = transformers.GenerationConfig.from_dict(recorded.generation_config)
         if checkpoint and not Path(checkpoint).is_file():
             with contextlib.suppress(OSError), quietly():
@@ -76,7 +79,10 @@ class Generator:
     def ignores_padding(self) -> bool:
         """Whether a prompt's logits are the same if it is padded on the left."""
         cached = self._cached()
-        return cached.passes.layout.ignores_padding if cached else takes_positions(self.model())
+        return cached.passes.layout.ignores_padding if cached else self._is_told_positions()
+
+    def _is_told_positions(self) -> bool:
+        return not self._tunes_prompt and takes_positions(self.model())
 
     def generate(self, args: Sequence[Any], arguments: Mapping[str, Any]) -> Any:
         with checking(self._transport, "generate") as comparison:
@@ -120,7 +126,7 @@ class Generator:
     def _without_cache(self, work: Callable[[Session], Any], listen: Notify, seed: int) -> Outcome:
         model = self.model()
         source = model.main_input_name if model.config.is_encoder_decoder else ""
-        uncached = Uncached(self._bundle.interface, self._select, source, takes_positions(model))
+        uncached = Uncached(self._bundle.interface, self._select, source, self._is_told_positions())
 
         def complete(prompts: Sequence[Progress], _: bool) -> None:
             if prompts[0].search.is_timed and self._transport.size > 1:
@@ -177,6 +183,17 @@ class Generator:
         if anywhere(self._transport, not trial.agree(found, expected, self._bundle.plan)):
             return "The stage files do not compute what a model built from its config does."
         return ""
+
+
+def check_generates(model: str, recorded: Pretrained | None) -> None:
+    """Raise unless the model's `generate` can be built again from what a bundle records."""
+    if recorded is None or recorded.generation_config is None:
+        raise InputError(f"{model} is no Transformers model that can generate.")
+    if recorded.own_generation:
+        raise InputError(
+            f"{model} has its own `{recorded.own_generation[0]}`, which a bundle does not hold. "
+            "Pass its settings as arguments instead, or use autopart.parallelize."
+        )
 
 
 def without_cache(model: str, reason: str) -> str:

@@ -29,10 +29,15 @@ class Limits(NamedTuple):
                 "Shorten it, or partition with a larger --seq-len."
             )
         if self.longest and length + steps > self.longest:
+            flags = (
+                "--max-new-tokens"
+                if self.longest_source is not None
+                else "--seq-len or --max-new-tokens"
+            )
             return (
                 f"has {length:,} tokens and may get {steps:,} more, and the cache is for "
                 f"{self.longest:,} in all. Shorten it, ask for fewer new tokens, or partition "
-                "with a larger --seq-len or --max-new-tokens."
+                f"with a larger {flags}."
             )
         return ""
 

@@ -102,26 +102,32 @@ class CachedRanks:
         self, driver: Driver, notify: Notify, prompts: Sequence[Progress], may_share: bool
     ) -> None:
         count = self.mesh.replicas if may_share else 1
+        if count < self.mesh.replicas and prompts[0].search.is_timed:
+            raise InputError("Here each replica would stop at its own max_time. Leave that out.")
         replica = self.mesh.coordinates(self.transport.rank).replica % count
 
         def on_finished(more: int) -> None:
             if more:
                 notify(FINISHED, more * count)
 
-        own, mistake = prompts[replica::count], ""
+        own = prompts[replica::count]
+        mistake: Exception | None = None
         try:
             if own:
                 Batcher(driver, self.limits, own).run(on_finished)
-        except InputError as error:
+        except (StageError, RankError):
+            raise
+        except Exception as error:
             if count == 1:
                 raise
-            own, mistake = [], str(error)
+            own, mistake = [], error  # the other replicas must hear of it first
         if count > 1:
             driver.announce(shares_answers=True)
             answers = [each.search.answers[each.number] for each in own]
-            shares = list(filter(None, gather(self.transport, [answers, mistake])))
-            for _, mistake in (share for share in shares if share[1]):
-                raise InputError(mistake)
+            told = mistake and pickle.dumps(_portable(mistake)).hex()
+            shares = list(filter(None, gather(self.transport, [answers, told])))
+            for told in (share[1] for share in shares if share[1]):
+                raise mistake or pickle.loads(bytes.fromhex(told))
             for at, (answers, _) in enumerate(shares):
                 for each, answer in zip(prompts[at::count], answers, strict=True):
                     each.search.answers[each.number] = answer

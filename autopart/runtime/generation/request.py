@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import transformers
 from torch import Tensor
 
 from autopart.errors import InputError
@@ -38,6 +39,12 @@ class Request:
     processors: Sequence[Any] = ()
     criteria: Sequence[Any] = ()
     streamer: Any = None
+
+    @property
+    def max_length(self) -> int:
+        """A caller's own `MaxLengthCriteria` takes the place of the config's, and may be longer."""
+        own = (each for each in self.criteria if isinstance(each, transformers.MaxLengthCriteria))
+        return max([self.config.max_length, *(each.max_length for each in own)])
 
     @property
     def end_tokens(self) -> list[int]:

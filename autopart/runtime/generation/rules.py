@@ -53,8 +53,8 @@ class Rules:
         self.scores: list[Tensor] | None = [] if wants and config.output_scores else None
         self.logits: list[Tensor] | None = [] if wants and config.output_logits else None
         self.keeps_scores = self.scores is not None or self.logits is not None
-        self.need_whole_batch = self.keeps_scores or any(
-            name_of(each) not in _ROW_WISE for each in self._processors
+        self.need_whole_batch = self.keeps_scores or not all(
+            _takes_any_rows(each, len(request.input_ids)) for each in self._processors
         )
 
     def processed(self, rows: list[int], tokens: Tensor, scores: Tensor) -> Tensor:
@@ -97,6 +97,13 @@ class Rules:
         """Return the scores and the logits so far, as fields of Transformers' output."""
         lists = {"scores": self.scores, "logits": self.logits}
         return {name: None if each is None else tuple(each) for name, each in lists.items()}
+
+
+def _takes_any_rows(processor: Any, rows: int) -> bool:
+    """Under beams, an attribute may have a row for each prompt, and not for each of these."""
+    own = (getattr(processor, name, None) for name in _BY_ROW)
+    counts = {len(each) for each in own if isinstance(each, Tensor) and each.dim()}
+    return name_of(processor) in _ROW_WISE and counts <= {rows}
 
 
 def _for_rows(processor: Any, rows: list[int]) -> Any:

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
 from autopart.compat.transformers_generation import with_loop
 from autopart.errors import UncapturedCall
-from autopart.frontend.generation_inputs import reads_plain_tokens
+from autopart.frontend.generation_inputs import own_methods, reads_plain_tokens
 from autopart.runtime.generation.request import Request
 
 _TAKEN = {
@@ -30,6 +30,8 @@ def check_arguments(model: Any, arguments: Mapping[str, Any]) -> None:
     for name in sorted(inputs.union(_OTHER_LOOPS) & arguments.keys()):
         if arguments[name] is not None and arguments[name] is not False:
             raise UncapturedCall(f"The stages cannot generate with `{name}`. Leave it out.")
+    for name in set(own_methods(model)) - {"generate", "prepare_inputs_for_generation"}:
+        raise UncapturedCall(f"This model has its own `{name}`, which the stages would not call.")
     if not reads_plain_tokens(model):
         raise UncapturedCall(
             "This model's `prepare_inputs_for_generation` changes its inputs, which the stages "
@@ -62,7 +64,7 @@ def stand_in_for(
         if encoded and (own_mask := given.get("decoder_attention_mask")) is not None:
             positions = (own_mask.long().cumsum(1) - 1) * own_mask
         request = Request(
-            input_ids,
+            input_ids if input_ids.is_floating_point() else input_ids.long(),
             own_mask,
             positions,
             encoded.last_hidden_state if encoded else None,

@@ -22,9 +22,9 @@ class TokenSearch:
         self._draws = Draws(seeds) if config.do_sample else None
         self.prompts = request.prompts()
         rows, self._start = request.input_ids.shape
-        self.most_steps = config.max_length - self._start
+        self.most_steps = request.max_length - self._start
         self._pad = request.pad_token or 0
-        self._tokens = request.input_ids.new_full((rows, config.max_length), self._pad)
+        self._tokens = request.input_ids.new_full((rows, request.max_length), self._pad)
         self._tokens[:, : self._start] = request.input_ids
         # Transformers pads a finished row only if it has an end token. Otherwise the row goes on.
         self._pads = any(hasattr(each, "eos_token_id") for each in request.criteria)

@@ -26,7 +26,11 @@ from autopart.runtime.generation.stages import Passes
 from autopart.runtime.generation.stand_in import check_arguments
 from autopart.runtime.loading.tensors import slots_of
 
-_NEED_OWN_CACHE = ("cache", "past_key_values", "inputs_embeds", "assistant_model")  # in that loop
+# With these, Transformers' own loop cannot do without a cache either.
+_NEED_OWN_CACHE = (
+    *("cache", "past_key_values", "inputs_embeds"),
+    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"),
+)
 
 
 def generate(

@@ -23,6 +23,7 @@ SETTINGS = [
     {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 2.0, "early_stopping": "never"},
     {"num_beams": 3, "length_penalty": -0.5, "early_stopping": True, "no_repeat_ngram_size": 2},
     {"num_beams": 2, "num_return_sequences": 2} | SCORES,
+    {"num_beams": 2, "encoder_repetition_penalty": 1.5},
     {"prefix_allowed_tokens_fn": lambda row, _: [2, 20 + row, 40 + row]},
     {"prefix_allowed_tokens_fn": lambda row, _: [2, 20 + row, 40 + row], "num_beams": 2},
 ]
@@ -59,6 +60,8 @@ def test_other_forms_of_prompt():
         {"inputs": ids[:1], "max_length": 13},
         {"input_ids": ids[:2, -1:], "max_new_tokens": 1},
         {"max_new_tokens": 3},
+        batch | {"input_ids": ids.int()},
+        batch | {"stopping_criteria": [transformers.MaxLengthCriteria(18)]},
     )
 
 
@@ -67,7 +70,8 @@ def test_an_encoder_decoders_own_prompt():
     start = torch.tensor([[0, 0, 50], [0, 60, 70]]).repeat(2, 1)
     batch = generating.prompts(model, 4) | {"decoder_input_ids": start, "max_new_tokens": 6}
     masked = batch | {"decoder_attention_mask": torch.tensor([[0, 1, 1], [1, 1, 1]]).repeat(2, 1)}
-    generating.assert_generates_alike(folder, model, batch, masked, masked | {"num_beams": 2})
+    others = masked | {"num_beams": 2}, masked | SCORES
+    generating.assert_generates_alike(folder, model, batch, masked, *others)
 
 
 def test_whispers_own_arguments():

@@ -26,6 +26,7 @@ def small(name):
     return generating.model_of(name, **counts.get(name, {"num_hidden_layers": 2}))
 
 
+@slow
 def test_a_training_bundle_generates_with_its_latest_weights(tmp_path):
     model = generating.model_of("llama", num_hidden_layers=2, tie_word_embeddings=True)
     batch, call = for_training(model, tmp_path), generating.usual_calls(model)[0]
@@ -47,15 +48,14 @@ def test_a_training_bundle_generates_with_its_latest_weights(tmp_path):
     torch.testing.assert_close(found, [expected] * 2)
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "devices", "options"),
     [
         ("t5", 2, {"schedule": "interleaved"}),
-        pytest.param("gpt2", 2, {"schedule": "zb-v"}, marks=slow),
-        pytest.param(
-            "t5", 3, {"cut_before": ["decoder.block.1.layer.1.EncDecAttention.v"]}, marks=slow
-        ),
-        pytest.param("llama", 3, {"cut_before": ["model.layers.0.self_attn.v_proj"]}, marks=slow),
+        ("gpt2", 2, {"schedule": "zb-v"}),
+        ("t5", 3, {"cut_before": ["decoder.block.1.layer.1.EncDecAttention.v"]}),
+        ("llama", 3, {"cut_before": ["model.layers.0.self_attn.v_proj"]}),
     ],
 )
 def test_any_placement(name, devices, options, tmp_path):
@@ -104,6 +104,37 @@ def test_an_adapter(tmp_path):
         generating.assert_generates_alike(tmp_path / name, model, *generating.usual_calls(model))
 
 
+@slow
+def test_one_replicas_mistake_is_raised_by_all(tmp_path):
+    for_training(model := small("gpt2"), tmp_path, replicas=2)
+    call = generating.prompts(model, 1) | {"max_new_tokens": 3}
+
+    def work(pipe):
+        with pytest.raises(ValueError, match="5000"):
+            pipe.generate(**call, bad_words_ids=[[5000]])
+        return pipe.generate(**call)
+
+    assert all(
+        t.equal(model.generate(**call)) for t in on_ranks(tmp_path, model.state_dict(), work)
+    )
+
+
+def test_a_class_with_its_own_generate_is_refused(tmp_path):
+    class Terse(transformers.GPT2LMHeadModel):
+        def generate(self, *args, **arguments):
+            return super().generate(*args, no_repeat_ngram_size=1, **arguments)
+
+    with pytest.raises(autopart.AutopartError, match="Terse has its own `generate`"):
+        generating.split(Terse(small("gpt2").config), tmp_path)
+
+
+@slow
+def test_under_prompt_tuning_the_padding_counts_as_in_the_original(tmp_path):
+    config = peft.PromptTuningConfig(num_virtual_tokens=3, task_type="CAUSAL_LM")
+    for_training(model := peft.get_peft_model(small("gpt2"), config).eval(), tmp_path)
+    assert_falls_back(tmp_path, model, "")
+
+
 def assert_falls_back(folder, model, reason):
     calls = [call | {"max_new_tokens": 4} for call in generating.usual_calls(model)]
     with pytest.warns(AutopartWarning, match=f"{NO_CACHE}.*{reason}"):
@@ -122,7 +153,8 @@ def test_a_model_without_keys_and_values_falls_back(tmp_path):
     generating.assert_same_answers(found, model, [call, call | {"num_beams": 2}])
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("t5", marks=slow)])
+@slow
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
 def test_a_hook_that_the_config_does_not_tell_of_is_not_lost(name, tmp_path):
     model = small(name)
     model.lm_head.register_forward_pre_hook(lambda _, args: (args[0].flip(-1),))
