@@ -94,6 +94,7 @@ def timed(transport, work):
 
 def race(name, folder, rounds, transport):
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source := WORKLOADS[name][0])
     translates = name == "t5-small"
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
@@ -103,7 +104,8 @@ def race(name, folder, rounds, transport):
         theirs = functools.partial(in_batches, model, batch, settings) if model else list
         ours = functools.partial(pipe.generate, **batch, **settings(slice(None)))
         times = []
-        for _ in range(rounds + (case == "32 prompts")):  # the very first warms up
+        count = rounds if len(batch["input_ids"]) <= BATCH else 1  # the others take minutes
+        for _ in range(count + (not rows)):  # the very first warms up
             (expected, their_time), (found, our_time) = (
                 timed(transport, w) for w in (theirs, ours)
             )
@@ -115,7 +117,7 @@ def race(name, folder, rounds, transport):
         start, pad = 1 if translates else batch["input_ids"].shape[1], tokenizer.pad_token_id
         lengths = (found[:, start:] != pad).sum(1).float()
         shown = f"{lengths.min():.0f} to {lengths.max():.0f}, mean {lengths.mean():.0f}"
-        rows.append((case, shown, times[-rounds:], f"{same} of {len(found)}"))
+        rows.append((case, shown, times[-count:], f"{same} of {len(found)}"))
     return rows
 
 
@@ -132,15 +134,16 @@ def speed(models, parent, rounds):
         work = functools.partial(race, name, parent / name, rounds)
         for case, lengths, times, same in run_locally(Job(work, 2, "cpu", 1800, threads=1)):
             medians = (f"{statistics.median(own):.2f} s" for own in zip(*times, strict=True))
-            gains = spread([theirs / ours for theirs, ours in times], ".2f")
-            print_row(name, case, lengths, *medians, gains, same)
+            gains = [theirs / ours for theirs, ours in times]
+            gain = spread(gains, ".2f") if gains[1:] else f"{gains[0]:.2f}"
+            print_row(name, case, lengths, *medians, gain, same)
 
 
-def predictions(models, parent, rounds):
+def predictions(models, parent):
     print_row("Model", "Tokens a second", "Predicted", "Without drift", "Peak memory", "Predicted")
     print_row(*["---"] * 6)
     for name in models:
-        found = json.loads(command("bench", parent / name, "--json", f"--steps={rounds}"))
+        found = json.loads(command("bench", parent / name, "--json", "--steps=2"))
         rate, peaks = found["measured_tokens_per_second"], found["devices"]
         errors = [
             each["predicted_peak_memory"] / each["measured_peak_memory"] - 1 for each in peaks
@@ -168,10 +171,11 @@ def main():
             command(
                 "partition", WORKLOADS[name][0], "-n2", "--generate", "-o", parent / name, *flags
             )
-        for table in (speed, predictions):
-            if options.only in (None, table.__name__):
-                table(options.models, parent, options.rounds)
-                print()
+        if options.only != "predictions":
+            speed(options.models, parent, options.rounds)
+        if options.only != "speed":
+            print()
+            predictions(options.models, parent)
 
 
 if __name__ == "__main__":
