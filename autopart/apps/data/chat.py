@@ -8,6 +8,7 @@ from autopart.apps.data.columns import BadRowError
 from autopart.errors import first_line
 
 Messages = list[dict[str, Any]]
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Conversation(str):
@@ -25,12 +26,16 @@ class Conversation(str):
                 raise BadRowError(
                     f"each of {column!r} must have a `role` and a `content`, as text."
                 )
-        while messages and messages[-1]["role"].lower() == "assistant":
+        messages = [each | {"role": each["role"].strip().lower()} for each in messages]
+        # Most templates would print any other role as it is, and the model would not know it.
+        for role in (each["role"] for each in messages if each["role"] not in _ROLES):
+            raise BadRowError(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}.")
+        while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         if not messages:
             raise BadRowError(f"{column!r} has nothing for the assistant to answer.")
         found = cls(messages[-1]["content"])
-        found.messages = [each | {"role": each["role"].lower()} for each in messages]
+        found.messages = messages
         return found
 
 

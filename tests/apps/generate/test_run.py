@@ -80,7 +80,7 @@ def test_samples_follow_from_the_seed_and_the_line(folder, tmp_path):
 def test_chat(folder, tmp_path):
     talks = [[said("w9", "system"), said("w5"), said("w6", "assistant"), said(p)] for p in PROMPTS]
     expected = alone(folder, talks)
-    answered = [[*talk, said("w7", "assistant")] for talk in talks]
+    answered = [[*talk, said("w7", " Assistant")] for talk in talks]
     assert texts.run(folder, texts.write_rows(tmp_path / "a.jsonl", messages=answered)) == expected
     both = texts.write_rows(tmp_path / "b.jsonl", prompt=PROMPTS, messages=talks)
     assert (
@@ -100,6 +100,7 @@ def test_chat(folder, tmp_path):
         ({"messages": [{"from": "human", "value": "w1"}]}, "must have a `role` and a `content`"),
         ({"messages": [said("w1", "assistant")]}, "nothing for the assistant to answer"),
         ({"messages": [said("w1", "tool")]}, "template refuses this: no tools"),
+        ({"messages": [said("w1", "human")]}, "the role 'human' is none of system"),
         ({"messages": "w1"}, "must be a list"),
         (
             {"messages": [said("w1 " * 30)]},
