@@ -1,12 +1,13 @@
 """Generation on two CPU ranks of one thread, against Transformers' `generate` on one thread.
 
-    python -m benchmarks.generation [--models distilgpt2 ...] [--rounds 3] [--bundles FOLDER]
+    python -m benchmarks.generation [--models distilgpt2 ...] [--replicas 2] [--bundles FOLDER]
 
 Both run in the same processes by turns, and one rank waits while Transformers runs on the other.
 Every answer is compared. The last table is `autopart bench` on the same bundles.
 """
 
 import functools
+import itertools
 import json
 import random
 import statistics
@@ -92,7 +93,7 @@ def timed(transport, work):
     return work(), time.perf_counter() - start
 
 
-def race(name, folder, rounds, transport):
+def race(name, folder, rounds, most_cases, transport):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source := WORKLOADS[name][0])
@@ -100,7 +101,7 @@ def race(name, folder, rounds, transport):
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(source, dtype=torch.float32) if transport.rank == 0 else None
     pipe, rows = autopart.Pipeline(folder, transport=transport), []
-    for case, batch, settings in cases(tokenizer, translates):
+    for case, batch, settings in itertools.islice(cases(tokenizer, translates), most_cases):
         theirs = functools.partial(in_batches, model, batch, settings) if model else list
         ours = functools.partial(pipe.generate, **batch, **settings(slice(None)))
         times = []
@@ -126,12 +127,12 @@ def command(*arguments):
     return subprocess.run(words, capture_output=True, text=True, check=True).stdout
 
 
-def speed(models, parent, rounds):
+def speed(models, parent, rounds, most_cases):
     headers = "Model", "Case", "New tokens", "Transformers", "autopart", "Gain", "Same texts"
     print_row(*headers)
     print_row(*["---"] * len(headers))
     for name in models:
-        work = functools.partial(race, name, parent / name, rounds)
+        work = functools.partial(race, name, parent / name, rounds, most_cases)
         for case, lengths, times, same in run_locally(Job(work, 2, "cpu", 1800, threads=1)):
             medians = (f"{statistics.median(own):.2f} s" for own in zip(*times, strict=True))
             gains = [theirs / ours for theirs, ours in times]
@@ -161,18 +162,21 @@ def predictions(models, parent):
 def main():
     options = parser(__doc__, MODELS)
     options.add_argument("--rounds", type=int, default=3)
+    options.add_argument("--replicas", type=int, choices=(1, 2), default=1)
+    options.add_argument("--cases", type=int, help="run only so many, from the first")
     options.add_argument("--bundles", type=Path, help="keep them here, and use those that are")
     options.add_argument("--only", choices=("speed", "predictions"))
     options = options.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        parent = (options.bundles or Path(temporary)).resolve()
+        parent = (options.bundles or Path(temporary)).resolve() / f"replicas-{options.replicas}"
         for name in (name for name in options.models if not (parent / name).exists()):
             flags = "--seq-len=48", f"--max-new-tokens={LONGEST}", "--threads=1", "--dtype=float32"
+            flags += (f"--replicas={options.replicas}",)
             command(
                 "partition", WORKLOADS[name][0], "-n2", "--generate", "-o", parent / name, *flags
             )
         if options.only != "predictions":
-            speed(options.models, parent, options.rounds)
+            speed(options.models, parent, options.rounds, options.cases)
         if options.only != "speed":
             print()
             predictions(options.models, parent)

@@ -21,7 +21,8 @@ from autopart.report.tables import print_lines, print_table
 
 
 def print_summary(out: Console, plan: Plan, planned: Generation) -> None:
-    devices, groups = counted(len(plan.cluster.devices), "device"), plan.schedule.microbatches
+    devices, groups = counted(len(plan.cluster.devices), "device"), plan.rows // planned.group_size
+    devices += f" as {plan.replicas} replicas" if plan.replicas > 1 else ""
     stages = f"{counted(len(plan.stages), 'stage')} for prefill"
     stages += f" and {len(planned.decode_stages)} for decode"
     print_lines(out, f"{plan.model} on {devices}: {stages}", words.throughput(plan), style="bold")

@@ -143,7 +143,6 @@ class PlanOptions:
         # Each with the values that ask for nothing that generation lacks.
         allowed: dict[str, tuple[object, ...]] = {
             "target": ("",),
-            "replicas": (None, 1, "auto"),
             "shard": (None, "none", "auto"),
             "tensor_parallel": (None, 1, "auto"),
             "split_vocabulary": (None, False, "auto"),
@@ -156,7 +155,7 @@ class PlanOptions:
             if getattr(self, name) not in values:
                 flag = "--for" if name == "target" else f"--{name.replace('_', '-')}"
                 raise AutopartError(f"{flag} cannot be used with --generate. Leave it out.")
-        plain = {"replicas": 1, "shard": "none", "tensor_parallel": 1, "split_vocabulary": False}
+        plain = {"shard": "none", "tensor_parallel": 1, "split_vocabulary": False}
         for name, value in (plain | {"inference": True}).items():
             object.__setattr__(self, name, value)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 
 import pytest
 import transformers
@@ -10,6 +11,7 @@ from click.testing import CliRunner
 
 import autopart
 from autopart.errors import AutopartError, DoesNotFitError, FileError
+from autopart.solve.generation.estimate import PassTime
 from tests.support import generating, parity
 from tests.support.processes import ROOT
 from tests.support.shared import shared_folder
@@ -62,6 +64,23 @@ def test_groups_are_as_large_as_pays_and_fits(profile):
     )
 
 
+def test_replicas_are_searched_on_request_and_only_where_they_fit(profile):
+    one, two = (autopart.plan(profile, n, replicas=n, microbatch_size=4) for n in (1, 2))
+    assert two.tokens_per_second == pytest.approx(2 * one.tokens_per_second) and two.rows == 8
+    assert two.generation.sequences_that_fit == 2 * one.generation.sequences_that_fit
+    assert autopart.plan(profile, 2).replicas == 1
+    assert autopart.plan(profile, 2, replicas="auto").replicas == 2
+    tight = autopart.plan(profile, 4, global_batch=8, memory="80MiB")
+    assert (tight.replicas, tight.rows, tight.fits) == (2, 8, True)
+
+
+def test_a_late_device_holds_up_the_other():
+    steady, jittery = (PassTime([1.0, 1.0], 2.0, jitter).round(2) for jitter in (0, 0.1))
+    # The mean of the larger of two normal draws is one over the root of pi.
+    assert steady == 2 and jittery == pytest.approx(2 + 0.2 / math.pi**0.5, rel=0.005)
+    assert PassTime([1.0], 1.0, 0.1).round(1) == pytest.approx(1)
+
+
 def test_the_cuts_are_near_the_best_of_all(profile):
     plan = autopart.plan(profile, 3, microbatch_size=16)
     starts = [f"model.layers.{index}" for index in range(LAYERS)] + ["model.norm", "lm_head"]
@@ -85,7 +104,8 @@ def test_an_encoder_and_its_decoder_each_use_all_devices():
         ({"devices": 64}, "at most .* stages"),
         ({"max_new_tokens": 8, "generate": True}, "profile is for 32 new tokens"),
         ({"max_new_tokens": 8}, "is for --generate"),
-        ({"replicas": 2}, "--replicas cannot be used"),
+        ({"replicas": 3}, "--replicas 3 must divide the 2 devices"),
+        ({"replicas": 2, "microbatches": 3}, "and the 3 groups"),
         ({"compile": True}, "--compile cannot be used"),
         ({"target": "deepspeed"}, "--for cannot be used"),
         ({"autocast": "bfloat16"}, "without --autocast"),

@@ -62,7 +62,7 @@ class Answerer:
             pads = may_pad and not rules.reads_tokens
             alike = collections.defaultdict(list)
             # What needs all its rows at once gets no more than are sure to fit.
-            most = max(pipe.plan.rows // self._decoding.beams, 1)
+            most = max(pipe.plan.rows // pipe.plan.replicas // self._decoding.beams, 1)
             for at, (line, prompt) in enumerate(prompts.items()):
                 part = at // most if rules.need_whole_batch else 0
                 alike[0 if pads else len(prompt), self._steps(prompt), part].append(line)

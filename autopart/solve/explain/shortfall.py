@@ -60,7 +60,7 @@ def _room(cluster: Cluster, options: PlanOptions) -> list[int]:
     copies = (
         options.replicas if isinstance(options.replicas, int) and options.shard == "none" else 1
     )
-    pp_size = len(cluster.devices) // copies
+    pp_size = max(len(cluster.devices) // copies, 1)  # too many replicas are refused later
     return [min(d.usable_memory for d in cluster.devices[at::pp_size]) for at in range(pp_size)]
 
 

@@ -1,14 +1,18 @@
 """The time and the memory of generation, for given stages of both passes.
 
 Each group has one pass in flight. So a round of passes lasts as long as the busiest device needs
-for all groups, or as long as one pass needs through all stages, whichever is longer.
+for all groups, or as long as one pass needs through all stages, whichever is longer. No pass waits
+in reserve, so a device that is late by chance holds up the others.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from autopart.ir.cluster import Cluster
 from autopart.ir.generation import CacheLayout
@@ -25,9 +29,12 @@ from autopart.solve.generation.passes import passes_of
 _CACHE_SECONDS = 3e-6  # to hand a stage the part of one cache tensor that is in use
 _CHOICE_SECONDS = 300e-6  # to choose a group's tokens and send its next pass
 _LOGIT_SECONDS = 1e-9  # for a CPU to compare one logit with the best so far
+_DRAWS = 512  # of the devices' lateness
 
 
 class Sizes(NamedTuple):
+    """Of one replica."""
+
     groups: int
     group_size: int
     prefill_rows: int  # prompts of the planned length in one pass
@@ -45,9 +52,18 @@ class Stages(NamedTuple):
 class PassTime(NamedTuple):
     busy: list[float]  # by device
     latency: float  # through all stages
+    jitter: float
 
     def round(self, groups: int) -> float:
-        return max(groups * max(self.busy), self.latency)
+        busy = np.array(self.busy) * (1 + self.jitter * _lateness(len(self.busy)))
+        return max(groups * float(busy.max(axis=1).mean()), self.latency)
+
+
+@functools.cache
+def _lateness(devices: int) -> np.ndarray:
+    """Return normal draws with a mean of exactly zero, the same in every run."""
+    half = np.random.RandomState(0).standard_normal((_DRAWS // 2, devices))
+    return np.concatenate([half, -half])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +88,13 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, profile: Profile, cluster: Cluster) -> None:
+    """For one of `replicas` copies of a pipeline, which share the devices of `whole`."""
+
+    def __init__(self, profile: Profile, whole: Cluster, replicas: int = 1) -> None:
         assert profile.generation is not None
-        self.profile, self.cluster = profile, cluster
+        self.profile, self.whole, self.replicas = profile, whole, replicas
         self.prefill, self.decode = passes_of(profile)
+        self.cluster = Replicas(whole, replicas, 1, self.decode.at(1).total_seconds).cluster
         self.cache: CacheLayout = profile.generation.cache
         self.new_tokens = profile.generation.new_tokens
         seq = profile.sizes.get(SEQ, 0)
@@ -111,7 +130,7 @@ class Estimator:
         hops = (ends for ends in itertools.pairwise(range(len(specs))) if ends in pipeline.edges)
         sending = sum(pipeline.transfer_seconds(*ends) for ends in hops)
         back = self.cluster.link(last, 0).latency if last else 0.0
-        return PassTime(busy, sum(busy) + sending + back)
+        return PassTime(busy, sum(busy) + sending + back, pipeline.jitter)
 
     def _pipeline(self, model: CostModel, specs: Sequence[StageSpec]) -> CostedPipeline:
         return model.pipeline(specs, Replicas(self.cluster, 1, 1, model.total_seconds))

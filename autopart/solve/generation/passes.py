@@ -50,11 +50,16 @@ class Pass:
         return [StageSpec(start, stop, device) for (start, stop), device in spans if start < stop]
 
     def plan(
-        self, rows: int, specs: Sequence[StageSpec], cluster: Cluster, groups: int = 1
+        self,
+        rows: int,
+        specs: Sequence[StageSpec],
+        cluster: Cluster,
+        count: int = 1,
+        groups: int = 1,
     ) -> Plan:
-        """Return the plan of this pass by itself, as one for inference."""
+        """Return this pass by itself as a plan for inference, for `count` replicas."""
         model = self.at(rows)
-        replicas = Replicas(cluster, 1, groups, model.total_seconds)
+        replicas = Replicas(cluster, count, count * groups, model.total_seconds)
         found = fit_freely(model, replicas, specs, ScheduleSettings(GPIPE), "never")
         options = PlanOptions(inference=True, autocast=model.chain.profile.autocast)
         return to_plan(found, options, found.simulation.step_time, {}, [])
@@ -74,4 +79,4 @@ def decode_plan(profile: Profile, plan: Plan) -> Plan:
     decode = passes_of(profile)[1]
     starts = [decode.chain.anchors.index(stage.start) for stage in stages]
     specs = decode.specs(starts, [stage.device for stage in stages])
-    return decode.plan(plan.generation.group_size, specs, plan.cluster)
+    return decode.plan(plan.generation.group_size, specs, plan.cluster, plan.replicas)

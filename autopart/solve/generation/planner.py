@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -26,8 +27,37 @@ def plan_generation(profile: Profile, cluster: Cluster, options: PlanOptions) ->
     options = dataclasses.replace(options, generate=True)
     _check_profile(profile, options)
     check_weights_fit(profile.weights, cluster, options)
-    estimator = Estimator(profile, cluster)
-    cutter = Cutter(estimator, options)
+    plans, refusals = [], []
+    for replicas in _replica_counts(len(cluster.devices), options):
+        try:
+            plans.append(_plan_with(Estimator(profile, cluster, replicas), options))
+        except AutopartError as error:
+            refusals.append(error)
+    if not plans:
+        raise refusals[0]
+    return max(plans, key=lambda plan: plan.rows_per_second)
+
+
+def _replica_counts(devices: int, options: PlanOptions) -> list[int]:
+    """Return those that the options allow, the fewest first."""
+    groups = options.microbatches
+    if rows := options.global_batch:
+        groups = groups or rows // (options.microbatch_size or 1)
+    counts = [
+        count for count in range(1, devices + 1) if not math.gcd(devices, groups or 0) % count
+    ]
+    if options.replicas == "auto":
+        return counts
+    if options.replicas not in counts:
+        shared = f" and the {groups} groups" if options.microbatches else ""
+        raise AutopartError(
+            f"--replicas {options.replicas} must divide the {devices} devices{shared}."
+        )
+    return [options.replicas]
+
+
+def _plan_with(estimator: Estimator, options: PlanOptions) -> Plan:
+    cluster, cutter = estimator.cluster, Cutter(estimator, options)
 
     def best_at(groups: int, group_size: int) -> Estimate:
         rows = min(group_size, estimator.prefill.most_rows)
@@ -38,7 +68,7 @@ def plan_generation(profile: Profile, cluster: Cluster, options: PlanOptions) ->
     def pace(estimate: Estimate) -> float:
         return estimate.sizes.sequences / estimate.seconds
 
-    first, *larger = _sizes(len(cluster.devices), estimator.decode.most_rows, options)
+    first, *larger = _sizes(estimator, options)
     if (chosen := best_at(*first)).shortfall:
         raise _does_not_fit(chosen, cluster)
     for sizes in larger:
@@ -68,10 +98,11 @@ def _check_profile(profile: Profile, options: PlanOptions) -> None:
         )
 
 
-def _sizes(devices: int, most_profiled: int, options: PlanOptions) -> Iterator[tuple[int, int]]:
-    """Yield each number of groups with its size, the fewest sequences first."""
-    size, rows = options.microbatch_size, options.global_batch
-    groups = options.microbatches or (
+def _sizes(estimator: Estimator, options: PlanOptions) -> Iterator[tuple[int, int]]:
+    """Yield each number of a replica's groups with its size, the fewest sequences first."""
+    devices, most_profiled = len(estimator.cluster.devices), estimator.decode.most_rows
+    size, rows = options.microbatch_size, (options.global_batch or 0) // estimator.replicas
+    groups = (options.microbatches or 0) // estimator.replicas or (
         rows // size if rows and size else min(rows or devices, devices)
     )
     check_size(devices, groups)
@@ -99,9 +130,9 @@ def _does_not_fit(nearest: Estimate, cluster: Cluster) -> DoesNotFitError:
 
 
 def _written(estimator: Estimator, chosen: Estimate) -> Plan:
-    sizes, stages, cluster = chosen.sizes, chosen.stages, estimator.cluster
-    prefill = estimator.prefill.plan(sizes.prefill_rows, stages.prefill, cluster, sizes.groups)
-    decode = estimator.decode.plan(sizes.group_size, stages.decode, cluster)
+    sizes, stages, copies = chosen.sizes, chosen.stages, (estimator.whole, estimator.replicas)
+    prefill = estimator.prefill.plan(sizes.prefill_rows, stages.prefill, *copies, sizes.groups)
+    decode = estimator.decode.plan(sizes.group_size, stages.decode, *copies)
     generation = Generation(
         new_tokens=estimator.new_tokens,
         group_size=sizes.group_size,
@@ -110,7 +141,7 @@ def _written(estimator: Estimator, chosen: Estimate) -> Plan:
         token_time=chosen.token_time,
         first_token_time=estimator.time(estimator.prefill.at(1), stages.prefill).latency,
         single_token_time=estimator.time(estimator.decode.at(1), stages.decode).latency,
-        sequences_that_fit=chosen.sequences_that_fit,
+        sequences_that_fit=estimator.replicas * chosen.sequences_that_fit,
     )
     notes = []
     if sizes.group_size > (most := estimator.decode.most_rows):

@@ -83,6 +83,12 @@ def test_samples_are_the_same_whatever_the_split(tmp_path):
     assert not drawn(folder, 1).equal(drawn(folder))
 
 
+@pytest.mark.parametrize(("name", "devices"), [("gpt2", 2), pytest.param("t5", 4, marks=slow)])
+def test_replicas_of_a_bundle_for_generation(name, devices, tmp_path):
+    generating.split(model := generating.model_of(name), tmp_path, devices, replicas=2)
+    generating.assert_generates_alike(tmp_path, model, *generating.usual_calls(model))
+
+
 def test_only_sampling_moves_the_global_generator():
     model, folder = generating.shared("gpt2")
     batch, before = generating.prompts(model) | {"max_new_tokens": 4}, torch.get_rng_state()
