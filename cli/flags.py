@@ -28,6 +28,11 @@ def _choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
+def _switch(*names: str, help: str) -> Callable[[Any], Any]:
+    """Left out, it is None, so that a resumed run keeps its own setting."""
+    return click.option(*names, is_flag=True, default=None, help=help)
+
+
 def _batch_axes(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
     try:
         return {name: int(axis) for name, axis in (text.rsplit("=", 1) for text in texts)}
@@ -84,6 +89,17 @@ workload = _together(
     click.option(
         "--weights", metavar="CHECKPOINT", help="Use these, and build the model without any."
     ),
+    click.option("--lora", type=COUNT, metavar="RANK", help="Train adapters, and freeze the rest."),
+    click.option("--lora-alpha", type=float, metavar="X", help="[default: twice the rank]"),
+    click.option("--lora-dropout", type=float, metavar="P", help="[default: 0]"),
+    click.option(
+        "--lora-target",
+        "lora_targets",
+        multiple=True,
+        metavar="NAME[,NAME...]",
+        help="Layers to adapt, such as q_proj.  [default: all linear ones]",
+    ),
+    click.option("--pack", is_flag=True, help="Also capture the call that `train --pack` makes."),
     click.option(
         "--batch-axis",
         "batch_axes",
@@ -224,15 +240,29 @@ timeout = click.option(
     metavar="SECONDS",
     help="How long a rank waits for another.  [default: 600]",
 )
-DATA: dict[str, Any] = {"metavar": "FILE", "help": "Text, JSON Lines, CSV or TSV."}
+DATA: dict[str, Any] = {
+    "metavar": "DATA",
+    "help": "A file, a folder, or a data set's name on the hub.",
+}
 data = _together(
     click.option(
         "--input-column",
         "input_columns",
         multiple=True,
         metavar="NAME",
-        help="What the model reads. Twice for a pair of sentences.",
+        help="What the model reads. Repeatable.",
     ),
+    click.option("--subset", metavar="NAME", help="Of a data set that has several."),
+    click.option("--split", metavar="NAME", help="Of a folder or a data set on the hub."),
+    _switch("--header/--no-header", help="Whether a CSV or TSV file names its columns."),
+    _switch("--quotes/--no-quotes", help="Whether its quotation marks enclose cells."),
+    _switch("--skip-bad-rows", help="Leave out and count the rows that cannot be used."),
+    _switch(
+        "--chat/--no-chat",
+        help="Put each text in the chat template.  [default: as the data suggests]",
+    ),
+    click.option("--stride", type=int, metavar="N", help="Tokens that a context's windows share."),
+    click.option("--language", metavar="NAME", help="Of speech, such as en."),
     click.option("--prefix", metavar="TEXT", help="Put before each input, as T5 expects."),
     click.option("--max-length", type=COUNT, metavar="N", help="Cut longer rows to N tokens."),
     click.option("--encoding", metavar="NAME", help="Such as cp1252.  [default: UTF-8]"),
@@ -243,6 +273,13 @@ data = _together(
 )
 training = _together(
     click.option("--target-column", metavar="NAME", help="What the model should give."),
+    click.option(
+        "--rejected-column", metavar="NAME", help="The worse answer of a preference pair."
+    ),
+    _switch("--no-target", help="Learn the whole input, whatever other columns there are."),
+    click.option("--dry-run", is_flag=True, help="Show how the data is read, and stop."),
+    _switch("--pack/--no-pack", help="Fill each row with several examples."),
+    click.option("--beta", type=float, metavar="X", help="Of DPO.  [default: 0.1]"),
     click.option("--steps", type=COUNT, metavar="N", help="Updates in all."),
     click.option(
         "--epochs", type=COUNT, metavar="N", help="Or passes over the data.  [default: 1]"
@@ -260,7 +297,15 @@ training = _together(
     click.option("--shuffle/--no-shuffle", default=None, help="[default: shuffle]"),
     click.option("--dropout/--no-dropout", default=None, help="[default: dropout]"),
     click.option("--from-scratch", is_flag=True, help="Start from random weights."),
-    click.option("--eval-data", metavar="FILE", help="Rows to evaluate on."),
+    click.option("--eval-data", metavar="DATA", help="Rows to evaluate on."),
+    click.option("--eval-split", metavar="NAME", help="Of --eval-data, or else of --data."),
+    _switch("--eval-loss-only", help="Make no predictions, and so no scores."),
+    _switch("--keep-best", help="Also keep the model with the best score, in OUT/best."),
+    click.option(
+        "--best-by", metavar="SCORE", help="Such as loss.  [default: the task's usual one]"
+    ),
+    _switch("--merge", help="Write a plain model, with the adapter added to its weights."),
+    _switch("--tensorboard", help="Also log to OUT/tensorboard."),
     click.option(
         "--eval-every", type=COUNT, metavar="N", help="Steps.  [default: after each epoch]"
     ),
@@ -283,11 +328,6 @@ decoding = _together(
     ),
     click.option("--beams", type=COUNT, metavar="N", help="For beam search.  [default: 1]"),
     click.option("--seed", type=int, metavar="N", help="Of the samples.  [default: 0]"),
-    click.option(
-        "--chat/--no-chat",
-        default=None,
-        help="Put each text in the chat template.  [default: for messages and --prompt]",
-    ),
 )
 weights = click.option(
     "--weights", metavar="CHECKPOINT", help="The weights, if not the model's own."

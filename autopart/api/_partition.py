@@ -133,7 +133,7 @@ def partition(
         planning = dataclasses.replace(planning, inference=True)
     divisions = parallel.divisions_of(captured.graph)
     if not earlier.plan:
-        _check_plan_is_possible(captured.graph, divisions, cluster, planning)
+        _check_plan_is_possible(captured.graph, divisions, cluster, planning, original.task)
 
     # Profiling -> Profile.
     if costs:
@@ -217,12 +217,12 @@ def _with_sizes(
 
 
 def _check_plan_is_possible(
-    graph: Graph, divisions: Divisions, cluster: Cluster, planning: solve.PlanOptions
+    graph: Graph, divisions: Divisions, cluster: Cluster, planning: solve.PlanOptions, task: str
 ) -> None:
     """Refuse what the graph alone rules out, before its ops are measured."""
     from autopart import profiling
 
-    solve.check_weights_fit(profiling.weights_of(graph), cluster, planning)
+    solve.check_weights_fit(profiling.weights_of(graph), cluster, planning, task)
     check_divisions(divisions, planning.tensor_parallel, planning.split_vocabulary)
     if (rows := planning.global_batch) is None:
         return

@@ -21,11 +21,16 @@ def train(folder: StrPath, data: StrPath, out: StrPath, **options: Any) -> None:
     data_options, run_options, training, saving = grouped(
         options, groups.DataOptions, groups.RunOptions, groups.TrainingOptions, groups.SavingOptions
     )
-    from autopart.apps.train.loop import train
+    from autopart.api._pipeline import Pipeline
+    from autopart.apps.train.loop import check_only, train
     from autopart.runtime.loading.bundle import Bundle
 
     Bundle(folder).check_runs_forward()
-    work = functools.partial(train, Path(folder), Path(data), Path(out), data_options, run_options)
-    on_ranks(
-        functools.partial(work, training, saving), folder, [data, saving.eval_data], run_options
+    paths = Path(folder), Path(data), Path(out)
+    work = functools.partial(
+        train, *paths, data_options, run_options, training, saving, pipeline=Pipeline
     )
+    if saving.dry_run:  # which needs no device, and no other rank
+        check_only(*paths, data_options, run_options, training, saving)
+        return
+    on_ranks(work, folder, [data, saving.eval_data], run_options)

@@ -59,6 +59,7 @@ def original_to_generate(
 
     lacking = {
         "--target-len": workload.target_len,
+        "--pack": capturing.pack,
         "loss_fn": capturing.loss_fn,
         "--other-batch": capturing.other_batches,
         "--batch-axis": capturing.batch_axes,

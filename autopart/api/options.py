@@ -1,6 +1,8 @@
 """The commands' options, grouped by the pass that they are for."""
 
 import dataclasses
+import math
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,8 +12,11 @@ from autopart.ir.cluster import MAX_DEVICES, Cluster, equal_devices, read_cluste
 from autopart.ir.data_sheet_file import read_hardware
 from autopart.ir.files import StrPath
 from autopart.ir.hardware import Hardware
+from autopart.ir.model_source import Lora
 from autopart.ir.profile import Origin, Profile
 from autopart.solve.plan_options import check_coupled
+
+_MOST_RANK = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +31,38 @@ class Workload:
     dtype: str = ""
     weights: StrPath = ""
     trust_remote_code: bool = False
+    lora: int | None = None  # the rank
+    lora_alpha: float | None = None
+    lora_dropout: float | None = None
+    lora_targets: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        check_counts(self, "seq_len", "target_len", "microbatch_size", "num_labels")
+        check_counts(self, "seq_len", "target_len", "microbatch_size", "num_labels", "lora")
+        given = [self.lora_targets] if isinstance(self.lora_targets, str) else self.lora_targets
+        targets = tuple(name.strip() for each in given for name in each.split(",") if name.strip())
+        object.__setattr__(self, "lora_targets", targets)
+        if not self.lora and (targets or (self.lora_alpha, self.lora_dropout) != (None, None)):
+            raise AutopartError("The --lora-... flags need --lora RANK.")
+        if (self.lora or 0) > _MOST_RANK:
+            raise AutopartError(f"lora must be at most {_MOST_RANK:,}, not {self.lora!r}.")
+        if self.lora_alpha is not None and not 0 < self.lora_alpha < math.inf:
+            raise AutopartError(f"lora_alpha must be above 0, not {self.lora_alpha!r}.")
+        if not 0 <= (self.lora_dropout or 0) < 1:
+            raise AutopartError(
+                f"lora_dropout must be from 0 to below 1, not {self.lora_dropout!r}."
+            )
+
+    def as_source(self) -> dict[str, Any]:
+        """Return the fields that a `Source` has for it."""
+        fields = {key: value for key, value in vars(self).items() if not key.startswith("lora")}
+        fields["remote_code"], fields["weights"] = (
+            fields.pop("trust_remote_code"),
+            os.fspath(self.weights),
+        )
+        if self.lora:
+            alpha, dropout = self.lora_alpha or 2 * self.lora, self.lora_dropout or 0
+            fields["lora"] = Lora(self.lora, float(alpha), float(dropout), tuple(self.lora_targets))
+        return fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +76,7 @@ class Capturing:
     autocast: str = ""
     device_type: str = ""  # that the model is captured for. By default, that of the plan.
     coupled: str = ""
+    pack: bool = False  # whether to add the call that `train --pack` makes
 
     def __post_init__(self) -> None:
         check_coupled(self.coupled)

@@ -42,14 +42,12 @@ def original_of(
     """Return the model with its example batch. One given by name is built without weights."""
     from autopart.frontend import checkpoints, sources
 
-    settings = dataclasses.asdict(workload)
-    settings["remote_code"] = settings.pop("trust_remote_code")
     if not isinstance(workload.weights, str | os.PathLike):
         raise AutopartError(
             "`weights` here is a checkpoint's path, to record. "
             "Give a state dict to load or Pipeline."
         )
-    settings["weights"] = os.fspath(workload.weights)
+    settings = workload.as_source()
     checkpoints.check_if_file(workload.weights)
     if isinstance(model, str | os.PathLike):
         with step(f"Building {model}", progress):
@@ -65,6 +63,8 @@ def original_of(
         raise AutopartError(
             "Give an example batch with the model: a dict of keyword arguments, or a tuple."
         )
+    if workload.lora:
+        raise AutopartError("lora is for models given by name. Wrap this with peft.get_peft_model.")
     if dataclasses.replace(workload, weights="") != Workload():
         raise AutopartError(
             "task, dtype and the sizes are for models given by name. "
@@ -83,14 +83,18 @@ def captured_from(
 ) -> Captured:
     """Capture the model, or read its graph from the cache, and warn of what capture assumed."""
     from autopart.capture import capture, graph_cache
+    from autopart.frontend.call_text import PACKED_CALL
 
+    if capturing.pack and original.task != "causal-lm":
+        raise AutopartError("--pack is for Transformers models with the task causal-lm.")
+    packed = [PACKED_CALL] if capturing.pack else []
     run = functools.partial(
         capture,
         original.model,
         original.batch,
         loss_fn=original.loss_fn,
         batch_axes=capturing.batch_axes,
-        other_batches=[*capturing.other_batches, *original.other_batches],
+        other_batches=[*capturing.other_batches, *original.other_batches, *packed],
         inference=capturing.inference,
         autocast=capturing.autocast,
         device_type=capturing.device_type,

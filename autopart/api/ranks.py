@@ -19,7 +19,7 @@ def is_first_rank() -> bool:
 
 def on_ranks(work: Any, folder: StrPath, data: list[StrPath | None], running: RunOptions) -> None:
     """Run `work(transport)` on each of a bundle's ranks, once the data files are seen to open."""
-    from autopart.apps.data.lines import check_readable
+    from autopart.apps.data.sources import check_readable
     from autopart.runtime.launch.job import Job
     from autopart.runtime.launch.start import start
     from autopart.runtime.loading.bundle import Bundle

@@ -26,7 +26,7 @@ from autopart.api.reading import read_profile
 from autopart.api.rebuilding import rebuilt_model
 from autopart.compat import suspending
 from autopart.errors import AutopartError, UncapturedCall
-from autopart.frontend.call_text import call_from_text, variant_as_text
+from autopart.frontend.call_text import PACKED_CALL, call_from_text, variant_as_text
 from autopart.ir.graph import SELECT, Graph
 from autopart.ir.interface import Variant
 from autopart.ir.plan import Anchor, Plan
@@ -69,6 +69,7 @@ class Widening:
                 continue
             return bundle
         remedy = f"partition with --other-batch {text!r}, or in Python other_batches=[{text!r}]"
+        remedy += ", or with --pack" if text == PACKED_CALL else ""
         try:
             if len(self._made) == MOST_CALLS:
                 raise AutopartError(f"{MOST_CALLS} other calls have been, which is the limit.")
@@ -161,7 +162,7 @@ class Widening:
 
     @functools.cached_property
     def _model(self) -> nn.Module:
-        if (model := rebuilt_model(self._bundle)) is None:
+        if (model := rebuilt_model(self._bundle, bool(self._bundle.source.lora))) is None:
             raise AutopartError("A config alone does not describe this model.")
         return model
 

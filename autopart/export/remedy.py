@@ -40,6 +40,9 @@ def partition_command(folder: Path, manifest: Manifest, plan: Plan, target: Targ
         "weights": nearby(source.weights, manifest.weights_from_bundle),
         "trust_remote_code": source.remote_code,
     }
+    if lora := source.lora:
+        workload |= {"lora": lora.rank, "lora_alpha": lora.alpha, "lora_dropout": lora.dropout}
+        workload["lora_target"] = ",".join(lora.targets)
     if plan.profiled_rows:  # the source has the profile's size, and --global-batch gives the plan's
         del workload["microbatch_size"]
     words += [word for flag in as_flags(workload | options) for word in flag]

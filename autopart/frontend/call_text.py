@@ -17,6 +17,7 @@ from autopart.ir.interface import Input, Variant
 from autopart.ir.sizes import BATCH, Size, evaluate, format_shape
 from autopart.ops.dtypes import dtype_name
 
+PACKED_CALL = "input_ids, labels, position_ids=int64[batch, seq]"
 _SAMPLE = "input_ids, position_ids=int64[batch, seq], logits_to_keep=1"
 
 

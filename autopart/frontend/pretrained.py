@@ -194,19 +194,31 @@ def _untied(model: Any, source: Source) -> nn.Module:
     return model
 
 
+def head_modules(model: Any, source: Source) -> list[str]:
+    """Return the paths of a small head's modules, with any pooler that is new too."""
+    if "classification" not in source.task and source.task != "question-answering":
+        return []
+    # A masked language model is saved without its base model's pooler.
+    pooler = None if _has_own_head(model) else getattr(model.base_model, "pooler", None)
+    return [
+        name
+        for name, module in model.named_modules()
+        if (module is pooler or (name and "." not in name and module is not model.base_model))
+        and list(module.parameters())
+    ]
+
+
+def _has_own_head(model: Any) -> bool:
+    return type(model).__name__ in (model.config.architectures or ())
+
+
 def new_head(model: Any, source: Source) -> dict[str, Tensor]:
     """Return first values for a small head that the checkpoint was not saved with."""
-    is_small = "classification" in source.task or source.task == "question-answering"
-    if not is_small or type(model).__name__ in (model.config.architectures or ()):
-        return {}
     values: dict[str, Tensor] = {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for name, module in model.named_modules():
-            # A masked language model is saved without its base model's pooler.
-            is_pooler = module is getattr(model.base_model, "pooler", None)
-            if is_pooler or (name and "." not in name and module is not model.base_model):
-                head = copy.deepcopy(module).to_empty(device="cpu")
-                head.apply(model._init_weights)
-                values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
+        for name in () if _has_own_head(model) else head_modules(model, source):
+            head = copy.deepcopy(model.get_submodule(name)).to_empty(device="cpu")
+            head.apply(model._init_weights)
+            values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
     return values

@@ -23,21 +23,25 @@ from autopart.process.quiet import quietly
 
 def described(model: nn.Module, source: Source) -> Pretrained | None:
     if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
-        return _of_adapter(model)
+        return _of_adapter(model, source)
     if not isinstance(model, transformers.PreTrainedModel):
         return None
-    renamed, converted = conversions.stored_forms(model)
     origin = "" if source.task else model.name_or_path
+    own = () if source.remote_code else own_methods(model)  # remote code is loaded again
+    found = Pretrained(
+        _config_of(model), _generation_of(model, source), origin=origin, own_generation=own
+    )
+    return _with_stored_forms(found, model)
+
+
+def _with_stored_forms(recorded: Pretrained, model: Any) -> Pretrained:
+    renamed, converted = conversions.stored_forms(model)
     with relying_on("transformers"):
         tied = tuple(model.all_tied_weights_keys)
-    generation = _generation_of(model, source)
-    own = () if source.remote_code else own_methods(model)  # remote code is loaded again
-    return Pretrained(
-        _config_of(model), generation, renamed, converted, tied, origin, own_generation=own
-    )
+    return replace(recorded, renamed=renamed, converted=converted, tied=tied)
 
 
-def _of_adapter(model: Any) -> Pretrained | None:
+def _of_adapter(model: Any, source: Source) -> Pretrained | None:
     import peft
 
     if not isinstance(base := model.get_base_model(), transformers.PreTrainedModel):
@@ -48,12 +52,17 @@ def _of_adapter(model: Any) -> Pretrained | None:
     with quietly():
         stored = peft.get_peft_model_state_dict(model, empty, adapter, save_embedding_layers=False)
     settings = model.peft_config[adapter].to_dict() | {"inference_mode": True}
-    return Pretrained(
+    plain = Pretrained(
         _config_of(base),
-        _generation_of(base, Source("object", "")),
+        _generation_of(base, source if source.lora else Source("object", "")),
         origin=base.name_or_path,
+        own_generation=() if source.remote_code else own_methods(base),
+    )
+    if source.lora:  # its weights are read from a checkpoint of the model without an adapter
+        plain = _with_stored_forms(plain, build(plain, source))
+    return replace(
+        plain,
         adapter_config=json.loads(json.dumps(settings, default=sorted)),
-        own_generation=own_methods(base),
         adapter_names={names[id(t)]: name for name, t in stored.items() if id(t) in names},
     )
 

@@ -59,6 +59,11 @@ def source_named(text: str, **workload: Any) -> Source:
                     f"{flag} is for Transformers models. "
                     "Here the function's example batch sets the workload."
                 )
+        if source.lora:
+            raise AutopartError(
+                "--lora is for models given by name. In the function, wrap this one with "
+                "peft.get_peft_model."
+            )
         return source
     if text.endswith(".py"):
         raise AutopartError(f"Name the function that builds the model too, as in {text}:build.")
@@ -83,7 +88,7 @@ def build(source: Source, *, weights: bool, rows: int | None = None, seed: int =
         return Original(source, model, cast(batch, source.dtype), loss_fn)
 
     # Importing Transformers takes seconds, which other models need not wait for.
-    from autopart.frontend import pretrained, tasks
+    from autopart.frontend import lora, pretrained, tasks
 
     config = pretrained.read_config(source)
     source = pretrained.completed(source, config)
@@ -98,6 +103,9 @@ def build(source: Source, *, weights: bool, rows: int | None = None, seed: int =
     sizes = rows or source.microbatch_size or 1, source.seq_len or 1, source.target_len or 1
     batch = tasks.example_batch(source.task, config, *sizes)
     head = {} if weights else pretrained.new_head(model, source)
+    if source.lora:
+        with torch.random.fork_rng(), contextlib.nullcontext() if weights else without_weights():
+            model = lora.with_lora(model, source, pretrained.head_modules(model, source))
     others = [cast(other, source.dtype) for other in tasks.with_segments(batch, config)]
     return Original(source, model, cast(batch, source.dtype), None, head, others)
 

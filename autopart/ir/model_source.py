@@ -5,6 +5,13 @@ from typing import Literal
 from autopart.ir.files import Record
 
 
+class Lora(Record, frozen=True):
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    targets: tuple[str, ...] = ()  # the ends of the layers' paths, or else all linear layers
+
+
 class Source(Record, frozen=True):
     """Enough to build the original model again, and to find its weights."""
 
@@ -20,6 +27,7 @@ class Source(Record, frozen=True):
     num_labels: int | None = None
     dtype: str = ""
     remote_code: bool = False
+    lora: Lora | None = None
 
     @property
     def label(self) -> str:

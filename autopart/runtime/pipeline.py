@@ -130,13 +130,19 @@ class Pipeline(RankState):
         )
 
     def step(
-        self, batch: Batch | None = None, *, microbatches: Iterable[Batch] | None = None
+        self,
+        batch: Batch | None = None,
+        *,
+        microbatches: Iterable[Batch] | None = None,
+        loss_weights: Iterable[float] | None = None,
     ) -> Tensor:
         """Run forward and backward on a whole batch, add to the gradients, and return its loss.
 
-        Give the batch in one piece, or as `microbatches` of your own, of any sizes.
+        Give the batch in one piece, or as `microbatches` of your own, of any sizes. With
+        `loss_weights` each of those is a call of its own, and the loss is their weighted sum.
         """
-        program, divided, comparison = self._divided("step", batch, microbatches)
+        factors = None if loss_weights is None else list(map(float, loss_weights))
+        program, divided, comparison = self._divided("step", batch, microbatches, factors)
         if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
             self._warn_once(
                 "loss scale",
@@ -189,6 +195,14 @@ class Pipeline(RankState):
         loss = program.results.loss(divided, self._run(program, divided, loss_of)[0])
         comparison.finish()
         return loss
+
+    @torch.no_grad()
+    def losses(self, microbatches: Iterable[Batch]) -> Tensor:
+        """Return the loss that the original gives for each microbatch by itself."""
+        program, divided, comparison = self._divided("losses", None, microbatches)
+        losses = program.results.losses(divided, self._run(program, divided, loss_of)[0])
+        comparison.finish()
+        return losses
 
     @torch.no_grad()
     def select(self, batch: Batch, key: str | int, reduce: Reduce) -> Tensor:
@@ -265,7 +279,11 @@ class Pipeline(RankState):
         return PassBundles.stored_in(self.bundle)
 
     def _divided(
-        self, method: str, batch: Batch | None, microbatches: Iterable[Batch] | None
+        self,
+        method: str,
+        batch: Batch | None,
+        microbatches: Iterable[Batch] | None,
+        loss_weights: Sequence[float] | None = None,
     ) -> tuple[Program, Microbatches, Comparison]:
         """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
         with checking(self.transport, method) as comparison:
@@ -274,14 +292,22 @@ class Pipeline(RankState):
             calls = program.intake.matched(method, batches, comparison)
             for call in calls if method == "step" else ():
                 self._check_trainable(call)
-            comparison(repr(microbatches is None).encode())
+            comparison(repr((microbatches is None, loss_weights)).encode())
+            if loss_weights is not None and (
+                microbatches is None or len(loss_weights) != len(calls)
+            ):
+                raise InputError("Give `microbatches`, and one of `loss_weights` for each.")
+            are_apart = method in ("predict", "losses") or loss_weights is not None
+            if are_apart and method != "predict" and self.plan.gathers:
+                raise InputError("Under --coupled exact, only the whole batch has a loss.")
             if self.plan.shard == "full" and len({call.bit for call in calls}) > 1:
                 raise InputError(
                     "Under --shard full, the replicas must run the same code. "
                     "Give microbatches that have the same arguments and take the same branches."
                 )
             if microbatches is not None:
-                return program, program.intake.own_split(method, batches[0], calls), comparison
+                divided = program.intake.own_split(batches[0], calls, are_apart)
+                return program, divided._replace(loss_weights=loss_weights or ()), comparison
         (call,) = calls
         wanted = call.variant.output.values() if method == "predict" else []
         # Where rows are coupled, a step accumulates gradients. All else stays exact.

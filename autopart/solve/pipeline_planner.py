@@ -161,11 +161,11 @@ class PipelinePlanner:
             replicas = self.replicas(copies, self.options.microbatches_for(count), count)
             with contextlib.suppress(AutopartError):  # too few places to cut, or too large a job
                 check_size(replicas.pp_size, replicas.microbatches)
-                if self._fits(replicas):
+                if self.fits(replicas):
                     return count
         return None
 
-    def _fits(self, replicas: Replicas) -> bool:
+    def fits(self, replicas: Replicas) -> bool:
         if self._target.cuts == "between modules":
             return not self.search(replicas, 0).shortfall
         return bool((lean := self._leanest(replicas)) and not lean.shortfall)

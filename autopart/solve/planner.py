@@ -1,11 +1,13 @@
 """The solver's entry: choose the degrees, search, compare with the baselines, write the Plan."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
 from autopart.ir.named_schedules import ONE_F_ONE_B
 from autopart.ir.plan import Plan, Prediction, UncheckedPlan
@@ -21,7 +23,7 @@ from autopart.solve.data_parallel import DataParallel, data_parallel
 from autopart.solve.deadline import Deadline
 from autopart.solve.degree_search import DegreeSearch, Tried, alternatives
 from autopart.solve.degrees import Degrees, check_request, largest_size, possible_degrees
-from autopart.solve.explain import shortfall
+from autopart.solve.explain import adapters, shortfall
 from autopart.solve.explain.summary import unsealed_plan
 from autopart.solve.explain.throughput import iteration_time, update_time
 from autopart.solve.generation.planner import plan_generation
@@ -57,9 +59,8 @@ def plan(
     possible = possible_degrees(profile, cluster, options)
     planners = Planners(profile, cluster, options, deadline)
     if shortfall.weights_rule_out(profile.weights, cluster, options):
-        leanest = min(possible)
-        count = _fitting_count(planners, leanest, _QUICK_TO_TRY)
-        raise shortfall.too_many_weights(profile.weights, cluster, options, count)
+        others = _simulated(planners, min(possible), _QUICK_TO_TRY)
+        raise shortfall.too_many_weights(profile.weights, cluster, options, profile.task, others)
 
     search = DegreeSearch(planners)
     degrees, chosen = search.best(possible)
@@ -74,7 +75,7 @@ def plan(
             split_vocabulary=chosen.model.chain.profile.vocabulary_slices > 0
         )
     if chosen.shortfall:
-        raise shortfall.does_not_fit(chosen, options, _fitting_count(planners, degrees))
+        raise shortfall.does_not_fit(chosen, options, _simulated(planners, degrees))
     written = _written(planners, degrees, chosen, found, without_pipeline)
     written = written.changed(notes=(*_notes(profile, chosen, options), *written.notes))
     prediction = written.prediction
@@ -170,11 +171,22 @@ def _step_times(found: list[Baseline]) -> dict[str, float | None]:
     return {name: seconds if seconds < math.inf else None for name, seconds in least.items()}
 
 
-def _fitting_count(planners: Planners, degrees: Degrees, most: float = math.inf) -> int | None:
-    """Return a larger number of devices on which a plan fits, if one is found quickly."""
-    planner, replicas = planners.prepared(degrees._replace(split_vocabulary=False))
+def _simulated(planners: Planners, degrees: Degrees, most: float = math.inf) -> shortfall.Simulated:
+    """Try quickly whether a plan fits on more devices, up to `most`, and with adapters."""
+    degrees = degrees._replace(split_vocabulary=False)
+    planner, replicas = planners.prepared(degrees)
     pp_sizes = shortfall.larger_counts(planner.model, replicas.cluster.devices)
-    return planner.fitting_count(degrees.replicas, [each for each in pp_sizes if each <= most])
+    count = planner.fitting_count(degrees.replicas, [each for each in pp_sizes if each <= most])
+    profile, options, fits_adapted = planners.profile, planners.options, None
+    may_try = not options.inference and planners.deadline.allows()
+    if may_try and adapters.may_take_adapters(profile.weights, profile.task):
+        adapted = Planners(
+            adapters.adapted_profile(profile), planners.cluster, options, planners.deadline
+        )
+        with contextlib.suppress(AutopartError):  # there may be too few places to cut
+            planner, replicas = adapted.prepared(degrees)
+            fits_adapted = planner.fits(replicas)
+    return shortfall.Simulated(count, fits_adapted)
 
 
 def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[str]:

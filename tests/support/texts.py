@@ -81,7 +81,9 @@ def train(folder, data, out, **given):
         run_options.TrainingOptions,
         run_options.SavingOptions,
     )
-    on_transports(folder, lambda transport: loop.train(folder, data, out, *groups, transport))
+    on_transports(
+        folder, lambda each: loop.train(folder, data, out, *groups, each, autopart.Pipeline)
+    )
     return read_rows(out / "log.jsonl")
 
 

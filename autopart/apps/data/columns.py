@@ -1,114 +1,124 @@
-"""Finding the wanted columns in a header, and a header below its title."""
+"""The usual names of columns, and what a cell may hold."""
 
-import csv
+import ast
+import dataclasses
+import functools
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from autopart.errors import suggestion
+Record = dict[str, Any]  # by column. Those of a nested object are named with dots.
+Records = Iterator[tuple[int, Record | None]]  # each with its line. None is an empty row.
 
-TITLE_LINES = 50
-_DELIMITERS = "\t,;|"
-
-
-class Column(NamedTuple):
-    flag: str  # by which the user can name it
-    names: Sequence[str]  # the one that was given, or the usual ones
-    is_required: bool = True
-    # Whether it may hold a conversation, and where JSON's `messages` stands among its names.
-    chat: Literal["", "first", "last", "only"] = ""
+# Where there are several groups, the first that a file has any of is taken.
+INPUTS = ("text", "input", "sentence", "prompt")
+FURTHER_INPUTS = (
+    *("question", "query", "problem", "article", "document", "dialogue", "review", "tweet"),
+    *("inputs", "src", "input_text", "source_text"),
+)
+SOURCE = ("source",)  # which more often names where a row is from
+TARGETS = ("target", "output", "completion", "response")
+FURTHER_TARGETS = (
+    *("answer", "solution", "summary", "highlights"),
+    *("targets", "outputs", "tgt", "target_text"),
+)
+LABELS = ("label", "labels", "target", "class")
+FURTHER_LABELS = ("gold_label", "is_duplicate", "quality", "score", "sentiment", "category")
+CHATS = ("messages", "conversations", "conversation", "chat")
+SYSTEM = ("system", "system_prompt")
+PAIRS = (
+    *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis")),
+    *(("question", "sentence"), ("text1", "text2"), ("text_a", "text_b")),
+    ("#1 string", "#2 string"),
+)
+WORDS = ("tokens", "words")
+TAGS = ("ner_tags", "tags", "labels", "label", "ner")
+MEDIA = ("image", "img", "audio", "file_name")
+FURTHER_MEDIA = ("file", "path", "filename", "image_path", "audio_path", "audio_filepath")
+TRANSCRIPTS = ("transcription", "transcript", "sentence", "text")
+USUAL_NAMES = (
+    *(INPUTS + FURTHER_INPUTS + SOURCE + TARGETS + FURTHER_TARGETS + LABELS + FURTHER_LABELS),
+    *(CHATS + WORDS + TAGS + MEDIA + FURTHER_MEDIA + TRANSCRIPTS),
+    *(name for pair in PAIRS for name in pair),
+    *("instruction", "context", "answers", "chosen", "rejected"),
+)
 
 
 class BadRowError(Exception):
-    """A fault in one row. `Rows` adds the file's name, and the line unless that is given."""
+    """A fault in one row. Its catcher adds the file's name, and the line unless that is given."""
 
     def __init__(self, problem: str, line: int = 0) -> None:
         super().__init__(problem)
         self.line = line
 
 
-class LooseQuotesError(BadRowError):
-    """A tab-separated file's quotation marks are not those of CSV, so they must be text."""
+class BadFileError(BadRowError):
+    """A fault that shows in one row, and that leaving out the row would only hide."""
 
 
+@dataclasses.dataclass
+class FileReading:
+    """What a reader is told, and what it tells beside its records."""
+
+    encoding: str | None = None
+    named: Collection[str] = ()  # the columns that the user has named
+    header: bool | None = None
+    quotes: bool | None = None
+    needs_columns: bool = False  # so that lines of text will not do
+    has_tags: bool = False  # for each word, as in CoNLL's files
+    # Drops the records that the file has given, before it is read in another way.
+    start_over: Callable[[], None] = lambda: None
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    warnings: dict[str, None] = dataclasses.field(default_factory=dict)
+    repeated: set[str] = dataclasses.field(default_factory=set)  # names that a row has twice
+    classes: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # by column
+    header_line: int = 0
+    has_lines: bool = True  # or else its rows are counted
+
+
+@functools.lru_cache(maxsize=2**13)
 def folded(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name).strip().casefold()
 
 
-def positions(header: Sequence[str], column: Column) -> list[int]:
-    if len(column.names) == 1 and header.count(column.names[0]) == 1:
-        return [header.index(column.names[0])]
-    wanted = set(map(folded, column.names))
-    return [index for index, name in enumerate(header) if folded(name) in wanted]
+def shared_length(first: str, second: str) -> int:
+    """Return the length of the start that two texts have in common."""
+    if first.startswith(second) or second.startswith(first):
+        return min(len(first), len(second))
+    return next(at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
 
 
-def chosen_in(header: Sequence[str], columns: Sequence[Column]) -> list[int]:
-    """Return where each column stands in a header. Raise if one is missing or ambiguous."""
-    chosen = []
-    for column in columns:
-        found = positions(header, column)
-        if len(found) > 1:
-            names = " and ".join(repr(header[index]) for index in found)
-            raise BadRowError(f"there are columns {names}. Choose one with {column.flag}.")
-        if not found and column.is_required:
-            listed = ", ".join(repr(name[:40]) for name in header[:20])
-            raise BadRowError(
-                f"there is no column {' or '.join(map(repr, column.names[:3]))}, only {listed}."
-                f"{suggestion(column.names[0], header)} Name one with {column.flag}."
-            )
-        chosen += found
-    if len(set(chosen)) < len(chosen):
-        raise BadRowError("one column cannot serve twice. Name each with its own flag.")
-    return chosen
+def is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or value == []  # NaN is no value
 
 
-def records(lines: Iterable[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    return ([cell.strip() for cell in record] for record in reader)
+def as_text(column: str, value: Any) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise BadRowError(f"{column!r} holds a list or an object, and must hold text or a number.")
+    if not isinstance(value, str):
+        return "" if is_empty(value) else json.dumps(value, default=str).strip('"')
+    if not value.isascii() and re.search("[\ud800-\udfff]", value):
+        raise BadRowError(f"{column!r} holds half of a character, a lone \\u escape.")
+    return value
 
 
-class Header(NamedTuple):
-    line: int
-    delimiter: str
-    cells: list[str]
-    matched: int  # of the wanted columns
+def unpacked(value: Any) -> Any:
+    """Return the list or object that a text spells, as JSON or as pandas writes it into a CSV."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        # NumPy prints no commas between items, and Python would then join two texts into one.
+        has_commas = not re.search(r"""['"]\s+['"](?![,\]}])""", value)
+        for parse in (json.loads, ast.literal_eval) if has_commas else (json.loads,):
+            try:
+                return parse(value.strip())
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return value
 
 
-def find_header(head: Sequence[str], columns: Sequence[Column]) -> Header:
-    """Take the line that has the columns, or failing that the one that looks most like it."""
-    lines = [_split(number, line, columns) for number, line in enumerate(head, start=1)]
-    required = [column for column in columns if column.is_required]
-    found = [each for each in lines if all(positions(each.cells, c) for c in required)]
-    if not found:
-        return max(lines, key=lambda each: (each.matched, min(sum(map(bool, each.cells)), 2)))
-
-    def likelihood(header: Header) -> tuple[int, bool, int, int]:
-        below = next(filter(any, records(head[header.line :], header.delimiter, False)), None)
-        as_typed = sum(len(c.names) == 1 and c.names[0] in header.cells for c in columns)
-        fits = len(below or ()) == len(header.cells)
-        return header.matched, fits, sum(map(bool, header.cells)), as_typed
-
-    # A title can hold a column's name too, as in `Source,Kaggle`, and so can a row.
-    best = max(found, key=likelihood)
-    for other in (other for other in found if likelihood(other) == likelihood(best)):
-        names = [
-            [folded(each.cells[index]) for c in columns for index in positions(each.cells, c)]
-            for each in (best, other)
-        ]
-        if names[0] != names[1]:
-            raise BadRowError(
-                f"this or line {other.line} could be the header. Name a column with "
-                f"{columns[0].flag}.",
-                best.line,
-            )
-    return best
-
-
-def _split(number: int, line: str, columns: Sequence[Column]) -> Header:
-    """Split a line at the delimiter that fits best. A tie goes to the tab, so commas stay text."""
-    ways = [(each, next(records([line], each, False), [])) for each in _DELIMITERS]
-    headers = (
-        Header(number, each, cells, sum(bool(positions(cells, column)) for column in columns))
-        for each, cells in ways
-    )
-    return max(headers, key=lambda header: (header.matched, len(header.cells)))
+def as_list(column: str, value: Any) -> list[Any]:
+    if not isinstance(found := unpacked(value), list):
+        raise BadRowError(f"{column!r} must be a list.")
+    return found

@@ -1,190 +1,232 @@
-"""The formats of data files. Each turns the next lines into the cells of the wanted columns."""
+"""The formats of data files. Each reader turns a file into records.
 
-import csv
+JSON and CSV go through the standard library. Arrow's readers would give no line numbers, and would
+turn a text such as `1984-07-24` into a date.
+"""
+
+import collections
 import itertools
 import json
 import re
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TextIO
 
-from autopart.apps.data.chat import Conversation
-from autopart.apps.data.columns import (
-    BadRowError,
-    Column,
-    LooseQuotesError,
-    chosen_in,
-    find_header,
-    folded,
-    positions,
-    records,
-)
-from autopart.apps.data.lines import LONGEST_LINE, Lines
-from autopart.errors import FileError
+import ijson
+import pyarrow
+import pyarrow.parquet
 
+from autopart.apps.data.columns import TAGS, BadRowError, FileReading, Record, Records, folded
+from autopart.apps.data.delimited import TITLE_LINES, has_tabbed_header, read_delimited
+from autopart.apps.data.lines import lines_of, open_text, suffix_of, undecodable
+from autopart.errors import first_line
 
-class Reader(Protocol):
-    """Parses one format. It gets the file at its start, and a copy of the first lines as `head`."""
+Reader = Callable[[Path, FileReading], Records]
 
-    names: tuple[str, ...]  # of the wanted columns, as the file spells them
-    ignores_messages: bool = False  # for another of the usual columns
-
-    def __init__(
-        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
-    ) -> None: ...
-
-    def cells(self, lines: Lines) -> list[str] | None:
-        """Read one row, in any order of rows. Return None for a line that holds none."""
+_HEAD = 2**16  # characters that a file's format is told from
+_ROWS_AT_ONCE = 256
+_NO_WORDS = ("#", "-DOCSTART-")
+# The keys under which one JSON object may hold all rows.
+_WRAPPERS = ("data", "rows", "examples", "items", "records", "instances")
 
 
-class Text(Reader):
-    """A row on each line."""
-
-    def __init__(self, *_: object) -> None:
-        self.names = ("text",)
-
-    def cells(self, lines: Lines) -> list[str] | None:
-        return [line] if (line := next(lines).strip()) else None
+def read_text(path: Path, reading: FileReading) -> Records:
+    for number, line in enumerate(lines_of(path, reading.encoding), start=1):
+        if text := line.strip():
+            yield number, {"text": text}
 
 
-class JsonLines(Reader):
-    def __init__(
-        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
-    ) -> None:
-        if re.match(r"\s*(\[|\{\s*\n)", "".join(head)):
-            raise FileError(
-                f"{lines.path} is one JSON value. Write one object on each line instead."
-            )
-        self._columns, self.names = columns, ()
-
-    def cells(self, lines: Lines) -> list[str] | None:
-        if not (line := next(lines)).strip():
-            return None
-        try:
-            pairs = json.loads(line, object_pairs_hook=tuple)
-        except json.JSONDecodeError as error:
-            raise BadRowError(
-                f"not JSON: {error.msg} at column {error.pos + 1}. Write one object on each line."
-            ) from None
-        except (ValueError, RecursionError):
-            raise BadRowError("this JSON is nested too deeply, or has too long a number.") from None
-        if not isinstance(pairs, tuple):
-            raise BadRowError("not a JSON object. Write one object on each line.")
-        keys = [key for key, _ in pairs]
-        if not self.names:
-            self._columns = [self._with_messages(keys, column) for column in self._columns]
-        chosen = chosen_in(keys, self._columns)
-        if not self.names:
-            self.names = tuple(keys[index] for index in chosen)
-            # The first row settles which of the usual names is meant.
-            self._columns = [
-                c._replace(names=[keys[found[0]]], is_required=True)
-                if (found := positions(keys, c))
-                else c
-                for c in self._columns
-            ]
-        if len(chosen) > len(self.names):
-            raise BadRowError(f"this row has {keys[chosen[-1]]!r}, and the first has none.")
-        cells = zip(chosen, self._columns, strict=False)  # only the last column may be absent
-        return [_as_cell(keys[index], pairs[index][1], column) for index, column in cells]
-
-    def _with_messages(self, keys: Sequence[str], column: Column) -> Column:
-        messages = column._replace(names=["messages"], chat="only")
-        if not (column.chat and column.names[1:] and positions(keys, messages)):
-            return column
-        if column.chat == "last" and positions(keys, column):
-            self.ignores_messages = True
-            return column
-        return messages
+def read_conll(path: Path, reading: FileReading) -> Records:
+    """A word on each line with its tags, and an empty line after each sentence."""
+    numbered = enumerate(map(str.split, lines_of(path, reading.encoding)), start=1)
+    width = 0
+    for has_words, group in itertools.groupby(numbered, key=lambda line: bool(line[1])):
+        lines = [(n, cells) for n, cells in group if has_words and cells[0] != "-DOCSTART-"]
+        # A comment is told from the word `#` by the number of its cells, or by an equals sign.
+        lines = list(itertools.dropwhile(lambda line: _is_comment(line[1], width), lines))
+        if lines and not width and folded(lines[0][1][-1]) in (*map(folded, TAGS), "tag"):
+            reading.notes[f"Line {lines.pop(0)[0]} is skipped as a header."] = None
+        for number, cells in lines:
+            if len(cells) != (width := width or len(cells)):
+                problem = f"the first word's line has {width} cells, and this has {len(cells)}."
+                raise BadRowError(problem, number)
+        if lines:
+            words, *others = map(list, zip(*(cells for _, cells in lines), strict=True))
+            names = [*map(str, range(2, width)), "tags"]
+            yield lines[0][0], {"tokens": words, **dict(zip(names, others, strict=False))}
 
 
-def _as_cell(key: str, value: Any, column: Column) -> str:
-    if column.chat == "only" and not isinstance(value, list):
-        raise BadRowError(f"{key!r} must be a list of messages.")
-    if not (column.chat and isinstance(value, list)):
-        return _as_text(key, value)
-    found = Conversation.of(key, _with_dicts(value))
-    for message in found.messages:
-        _as_text(key, message["content"])
-    return found
+def _is_comment(cells: Sequence[str], width: int) -> bool:
+    return cells[0] == "#" and ("=" in cells or (len(cells) != width if width else len(cells) > 2))
 
 
-def _with_dicts(value: Any) -> Any:
-    """Turn the pairs that a JSON object has been read as into a dict, at any depth."""
-    if isinstance(value, tuple):
-        return {key: _with_dicts(item) for key, item in value}
-    return list(map(_with_dicts, value)) if isinstance(value, list) else value
+def read_json(path: Path, reading: FileReading) -> Records:
+    head = _head_of(path, reading).lstrip()
+    first, line_end, rest = head.replace("\r", "\n").partition("\n")
+    has_more = bool(re.search(r"^\ufeff?\{", rest, re.MULTILINE))
+    if head.startswith("["):
+        return _in_document(path, reading, "item")
+    if not has_more and (key := _wrapper_in(head)):
+        return _in_document(path, reading, f"{key}.item")
+    if line_end and first.rstrip().endswith(("{", "[", ",")) and not first.rstrip().endswith("},"):
+        return _in_document(path, reading, "")
+    return _json_lines(path, reading)
 
 
-def _as_text(key: str, value: Any) -> str:
-    if isinstance(value, tuple | list):
-        raise BadRowError(f"{key!r} holds a list or an object, and must hold text or a number.")
-    if not isinstance(value, str):
-        return "" if value is None or value != value else json.dumps(value)  # NaN is no value
-    if re.search("[\ud800-\udfff]", value):
-        raise BadRowError(f"{key!r} holds half of a character, a lone \\u escape.")
-    return value
-
-
-class Table(Reader):
-    """CSV or TSV. It reads past any title to the header, which also shows the delimiter."""
-
-    def __init__(
-        self, lines: Lines, head: Sequence[str], columns: Sequence[Column], is_quoted: bool
-    ) -> None:
-        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-        self._is_quoted = is_quoted
-        line, self.delimiter, header, _ = find_header(head, columns)
-        for _ in itertools.islice(lines, line):
-            pass
-        self._header = list(map(folded, _trimmed(header)))
-        self._chosen = chosen_in(header, columns)
-        self.names = tuple(header[index] for index in self._chosen)
-
-    def cells(self, lines: Lines) -> list[str] | None:
-        found, width = self._record(lines), len(self._header)
-        is_header = all(folded(a) == b for a, b in zip(found, self._header, strict=False))
-        if not any(found) or (is_header and len(_trimmed(found)) == width):  # of a joined file
-            return None
-        if len(found) < width or any(found[width:]):
-            problem = f"the header has {width} cells, and this row has {len(_trimmed(found))}."
-            if len(found) > width:
-                problem += f" Put a cell that holds a {self.delimiter!r} in double quotes."
-            raise BadRowError(problem)
-        return [found[index] for index in self._chosen]
-
-    def _record(self, lines: Lines) -> list[str]:
-        if not self._is_quoted:
-            return [cell.strip() for cell in next(lines).split(self.delimiter)]
-        try:
-            found = next(records(lines, self.delimiter, strict=True))
-        except csv.Error as error:
-            kind = LooseQuotesError if self.delimiter == "\t" else BadRowError
-            raise kind(
-                f"a quotation mark is out of place or never closed ({error}). "
-                'Inside a quoted cell, write it twice: "".'
-            ) from None
-        if self.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in found):
-            raise LooseQuotesError("a quotation mark would join several rows.")
+def _json_lines(path: Path, reading: FileReading) -> Records:
+    def as_object(pairs: list[tuple[str, Any]]) -> Record:
+        if len(found := dict(pairs)) < len(pairs):
+            counts = collections.Counter(key for key, _ in pairs)
+            reading.repeated |= {key for key in counts if counts[key] > 1}
         return found
 
+    decode, remedy = json.JSONDecoder(object_pairs_hook=as_object).decode, "on each line"
+    for number, line in enumerate(lines_of(path, reading.encoding), start=1):
+        if not line.strip():
+            continue
+        try:
+            record = decode(line)
+        except json.JSONDecodeError as error:
+            problem = f"not JSON: {error.msg} at column {error.pos + 1}. Write one object {remedy}."
+            raise BadRowError(problem, number) from None
+        except (ValueError, RecursionError):
+            problem = "this JSON is nested too deeply, or has too long a number."
+            raise BadRowError(problem, number) from None
+        if not isinstance(record, dict):
+            raise BadRowError(f"not a JSON object. Write one object {remedy}.", number)
+        yield from ((number, each) for each in _questions_in(record))
 
-def _trimmed(cells: list[str]) -> list[str]:
-    return list(itertools.dropwhile(lambda cell: not cell, reversed(cells)))[::-1]
+
+def _wrapper_in(head: str) -> str:
+    try:
+        for prefix, event, _ in ijson.parse(head.encode(errors="replace")):
+            if event == "start_map" and (key := prefix.removesuffix(".item")) in _WRAPPERS:
+                return key if key != prefix else ""
+    except ijson.JSONError:
+        pass  # the head ends anywhere
+    return ""
 
 
-READERS: dict[str, type[Reader]] = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), JsonLines),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), Table),
+class _InUtf8:
+    """The bytes that ijson reads."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._text.read(size).encode()
+        except UnicodeEncodeError:
+            raise undecodable(self._text.encoding) from None
+
+
+def _in_document(path: Path, reading: FileReading, prefix: str) -> Records:
+    """Yield the items of one array, or without a prefix some objects that follow each other."""
+    reading.has_lines, number = False, 0
+    with open_text(path, reading.encoding) as text:
+        try:
+            for item in ijson.items(
+                _InUtf8(text), prefix, use_float=True, multiple_values=not prefix
+            ):
+                if not isinstance(item, dict | str):
+                    raise BadRowError("this is neither an object nor a text.", number + 1)
+                for record in _questions_in(item if isinstance(item, dict) else {"text": item}):
+                    yield (number := number + 1), record
+        except ijson.JSONError as error:
+            raise BadRowError(
+                f"not JSON here or further on: {first_line(error)}", number + 1
+            ) from None
+
+
+def _questions_in(record: Record) -> Iterator[Record]:
+    """Yield a row for each question of an article in SQuAD's own layout, and any other as it is."""
+    paragraphs = record.get("paragraphs", [record])
+    try:
+        questions = [
+            {"context": each["context"]} | own for each in paragraphs for own in each["qas"]
+        ]
+    except (KeyError, TypeError):
+        questions = []
+    yield from questions or [record]
+
+
+def read_parquet(path: Path, reading: FileReading) -> Records:
+    with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        batches = file.iter_batches(_ROWS_AT_ONCE, use_threads=False)
+        yield from _in_batches(file.schema_arrow, batches, reading)
+
+
+def read_arrow(path: Path, reading: FileReading) -> Records:
+    with pyarrow.OSFile(str(path)) as file:
+        has_index = file.read(6) == b"ARROW1"  # or else it is a stream
+        file.seek(0)
+        if has_index:
+            whole = pyarrow.ipc.open_file(file)
+            batches = map(whole.get_batch, range(whole.num_record_batches))
+            yield from _in_batches(whole.schema, batches, reading)
+        else:
+            stream = pyarrow.ipc.open_stream(file)
+            yield from _in_batches(stream.schema, stream, reading)
+
+
+def _in_batches(schema: Any, batches: Iterable[Any], reading: FileReading) -> Records:
+    """Give classes by their names, where `datasets` has stored those."""
+    reading.has_lines, classes = False, {}
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    for column, feature in stored.get("info", {}).get("features", {}).items():
+        inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+        if isinstance(inner, dict) and inner.get("_type") == "ClassLabel" and inner.get("names"):
+            classes[column] = dict(enumerate(inner["names"]))
+            reading.classes[column] = inner["names"]
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows, start=1):
+        for column in classes.keys() & row:
+            value, name_of = row[column], classes[column].get  # -1 stands for none
+            row[column] = list(map(name_of, value)) if isinstance(value, list) else name_of(value)
+        yield number, row
+
+
+READERS: dict[str, Reader] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), read_delimited),
+    **dict.fromkeys((".conll", ".iob", ".bio"), read_conll),
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".arrow", ".feather"), read_arrow),
 }
 
 
-def format_of(suffix: str, head: Sequence[str], columns: Sequence[Column]) -> type[Reader]:
-    """Choose a file's reader by the suffix of its name, or else by its first lines."""
-    if suffix.lower() in READERS:
-        return READERS[suffix.lower()]
-    if re.match(r'\s*\{\s*"', "".join(head)):
-        return JsonLines
-    needs_header = sum(c.is_required for c in columns) > 1 or len(columns[0].names) == 1
-    tabbed = (_trimmed(line.rstrip("\n").split("\t")) for line in head)
-    has_header = any(sum(map(bool, cells)) > 1 and positions(cells, columns[0]) for cells in tabbed)
-    return Table if needs_header or has_header else Text
+def reader_for(path: Path, reading: FileReading) -> Reader:
+    """Choose by the suffix of a file's name, or else by how it begins."""
+    reader = READERS.get(suffix_of(path))
+    may_be_conll = reading.has_tags and suffix_of(path) != ".csv"
+    if reader and not (reader is read_delimited and may_be_conll):
+        return reader
+    head = _head_of(path, reading)
+    if head.startswith("PAR1") and "\0" in head:
+        return read_parquet
+    if re.match(r'\s*(\[\s*)?\{\s*"', head):
+        return read_json
+    lines = re.split("\r\n|\r|\n", head.replace("\0", ""))
+    lines = lines[:-1] or lines  # the last may be cut off
+    if may_be_conll and _has_a_word_on_each(lines):
+        return read_conll
+    is_told = reading.named or reading.header is not None
+    if reader or reading.needs_columns or is_told or has_tabbed_header(lines[:TITLE_LINES]):
+        return read_delimited
+    return read_text
+
+
+def _has_a_word_on_each(lines: Sequence[str]) -> bool:
+    """Say whether all lines have the same few cells, and end in one of few tags."""
+    rows = [cells for cells in map(str.split, lines) if cells and cells[0] not in _NO_WORDS]
+    is_regular = len(widths := set(map(len, rows))) == 1 and min(widths) > 1
+    has_gaps = any(not line.strip() for line in lines[1:])
+    has_tags = any(re.fullmatch(r"O|[BI]-.+", cells[-1]) for cells in rows)
+    return is_regular and (
+        has_tags or (has_gaps and len({row[-1] for row in rows}) < len(rows) / 2)
+    )
+
+
+def _head_of(path: Path, reading: FileReading) -> str:
+    with open_text(path, reading.encoding) as text:
+        return text.read(_HEAD)

@@ -1,94 +1,131 @@
-"""A data file's rows, checked once and then read as they are needed."""
+"""The rows of a data set that are used: checked once, and then read as they are needed."""
 
 import array
-import itertools
+import dataclasses
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from autopart.apps.data.columns import TITLE_LINES, BadRowError, Column, LooseQuotesError
-from autopart.apps.data.formats import format_of
-from autopart.apps.data.lines import Lines, check_readable
+from autopart.apps.data.columns import BadFileError, BadRowError, Record, is_empty
+from autopart.apps.data.lookup import Shape
+from autopart.apps.data.table import Table
 from autopart.errors import FileError
+from autopart.ir.units import counted
+
+_LISTED = 5
 
 
 class Row(NamedTuple):
-    line: int
-    cells: list[str]
+    line: int  # or its number, in a format without lines
+    cells: list[Any]
+    place: str = ""  # as messages name it
+    file: Path = Path()
+    record: Record | None = None
+
+
+@dataclasses.dataclass
+class _Skipped:
+    count: int = 0
+    first: list[str] = dataclasses.field(default_factory=list)
+
+    def add(self, described: str) -> None:
+        self.count += 1
+        self.first += [described][: _LISTED - len(self.first)]
 
 
 class Rows:
-    """Random access to the rows of a file. It holds each row's offset, and none of its text."""
-
     def __init__(
         self,
-        path: Path,
-        columns: Sequence[Column],
-        encoding: str | None = None,
+        table: Table,
+        shape: Shape,
         check: Callable[[Row], None] = lambda row: None,
+        skips_bad_rows: bool = False,
     ) -> None:
-        """Read the whole file. `check` may refuse a row with `BadRowError`, and see it twice."""
-        check_readable(path)
-        self.path, self._encoding, self._stamp = path, encoding, _stamp_of(path)
-        self._check = check
-        with Lines(path, encoding) as lines:
-            head = list(itertools.islice(lines, TITLE_LINES))
-            if not any(line.strip() for line in itertools.chain(head, lines)):
-                raise FileError(f"{path} is empty.")
-        # Tab-separated files come with CSV's quoting from spreadsheets, and with none from scripts.
-        try:
-            self._scan(head, columns, is_quoted=True)
-        except LooseQuotesError:
-            self._scan(head, columns, is_quoted=False)
-        if not self._offsets:
-            raise FileError(f"{path} has a header and no rows.")
-        self.columns: Sequence[str] = self._reader.names
-        self.ignores_messages = self._reader.ignores_messages
-
-    def _scan(self, head: list[str], columns: Sequence[Column], is_quoted: bool) -> None:
-        self._offsets, self._numbers = array.array("Q"), array.array("I")
-        self.checksum, number, kind = 0, None, format_of(self.path.suffix, head, columns)
-        with Lines(self.path, self._encoding) as lines:
+        """Check every record. `check` may refuse a row with `BadRowError`."""
+        self.table, self.shape, self.path, self.checksum = table, shape, table.path, 0
+        self._indices, self._empty, self._bad = array.array("I"), _Skipped(), _Skipped()
+        for name in table.reading.repeated.intersection(shape.used):
+            raise table.mistake(f"two columns are called {name!r}. Rename one.")
+        self._required = [name for name in shape.used if name not in shape.optional]
+        for index in range(len(table)):
+            record = table.record(index)
+            if self._is_empty(record):
+                self._empty.add(str(table.line(index)))
+                continue
             try:
-                self._reader = reader = kind(lines, head, columns, is_quoted)
-                while True:
-                    offset, number = lines.offset, lines.number
-                    if (cells := reader.cells(lines)) is not None:
-                        for name, cell in zip(reader.names, cells, strict=True):
-                            if not cell.strip():
-                                raise BadRowError(f"{name!r} is empty. Fill it, or drop the row.")
-                        self._check(Row(number, cells))
-                        self._offsets.append(offset)
-                        self._numbers.append(number)
-                        self.checksum = zlib.crc32(repr(cells).encode(), self.checksum)
-            except StopIteration:
-                return
-            except LooseQuotesError:
-                raise
+                check(row := self._row(index, record))
+            except BadFileError as error:
+                raise FileError(f"{table.place(index)}: {error}") from None
             except BadRowError as error:
-                raise self.mistake(error.line or number or lines.number - 1, str(error)) from None
+                if not skips_bad_rows:
+                    remedy = "To leave out such rows, add --skip-bad-rows."
+                    raise FileError(f"{table.place(index)}: {error}\n{remedy}") from None
+                self._bad.add(f"{table.place(index)}: {error}")
+                continue
+            self._indices.append(index)
+            self.checksum = zlib.crc32(repr(row.cells).encode(), self.checksum)
+        if not self._indices:
+            raise FileError(" ".join([f"{self.path} has no rows to use.", *self._bad.first[:1]]))
 
-    def mistake(self, line: int, problem: str) -> FileError:
-        return FileError(f"{self.path}, line {line}: {problem}")
+    def _is_empty(self, record: Record) -> bool:
+        """A row whose columns are lacking, and not merely empty, has them under other names."""
+        is_lacking = not record.keys() >= set(self._required)
+        values = record.values() if is_lacking else map(record.get, self.shape.used)
+        return all(map(is_empty, values))
+
+    def _row(self, index: int, record: Record) -> Row:
+        for name in self._required:
+            if name not in record:
+                raise BadRowError(f"there is no column {name!r} in this row.")
+            if is_empty(record[name]):
+                raise BadRowError(f"{name!r} is empty.")
+        table, cells = self.table, self.shape.cells(record)
+        return Row(table.line(index), cells, table.place(index), table.file(index), record)
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._indices)
 
-    def read(self, indices: Iterable[int]) -> list[Row]:
-        if not self.path.exists() or _stamp_of(self.path) != self._stamp:
-            raise FileError(f"{self.path} has changed since the run began.")
-        found = []
-        for index in indices:
-            number = self._numbers[index]
-            with Lines(self.path, self._encoding, self._offsets[index], number) as lines:
-                found.append(Row(number, self._reader.cells(lines) or []))
-        return found
+    def read(self, positions: Iterable[int]) -> list[Row]:
+        indices = (self._indices[position] for position in positions)
+        return [self._row(index, self.table.record(index)) for index in indices]
 
     def in_batches(self, size: int) -> Iterable[list[Row]]:
         starts = range(0, len(self), size)
         return (self.read(range(start, min(start + size, len(self)))) for start in starts)
 
+    @property
+    def warnings(self) -> list[str]:
+        found = [*self.table.reading.warnings, self.shape.warning]
+        if left_out := self.table.files.left_out:
+            found.append(
+                f"{self.path} has {counted(len(left_out), 'file')} in no split, which "
+                f"{'are' if left_out[1:] else 'is'} not read: {_listed(sorted(left_out))}."
+            )
+        return list(filter(None, found))
 
-def _stamp_of(path: Path) -> tuple[int, int]:
-    return (status := path.stat()).st_size, status.st_mtime_ns
+    def described(self) -> Iterator[str]:
+        """Yield lines that say how the data is read."""
+        files, shape, reading = self.table.files, self.shape, self.table.reading
+        part = f" (split {files.split}, {counted(len(files.paths), 'file')})" if files.split else ""
+        yield f"{self.path}{part}: {counted(len(self), 'row')} of {shape.name}"
+        targets = f" -> {_listed(shape.targets)}" if shape.targets else ""
+        ignored = [name for name in self.table.columns if name not in shape.used]
+        yield f"  Columns used: {_listed(shape.inputs)}{targets}".replace(":  ->", ":")
+        yield f"  Columns ignored: {_listed(ignored, 20) or 'none'}"
+        empty, unit = self._empty, "line" if reading.has_lines else "row"
+        if empty.count:
+            more = ", ..." if empty.count > _LISTED else ""
+            where = f"{unit}{'s' if empty.count > 1 else ''} {', '.join(empty.first)}{more}"
+            yield f"  Skipped: {counted(empty.count, 'empty row')} ({where})"
+        if self._bad.count:
+            yield f"  Skipped: {counted(self._bad.count, 'bad row')}"
+            yield from (f"    {each}" for each in self._bad.first)
+        if not (empty.count or self._bad.count):
+            yield "  Skipped: no rows"
+        yield from (f"  {note}" for note in reading.notes)
+
+
+def _listed(names: Iterable[str], most: int = _LISTED) -> str:
+    shown = [name if name.isprintable() and name else repr(name) for name in names]
+    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if shown[most:] else "")

@@ -33,8 +33,21 @@ class DataOptions:
     encoding: str | None = None
     tokenizer: StrPath | None = None
     batch_size: int | None = None
+    rejected_column: str | None = None
+    no_target: bool | None = None
+    chat: bool | None = None  # whether texts go through the chat template; by default, some do
+    subset: str | None = None
+    split: str | None = None
+    header: bool | None = None
+    quotes: bool | None = None
+    skip_bad_rows: bool | None = None
+    stride: int | None = None  # the tokens that the windows of a long context share
+    language: str | None = None  # of speech
 
     def __post_init__(self) -> None:
+        if self.no_target and (self.target_column or self.rejected_column):
+            raise AutopartError("Give either a target column or --no-target, not both.")
+        _check(self, int, 0, "stride")
         _check(self, int, 1, "batch_size")
         _check(self, int, 4, "max_length")
         names = [self.input_columns] if isinstance(self.input_columns, str) else self.input_columns
@@ -73,11 +86,15 @@ class TrainingOptions:
     seed: int | None = None
     shuffle: bool | None = None
     dropout: bool | None = None
+    pack: bool | None = None
+    beta: float | None = None  # of DPO
 
     def __post_init__(self) -> None:
         _check(self, int, 1, "steps", "epochs")
         _check(self, int, 0, "warmup_steps", "seed", most=2**32)
-        _check(self, float, 0, "lr", "weight_decay", "clip")
+        _check(self, float, 0, "lr", "weight_decay", "clip", "beta")
+        if self.beta == 0:
+            raise AutopartError("beta must be above 0.")
         if self.steps and self.epochs:
             raise AutopartError("Give either --steps or --epochs, not both.")
         if self.lr_schedule not in (None, *SCHEDULES):
@@ -93,11 +110,19 @@ class SavingOptions:
     save_every: int | None = None
     eval_data: StrPath | None = None
     eval_every: int | None = None
+    eval_split: str | None = None
+    eval_loss_only: bool | None = None
+    keep_best: bool | None = None
+    best_by: str | None = None
+    merge: bool | None = None
+    tensorboard: bool | None = None
+    dry_run: bool = False
 
     def __post_init__(self) -> None:
         _check(self, int, 1, "save_every", "eval_every")
-        if self.eval_every and not (self.eval_data or self.resume):
-            raise AutopartError("--eval-every needs --eval-data.")
+        for name in ("eval_every", "eval_loss_only", "keep_best", "best_by"):
+            if getattr(self, name) and not (self.eval_data or self.eval_split or self.resume):
+                raise AutopartError(f"--{name.replace('_', '-')} needs --eval-data.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +135,6 @@ class DecodingOptions:
     top_k: int | None = None
     beams: int = 1
     seed: int = 0
-    chat: bool | None = None  # by default only for messages, and for a single prompt
 
     def __post_init__(self) -> None:
         _check(self, int, 1, "max_new_tokens")
@@ -124,6 +148,15 @@ class DecodingOptions:
     @property
     def samples(self) -> bool:
         return self.temperature != 0 and (self.temperature, self.top_p, self.top_k) != (None,) * 3
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Return those of Transformers' `generate`, but for the length."""
+        found: dict[str, Any] = {"num_beams": self.beams, "do_sample": self.samples}
+        if self.samples:
+            temperature = self.temperature and float(self.temperature)
+            given = {"temperature": temperature, "top_p": self.top_p, "top_k": self.top_k}
+            found |= {name: each for name, each in given.items() if each is not None}
+        return found | {"num_return_sequences": 1, "return_dict_in_generate": False}
 
 
 @dataclasses.dataclass(frozen=True)

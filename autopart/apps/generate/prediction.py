@@ -13,8 +13,11 @@ from typing import Any, TextIO
 from autopart.apps.data.columns import BadRowError
 from autopart.apps.data.rows import Row, Rows
 from autopart.apps.data.run_options import DataOptions, DecodingOptions, Prompt, RunOptions
-from autopart.apps.data.text_model import TextModel
-from autopart.apps.generate.predictor import Predictor
+from autopart.apps.data.sources import DataName
+from autopart.apps.tasks.choice import task_for
+from autopart.apps.tasks.language import Writing
+from autopart.apps.tasks.model import TaskModel
+from autopart.apps.tasks.task import Task
 from autopart.errors import AutopartError, AutopartWarning, FileError, InputError
 from autopart.ir import files
 from autopart.report.progress import step
@@ -42,25 +45,39 @@ def run(
     if out is not None:
         on_first(transport, f"checking {out}", lambda: _check_replaceable(out))
     transport.note("reading the prompts")
-    model = TextModel(bundle, weights, data_options)
-    predictor = Predictor(model, decoding, is_single=isinstance(data, Prompt))
-    batches, count = _checked_rows(data, model, predictor, is_first)
+    task = task_for(TaskModel(bundle, weights, data_options), decoding)
+    rows: Rows | None = None
+    if isinstance(data, Prompt):
+        batches: Iterable[list[Row]] = [[single := _as_row(data, task, is_first)]]
+    else:
+        with step(f"Reading {data}", is_first):
+            rows = task.read(DataName(data, data_options.subset, data_options.split))
+        batches = rows.in_batches(data_options.batch_size or task.rows_at_once)
+    if is_first:
+        _report(rows, task)
     with step("Loading the weights", is_first):
         pipe = pipeline(folder, weights, transport=transport).eval()
-    if isinstance(data, Prompt) and out is None:
-        predictor.print_answer(pipe, Row(1, [data.text]), is_first)
+    if rows is None and out is None:
+        _print_answer(pipe, task, single, is_first)
         return
     # A bar would mix with predictions on the same terminal.
-    has_bar = is_first and (out is not None or not sys.stdout.isatty())
+    count, has_bar = (
+        len(rows) if rows else 1,
+        is_first and (out is not None or not sys.stdout.isatty()),
+    )
     with _output(out, is_first) as file, step(f"Predicting {count:,} rows", has_bar) as advance:
 
         def show(before: int, finished: int) -> None:
             advance(before + finished, count)
 
-        done = 0
+        done, root = 0, rows.table.files.root if rows else None
         for batch in batches:
-            found = predictor.predict(pipe, batch, functools.partial(show, done))
-            records = [{"line": row.line, **own} for row, own in zip(batch, found, strict=True)]
+            found = task.predict(pipe, batch, functools.partial(show, done))
+            records = [
+                {"line": row.line, **own}
+                | ({"file": str(row.file.relative_to(root))} if root else {})
+                for row, own in zip(batch, found, strict=True)
+            ]
             if anywhere(transport, file is not None and not _written(records, file)):
                 return
             advance(done := done + len(batch), count)
@@ -68,29 +85,40 @@ def run(
         print(f"Wrote {count:,} predictions to {out}.")
 
 
-def _checked_rows(
-    data: Path | Prompt, model: TextModel, predictor: Predictor, is_first: bool
-) -> tuple[Iterable[list[Row]], int]:
-    """Return the batches and the number of rows, once every row is seen to suit the model."""
-    options, notes = model.options, []
-    if isinstance(data, Prompt):
-        try:
-            predictor.check(row := Row(1, [data.text]))
-        except BadRowError as error:
-            raise InputError(f"--prompt: {error}") from None
-        batches: Iterable[list[Row]] = [[row]]
-        count = 1
-    else:
-        with step(f"Reading {data}", is_first):
-            rows = Rows(data, predictor.columns(), options.encoding, predictor.check)
-        batches, count = rows.in_batches(options.batch_size or predictor.rows_at_once), len(rows)
-        if rows.ignores_messages:
-            notes.append(f"{rows.columns[0]!r} is read, and not 'messages'. For those, add --chat.")
-    if cut := predictor.cut_lines:
-        notes.append(f"Rows cut to --max-length: {len(cut):,}, from line {min(cut)}.")
-    for note in notes if is_first else ():
+def _as_row(prompt: Prompt, task: Task, is_first: bool) -> Row:
+    """A chat model takes a typed prompt as a user's message. For other media it names a file."""
+    if task.model.task == "question-answering":
+        raise AutopartError("A question needs its context. Give both in a file, with --data.")
+    row, chat = Row(1, [prompt.text], "--prompt"), task.options.chat
+    if isinstance(task, Writing) and (
+        chat or (chat is None and task.model.tokenizer.chat_template)
+    ):
+        row = row._replace(cells=[task.as_chat(prompt.text)])
+        if is_first and chat is None:
+            print("The prompt is a user's message. For plain text, add --no-chat.", file=sys.stderr)
+    try:
+        task.check(row)
+    except BadRowError as error:
+        raise InputError(f"--prompt: {error}") from None
+    return row
+
+
+def _report(rows: Rows | None, task: Task) -> None:
+    notes = rows.warnings if rows else []
+    for line in rows.described() if rows else ():
+        print(line, file=sys.stderr)
+    if cut := task.cut_places:
+        notes.append(f"Rows cut to --max-length: {len(cut):,}, from {next(iter(cut))}.")
+    for note in notes:
         warnings.warn(note, AutopartWarning, stacklevel=3)
-    return batches, count
+
+
+def _print_answer(pipe: Pipeline, task: Task, row: Row, is_first: bool) -> None:
+    """Print it word by word. Beams have no best one before their end."""
+    if isinstance(task, Writing) and task.decoding.beams == 1:
+        task.stream(pipe, row, is_first)
+    elif (found := task.predict(pipe, [row], lambda _: None)[0]) and is_first:
+        print(json.dumps(found) if found.keys() != {"prediction"} else found["prediction"])
 
 
 def _written(records: Sequence[dict[str, Any]], file: TextIO) -> bool:

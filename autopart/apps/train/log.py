@@ -16,15 +16,21 @@ from rich.console import Console
 from autopart.errors import AutopartWarning, FileError
 from autopart.ir import files
 
-LOG_FILE = "log.jsonl"
+LOG_FILE, TENSORBOARD_FOLDER = "log.jsonl", "tensorboard"
 _SECONDS_BETWEEN_LINES = 10
-_SCORES = ("eval_loss", "eval_accuracy")
 
 
 @contextlib.contextmanager
-def open_log(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, Any]], None]]:
+def open_log(
+    out: Path, done: int, steps: int, to_tensorboard: bool
+) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Yield a function that logs and shows a step's record. Old records past `done` are dropped."""
-    _keep_until(path, done)
+    _keep_until(path := out / LOG_FILE, done)
+    board = None
+    if to_tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
+
+        board = SummaryWriter(out / TENSORBOARD_FOLDER, purge_step=done + 1, flush_secs=10)
     console = Console(file=sys.stderr, markup=False, highlight=False, soft_wrap=True)
     columns = (
         progress.MofNCompleteColumn(),
@@ -45,17 +51,24 @@ def open_log(path: Path, done: int, steps: int) -> Iterator[Callable[[dict[str, 
                 print(json.dumps(finite), file=file)
         except OSError as error:
             raise FileError(f"Cannot write {path}: {error.strerror}.") from error
+        if board:
+            for key in record.keys() - {"step"}:
+                tag = key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}"
+                board.add_scalar(tag, record[key], record["step"])
         text = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
         skipped += record.get("skipped", 0)
         text += f"  {skipped} skipped" if skipped else ""
         bar.update(task, completed=record["step"], description=text)
-        scores = [f"  {key} {record[key]:.4f}" for key in _SCORES if key in record]
+        scores = [f"  {key} {record[key]:.4f}" for key in record if key.startswith("eval_")]
         is_due = time.monotonic() - last_shown > _SECONDS_BETWEEN_LINES or record["step"] == steps
         if scores or (is_due and not console.is_terminal):
             last_shown = time.monotonic()
             console.print(f"step {record['step']}/{steps}  {text}{''.join(scores)}")
 
-    with bar if console.is_terminal else contextlib.nullcontext():
+    with (
+        bar if console.is_terminal else contextlib.nullcontext(),
+        board or contextlib.nullcontext(),
+    ):
         yield add
     if skipped:
         message = (

@@ -35,6 +35,8 @@ class Settings:
     seed: int = 0
     shuffle: bool = True
     dropout: bool = True
+    pack: bool = False
+    beta: float = 0.1
 
     @classmethod
     def of(cls, plan: Plan, rows: Rows, asked: dict[str, Any], earlier: dict[str, Any]) -> Self:

@@ -18,7 +18,7 @@ from autopart.apps.verify.run_conditions import Conditions
 from autopart.apps.verify.trials import Results, Trial, results_of, step_results, trials_for
 from autopart.apps.verify.verify_rank import run_trials
 from autopart.errors import AutopartError, RankError, first_line
-from autopart.frontend import sources
+from autopart.frontend import lora, sources
 from autopart.frontend.batches import map_leaves
 from autopart.frontend.example_batches import in_plain_containers, with_rows
 from autopart.frontend.model_with_loss import ModelWithLoss
@@ -66,7 +66,7 @@ def verify(
     bundle.pipeline()  # a damaged stage file is reported before any long work
     # The ranks read a checkpoint that the bundle names by themselves, as they will in a real run.
     has_checkpoint = sources.has_own_weights(bundle.source) or bool(bundle.source.weights)
-    reads_checkpoint = has_checkpoint and original is None and not weights
+    reads_checkpoint = has_checkpoint and original is None and not (weights or bundle.source.lora)
     with step("Building the original model"):
         original = _with_weights(bundle, original, weights)
     if bundle.plan.generation:
@@ -188,10 +188,13 @@ def _with_weights(bundle: Bundle, original: Original | None, weights: str) -> Or
     # Read as the ranks will: all of a given checkpoint, or else only a head that may be new.
     names = bundle.constants() if is_recorded and sources.has_own_weights(original.source) else {}
     tensors, own = Tensors(bundle, weights or None, torch.device("cpu")), model.state_dict()
+    draw = torch.Generator().manual_seed(0)
     for value, tensor in bundle.interface.state.items():
-        if tensor.in_checkpoint and (weights or tensor.name in names):
+        if tensor.in_checkpoint and (weights or lora.plain_name(tensor.name) in names):
             own[tensor.name].copy_(tensors.get(value).detach())
             tensors.loaded.clear()
+        if is_recorded and not weights and bundle.source.lora and ".lora_B." in tensor.name:
+            own[tensor.name].normal_(std=0.01, generator=draw)  # at zero, A would get no gradient
     return dataclasses.replace(original, model=model)
 
 

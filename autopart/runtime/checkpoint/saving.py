@@ -3,7 +3,7 @@
 import itertools
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autopart.errors import FileError, InputError
 from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
+from autopart.frontend.lora import ADAPTER_CONFIG
 from autopart.ir import files, json_extras
 from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
 from autopart.ops.dtypes import dtype_named
@@ -56,7 +57,9 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
 
     try:
         make_shared_folder(transport, path / name)
-        weights = ((state[v].name, tensor) for v, tensor in _whole(pipe, _saved_values(pipe)))
+        weights = (
+            (state[v].name, tensor) for v, tensor in whole_tensors(pipe, _saved_values(pipe))
+        )
         write_shards(transport, path / name, "model", weights)
         training = itertools.chain(others.items(), for_writing(pipe, of_optimizer))
         write_shards(transport, path / name, "training", training)
@@ -66,7 +69,7 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
     on_first(transport, "finishing the save", commit)
 
 
-def _whole(pipe: RankState, values: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
+def whole_tensors(pipe: RankState, values: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
     """Yield each of these tensors on one rank, as the model has it."""
     state = pipe.bundle.interface.state
     held = {
@@ -137,40 +140,51 @@ def _random_loader(pipe: RankState, stored: Mapping[str, Tensor], key: str) -> C
 
 
 def save_pretrained(pipe: RankState, path: Path) -> None:
-    recorded, transport = pipe.bundle.manifest.pretrained, pipe.transport
-    make_shared_folder(transport, path)
-    configs: dict[str, Any] = {}
+    recorded, state = pipe.bundle.manifest.pretrained, pipe.bundle.interface.state
+    make_shared_folder(pipe.transport, path)
     if recorded and recorded.adapter_config:
         _save_adapter(pipe, path, recorded.adapter_names)
-        configs["adapter_config.json"] = recorded.adapter_config
-    else:
-        write_shards(transport, path, "model", _as_stored(pipe))
-        configs["config.json"] = recorded and recorded.config
-        configs["generation_config.json"] = recorded and recorded.generation_config
+        _write_configs(pipe, path, {ADAPTER_CONFIG: recorded.adapter_config})
+        return
+    whole = whole_tensors(pipe, (value for value in state if state[value].in_checkpoint))
+    stored = (in_stored_form(pipe.bundle, state[value].names, own) for value, own in whole)
+    write_model(pipe, path, itertools.chain.from_iterable(stored))
 
-    def describe() -> None:
+
+def write_model(pipe: RankState, path: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    write_shards(pipe.transport, path, "model", tensors)
+    if recorded := pipe.bundle.manifest.pretrained:
+        configs = {
+            "config.json": recorded.config,
+            "generation_config.json": recorded.generation_config,
+        }
+        _write_configs(pipe, path, configs)
+
+
+def _write_configs(pipe: RankState, path: Path, configs: Mapping[str, Any]) -> None:
+    def write() -> None:
         for name, config in configs.items():
             if config:
                 files.write_json(config, path / name)
 
-    on_first(transport, f"writing to {path}", describe)
+    on_first(pipe.transport, f"writing to {path}", write)
 
 
-def _as_stored(pipe: RankState) -> Iterator[tuple[str, Tensor]]:
-    recorded = pipe.bundle.manifest.pretrained
-    described = pipe.bundle.interface.state
-    for value, tensor in _whole(pipe, (v for v in described if described[v].in_checkpoint)):
-        state = described[value]
-        if recorded is None:
-            # `load_state_dict` wants a tied tensor under each of its names.
-            yield from ((name, tensor) for name in state.names)
-        elif state.name in recorded.converted and pipe.bundle.skeleton:
-            from autopart.frontend.conversions import as_stored
+def in_stored_form(
+    bundle: Bundle, names: Sequence[str], tensor: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield what a checkpoint holds for a tensor that has these names in the model."""
+    recorded = bundle.manifest.pretrained
+    if recorded is None:
+        # `load_state_dict` wants a tied tensor under each of its names.
+        yield from ((name, tensor) for name in names)
+    elif names[0] in recorded.converted and bundle.skeleton:
+        from autopart.frontend.conversions import as_stored
 
-            yield from as_stored(pipe.bundle.skeleton, state.name, tensor.cpu()).items()
-        else:
-            names = [name for name in state.names if name not in recorded.tied] or [state.name]
-            yield from ((recorded.renamed.get(name, name), tensor) for name in names)
+        yield from as_stored(bundle.skeleton, names[0], tensor.cpu()).items()
+    else:
+        untied = [name for name in names if name not in recorded.tied] or names[:1]
+        yield from ((recorded.renamed.get(name, name), tensor) for name in untied)
 
 
 def check_adapter_covers(bundle: Bundle) -> None:
@@ -190,7 +204,7 @@ def _save_adapter(pipe: RankState, path: Path, names: Mapping[str, str]) -> None
     """Write shards, which rank 0 then joins. PEFT reads one file, and an adapter is small."""
     state = pipe.bundle.interface.state
     check_adapter_covers(pipe.bundle)
-    adapted = _whole(pipe, (value for value in state if names.keys() & state[value].names))
+    adapted = whole_tensors(pipe, (value for value in state if names.keys() & state[value].names))
     own = ((names[n], tensor) for v, tensor in adapted for n in state[v].names if n in names)
     scratch = path / ".adapter-shards"
     make_shared_folder(pipe.transport, scratch)

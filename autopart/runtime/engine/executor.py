@@ -64,13 +64,18 @@ class Executor:
         ] = []  # by microbatch: that stage's inputs, then their gradients
 
     def run(
-        self, actions: Sequence[Action], keep: Keep, loss_scale: float, timeline: Timeline | None
+        self,
+        actions: Sequence[Action],
+        keep: Keep,
+        loss_scales: Sequence[float],
+        timeline: Timeline | None,
     ) -> None:
         """Run the actions, and show `keep` all results. A gathered stage's are microbatch 0's.
 
         The actions are those of the replica with the most microbatches, which this one may lack.
+        Each microbatch's backward pass starts from its one of `loss_scales`.
         """
-        self._keep, self._loss_scale, self._timeline = keep, loss_scale, timeline
+        self._keep, self._loss_scales, self._timeline = keep, loss_scales, timeline
         splitting = (action for action in actions if action.kind == schedule.INPUT_GRADIENT)
         self._split = {(action.stage, action.microbatch) for action in splitting if self.can_defer}
         self._completing = self._completed_by(actions) if self.buckets else {}
@@ -162,7 +167,7 @@ class Executor:
         self._doing = f"in stage {stage}, which runs on all microbatches at once"
         self.transport.note(self._doing, is_timed=True)
         runner = self.runners.get(stage)
-        results, self._gathered = gathering.run(runner, self._gathered, self._loss_scale)
+        results, self._gathered = gathering.run(runner, self._gathered, self._loss_scales[0])
         if results:
             self._keep(0, results)
 
@@ -209,7 +214,7 @@ class Executor:
             value = self.calls[microbatch].variant.loss
             assert value is not None
             gradients[value] = torch.ones_like(loss) * (
-                0 if microbatch in self.repeated else self._loss_scale
+                0 if microbatch in self.repeated else self._loss_scales[microbatch]
             )
         for port, gradient in self._inbox(stage, microbatch, forward=False):
             earlier = gradients.get(port.value)

@@ -36,13 +36,13 @@ class Intake:
         self._totals, self._totals_buffers = totals, HostCopies(totals or nn.Module())
         self._warn_once = warn_once
 
-    def own_split(self, method: str, first: Batch, calls: list[MatchedCall]) -> Microbatches:
-        """Take the caller's microbatches as they are."""
+    def own_split(self, first: Batch, calls: list[MatchedCall], are_apart: bool) -> Microbatches:
+        """Take the caller's microbatches as they are: as one batch, or each by itself."""
         rows, planned = max(call.rows for call in calls), self._plan.sizes.get(BATCH, 1)
         if rows > planned:
             message = f"A microbatch has {rows} rows, and {planned} were planned"
             self._warn_once("rows", f"{message}, so memory may run out.", stacklevel=5)
-        if method == "predict":  # each is a call of its own
+        if are_apart:
             return Microbatches(calls, [self._take_totals(call) for call in calls], None)
         rematch = functools.partial(self._rematch, first)
         return as_one_batch(calls, self._manifest, self._plan.gathers, self._take_totals, rematch)
@@ -50,7 +50,7 @@ class Intake:
     def matched(
         self, method: str, batches: Sequence[Batch], compare: Comparison
     ) -> list[MatchedCall]:
-        loss_only, calls = method in ("step", "loss"), []
+        loss_only, calls = method in ("step", "loss", "losses"), []
         interface, are_parts = self._manifest.interface, loss_only and len(batches) > 1
         for batch in batches:
             call = match(interface, *as_call(batch), self.training, self._take_totals, are_parts)

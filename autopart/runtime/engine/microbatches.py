@@ -23,6 +23,7 @@ class Microbatches(NamedTuple):
     calls: list[MatchedCall]
     totals: Sequence[Mapping[int, Any]]  # for each call
     whole: MatchedCall | None  # what a gathered stage gets, unless the calls are apart
+    loss_weights: Sequence[float] = ()  # of calls that are apart
 
 
 def split_rows(plan: Plan, rows: int) -> list[range]:

@@ -113,11 +113,9 @@ class Program:
         # The stages set their own autocast. The caller's would reach their backward passes too.
         with autocast.turned_off():
             # Tensor-parallel ranks each start backward from their share of the loss.
-            longest, scale = (
-                schedule.resized(actions, planned, len(shares[0])),
-                loss_scale / plan.tensor_parallel,
-            )
-            executor.run(longest, keep, scale, timeline)
+            scale, weights = loss_scale / plan.tensor_parallel, divided.loss_weights
+            scales = [scale * weights[at] for at in run] if weights else [scale] * len(shares[0])
+            executor.run(schedule.resized(actions, planned, len(shares[0])), keep, scales, timeline)
         return kept
 
     def _gathering(self, divided: Microbatches, shares: Sequence[range]) -> Gathering:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autopart.ir.interface import Join
@@ -39,10 +40,23 @@ class Collector:
     def loss(self, divided: Microbatches, kept: Kept) -> Tensor:
         loss = divided.calls[0].variant.loss
         assert loss is not None
-        is_copy = self._plan.mesh.coordinates(self._transport.rank).tp_rank > 0
-        losses = [] if is_copy else [each for own in kept.values() for each in own.values()]
+        weights = divided.loss_weights
+        losses = [each * weights[at] if weights else each for at, each in self._own_losses(kept)]
         total = sum_over_ranks(self._transport, losses)
         return total.to(dtype_named(self._maker_of(loss)[1].dtype))
+
+    def losses(self, divided: Microbatches, kept: Kept) -> Tensor:
+        """Return that of each call, where those are apart."""
+        found = torch.zeros(len(divided.calls), dtype=torch.float32, device=self._transport.device)
+        for index, loss in self._own_losses(kept):
+            found[index] += loss
+        self._transport.all_reduce(found)
+        return found
+
+    def _own_losses(self, kept: Kept) -> list[tuple[int, Tensor]]:
+        if self._plan.mesh.coordinates(self._transport.rank).tp_rank > 0:
+            return []  # they are copies
+        return [(index, each) for index, own in kept.items() for each in own.values()]
 
     def value(
         self,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from autopart.errors import FileError, InputError, first_line
@@ -47,12 +48,13 @@ class Bundle:
 
     @functools.cached_property
     def skeleton(self) -> Any:
-        """The Transformers model without weights, or None for a model of another kind."""
-        if self.manifest.pretrained is None:
+        """The Transformers model without weights or `--lora`, or None for one of another kind."""
+        if (recorded := self.manifest.pretrained) is None:
             return None
         from autopart.frontend import skeleton
 
-        return skeleton.build(self.manifest.pretrained, self.source)
+        plain = replace(recorded, adapter_config=None) if self.source.lora else recorded
+        return skeleton.build(plain, self.source)
 
     def check_runs_forward(self) -> None:
         if self.plan.generation:

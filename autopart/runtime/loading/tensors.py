@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from autopart.compat import internals
 from autopart.errors import AutopartError, AutopartWarning, FileError
-from autopart.frontend import checkpoints, sources
+from autopart.frontend import checkpoints, lora, sources
 from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, Weights, read_tensor
 from autopart.frontend.initialization import Initialised
 from autopart.ir.interface import StateTensor
@@ -94,13 +94,25 @@ class Tensors:
     def _stored(self) -> Mapping[str, Tensor]:
         weights, names = self._weights, self._recorded.adapter_names
         file = Path(weights, ADAPTER_FILE) if isinstance(weights, str | os.PathLike) else None
-        if names and file and file.exists():
-            adapter = Checkpoint(file)
-            for missing in (stored for stored in names.values() if stored not in adapter):
-                raise FileError(f"The adapter in {weights} holds no tensor {missing}.")
-            own = {name: adapter[stored] for name, stored in names.items()}
-            return collections.ChainMap(own, self._opened(None))  # type: ignore[arg-type]
-        return self._opened(weights)
+        if not (file and file.exists()):
+            return self._opened(weights)
+        if not names:
+            if not checkpoints.has_weights(file.parent):
+                raise FileError(
+                    f"{weights} holds an adapter, and this bundle has none. Partition with the "
+                    "adapter's --lora flags, or train with --merge."
+                )
+            return self._opened(weights)
+        adapter, recorded = Checkpoint(file), self._recorded.adapter_config or {}
+        lora.check_same_meaning(config := lora.stored_adapter(weights), recorded, weights)
+        for missing in (stored for stored in names.values() if stored not in adapter):
+            raise FileError(f"The adapter in {weights} holds no tensor {missing}.")
+        for extra in filter(lora.is_factor, sorted(adapter.keys() - names.values())):
+            raise FileError(f"The adapter in {weights} has {extra}, which the bundle's lacks.")
+        own = {name: adapter[stored] for name, stored in names.items()}
+        base = config.get(lora.BASE_KEY) if self._bundle.source.lora else None
+        others = self._opened(None if base == recorded.get(lora.BASE_KEY) else base)
+        return collections.ChainMap(own, others)  # type: ignore[arg-type]
 
     def _opened(self, weights: Weights | None) -> Mapping[str, Tensor]:
         source = self._bundle.source
@@ -153,6 +165,11 @@ class Tensors:
         if not state.in_checkpoint:
             return read_tensor(self._constants, state, "")
         stored, prefix = self._stored, self._bundle.manifest.checkpoint_prefix
+        if self._bundle.source.lora and not any(name in stored for name in state.names):
+            if lora.is_factor(state.name):
+                return self._new_factor(state)
+            state = replace(state, names=tuple(map(lora.plain_name, state.names)))
+            stored = stored.maps[-1] if isinstance(stored, collections.ChainMap) else stored
         if isinstance(stored, Initialised):
             return read_tensor(stored, replace(state, names=state.names[:1]), "")
         renamed = self._recorded.renamed
@@ -169,6 +186,11 @@ class Tensors:
         if needs_rules and any(name in self._converted for name in state.names):
             return read_tensor(self._converted, state, "")
         return read_tensor(stored, state, prefix, renamed)
+
+    def _new_factor(self, state: StateTensor) -> Tensor:
+        for other in filter(lora.is_factor, self._stored):
+            raise FileError(f"The weights hold {other}, and no {state.name}. Check --lora-target.")
+        return lora.first_values(state.name, state.shape)
 
     def fill(self, stage: nn.Module) -> None:
         """Replace a stage's empty tensors with the model's own."""

@@ -17,6 +17,7 @@ from autopart.ir.targets import TARGETS
 from autopart.ir.units import format_bytes
 from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.cost.weights import KINDS, WeightTable
+from autopart.solve.explain.adapters import ADVISED_RANK, adapted_weights, may_take_adapters
 from autopart.solve.plan_options import PlanOptions
 from autopart.solve.schedule.fitting import Candidate
 
@@ -30,6 +31,24 @@ def check_fits(plan: Plan) -> None:
             f"As edited, the plan does not fit: device {plan.fullest} needs {format_bytes(peak)} "
             f"and has {format_bytes(usable)}. Undo the edit, or solve again with `autopart plan`."
         )
+
+
+class Simulated(NamedTuple):
+    """What other plans have been tried, where none fits."""
+
+    fitting_count: int | None = None  # of devices
+    fits_adapted: bool | None = None
+
+    def remedies(self) -> list[str]:
+        found = []
+        if self.fitting_count:
+            found.append(f"-n {self.fitting_count}: a plan fits on that many such devices")
+        if self.fits_adapted is not None:
+            verdict = "a plan fits" if self.fits_adapted else "still too much by itself"
+            found.append(
+                f"--lora {ADVISED_RANK}: {verdict}, simulated with frozen weights and adapters"
+            )
+        return found
 
 
 class _Need(NamedTuple):
@@ -69,15 +88,19 @@ def weights_rule_out(weights: Mapping[int, Weight], cluster: Cluster, options: P
 
 
 def check_weights_fit(
-    weights: Mapping[int, Weight], cluster: Cluster, options: PlanOptions
+    weights: Mapping[int, Weight], cluster: Cluster, options: PlanOptions, task: str = ""
 ) -> None:
     """Raise if no plan could fit, whatever the ops turn out to cost."""
     if weights_rule_out(weights, cluster, options):
-        raise too_many_weights(weights, cluster, options, None)
+        raise too_many_weights(weights, cluster, options, task, Simulated())
 
 
 def too_many_weights(
-    weights: Mapping[int, Weight], cluster: Cluster, options: PlanOptions, fitting_count: int | None
+    weights: Mapping[int, Weight],
+    cluster: Cluster,
+    options: PlanOptions,
+    task: str,
+    simulated: Simulated,
 ) -> DoesNotFitError:
     """Say by how much the weights alone are too large, and what would help."""
     need, room = _Need.of(weights, options), _room(cluster, options)
@@ -91,10 +114,8 @@ def too_many_weights(
         what, size, most = f"{need.name}{state} takes", need.largest, max(room)
         have = "no cut divides it, and a device has"
 
-    remedies, least = [], math.ceil(need.total / max(room))
-    if fitting_count:
-        remedies.append(f"-n {fitting_count}: a plan fits on that many such devices")
-    elif need.largest <= max(room):
+    remedies, least = simulated.remedies(), math.ceil(need.total / max(room))
+    if not simulated.fitting_count and need.largest <= max(room):
         remedies.append(f"more devices: the weights alone fill {least * copies} such devices")
     changes = {
         f"--optimizer {name}": _Need.of(weights, dataclasses.replace(options, optimizer=name))
@@ -105,6 +126,12 @@ def too_many_weights(
         for value, each in weights.items()
     }
     changes["--dtype bfloat16"] = _Need.of(halved, options)
+    if (
+        simulated.fits_adapted is None
+        and not options.inference
+        and may_take_adapters(weights, task)
+    ):
+        changes[f"--lora {ADVISED_RANK}"] = _Need.of(adapted_weights(weights), options)
     for change, less in sorted(changes.items(), key=lambda item: item[1]):
         if less.total < need.total:
             spare = f"which would fit, and leave {format_bytes(sum(room) - less.total)} to work in"
@@ -137,10 +164,8 @@ def _may_add(options: PlanOptions, name: str, off: object) -> bool:
     return getattr(options, name) == off and not options.why_undivided(flag)
 
 
-def does_not_fit(
-    nearest: Candidate, options: PlanOptions, fitting_count: int | None
-) -> DoesNotFitError:
-    """Say how short the nearest candidate is, and what would help, such as `-n fitting_count`."""
+def does_not_fit(nearest: Candidate, options: PlanOptions, simulated: Simulated) -> DoesNotFitError:
+    """Say how short the nearest candidate is, and what would help."""
     devices, simulation = nearest.pipeline.cluster.devices, nearest.simulation
     fullest = max(range(len(devices)), key=lambda d: simulation.peaks[d] - devices[d].usable_memory)
     device, memory, peak = devices[fullest], simulation.memory[fullest], simulation.peaks[fullest]
@@ -167,9 +192,7 @@ def does_not_fit(
         else:
             changes["--dtype bfloat16"] = need(halved, model.optimizer, 0.5)
 
-    remedies = []
-    if fitting_count:
-        remedies.append(f"-n {fitting_count}: a plan fits on that many such devices")
+    remedies = simulated.remedies()
     remedies += [
         f"{change}: about {format_bytes(size)} on that device, "
         + ("which would fit" if size <= device.usable_memory else "still too much by itself")

@@ -97,10 +97,10 @@ def test_chat(folder, tmp_path):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"messages": [{"from": "human", "value": "w1"}]}, "must have a `role` and a `content`"),
+        ({"messages": [{"who": "human", "value": "w1"}]}, "must have a `role` and a `content`"),
         ({"messages": [said("w1", "assistant")]}, "nothing for the assistant to answer"),
         ({"messages": [said("w1", "tool")]}, "template refuses this: no tools"),
-        ({"messages": [said("w1", "human")]}, "the role 'human' is none of system"),
+        ({"messages": [said("w1", "narrator")]}, "the role 'narrator' is none of system"),
         ({"messages": "w1"}, "must be a list"),
         (
             {"messages": [said("w1 " * 30)]},

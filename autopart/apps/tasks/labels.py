@@ -2,9 +2,10 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
-from autopart.apps.data.columns import BadRowError
+from autopart.apps.data.columns import BadFileError, BadRowError
 from autopart.errors import FileError
 
 _INTEGER = re.compile(r"[+-]?\d+(\.0*)?")
@@ -18,8 +19,8 @@ def _key(text: str) -> str:
 class Labels:
     """Turns a file's labels into targets. A new head has no class names, and takes the file's."""
 
-    def __init__(self, config: Any, names: list[str] | None = None) -> None:
-        self.names = names or [config.id2label[index] for index in range(config.num_labels)]
+    def __init__(self, config: Any) -> None:
+        self.names = [config.id2label[index] for index in range(config.num_labels)]
         self.is_regression = len(self.names) == 1
         self._takes_new_names = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
         self._seen: dict[str, str] = {}
@@ -30,18 +31,39 @@ class Labels:
         if not any(map(_INTEGER.fullmatch, self.names)):
             self._classes |= {str(index): index for index in range(len(self.names))}
 
+    def declare(self, names: Sequence[str]) -> None:
+        """Take the classes that a file lists, in its order, if the head is new."""
+        if names and self._takes_new_names:
+            if len(names) != len(self.names):
+                raise FileError(
+                    f"The data has {len(names)} classes, and the model has {len(self.names)}. "
+                    f"Partition with --num-labels {len(names)}."
+                )
+            self.names, self._takes_new_names = list(names), False
+            self._index()
+        elif names and not any(_key(name) in self._classes for name in names):
+            raise FileError(
+                f"The data has the classes {', '.join(names[:10])}, and the model has "
+                f"{', '.join(self.names[:10])}. For a new head, partition with --num-labels."
+            )
+
+    def name(self, index: int) -> str | int:
+        """A head that was trained on numbers has no names for them."""
+        return index if self.names[index] == f"LABEL_{index}" else self.names[index]
+
     def see(self, text: str) -> None:
         """Check one label of the file. Call `settle` after the last."""
         if not self._takes_new_names or self.is_regression:
             self.value(text)
             return
-        self._seen.setdefault(_key(text), text.strip())
-        if len(self._seen) > len(self.names):
-            raise BadRowError(
-                f"the label {text!r} makes {len(self._seen)} classes, after "
-                f"{', '.join(map(repr, list(self._seen.values())[:-1][:10]))}, and the model has "
+        if _key(text) not in self._seen and len(self._seen) == len(self.names):
+            # Not a fault of this row alone: skipping it would drop whichever class came last.
+            raise BadFileError(
+                f"the label {text!r} makes {len(self._seen) + 1} classes, after "
+                f"{', '.join(map(repr, list(self._seen.values())[:10]))}, and the model has "
                 f"{len(self.names)}. Mend it, or partition with --num-labels."
             )
+        self._seen.setdefault(_key(text), text.strip())
 
     def settle(self) -> None:
         """Number the names that were seen, in sorted order."""

@@ -1,15 +1,13 @@
 """Generating for prompts so that each gets the answer that it would get alone."""
 
 import collections
-import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import transformers
 
 from autopart.apps.data.run_options import DecodingOptions
-from autopart.apps.data.text_model import SEQ2SEQ, TextModel
+from autopart.apps.tasks.model import TaskModel
 from autopart.ir.generation import DEFAULT_NEW_TOKENS
 from autopart.process.quiet import quietly
 from autopart.runtime.generation.limits import limits_of
@@ -22,8 +20,9 @@ _PROMPTS_AT_ONCE = 256  # or more, so that groups seldom run empty
 
 
 class Answerer:
-    def __init__(self, model: TextModel, decoding: DecodingOptions) -> None:
-        self._model, self._decoding, self._has_encoder = model, decoding, model.task == SEQ2SEQ
+    def __init__(self, model: TaskModel, decoding: DecodingOptions) -> None:
+        self._model, self._decoding = model, decoding
+        self._has_encoder = model.task == "seq2seq-lm"
         plan, cache = model.bundle.plan, model.bundle.manifest.cache
         self._limits = limits_of(plan, cache) if cache else None
         planned = plan.generation.new_tokens if plan.generation else DEFAULT_NEW_TOKENS
@@ -45,11 +44,12 @@ class Answerer:
     def answers(
         self,
         pipe: Pipeline,
-        prompts: Mapping[int, list[int]],
+        prompts: Sequence[list[int]],
+        seeds: Sequence[int],
         listen: Notify,
         streams: bool = False,
     ) -> list[list[int]]:
-        """Return the new tokens of each prompt. Its key, a line number, seeds what it draws."""
+        """Return the new tokens of each prompt. What it draws follows from its own seed."""
         pipe.generation_config = transformers.GenerationConfig.from_dict(
             self._model.generation or {}
         )
@@ -57,29 +57,29 @@ class Answerer:
 
         def work(session: Session) -> list[list[int]]:
             # A processor such as the repetition penalty would take padding for a prompt's tokens.
-            first = self._request(session, [next(iter(prompts.values()))], streams=False)
+            first = self._request(session, prompts[:1], streams=False)
             rules = Rules(first)
             pads = may_pad and not rules.reads_tokens
             alike = collections.defaultdict(list)
             # What needs all its rows at once gets no more than are sure to fit.
             most = max(pipe.plan.rows // pipe.plan.replicas // self._decoding.beams, 1)
-            for at, (line, prompt) in enumerate(prompts.items()):
+            for at, prompt in enumerate(prompts):
                 part = at // most if rules.need_whole_batch else 0
-                alike[0 if pads else len(prompt), self._steps(prompt), part].append(line)
+                alike[0 if pads else len(prompt), self._steps(prompt), part].append(at)
             searches = [
                 session.search_for(
-                    self._request(session, [prompts[line] for line in lines], streams),
-                    [zlib.crc32(f"{self._decoding.seed} {line}".encode()) for line in lines],
+                    self._request(session, [prompts[at] for at in own], streams),
+                    [seeds[at] for at in own],
                 )
-                for lines in alike.values()
+                for own in alike.values()
             ]
             session.complete(searches)
             found = {
-                line: search.new_tokens(number)
-                for lines, search in zip(alike.values(), searches, strict=True)
-                for number, line in enumerate(lines)
+                at: search.new_tokens(number)
+                for own, search in zip(alike.values(), searches, strict=True)
+                for number, at in enumerate(own)
             }
-            return [found[line] for line in prompts]
+            return [found[at] for at in range(len(prompts))]
 
         return pipe.generator.run(work, listen)
 
@@ -88,21 +88,11 @@ class Answerer:
             tensors, side = list(map(torch.tensor, rows)), "right" if self._has_encoder else "left"
             return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_side=side)
 
-        decoding = self._decoding
-        arguments: dict[str, Any] = {
+        arguments = self._decoding.as_arguments() | {
             "input_ids": padded(prompts),
             "attention_mask": padded([[1] * len(prompt) for prompt in prompts]),
             "tokenizer": self._model.tokenizer,
             "max_new_tokens": self._steps(prompts[0]),
-            "num_beams": decoding.beams,
-            "do_sample": decoding.samples,
-            "num_return_sequences": 1,
-            "return_dict_in_generate": False,
         }
-        if decoding.samples:
-            given = {name: getattr(decoding, name) for name in ("temperature", "top_p", "top_k")}
-            arguments |= {name: each for name, each in given.items() if each is not None}
-            if decoding.temperature:
-                arguments["temperature"] = float(decoding.temperature)
         with quietly():  # it would remark on the config's settings that these override
             return session.prepared(arguments, streams)
