@@ -96,6 +96,7 @@ def answers_in(names: list[str], record: Record) -> list[tuple[str, int | None]]
         given = [] if is_empty(given) else [record[column]]
     starts = [] if is_empty(starts) else starts if isinstance(starts, list) else [starts]
     found = []
+    each: Any
     for at, each in enumerate(given):
         place = starts[at] if at < len(starts) else None
         if isinstance(each, dict):

@@ -82,13 +82,14 @@ class Speech(Task):
         )
         arguments = decoding.as_arguments() | self._spoken
         arguments["max_new_tokens"] = min(decoding.max_new_tokens or usual, room)
-        with torch.random.fork_rng([]), quietly():
+        with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(
                 zlib.crc32(f"{decoding.seed} {rows[0].line}".encode())
             )
             found = pipe.generate(
                 input_features=torch.stack(list(map(self._features, rows))), **arguments
             )
+        with quietly():
             texts = self.model.tokenizer.batch_decode(found, skip_special_tokens=True)
         return [{"prediction": text.strip()} for text in texts]
 
