@@ -35,7 +35,7 @@ from benchmarks.workloads import print_row, spread
 
 CHAT_MODEL, STEPS, ROWS, RATE = "HuggingFaceTB/SmolLM2-135M-Instruct", 20, 4, 3e-4
 CHAT = Path(__file__).parents[1] / "examples" / "chat.jsonl"
-LONGEST, ROUNDS = 512, 3
+LONGEST, ROUNDS = 512, 7
 
 
 def against_trl(scratch):
@@ -88,9 +88,7 @@ def against_trl(scratch):
     losses = [each["loss"] for each in trainer.state.log_history if "loss" in each]
     largest = max(abs(own["loss"] - loss) for own, loss in zip(ours, losses, strict=True))
     print(f"trl: the same tokens are learned in {same} of {len(rows)} chats")
-    print(
-        f"  the loss goes from {losses[0]:.3f} to {losses[-1]:.3f}, and differs by at most {largest:.1e}"
-    )
+    print(f"  the loss goes from {losses[0]:.3f} to {losses[-1]:.3f}, within {largest:.1e}")
 
 
 def race(folder, transport):

@@ -1,6 +1,7 @@
 """The manual says what the product does."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -21,6 +22,11 @@ MINE = """from tests.support import models
 def build():
     return models.Stack(), models.stack_batch(2)
 """
+HUB_ROWS = {
+    "rajpurkar/squad": {"question": "w1", "context": "w2 w3", "answers": {"text": ["w3"]}},
+    "nyu-mll/glue/rte": {"sentence1": "w1", "sentence2": "w2", "label": "w3", "idx": 0},
+}
+SUBSETS = "---\nconfigs:\n- config_name: rte\n  data_dir: rte\n---\n"
 # Added to a command, so that it takes less long.
 BRIEFLY = {"partition": ["--time-limit=0.5"], "plan": ["--time-limit=0.5"], "bench": ["--steps=1"]}
 
@@ -50,11 +56,19 @@ def make_clone(folder):
     for name in ("t5-small", "t5-3b"):
         for part in (models.t5(layers=1), texts.tokenizer("$A </s>")):
             part.save_pretrained(folder / "google-t5" / name)
-    for path in folder.glob("examples/*.csv"):
+    (chat_tokenizer := texts.tokenizer("$A")).chat_template = texts.CHAT_TEMPLATE
+    for part in (models.llama(), chat_tokenizer):
+        part.save_pretrained(folder / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
+    for name, row in HUB_ROWS.items():
+        for split in ("train", "validation"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+            (folder / name / f"{split}.jsonl").write_text(json.dumps(row))
+    (folder / "nyu-mll/glue/README.md").write_text(SUBSETS)
+    for path in (*folder.glob("examples/*.csv"), folder / "examples/chat.jsonl"):
         path.write_text("".join(path.read_text().splitlines(keepends=True)[:9]))
     (folder / "mine.py").write_text(MINE)
     with contextlib.chdir(folder):  # later pages go on from the README's bundle
-        run(next(line for line in commands(README) if line.startswith("autopart partition")))
+        run(next(line for line in commands(README) if "partition google-t5" in line))
 
 
 @pytest.fixture
@@ -83,7 +97,7 @@ def test_the_first_two_commands(clone):
 def test_the_readmes_other_commands(clone):
     printed = {line: run(line) for line in commands(README)}
     assert (clone / "generated" / "t5-small.html").exists()
-    assert (clone / "generated" / "dates" / "config.json").exists()
+    assert (clone / "generated" / "ferry" / "adapter_config.json").exists()
     command, *shown = blocks(README, "console")[0].splitlines()
     found = printed[command.removeprefix("$ ")].splitlines()[: len(shown)]
     first_words = (

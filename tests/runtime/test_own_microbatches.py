@@ -66,6 +66,12 @@ def test_lengths_that_differ(llama, count):
     assert_step_matches(*llama, TEXTS[:count], lambda model: model(**padded(TEXTS[:count])).loss)
 
 
+def test_any_function_of_the_microbatches_own_losses(llama):
+    folder, model = llama
+    found = on_ranks(folder, model.state_dict(), lambda pipe: parity.weighted_step(pipe, TEXTS))
+    parity.assert_weighted_steps_match(found, model, TEXTS)
+
+
 def test_predict_returns_each_microbatchs_own_outputs(llama):
     folder, model = llama
     for found in on_ranks(
@@ -81,6 +87,8 @@ def test_predict_returns_each_microbatchs_own_outputs(llama):
     [
         ({}, "either a batch or microbatches"),
         ({"batch": TEXTS[0], "microbatches": TEXTS}, "either a batch or microbatches"),
+        ({"microbatches": TEXTS, "loss_weights": [1]}, "one of `loss_weights` for each"),
+        ({"batch": TEXTS[0], "loss_weights": [1]}, "one of `loss_weights` for each"),
         ({"microbatches": []}, "list of one or more"),
         ({"microbatches": TEXTS[0]}, "list of one or more"),
         ({"microbatches": [TEXTS[0], TEXTS[1] | {"labels": None}]}, "no loss"),

@@ -54,6 +54,27 @@ def assert_ranks_hold(by_rank, expected):
         close(own, {name: expected[name] for name in own})
 
 
+def _objective(losses):
+    return (losses * torch.tensor([1, -2, 0, 3, 1][: len(losses)])).sum().square()
+
+
+def weighted_step(pipe, calls):
+    """As docs/batches.md shows it."""
+    losses = pipe.eval().losses(calls).requires_grad_()
+    (weights,) = torch.autograd.grad(_objective(losses), losses)
+    loss = pipe.step(microbatches=calls, loss_weights=weights)
+    return losses.detach(), loss, dict(pipe.full_gradients())
+
+
+def assert_weighted_steps_match(by_rank, model, calls):
+    model = copy.deepcopy(model).eval()
+    losses = torch.stack([model(**call)["loss"] for call in calls])
+    (objective := _objective(losses)).backward()
+    for own_losses, loss, own in by_rank:
+        close((own_losses, loss), (losses.detach(), 2 * objective.detach()))
+        close(own, gradients(model))
+
+
 def reference(model, batch, training, loss_fn=None):
     model = copy.deepcopy(model).train(training)
     with_loss = ModelWithLoss(model, loss_fn, batch)

@@ -18,6 +18,10 @@ from tests.support.ranks import on_transports
 from tests.support.shared import shared_folder
 
 WORDS = [f"w{number}" for number in range(30)]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ {'user': 'w0', 'assistant': 'w1'}[m.role] }} {{ m.content }} </s> "
+    "{% endfor %}{% if add_generation_prompt %}w1 {% endif %}"
+)
 
 
 def tokenizer(template):

@@ -1,5 +1,6 @@
 """Examples -> the tensors that a bundle takes: padded as one batch, by length, or packed."""
 
+import bisect
 import heapq
 import itertools
 import math
@@ -116,16 +117,14 @@ class Collator:
         size = self._plan.sizes.get(BATCH, 1)
         planned = self._plan.schedule.microbatches * self._plan.replicas
         ordered = sorted(examples, key=self.tokens, reverse=True)
-        least = math.ceil(sum(each.length for each in ordered) / longest)
-        counts = itertools.chain(
-            range(planned, planned * size, planned), itertools.count(planned * size)
-        )
-        rows = next(
-            found
-            for count in counts
-            if count >= least and (found := _spread(ordered, min(count, len(ordered)), longest))
-        )
-        count = min(len(rows), max(planned, math.ceil(len(rows) / size)))
+        tight = _tightly(ordered, longest)
+        # Equally full rows are better, if they take no larger microbatches.
+        count = min(_rounded_up(len(tight), planned), len(ordered))
+        if len(tight) > planned * size:
+            count = len(tight)
+        rows = _spread(ordered, count, longest) or tight
+        # A schedule that runs once more for a single microbatch would overlap nothing.
+        count = min(_rounded_up(math.ceil(len(rows) / size), planned), len(rows))
         return self._dealt([self.joined(rows[p.start : p.stop]) for p in evenly(len(rows), count)])
 
     def joined(self, rows: Sequence[Sequence[Example]]) -> Batch:
@@ -146,6 +145,20 @@ class Collator:
         """Share them fairly among replicas. Each fills and drains its pipeline with short ones."""
         shares = (ascending[at :: self._plan.replicas] for at in range(self._plan.replicas))
         return [batch for own in shares for batch in (*own[::2], *own[1::2][::-1])]
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return math.ceil(count / multiple) * multiple
+
+
+def _tightly(descending: Sequence[Example], longest: int) -> list[list[Example]]:
+    """Put each example into the fullest row that has room for it. Return the shortest first."""
+    rows: list[tuple[int, list[Example]]] = []  # by the tokens that they hold
+    for example in descending:
+        fitting = bisect.bisect(rows, longest - example.length, key=lambda row: row[0])
+        filled, own = rows.pop(fitting - 1) if fitting else (0, [])
+        bisect.insort(rows, (filled + example.length, [*own, example]), key=lambda row: row[0])
+    return [own for _, own in rows]
 
 
 def _spread(descending: Sequence[Example], count: int, longest: int) -> list[list[Example]]:

@@ -35,14 +35,9 @@ def adapted_weights(weights: Mapping[int, Weight]) -> dict[int, Weight]:
 
 def adapted_profile(profile: Profile) -> Profile:
     """The activations stay as they are, since an adapter keeps its layer's input too."""
-    first = max([*profile.weights, *profile.activations]) + 1
-    weights = {
-        first + ~v if v < 0 else v: each for v, each in adapted_weights(profile.weights).items()
-    }
+    weights = adapted_weights(profile.weights)
     nodes = tuple(
-        replace(
-            node, inputs=(*node.inputs, *(first + v for v in node.inputs if first + v in weights))
-        )
+        replace(node, inputs=(*node.inputs, *(~v for v in node.inputs if ~v in weights)))
         for node in profile.nodes
     )
     return replace(profile, weights=weights, nodes=nodes)

@@ -20,10 +20,6 @@ from tests.support.tables import written
 
 pytestmark = pytest.mark.end_to_end
 
-TEMPLATE = (
-    "{% for m in messages %}{{ {'user': 'w0', 'assistant': 'w1'}[m.role] }} {{ m.content }} </s> "
-    "{% endfor %}{% if add_generation_prompt %}w1 {% endif %}"
-)
 TURNS = [texts.sentences(2 + 2 * (row % 2), seed=row) for row in range(12)]
 TALKS = [
     [{"role": ("user", "assistant")[n % 2], "content": t} for n, t in enumerate(each)]
@@ -34,7 +30,7 @@ PLAIN = {"dropout": False, "shuffle": False, "lr": 0.01, "lr_schedule": "constan
 
 def chat_bundle(model, root, **options):
     folder = texts.bundle_of(model, "$A", root, seq_len=32, **options)
-    (root / "model" / "chat_template.jinja").write_text(TEMPLATE)
+    (root / "model" / "chat_template.jinja").write_text(texts.CHAT_TEMPLATE)
     return folder
 
 

@@ -65,6 +65,31 @@ def test_sequence_to_sequence(tmp_path):
     assert texts.run(folder, data, weights=tmp_path / "out", max_new_tokens=5) == expected
 
 
+def test_an_adapter_of_t5_learns_squad_and_glue_as_text(tmp_path):
+    torch.manual_seed(0)
+    (model := models.t5(1)).generation_config.update(eos_token_id=2)
+    folder = texts.bundle_of(model, "$A </s>", tmp_path, lora=4, target_len=4)
+    tokenizer, words = texts.tokenizer("$A </s>"), [f"w{row % 2}" for row in range(10)]
+    answers = [{"text": [word, "w9"]} for word in words]
+    cases = {
+        "exact_match": (
+            {"question": SOURCES, "context": TARGETS, "answers": answers},
+            "question: {} context: {}",
+        ),
+        "accuracy": (
+            {"sentence1": SOURCES, "sentence2": TARGETS, "label": words},
+            "sentence1: {} sentence2: {}",
+        ),
+    }
+    for score, (columns, form) in cases.items():
+        data, out = texts.write_rows(tmp_path / "a.jsonl", **columns), tmp_path / score
+        options = {"steps": 25, "lr": 0.03, "batch_size": 10, "dropout": False, "eval_every": 25}
+        last = texts.train(folder, data, out, eval_data=data, merge=True, **options)[-1]
+        tuned = transformers.AutoModelForSeq2SeqLM.from_pretrained(out)
+        found = generated(tuned, tokenizer, list(map(form.format, SOURCES, TARGETS)), 4)
+        assert last[f"eval_{score}"] == sum(map(str.__eq__, found, words)) / 10 > 0
+
+
 @pytest.fixture(scope="module")
 def causal():
     folder = texts.causal_bundle()

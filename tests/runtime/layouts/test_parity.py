@@ -4,9 +4,10 @@ import functools
 
 import pytest
 
-from tests.support import models, zoo
+import autopart
+from tests.support import models, parity, zoo
 from tests.support import own_layers as own
-from tests.support.on_gloo import assert_layouts_match
+from tests.support.on_gloo import assert_layouts_match, on_gloo
 from tests.support.own_layers import Language, words_batch
 
 pytestmark = pytest.mark.end_to_end
@@ -70,6 +71,20 @@ def test_sharding(tmp_path):
     }
     cases["t5"] = (*of_zoo("seq2seq-lm", "t5"), FULL | {"recompute": "always"})
     assert_layouts_match(2, cases, tmp_path)
+
+
+def weighted(folder, weights, calls, transport):
+    return parity.weighted_step(autopart.Pipeline(folder, weights, transport=transport), calls)
+
+
+def test_microbatches_with_losses_and_weights_of_their_own(tmp_path):
+    model, works = Language(own.Fused, own.Gated, tied=True), {}
+    calls = [words_batch(1 + seed % 2, 6 + seed, seed) for seed in range(5)]
+    for at, layout in enumerate((TENSOR, FULL, OPTIMIZER, {"split_vocabulary": True})):
+        parity.split(model, words_batch(2, 12), folder := tmp_path / str(at), **layout)
+        works[str(layout)] = functools.partial(weighted, folder, model.state_dict(), calls)
+    for by_rank in on_gloo(2, works, tmp_path).values():
+        parity.assert_weighted_steps_match(by_rank, model, calls)
 
 
 def test_compiled_stages(tmp_path):
