@@ -154,7 +154,11 @@ def build(source: Source, config: Any, checkpoint: str | None) -> nn.Module:
                 return _untied(factory.from_config(config, **settings).eval(), source)
             revision = source.revision if checkpoint == source.location else ""
             return factory.from_pretrained(
-                checkpoint, config=config, revision=revision or None, **settings
+                checkpoint,
+                config=config,
+                revision=revision or None,
+                ignore_mismatched_sizes=bool(source.num_labels),
+                **settings,
             )
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise AutopartError(
@@ -213,12 +217,15 @@ def _has_own_head(model: Any) -> bool:
 
 
 def new_head(model: Any, source: Source) -> dict[str, Tensor]:
-    """Return first values for a small head that the checkpoint was not saved with."""
+    """Return first values for a small head that the checkpoint lacks, or has in another size."""
     values: dict[str, Tensor] = {}
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        for name in () if _has_own_head(model) else head_modules(model, source):
+        is_kept = _has_own_head(model) and not source.num_labels
+        for name in () if is_kept else head_modules(model, source):
             head = copy.deepcopy(model.get_submodule(name)).to_empty(device="cpu")
             head.apply(model._init_weights)
             values |= {f"{name}.{key}": p.detach() for key, p in head.named_parameters()}
+    if _has_own_head(model):
+        return {name: each for name, each in values.items() if source.num_labels in each.shape}
     return values

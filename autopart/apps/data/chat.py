@@ -76,6 +76,8 @@ def _message(column: str, given: Any) -> Message:
         raise BadRowError(f"the role {role[:40]!r} is none of {', '.join(_ROLES)}.")
     # Parquet gives each message every key that any has.
     others = {k: v for k, v in fields.items() if v is not None and str(k).lower() not in keys}
+    if any(fields.get(key) is False for key in ("loss", "train", "training")):
+        others["weight"] = 0
     return others | said(role, as_text(column, content))
 
 

@@ -30,8 +30,12 @@ SYSTEM = ("system", "system_prompt")
 PAIRS = (
     *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis")),
     *(("question", "sentence"), ("text1", "text2"), ("text_a", "text_b")),
+    *(("question", "passage"), ("question", "paragraph"), ("query", "passage")),
     ("#1 string", "#2 string"),
 )
+# A question can hardly be answered without one of these, if a file has it.
+BACKGROUND = re.compile(r"(passage|paragraph|context|article|document)s?|history|story|premise")
+CHOICES = re.compile(r"(choice|option|ending)(s| ?[\da-d])|[a-d]")
 WORDS = ("tokens", "words")
 TAGS = ("ner_tags", "tags", "labels", "label", "ner")
 MEDIA = ("image", "img", "audio", "file_name")

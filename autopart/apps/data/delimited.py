@@ -12,6 +12,7 @@ from autopart.apps.data.lines import LONGEST_LINE, lines_of
 
 TITLE_LINES = 50
 _DELIMITERS = "\t,;|"
+_NUMBER = re.compile(r"[-+]?[\d.]+")
 _USUAL = frozenset(map(folded, USUAL_NAMES))
 
 
@@ -202,8 +203,13 @@ def _without_names(head: Sequence[str], lines: Sequence[Header], reading: FileRe
 def _is_data(line: Header, head: Sequence[str]) -> bool:
     """Say whether a line has a number, a sentence, or a cell that recurs in its column."""
     below = list(_split(head[line.line :], line.delimiter, is_quoted=False))
+    for at, cell in enumerate(line.cells):
+        column = [row[at] for row in below if row[at:]]
+        if cell and not _NUMBER.fullmatch(cell) and column and all(map(_NUMBER.fullmatch, column)):
+            return False  # a name above numbers
     return any(
-        re.fullmatch(r"[-+]?[\d.]+|.*[.!?。]|(\S+ +){3}.*", cell, re.DOTALL)
+        _NUMBER.fullmatch(cell)
+        or re.fullmatch(r".*[.!?。]|(\S+ +){3}.*", cell, re.DOTALL)
         or any(cell and row[at : at + 1] == [cell] and row != line.cells for row in below)
         for at, cell in enumerate(line.cells)
     )

@@ -39,7 +39,7 @@ def read_text(path: Path, reading: FileReading) -> Records:
 def read_conll(path: Path, reading: FileReading) -> Records:
     """A word on each line with its tags, and an empty line after each sentence."""
     numbered = enumerate(map(str.split, lines_of(path, reading.encoding)), start=1)
-    width = 0
+    width, is_numbered = 0, None
     for has_words, group in itertools.groupby(numbered, key=lambda line: bool(line[1])):
         lines = [(n, cells) for n, cells in group if has_words and cells[0] != "-DOCSTART-"]
         # A comment is told from the word `#` by the number of its cells, or by an equals sign.
@@ -50,10 +50,22 @@ def read_conll(path: Path, reading: FileReading) -> Records:
             if len(cells) != (width := width or len(cells)):
                 problem = f"the first word's line has {width} cells, and this has {len(cells)}."
                 raise BadRowError(problem, number)
-        if lines:
-            words, *others = map(list, zip(*(cells for _, cells in lines), strict=True))
-            names = [*map(str, range(2, width)), "tags"]
-            yield lines[0][0], {"tokens": words, **dict(zip(names, others, strict=False))}
+        if not lines:
+            continue
+        first, *others = map(list, zip(*(cells for _, cells in lines), strict=True))
+        counts = any(first == [str(at + n) for n in range(len(first))] for at in (0, 1))
+        if is_numbered is None and (is_numbered := counts and width > 2):
+            reading.notes["The first column numbers the words, and is skipped."] = None
+            if width > 3 and all(re.fullmatch("O|[BI]-.+", tag) for tag in others[-2]):
+                doubt = f"The tags are in the last column. For the one before, give {width - 1}"
+                reading.warnings[f"{doubt} as --target-column."] = None
+        if is_numbered and not counts:
+            raise BadRowError(
+                "the first sentence numbers its words, and this does not.", lines[0][0]
+            )
+        words = others.pop(0) if is_numbered else first
+        names = [*map(str, range(width - len(others) + 1, width)), "tags"]
+        yield lines[0][0], {"tokens": words, **dict(zip(names, others, strict=False))}
 
 
 def _is_comment(cells: Sequence[str], width: int) -> bool:

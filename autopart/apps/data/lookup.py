@@ -8,7 +8,7 @@ from autopart.apps.data import columns
 from autopart.apps.data.columns import FileReading, Record, folded
 from autopart.apps.data.run_options import DataOptions
 from autopart.apps.data.sources import DataName
-from autopart.apps.data.table import Table
+from autopart.apps.data.table import SAMPLED, Table
 from autopart.errors import FileError, suggestion
 
 INPUT, TARGET = "--input-column", "--target-column"
@@ -99,14 +99,44 @@ class Lookup:
     def parts(self, name: str) -> list[str]:
         return [key for key in self.columns if key == name or key.startswith(f"{name}.")]
 
+    def _is_prose(self, name: str) -> bool:
+        return self.columns[name].spaces >= min(len(self.table), SAMPLED) / 2
+
+    def _is_background(self, name: str, shape: Shape) -> bool:
+        whole = folded(name).split(".")[0]
+        if columns.CHOICES.fullmatch(whole):
+            return "question" in map(folded, shape.inputs)
+        has_text = self._is_prose(name) or isinstance(self.columns[name].sample, list)
+        return has_text and bool(columns.BACKGROUND.fullmatch(whole))
+
     def check_no_rival(self, chosen: str, used: Sequence[str], remedy: str) -> None:
         """Ask if a column of prose would be ignored, beside one whose name is weak evidence."""
-        rows = min(len(self.table), 1000)
         for name, column in self.columns.items():
             is_longer = column.characters > self.columns[chosen].characters
-            is_prose = column.spaces >= rows / 2 and (is_longer or folded(chosen) != "source")
-            if is_prose and name not in used:
+            is_rival = self._is_prose(name) and (is_longer or folded(chosen) != "source")
+            if is_rival and name not in used:
                 raise self.ask([chosen, name], remedy)
+
+    def weighed(self, shape: Shape, answers_are_read: bool = False) -> Shape:
+        """Ask about an ignored column that the target may depend on, or else warn of a long one."""
+        if self.inputs or not shape.inputs:
+            return shape
+        filled = (name for name, column in self.columns.items() if column.sample is not None)
+        ignored = [name for name in filled if name not in shape.used]
+        answers = set(self.all(columns.TARGETS + columns.FURTHER_TARGETS)).intersection(ignored)
+        if not {"text", "sentence"}.intersection(map(folded, shape.inputs)):
+            needed = [name for name in ignored if self._is_background(name, shape)]
+            needed += sorted(filter(self._is_prose, answers)) if answers_are_read else ()
+            if needed:
+                remedy = f"Name each that the model is to read with {INPUT}."
+                raise self.ask([*shape.inputs, *needed], remedy)
+        read = sum(self.columns[name].characters for name in shape.inputs)
+        for name in ignored if self.with_target and not shape.warning else ():
+            is_long = self._is_prose(name) and self.columns[name].characters > read / 2
+            if is_long and folded(name) not in ("text", "source", "title"):
+                doubt = f"{name!r} is ignored. If it matters, name it with {INPUT} or {TARGET}."
+                return dataclasses.replace(shape, warning=doubt)
+        return shape
 
 
 def looked_up(name: DataName, options: DataOptions, task: str, with_target: bool) -> Lookup:

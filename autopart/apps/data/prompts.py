@@ -35,6 +35,9 @@ def prompts(found: Lookup, is_causal: bool, has_template: bool) -> Shape:
     prompt = _prompt(found, target, is_causal, has_pair=bool(pair))
     chat = found.options.chat
     as_chat = (prompt.suits_chat and has_template and is_causal) if chat is None else chat
+    if has_template and is_causal and chat is None and not found.with_target:
+        answers = found.all([*columns.TARGETS, "chosen"])  # which `train` has learned as a chat
+        as_chat |= any(_holds_messages(found, name) for name in answers)
     as_chat |= not prompt.text or any(_holds_messages(found, c) for c in (target, *pair) if c)
     if as_chat and not is_causal and found.with_target:
         raise found.table.mistake(
@@ -52,12 +55,22 @@ def prompts(found: Lookup, is_causal: bool, has_template: bool) -> Shape:
     how = ", as chat" if as_chat and prompt.text and prompt.columns else ""
     if pair:
         compared = functools.partial(_compared, asked, pair, is_causal)
-        return Shape(f"preference pairs{how}", inputs, pair, compared, optional, is_preference=True)
-    name = ("prompts with answers" if target and prompt.name == "plain text" else prompt.name) + how
-    shape = Shape(name, inputs, [target] if target else [], lambda r: [asked(r)], optional)
-    if not target:
-        return _without_target(found, prompt, shape, is_causal)
-    return _with_target(found, prompt, shape, asked)
+        name = f"preference pairs{how}"
+        shape = Shape(name, inputs, pair, compared, optional, is_preference=True)
+    else:
+        name = "prompts with answers" if target and prompt.name == "plain text" else prompt.name
+        shape = Shape(
+            name + how, inputs, [target] if target else [], lambda r: [asked(r)], optional
+        )
+        if target:
+            shape = _with_target(found, prompt, shape, asked)
+        else:
+            shape = _without_target(found, prompt, shape, is_causal)
+    is_request = any(folded(name) in _REQUESTS for name in prompt.columns)
+    if is_request and has_template and is_causal and chat is None and not as_chat:
+        doubt = "The chat template is not applied to these columns. Add --chat, or else --no-chat."
+        shape = dataclasses.replace(shape, warning=f"{shape.warning} {doubt}".strip())
+    return found.weighed(shape) if prompt.text else shape
 
 
 def _holds_messages(found: Lookup, name: str) -> bool:
@@ -116,12 +129,12 @@ def _target(found: Lookup, is_causal: bool) -> str:
     if is_causal and len(found.inputs) == 1 and not (_asks(found.inputs[0]) or found.numbered()):
         if not _translations(found):  # the user has named a text, which may be whole by itself
             return found.optional(columns.TARGETS, flag=TARGET)
-    elif found.all(["context"]) or found.inputs[1:]:
+    elif found.all(["context", "passage", "paragraph"]) or found.inputs[1:]:
         for answers in found.all(["answers", "answers.text"]):
             return answers
     target = found.optional(columns.TARGETS, columns.FURTHER_TARGETS, flag=TARGET)
     for name in found.all(["label"]) if target else ():
-        if str(found.columns[name].sample).lower() in ("true", "false"):
+        if str(found.columns[name].sample).lower() in ("true", "false", "0", "1"):
             remedy = f"If every answer is to be learned, give {TARGET} {target}."
             raise found.ask([target, name], f"That may mark bad answers. {remedy}")
     for unnamed in (found.numbered(), _translations(found)):
@@ -147,7 +160,7 @@ def _prompt(found: Lookup, target: str, is_causal: bool, has_pair: bool) -> _Pro
     if question and (choices := found.all(["choices", "options", "choices.text"])):
         raise found.ask([question, *choices], f"Name each that the model is to read with {INPUT}.")
     if question and context:
-        return _with_names("questions with contexts", [question, context])
+        return _with_names("questions with contexts", [question, context])._replace(suits_chat=True)
     if instruction := found.optional(["instruction"]):
         more = found.all(["input", "context"])
         return _Prompt(

@@ -49,7 +49,8 @@ def labelled_texts(found: Lookup) -> Shape:
     inputs = found.inputs or found.pair() or (unnamed if len(unnamed) == 1 else [])
     inputs = inputs or [one_input(found, label)]
     name = "pairs of texts" if inputs[1:] else "texts"
-    return as_texts(f"labelled {name}" if label else name, inputs, [label] if label else [])
+    shape = as_texts(f"labelled {name}" if label else name, inputs, [label] if label else [])
+    return found.weighed(shape, answers_are_read=True)
 
 
 def tagged_words(found: Lookup) -> Shape:

@@ -10,7 +10,7 @@ import huggingface_hub
 from autopart.errors import FileError, first_line, suggestion
 from autopart.process.quiet import quietly
 
-IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".jfif", ".avif")
 SOUNDS = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -69,7 +69,18 @@ def files_of(name: DataName) -> DataFiles:
     others = (file for file in root.rglob("*") if str(file) not in taken and file.is_file())
     relative = (file.relative_to(root) for file in others if not _NO_DATA.fullmatch(file.name))
     shown = [str(file) for file in relative if not any(p.startswith(".") for p in file.parts)]
-    return DataFiles(list(map(Path, splits[split])), root, split, [] if name.subset else shown)
+    own = list(map(Path, splits[split]))
+    if len(splits) == 1 and not (name.split or name.subset):
+        # The hub's rules also see a split in a class called `train`, or a file called `test_1.jpg`.
+        media = [root / each for each in shown if is_medium(Path(each))]
+        if media and all(is_medium(at) and at.parent.parent == root for at in (*own, *media)):
+            rest = [each for each in shown if not is_medium(Path(each))]
+            return DataFiles(sorted([*own, *media]), root, "", rest)
+    return DataFiles(own, root, split, [] if name.subset else shown)
+
+
+def is_medium(path: Path) -> bool:
+    return path.suffix.lower() in (*IMAGES, *SOUNDS)
 
 
 def _splits_of(path: Path, subset: str | None) -> Mapping[str, list[str]]:

@@ -15,12 +15,14 @@ from typing import Any
 import pyarrow
 
 from autopart.apps.data.columns import BadRowError, FileReading, Record, Records, folded, is_empty
-from autopart.apps.data.formats import reader_for
-from autopart.apps.data.sources import IMAGES, SOUNDS, DataName, files_of
+from autopart.apps.data.formats import READERS, reader_for
+from autopart.apps.data.lines import suffix_of
+from autopart.apps.data.sources import DataName, files_of, is_medium
 from autopart.errors import FileError, first_line
 
 MOST_COLUMNS = 4096
-_SAMPLED = 1000  # rows that tell what the columns hold
+_SPLITS = ("train", "test", "val", "valid", "validation")
+SAMPLED = 1000  # rows that tell what the columns hold
 
 
 @dataclasses.dataclass
@@ -43,7 +45,11 @@ class Table:
         self._paths, self._starts = list[Path](), list[int]()  # each file, and its first record
         reading.start_over = self._start_over
         # Beside images or sounds, a `metadata.csv` or the like says what they show.
-        for path in [each for each in self.files.paths if not _is_medium(each)] or self.files.paths:
+        tables = paths = self.files.paths
+        if any(map(is_medium, paths)):
+            tables = [each for each in paths if suffix_of(each) in READERS]
+        self._has_only_media = not tables
+        for path in tables or paths:
             self._add(path)
         self._spool.flush()
         if not self.columns:
@@ -51,7 +57,7 @@ class Table:
             raise FileError(
                 f"{self.path} {'has a header and no rows' if has_header else 'is empty'}."
             )
-        for index in range(min(len(self), _SAMPLED)):
+        for index in range(min(len(self), SAMPLED)):
             for key, value in self.record(index).items():
                 if isinstance(value, str):
                     self.columns[key].characters += len(value)
@@ -74,10 +80,10 @@ class Table:
             raise FileError(f"{self._place(path, line)}: this is nested too deeply.") from None
 
     def _records_of(self, path: Path) -> Records:
-        if not _is_medium(path):
+        if not self._has_only_media:
             return reader_for(path, self.reading)(path, self.reading)
         has_class = self.files.root and path.parent != self.files.root
-        is_split = folded(path.parent.name) in ("train", "test", "val", "valid", "validation")
+        is_split = self.files.split and folded(path.parent.name) in _SPLITS
         label = {"label": path.parent.name} if has_class and not is_split else {}
         return iter([(1, {"file_name": path.name} | label)])
 
@@ -120,16 +126,12 @@ class Table:
     def _place(self, path: Path, line: int) -> str:
         shown = self.path / path.relative_to(self.files.root) if self.files.root else path
         unit = "line" if self.reading.has_lines else "row"
-        return f"{shown}, {unit} {line}" if line and not _is_medium(path) else str(shown)
+        return f"{shown}, {unit} {line}" if line and not self._has_only_media else str(shown)
 
     def mistake(self, problem: str) -> FileError:
         """Return an error about the columns."""
         line = self.reading.header_line if not self.files.root else 0
         return FileError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
-
-
-def _is_medium(path: Path) -> bool:
-    return path.suffix.lower() in (*IMAGES, *SOUNDS)
 
 
 def _flattened(record: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:

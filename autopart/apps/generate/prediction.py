@@ -74,8 +74,7 @@ def run(
         for batch in batches:
             found = task.predict(pipe, batch, functools.partial(show, done))
             records = [
-                {"line": row.line, **own}
-                | ({"file": str(row.file.relative_to(root))} if root else {})
+                {"line": row.line, **own} | ({"file": _file_of(row, task, root)} if root else {})
                 for row, own in zip(batch, found, strict=True)
             ]
             if anywhere(transport, file is not None and not _written(records, file)):
@@ -83,6 +82,12 @@ def run(
             advance(done := done + len(batch), count)
     if out is not None and is_first:
         print(f"Wrote {count:,} predictions to {out}.")
+
+
+def _file_of(row: Row, task: Task, root: Path) -> str:
+    """Name a row's image or sound, if that is a file, and else the file that has the row."""
+    is_named = task.model.processor and isinstance(row.cells[0], str)
+    return os.path.relpath(row.file.parent / row.cells[0] if is_named else row.file, root)
 
 
 def _as_row(prompt: Prompt, task: Task, is_first: bool) -> Row:

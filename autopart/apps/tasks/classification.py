@@ -23,7 +23,7 @@ class _Classification(Task, abc.ABC):
 
     def __init__(self, model: TaskModel, decoding: DecodingOptions | None) -> None:
         super().__init__(model, decoding)
-        self.labels = Labels(model.config)
+        self.labels = Labels(model.config, self.trains and bool(model.bundle.source.num_labels))
 
     @abc.abstractmethod
     def _unlabelled(self, row: Row) -> Example: ...

@@ -19,12 +19,25 @@ def _key(text: str) -> str:
 class Labels:
     """Turns a file's labels into targets. A new head has no class names, and takes the file's."""
 
-    def __init__(self, config: Any) -> None:
-        self.names = [config.id2label[index] for index in range(config.num_labels)]
+    def __init__(self, config: Any, may_rename: bool = False) -> None:
+        """With `may_rename`, a trained head takes the file's names too, if those are others."""
+        self.names = self._own = [config.id2label[index] for index in range(config.num_labels)]
         self.is_regression = len(self.names) == 1
-        self._takes_new_names = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
+        self._has_names = not all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
+        self._takes_new_names = may_rename or not self._has_names
         self._seen: dict[str, str] = {}
+        self._has_seen_numbers = False
         self._index()
+
+    @property
+    def warning(self) -> str:
+        """Say how a file's labels have met the classes of a trained head, unless by their names."""
+        numbered = ", ".join(f"{at} {name}" for at, name in enumerate(self.names[:10]))
+        if self._has_names and self.names != self._own:
+            return f"The data's classes take the place of the model's own: {numbered}."
+        if self._has_names and self._has_seen_numbers:
+            return f"Labels that are numbers are taken in the model's order: {numbered}."
+        return ""
 
     def _index(self) -> None:
         self._classes = {_key(name): index for index, name in enumerate(self.names)}
@@ -33,7 +46,8 @@ class Labels:
 
     def declare(self, names: Sequence[str]) -> None:
         """Take the classes that a file lists, in its order, if the head is new."""
-        if names and self._takes_new_names:
+        are_known = self._has_names and all(_key(name) in self._classes for name in names)
+        if names and self._takes_new_names and not are_known:
             if len(names) != len(self.names):
                 raise FileError(
                     f"The data has {len(names)} classes, and the model has {len(self.names)}. "
@@ -53,6 +67,8 @@ class Labels:
 
     def see(self, text: str) -> None:
         """Check one label of the file. Call `settle` after the last."""
+        is_number = _INTEGER.fullmatch(text.strip()) and not self.is_regression
+        self._has_seen_numbers |= bool(is_number) and not any(map(_INTEGER.fullmatch, self.names))
         if not self._takes_new_names or self.is_regression:
             self.value(text)
             return
@@ -89,5 +105,8 @@ class Labels:
             raise BadRowError(f"the target {text!r} is not a number, such as 3.5.")
         if _key(text) not in self._classes:
             listed = ", ".join(self.names[:10])
-            raise BadRowError(f"the label {text!r} is none of the model's classes: {listed}.")
+            raise BadRowError(
+                f"the label {text!r} is none of the model's classes: {listed}. "
+                "For other classes, partition with --num-labels."
+            )
         return self._classes[_key(text)]

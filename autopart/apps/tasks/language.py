@@ -111,7 +111,7 @@ class Writing(Task, abc.ABC):
     def score_names(self, shape: Shape) -> Sequence[str]:
         if shape.has_classes:
             return scores.OF_NUMBERS if self._has_numbers else scores.OF_CLASSES
-        has_short_answers = shape.answers or shape.name == "questions with contexts"
+        has_short_answers = shape.answers or shape.name.startswith("questions with contexts")
         is_scored = has_short_answers or not (self._is_causal or shape.is_preference)
         return scores.OF_ANSWERS if is_scored else ()
 

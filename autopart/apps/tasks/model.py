@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,12 @@ class TaskModel:
     @functools.cached_property
     def has_further_tokens(self) -> bool:
         return len(self.tokenizer) > self.vocabulary
+
+    @functools.cached_property
+    def reads_segments(self) -> bool:
+        """Some tokenizers number a pair's texts for a model that has no use for that."""
+        kind = getattr(transformers, self.config.architectures[0], None)
+        return kind is None or "token_type_ids" in inspect.signature(kind.forward).parameters
 
     def _found(self, auto_class: str, noun: str) -> tuple[Any, str]:
         """Return a tokenizer or a processor, and where it is from."""

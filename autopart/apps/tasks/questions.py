@@ -65,10 +65,10 @@ class QuestionAnswering(Task):
         found = tokenizer(
             question, row.cells[1], truncation="only_second", max_length=self.longest, **settings
         )
-        windows = []
+        windows, has_segments = [], "token_type_ids" in found and self.model.reads_segments
         for at, tokens in enumerate(found["input_ids"]):
             inputs = {"input_ids": tokens}
-            if "token_type_ids" in found and any(found["token_type_ids"][at]):
+            if has_segments and any(found["token_type_ids"][at]):
                 inputs["token_type_ids"] = found["token_type_ids"][at]
             places = enumerate(
                 zip(found.sequence_ids(at), found["offset_mapping"][at], strict=True)

@@ -32,7 +32,7 @@ class Tagging(Task):
     def __init__(self, model: TaskModel, decoding: DecodingOptions | None) -> None:
         super().__init__(model, decoding)
         check_has_offsets(model, "tagging")
-        self.labels = Labels(model.config)
+        self.labels = Labels(model.config, self.trains and bool(model.bundle.source.num_labels))
 
     def shape(self, found: Lookup) -> Shape:
         return shapes.tagged_words(found)

@@ -108,7 +108,7 @@ class Task(abc.ABC):
         if not found["input_ids"]:
             raise BadRowError("the tokenizer finds no token in this text.")
         inputs = {"input_ids": found["input_ids"]}
-        if any(found.get("token_type_ids", ())) and len(texts) > 1:
+        if any(found.get("token_type_ids", ())) and len(texts) > 1 and self.model.reads_segments:
             inputs["token_type_ids"] = found["token_type_ids"]
         return Example(inputs, is_cut)
 

@@ -49,9 +49,11 @@ class Sample:
         ]
 
 
-def print_data(sample: Sample, rows: Rows, held_out: Rows | None) -> None:
+def print_data(task: Task, sample: Sample, rows: Rows, held_out: Rows | None) -> None:
     _print([*sample.described(), *(held_out.described() if held_out else ())])
-    for message in dict.fromkeys([*rows.warnings, *(held_out.warnings if held_out else ())]):
+    doubts = [*rows.warnings, *(held_out.warnings if held_out else ())]
+    doubts += [task.labels.warning] if task.labels else []
+    for message in filter(None, dict.fromkeys(doubts)):
         warnings.warn(message, AutopartWarning, stacklevel=2)
 
 

@@ -56,7 +56,9 @@ class TrainingRun:
             task.longest, task.longest_target = earlier.lengths
         options = model.options
         self._rows = task.read(DataName(data, options.subset, options.split, "train"))
+        may_abstain = model.may_abstain
         self._evaluation = self._evaluation_of(data)
+        model.may_abstain = may_abstain  # held-out rows teach it nothing
         self._sample = overview.Sample(task, self._rows)
         self._settings = self._settled(training)
         self._has_warned = False
@@ -98,7 +100,7 @@ class TrainingRun:
 
     def print_overview(self) -> None:
         held_out = self._evaluation.rows if self._evaluation else None
-        overview.print_data(self._sample, self._rows, held_out)
+        overview.print_data(self._task, self._sample, self._rows, held_out)
         overview.print_steps(self._task, self._rows, self._settings, self._done)
 
     def load(self, pipeline: type[Pipeline], checkpoint: Path, transport: Transport) -> None:

@@ -10,6 +10,7 @@ from autopart.apps.tasks.task import Task
 from autopart.apps.train.evaluation import Evaluation
 from autopart.apps.train.output_folder import ADAPTER_FOLDER
 from autopart.apps.train.resuming import located
+from autopart.frontend.checkpoints import ADAPTER_FILE
 from autopart.frontend.lora import ADAPTER_CONFIG, BASE_KEY, stored_adapter
 from autopart.ir import files
 from autopart.ir.files import StrPath
@@ -41,6 +42,7 @@ class Writer:
         pipe.save_pretrained(first)
         on_first(pipe.transport, f"writing to {first}", lambda: self._complete(first))
         if self._merges:
+            on_first(pipe.transport, f"writing to {folder}", lambda: _remove_adapter(folder))
             save_merged(pipe, first, folder)
             on_first(pipe.transport, f"writing to {folder}", lambda: self._complete(folder))
 
@@ -85,6 +87,12 @@ class Writer:
         )
         if head:
             files.write_json(head, folder / HEAD_FILE)
+
+
+def _remove_adapter(folder: Path) -> None:
+    """A run without `--merge` has left it, and Transformers would add it to the merged weights."""
+    for name in (ADAPTER_CONFIG, ADAPTER_FILE, HEAD_FILE):
+        (folder / name).unlink(missing_ok=True)
 
 
 def _update(path: Path, fields: dict[str, Any]) -> None:

@@ -165,6 +165,7 @@ class Tensors:
         if not state.in_checkpoint:
             return read_tensor(self._constants, state, "")
         stored, prefix = self._stored, self._bundle.manifest.checkpoint_prefix
+        is_unused = ".original_module." in state.name  # PEFT's copy of a head that it trains
         if self._bundle.source.lora and not any(name in stored for name in state.names):
             if lora.is_factor(state.name):
                 return self._new_factor(state)
@@ -174,11 +175,15 @@ class Tensors:
             return read_tensor(stored, replace(state, names=state.names[:1]), "")
         renamed = self._recorded.renamed
         names = [*state.names, *(renamed[name] for name in state.names if name in renamed)]
-        is_missing = not checkpoints.stored_names(stored, names, prefix)
-        if is_missing and state.name in self._constants:
-            head = state.name.rpartition(".")[0]
-            message = f"The weights hold no {head}, so it starts from random values."
-            warnings.warn(message, AutopartWarning, stacklevel=2)
+        present = checkpoints.stored_names(stored, names, prefix)
+        is_missing = not present
+        if state.name in self._constants and (
+            is_missing or (self._may_resize_head and stored[present[0]].shape != state.shape)
+        ):
+            head = state.name.rpartition(".")[0] + ("" if is_missing else " of this size")
+            if not is_unused:
+                message = f"The weights hold no {head}, so it starts from random values."
+                warnings.warn(message, AutopartWarning, stacklevel=2)
             return read_tensor(self._constants, state, "")
         # A file may hold another form under the same name, such as the transpose.
         is_foreign = isinstance(stored, Checkpoint) and not stored.is_in_model_form
@@ -186,6 +191,11 @@ class Tensors:
         if needs_rules and any(name in self._converted for name in state.names):
             return read_tensor(self._converted, state, "")
         return read_tensor(stored, state, prefix, renamed)
+
+    @property
+    def _may_resize_head(self) -> bool:
+        """`--num-labels` is about the model's own weights. Any others must fit the bundle."""
+        return self._weights is None or isinstance(self._stored, collections.ChainMap)
 
     def _new_factor(self, state: StateTensor) -> Tensor:
         for other in filter(lora.is_factor, self._stored):

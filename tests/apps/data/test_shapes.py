@@ -102,6 +102,16 @@ CASES = {
         {"question": "Why so?", "sentence": "Just so.", "label": 1},
         [*PAIR, "1"],
     ),
+    "boolq": (
+        "classification",
+        {"question": "Why so?", "passage": "Just so.", "label": 1},
+        [*PAIR, "1"],
+    ),
+    "question, context, as chat": (
+        "chat",
+        {"question": "Why", "context": "so?", "answer": "Just so."},
+        [Conversation([said("user", "question: Why context: so?"), ANSWER])],
+    ),
     "qqp": (
         "classification",
         {"question1": "Why so?", "question2": "Just so.", "is_duplicate": 0},
@@ -247,6 +257,30 @@ def test_each_shape_in_each_form(name, tmp_path):
             PAIR,
         ),
         (
+            "causal-lm",
+            {"prompt": "Why so?", "completion": "Just so.", "label": 0},
+            "bad answers",
+            {"target_column": "completion"},
+            PAIR,
+        ),
+        *(
+            (
+                "causal-lm",
+                {"question": "Why so?", "answer": "Just so."} | more,
+                f"'question' and '{next(iter(more))}",
+                {"input_columns": "question"},
+                PAIR,
+            )
+            for more in ({"A": "x", "B": "y"}, {"context": {"text": ["x"]}}, {"history": [["x"]]})
+        ),
+        (
+            "classification",
+            {"prompt": "Why so?", "response": "Just so.", "label": 1},
+            "'prompt' and 'response'",
+            {"input_columns": ["prompt", "response"]},
+            [*PAIR, "1"],
+        ),
+        (
             "classification",
             {"title": "a", "content": "b", "label": 1},
             "no column 'text'",
@@ -259,6 +293,35 @@ def test_where_two_readings_are_plausible_it_asks(task, row, message, answer, ce
     with pytest.raises(FileError, match=message):
         read(tmp_path, "a.jsonl", [row], task)
     assert read(tmp_path, "a.jsonl", [row], task, **answer) == [cells]
+
+
+def test_a_long_text_that_is_ignored_gets_a_warning(tmp_path):
+    path = written(tmp_path, "a.jsonl", [{"text": "Add two.", "code": "return a + b"}])
+    assert "'code' is ignored" in rows_of(path, "causal-lm").warnings[0]
+    assert not rows_of(path, "causal-lm", target_column="code").warnings
+
+
+def test_named_columns_say_that_they_get_no_template(tmp_path):
+    path = written(tmp_path, "a.jsonl", [{"question": "Why so?", "answer": "Just so."}])
+    assert "Add --chat" in rows_of(path, "chat", input_columns="question").warnings[0]
+    rows = rows_of(path, "chat", input_columns="question", chat=True)
+    assert (cells_of(rows), rows.warnings) == ([CHAT], [])
+
+
+def test_run_asks_as_train_has(tmp_path):
+    path = written(tmp_path, "a.jsonl", [CASES["preference, both"][1]])
+    assert cells_of(rows_of(path, "chat", trains=False)) == [[Conversation([ASKED])]]
+
+
+def test_a_turn_that_is_marked_as_not_to_be_learned(tmp_path):
+    row = {"messages": [ASKED, WORSE | {"loss": False}, ASKED, ANSWER | {"loss": True}]}
+    assert read(tmp_path, "a.jsonl", [row], "chat")[0][0].learned == [3]
+
+
+def test_a_name_above_numbers_is_a_header_however_it_ends(tmp_path):
+    content, named = "No.,English,French\n1,Go,Va\n2,Run,Cours\n", {"input_columns": "2"}
+    with pytest.raises(FileError, match=r"only 'No\.', 'English'"):
+        read(tmp_path, "a.csv", content, "masked-lm", **named)
 
 
 def test_a_column_that_only_late_rows_have_counts(tmp_path):
@@ -305,6 +368,7 @@ def test_squad_in_its_own_layout(tmp_path):
         ("train.txt", "-DOCSTART- -X- O\n\nAda NNP B-PER\nsang VBD O\n\n# SYM O\n"),
         ("a.conll", "# id = 1\r\nAda\tB-PER\r\nsang\tO\r\n\r\n\r\n#\tO"),
         ("a.tsv", "\ufeffword\ttag\nAda\tB-PER\nsang\tO\n\t\n#\tO\n"),
+        ("a.conll", "0\tAda\tB-PER\n1\tsang\tO\n\n0\t#\tO\n"),
         ("a.tsv", "text\ttags\nAda sang\tB-PER O\n#\tO\n"),
     ],
 )
@@ -316,6 +380,14 @@ def test_a_list_as_numpy_prints_it_is_not_joined_into_one_word(tmp_path):
     content = "tokens,tags\n['Ada' 'sang'],['B-PER' 'O']\n"
     with pytest.raises(FileError, match="line 2: 'tokens' must be a list"):
         read(tmp_path, "a.csv", content, "token-classification")
+
+
+@pytest.mark.parametrize("names", [("cat/1.jfif", "train/1.png"), ("cat/1.jpg", "dog/test_1.jpg")])
+def test_classes_and_files_that_look_like_a_split(names, tmp_path):
+    for name in names:
+        written(tmp_path, name, b"")
+    found = cells_of(rows_of(tmp_path, "image-classification"))
+    assert found == [name.split("/")[::-1] for name in names]
 
 
 def test_images_and_sounds_in_folders(tmp_path):

@@ -25,6 +25,23 @@ def test_labels_by_name_or_number(own, texts, names, values):
     assert (labels.names, list(map(labels.value, texts))) == (names, values)
 
 
+@pytest.mark.parametrize(
+    ("texts", "names", "warning"),
+    [
+        (["spam", "ham"], ["ham", "spam"], "take the place"),
+        (["1"], ["YES", "NO"], "0 YES, 1 NO"),
+        (["no", "yes"], ["YES", "NO"], ""),
+    ],
+)
+def test_a_trained_head_says_what_becomes_of_its_names(texts, names, warning):
+    labels = Labels(types.SimpleNamespace(id2label=["YES", "NO"], num_labels=2), may_rename=True)
+    for text in texts:
+        labels.see(text)
+    labels.settle()
+    assert labels.names == names and warning in labels.warning
+    assert bool(warning) == bool(labels.warning)
+
+
 def test_a_new_head_keeps_the_order_of_classes_that_a_file_declares():
     labels = Labels(types.SimpleNamespace(id2label=["LABEL_0", "LABEL_1"], num_labels=2))
     with pytest.raises(FileError, match="--num-labels 3"):

@@ -87,13 +87,32 @@ def test_each_word_of_a_long_sentence_gets_a_tag_from_an_adapter_with_a_new_head
     assert logits[0, 1:-1].argmax(-1).tolist() == [2, 0, 1]
 
 
+def test_pairs_for_a_model_without_segments_are_merged_on_resuming(tmp_path):
+    (config := zoo.build("masked-lm", "distilbert").config).update({"n_layers": 1, "num_labels": 3})
+    model = transformers.DistilBertForSequenceClassification(config)
+    folder, out = texts.bundle_of(model, TEMPLATE, tmp_path, num_labels=2, lora=2), tmp_path / "out"
+    assert autopart.verify(folder)
+    pairs, labels = (texts.sentences(4), texts.sentences(4, seed=1)), ["no", "yes"] * 2
+    data = texts.write_rows(tmp_path / "a.jsonl", text1=pairs[0], text2=pairs[1], label=labels)
+    texts.train(folder, data, out, steps=1, save_every=1, eval_data=data, lr=0.01)
+    log = texts.train(folder, data, out, steps=4, resume=True, merge=True)
+    tuned = transformers.AutoModelForSequenceClassification.from_pretrained(out)
+    batch = texts.tokenizer(TEMPLATE)(*pairs, padding=True, return_tensors="pt")
+    loss = tuned(batch["input_ids"], batch["attention_mask"], labels=torch.arange(4) % 2).loss
+    assert log[-1]["eval_loss"] == pytest.approx(loss.item(), 1e-5)
+    assert tuned.config.id2label == {0: "no", 1: "yes"}
+
+
 def test_images_from_a_folder(tmp_path):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "patch_size": 4}
-    config = transformers.ViTConfig(num_hidden_layers=2, image_size=8, **sizes)
+    config = transformers.ViTConfig(num_hidden_layers=2, image_size=8, num_labels=5, **sizes)
     transformers.ViTForImageClassification(config).save_pretrained(model := tmp_path / "model")
     transformers.ViTImageProcessorPil(size={"height": 8, "width": 8}).save_pretrained(model)
-    autopart.partition(model, None, 2, folder := tmp_path / "b", microbatches=4, **ESTIMATED)
+    options = {"microbatches": 4, "num_labels": 2, **ESTIMATED}
+    autopart.partition(model, None, 2, folder := tmp_path / "b", **options)
+    with pytest.raises(AutopartError, match="has the shape"):  # only its own weights may differ
+        autopart.load(folder, model)
     paths = []
     for colour in ("blue", "red"):
         (tmp_path / "data" / colour).mkdir(parents=True)
@@ -139,6 +158,7 @@ def test_speech_at_another_sampling_rate(tmp_path):
     loss = model(batch["input_features"], labels=torch.tensor([[6, 7, 2], [8, 2, -100]])).loss
     assert (log[0]["loss"], log[-1]["eval_wer"]) == (pytest.approx(loss.item(), 1e-3), 0)
     assert texts.run(folder, data, weights=out, max_new_tokens=5) == ["w1 w2", "w3"]
+    assert texts.read_rows(tmp_path / "predictions.jsonl")[0]["file"] == "low.wav"
     soundfile.write(data / "low.wav", np.zeros(32000), 16000)
     with pytest.raises(AutopartError, match=r"line 2: this lasts 2\.0 s, and the model hears 1 s"):
         texts.run(folder, data)

@@ -2,6 +2,9 @@
 
 import contextlib
 import json
+import os
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import transformers
@@ -35,10 +38,13 @@ def test_a_second_writer_is_refused(data, tmp_path):
 
 def test_a_resumed_run_removes_what_a_killed_one_left(data, tmp_path):
     folder, out = texts.causal_bundle(), tmp_path / "out"
-    texts.train(folder, data, out, save_every=2)
+    with mock.patch.object(Path, "replace", autospec=True, side_effect=os.replace) as renaming:
+        texts.train(folder, data, out, save_every=2)
+    unfinished = [call.args[0] for call in renaming.call_args_list]
+    names = [str(path.relative_to(out)) for path in unfinished if path.parent == out]
+    assert any(name.endswith(".partial") for name in names)
     mine = written(out, ".notes", "mine")
-    names = [".lock", ".tmpA1b2C3", f".model-{'a' * 32}.partial", f".config.json.{'b' * 32}"]
-    names += [".adapter-shards/a", f"checkpoint/state-{'c' * 12}/a"]
+    names += [".lock", ".tmpA1b2C3", ".adapter-shards/a", f"checkpoint/state-{'c' * 12}/a"]
     left = [written(out, name, "half") for name in names]
     texts.train(folder, data, out, resume=True)
     assert [path for path in (*left, mine) if path.exists()] == [mine]
