@@ -172,6 +172,7 @@ class Positioned(models.Stack):
     ("length", "rescales", "is_buffer"),
     [(12, False, True), (12, True, True), (1, True, False)],
 )
+@pytest.mark.end_to_end
 def test_a_table_that_grows(length, rescales, is_buffer, tmp_path):
     model = Positioned(Table(length, rescales, is_buffer))
     assert_follows(model, models.stack_batch, tmp_path / "b", recompute="always")
@@ -263,6 +264,7 @@ class ReadFromOutside(Positioned):
         lambda: ReadFromOutside(Table(1, rescales=True, is_buffer=False)),
     ],
 )
+@pytest.mark.end_to_end
 def test_state_that_the_stages_cannot_keep_is_refused(build):
     with pytest.raises(CaptureError, match=r"attribute"):
         capture(build(), models.stack_batch(2, 10), batch_axes={"input_ids": 0, "labels": 0})

@@ -121,6 +121,7 @@ class Terse(nn.Module):
 
 
 @pytest.mark.parametrize("case", ["terse", "llama", "t5"])
+@pytest.mark.end_to_end
 def test_wherever_the_cuts_are_no_value_is_named_by_an_op_or_a_number(case, tmp_path):
     if case == "terse":
         graph, write = writer(split, model := Terse(), batch := models.pair(2), 6)

@@ -48,6 +48,7 @@ def test_a_repeated_block_is_timed_once_and_keeps_its_ops_memory(trials, monkeyp
     ]
 
 
+@pytest.mark.end_to_end
 def test_a_block_runs_the_attention_that_its_stage_will_on_finite_values(trials, monkeypatch):
     model, ids = zoo.build("causal-lm", "llama"), torch.randint(2, 99, (1, 8))
     assert model.config.num_key_value_heads < model.config.num_attention_heads

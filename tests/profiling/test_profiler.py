@@ -62,6 +62,7 @@ def test_an_estimate_follows_from_flops_and_the_data_sheet():
     assert "estimated from the rtx-2080-ti data sheet" in str(profile.origin)
 
 
+@pytest.mark.end_to_end
 def test_each_distinct_op_is_measured_once_and_then_cached(monkeypatch):
     monkeypatch.setattr("autopart.api.preparation.local_link", lambda *_: None)
     measured, original = [], walk.cost_of

@@ -45,6 +45,7 @@ def resident(plan, *kinds):
 
 
 @pytest.mark.parametrize("bandwidth", ["300GB/s", "2GB/s"])
+@pytest.mark.end_to_end
 def test_the_search_is_about_as_fast_as_the_best_layout_and_any_baseline(bandwidth):
     times, given = [], {"global_batch": 8, "bandwidth": bandwidth, "granularity": "block"}
     layouts = itertools.product((1, 2, 4), (1, 2, 4), ("none", "optimizer", "full"))

@@ -20,7 +20,7 @@ from autopart.apps.tasks.task import Prediction, Show, Task
 from autopart.errors import AutopartError, first_line
 from autopart.ir.generation import DECODER_PROMPT
 from autopart.ops.dtypes import dtype_named
-from autopart.process.quiet import quietly
+from autopart.process.quiet import quietly, without_remarks_of
 from autopart.runtime.pipeline import Pipeline
 
 
@@ -82,7 +82,8 @@ class Speech(Task):
         )
         arguments = decoding.as_arguments() | self._spoken
         arguments["max_new_tokens"] = min(decoding.max_new_tokens or usual, room)
-        with torch.random.fork_rng([]):
+        # Whisper remarks on its own generation config, for every batch.
+        with torch.random.fork_rng([]), without_remarks_of("transformers"):
             torch.default_generator.manual_seed(
                 zlib.crc32(f"{decoding.seed} {rows[0].line}".encode())
             )

@@ -220,6 +220,7 @@ def listing(m, x, y):
 
 
 @pytest.mark.parametrize("function", [until_small, listing])
+@pytest.mark.end_to_end
 def test_where_nothing_serves_the_error_has_a_line_and_a_remedy(function, tmp_path):
     with pytest.raises(
         CaptureError, match=r"test_branches.py:\d+: [\s\S]*module of (its|their) own"

@@ -146,6 +146,7 @@ def recorded(function):
         (lambda: nn.GRU(4, 4, batch_first=True), "GRU (", False),
     ],
 )
+@pytest.mark.end_to_end
 def test_the_rest_is_still_split(inner, named, is_coupled, tmp_path):
     model, folder = Layers(inner), tmp_path / "b"
     plan, said = recorded(lambda: split(model, models.pair(2, 6), folder, 3, recompute="always"))
@@ -169,6 +170,7 @@ def test_a_branch_that_goes_the_other_way_at_run_time(tmp_path):
         assert_loaded_matches(tmp_path / "b", model, (x + by, y))
 
 
+@pytest.mark.end_to_end
 def test_an_opaque_module_is_costed_as_one_op():
     with pytest.warns(AutopartWarning, match="gradient accumulation"):
         profile = autopart.profile(Layers(Gate), models.pair(2, 3))
