@@ -11,7 +11,7 @@ from autopart.solve.targets.limits import devices_of_ops, divided_calls
 def write(job: ExportRequest) -> Written:
     source, recorded = job.manifest.source, job.manifest.pretrained
     usage = [f"device_map = json.loads(Path({str(job.out)!r}).read_text())"]
-    if recorded and source.kind in ("hub", "folder"):
+    if recorded and source.kind in ("hub", "folder") and not source.lora:  # PEFT renames modules
         kind = recorded.config["architectures"][0]
         usage += [
             f"model = transformers.{kind}.from_pretrained(",
