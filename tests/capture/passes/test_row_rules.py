@@ -49,6 +49,10 @@ class Case:
 
     def run(self, tensors):
         given = [tensor.clone() for tensor in tensors]
+        is_attention = self.op.name == "scaled_dot_product_attention"
+        if is_attention and given[1].shape[-2] != given[2].shape[-2]:
+            # torch 2.14 does not check this, and then writes out of bounds.
+            raise RuntimeError("the keys and the values differ in length")
         with FixedDraws() if self.op.random else contextlib.nullcontext():
             return operators.run(self.op, given.__getitem__, {}, torch.device("cpu"))
 
