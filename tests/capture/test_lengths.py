@@ -1,12 +1,14 @@
 """State that a model derives from a length, against the original given the same calls in turn."""
 
 import copy
+import inspect
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.modeling_rope_utils import dynamic_rope_update
 
 import autopart
 from autopart.capture import capture
@@ -102,7 +104,9 @@ def is_standalone(folder):
 )
 def test_rotary_embeddings_follow_the_length(name, rope, make_batch, tmp_path):
     assert_follows(decoder(name, rope), make_batch, tmp_path / "b", recompute="always")
-    assert is_standalone(tmp_path / "b") == (rope == "longrope")
+    # Older Transformers choose longrope's table with an `if`, which makes it opaque too.
+    has_no_branch = "torch.where" in inspect.getsource(dynamic_rope_update)
+    assert is_standalone(tmp_path / "b") == (rope == "longrope" and has_no_branch)
 
 
 @pytest.mark.end_to_end

@@ -80,7 +80,9 @@ def test_a_named_model_goes_from_profile_to_plan_to_a_bundle_of_another_size(tmp
     workload = ["--seq-len", 8, "--hardware", "a100-80gb"]
     run("profile", "llama", *workload, "--microbatch-size", 3, "--global-batch", 16, "-o", "p.json")
     profile = read_profile("p.json")
-    assert model_flops(resized(profile, 1), True) * 3 == model_flops(profile, True)  # as padded
+    # One row is costed as padded too. Older Transformers have one small product for all rows.
+    one_row = model_flops(resized(profile, 1), True)
+    assert 3 * one_row == pytest.approx(model_flops(profile, True), rel=1e-3)
     assert re.search(r"tokens a second, MFU", run("plan", "p.json", "-n", 2, "-o", "plan.json"))
     run("partition", "llama", *workload, "--plan", "plan.json", "-o", "bundle")
     plan = read_plan("bundle")
