@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from autopart.ir.files import Record
 from autopart.ir.hardware import DataSheet
+from autopart.ir.units import rounded_up
 
 _NARROW = ("float16", "bfloat16")
 
@@ -68,8 +69,8 @@ def product_seconds(sheet: DataSheet, product: Product, precision: str) -> float
             for height, width in ((long, short), (short, long))
         )
         for split in _SPLITS:
-            inner = _rounded_up(product.inner / split, _STEP)
-            occupied = _rounded_up(tiles * split, sheet.multiprocessors or 1)
+            inner = rounded_up(product.inner / split, _STEP)
+            occupied = rounded_up(tiles * split, sheet.multiprocessors or 1)
             computing = occupied * 2 * long * short * inner / (rate * share)
             partial_sums = 8 * split * tiles * long * short if split > 1 else 0
             times.append(_overlapped(computing, moving) + sheet.moving_seconds(partial_sums))
@@ -98,12 +99,12 @@ def attention_seconds(
 ) -> float:
     """Return the time of the kernel that `scaled_dot_product_attention` takes on that GPU."""
     kernel, peak = _attention_kernel(sheet, attention, precision)
-    keys: float = _rounded_up(attention.keys, _BLOCK // 2)
+    keys: float = rounded_up(attention.keys, _BLOCK // 2)
     if attention.mask == "causal":  # the blocks on the diagonal are computed whole
         keys = min(keys, (keys + _BLOCK) / 2)
-    queries = attention.heads * _rounded_up(attention.queries, _BLOCK // 2)
+    queries = attention.heads * rounded_up(attention.queries, _BLOCK // 2)
     scores = queries * (keys + kernel.startup[phase])
-    flops = (4, 10)[phase] * scores * _rounded_up(attention.width, 32)
+    flops = (4, 10)[phase] * scores * rounded_up(attention.width, 32)
     computing = flops / (peak * kernel.shares[phase])
     if attention.has_dropout:
         computing *= kernel.with_dropout[phase]
@@ -141,7 +142,3 @@ def elementwise_seconds(sheet: DataSheet, moved: int, normalizes: bool, draws: i
 def _overlapped(computing: float, moving: float) -> float:
     """The cores idle while the first tiles load and the last are stored."""
     return max(computing, moving) + _NOT_HIDDEN * min(computing, moving)
-
-
-def _rounded_up(number: float, multiple: int) -> int:
-    return math.ceil(number / multiple) * multiple

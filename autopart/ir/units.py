@@ -1,5 +1,6 @@
 """Quantities as people type and read them."""
 
+import math
 import re
 
 from autopart.errors import AutopartError
@@ -124,3 +125,7 @@ def _split(text: str | float) -> tuple[float, str]:
 def element_bytes(dtype: str) -> int:
     """Return the size of a floating-point dtype, from its name."""
     return {"float64": 8, "float16": 2, "bfloat16": 2}.get(dtype, 4)
+
+
+def rounded_up(number: float, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

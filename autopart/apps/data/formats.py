@@ -25,6 +25,7 @@ Reader = Callable[[Path, FileReading], Records]
 
 _HEAD = 2**16  # characters that a file's format is told from
 _ROWS_AT_ONCE = 256
+_ENTITY_TAG = re.compile("O|[BI]-.+")
 _NO_WORDS = ("#", "-DOCSTART-")
 # The keys under which one JSON object may hold all rows.
 _WRAPPERS = ("data", "rows", "examples", "items", "records", "instances")
@@ -56,7 +57,7 @@ def read_conll(path: Path, reading: FileReading) -> Records:
         counts = any(first == [str(at + n) for n in range(len(first))] for at in (0, 1))
         if is_numbered is None and (is_numbered := counts and width > 2):
             reading.notes["The first column numbers the words, and is skipped."] = None
-            if width > 3 and all(re.fullmatch("O|[BI]-.+", tag) for tag in others[-2]):
+            if width > 3 and all(map(_ENTITY_TAG.fullmatch, others[-2])):
                 doubt = f"The tags are in the last column. For the one before, give {width - 1}"
                 reading.warnings[f"{doubt} as --target-column."] = None
         if is_numbered and not counts:
@@ -233,7 +234,7 @@ def _has_a_word_on_each(lines: Sequence[str]) -> bool:
     rows = [cells for cells in map(str.split, lines) if cells and cells[0] not in _NO_WORDS]
     is_regular = len(widths := set(map(len, rows))) == 1 and min(widths) > 1
     has_gaps = any(not line.strip() for line in lines[1:])
-    has_tags = any(re.fullmatch(r"O|[BI]-.+", cells[-1]) for cells in rows)
+    has_tags = any(_ENTITY_TAG.fullmatch(cells[-1]) for cells in rows)
     return is_regular and (
         has_tags or (has_gaps and len({row[-1] for row in rows}) < len(rows) / 2)
     )

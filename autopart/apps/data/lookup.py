@@ -12,6 +12,7 @@ from autopart.apps.data.table import SAMPLED, Table
 from autopart.errors import FileError, suggestion
 
 INPUT, TARGET = "--input-column", "--target-column"
+NAME_EACH_INPUT = f"Name each that the model is to read with {INPUT}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +129,7 @@ class Lookup:
             needed = [name for name in ignored if self._is_background(name, shape)]
             needed += sorted(filter(self._is_prose, answers)) if answers_are_read else ()
             if needed:
-                remedy = f"Name each that the model is to read with {INPUT}."
-                raise self.ask([*shape.inputs, *needed], remedy)
+                raise self.ask([*shape.inputs, *needed], NAME_EACH_INPUT)
         read = sum(self.columns[name].characters for name in shape.inputs)
         for name in ignored if self.with_target and not shape.warning else ():
             is_long = self._is_prose(name) and self.columns[name].characters > read / 2

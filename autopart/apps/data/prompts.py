@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from autopart.apps.data import columns, shapes
 from autopart.apps.data.chat import ASSISTANT, Conversation, holds_messages, messages_in, said
 from autopart.apps.data.columns import BadRowError, Record, as_list, as_text, folded, is_empty
-from autopart.apps.data.lookup import INPUT, TARGET, Lookup, Shape
+from autopart.apps.data.lookup import INPUT, NAME_EACH_INPUT, TARGET, Lookup, Shape
 
 UNANSWERABLE = "unanswerable"
 _NATURAL_PAIRS = {"prompt": ("completion", "response"), "input": ("output",), "source": ("target",)}
@@ -34,8 +34,9 @@ def prompts(found: Lookup, is_causal: bool, has_template: bool) -> Shape:
     target = "" if pair else _target(found, is_causal)
     prompt = _prompt(found, target, is_causal, has_pair=bool(pair))
     chat = found.options.chat
-    as_chat = (prompt.suits_chat and has_template and is_causal) if chat is None else chat
-    if has_template and is_causal and chat is None and not found.with_target:
+    may_be_chat = chat is None and has_template and is_causal  # as the data suggests
+    as_chat = bool(chat) or (may_be_chat and prompt.suits_chat)
+    if may_be_chat and not found.with_target:
         answers = found.all([*columns.TARGETS, "chosen"])  # which `train` has learned as a chat
         as_chat |= any(_holds_messages(found, name) for name in answers)
     as_chat |= not prompt.text or any(_holds_messages(found, c) for c in (target, *pair) if c)
@@ -67,7 +68,7 @@ def prompts(found: Lookup, is_causal: bool, has_template: bool) -> Shape:
         else:
             shape = _without_target(found, prompt, shape, is_causal)
     is_request = any(folded(name) in _REQUESTS for name in prompt.columns)
-    if is_request and has_template and is_causal and chat is None and not as_chat:
+    if is_request and may_be_chat and not as_chat:
         doubt = "The chat template is not applied to these columns. Add --chat, or else --no-chat."
         shape = dataclasses.replace(shape, warning=f"{shape.warning} {doubt}".strip())
     return found.weighed(shape) if prompt.text else shape
@@ -158,7 +159,7 @@ def _prompt(found: Lookup, target: str, is_causal: bool, has_pair: bool) -> _Pro
         return _Prompt("conversations", [chat], None)
     question, context = found.optional(["question"]), found.optional(["context"])
     if question and (choices := found.all(["choices", "options", "choices.text"])):
-        raise found.ask([question, *choices], f"Name each that the model is to read with {INPUT}.")
+        raise found.ask([question, *choices], NAME_EACH_INPUT)
     if question and context:
         return _with_names("questions with contexts", [question, context])._replace(suits_chat=True)
     if instruction := found.optional(["instruction"]):

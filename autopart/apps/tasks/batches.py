@@ -13,6 +13,7 @@ from torch import Tensor
 from autopart.apps.tasks.model import TaskModel
 from autopart.errors import InputError
 from autopart.ir.sizes import BATCH
+from autopart.ir.units import rounded_up
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.engine.calls import match
 from autopart.runtime.engine.microbatches import evenly, split_rows
@@ -119,12 +120,12 @@ class Collator:
         ordered = sorted(examples, key=self.tokens, reverse=True)
         tight = _tightly(ordered, longest)
         # Equally full rows are better, if they take no larger microbatches.
-        count = min(_rounded_up(len(tight), planned), len(ordered))
+        count = min(rounded_up(len(tight), planned), len(ordered))
         if len(tight) > planned * size:
             count = len(tight)
         rows = _spread(ordered, count, longest) or tight
         # A schedule that runs once more for a single microbatch would overlap nothing.
-        count = min(_rounded_up(math.ceil(len(rows) / size), planned), len(rows))
+        count = min(rounded_up(math.ceil(len(rows) / size), planned), len(rows))
         return self._dealt([self.joined(rows[p.start : p.stop]) for p in evenly(len(rows), count)])
 
     def joined(self, rows: Sequence[Sequence[Example]]) -> Batch:
@@ -145,10 +146,6 @@ class Collator:
         """Share them fairly among replicas. Each fills and drains its pipeline with short ones."""
         shares = (ascending[at :: self._plan.replicas] for at in range(self._plan.replicas))
         return [batch for own in shares for batch in (*own[::2], *own[1::2][::-1])]
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return math.ceil(count / multiple) * multiple
 
 
 def _tightly(descending: Sequence[Example], longest: int) -> list[list[Example]]:

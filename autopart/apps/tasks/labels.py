@@ -35,7 +35,8 @@ class Labels:
         numbered = ", ".join(f"{at} {name}" for at, name in enumerate(self.names[:10]))
         if self._has_names and self.names != self._own:
             return f"The data's classes take the place of the model's own: {numbered}."
-        if self._has_names and self._has_seen_numbers:
+        takes_numbers = not (self.is_regression or any(map(_INTEGER.fullmatch, self.names)))
+        if self._has_names and takes_numbers and self._has_seen_numbers:
             return f"Labels that are numbers are taken in the model's order: {numbered}."
         return ""
 
@@ -67,8 +68,7 @@ class Labels:
 
     def see(self, text: str) -> None:
         """Check one label of the file. Call `settle` after the last."""
-        is_number = _INTEGER.fullmatch(text.strip()) and not self.is_regression
-        self._has_seen_numbers |= bool(is_number) and not any(map(_INTEGER.fullmatch, self.names))
+        self._has_seen_numbers |= bool(_INTEGER.fullmatch(text.strip()))
         if not self._takes_new_names or self.is_regression:
             self.value(text)
             return
