@@ -8,6 +8,7 @@ import click
 from autopart.errors import AutopartError
 from autopart.ir.mesh import SHARDS
 from autopart.ir.named_schedules import NAMED_SCHEDULES
+from autopart.ir.periods import STALE_RULES
 from autopart.ir.targets import EXPORTS, target_named
 from autopart.ir.units import parse_count
 
@@ -224,6 +225,17 @@ solving = _together(
         "--recompute",
         type=_choice("auto", "always", "never"),
         help="[default: auto, as memory forces]",
+    ),
+    click.option(
+        "--staleness",
+        type=click.IntRange(0, 1),
+        metavar="0|1",
+        help="With 1, steps overlap on weights that are an update old, which trains differently.",
+    ),
+    click.option(
+        "--stale-rule",
+        type=_choice(*STALE_RULES),
+        help="Keep the older weights, or predict the newer ones.  [default: two-versions]",
     ),
     click.option("--for", "target", **TARGET, help="Solve within another trainer's limits."),
     click.option(

@@ -14,5 +14,6 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)
 
 
-def multiply_(tensors: list[Tensor], factor: Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
+def multiply_(tensors: list[Tensor], factor: Tensor | float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

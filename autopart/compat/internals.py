@@ -1,6 +1,7 @@
 """Small uses of torch's private API, each for something that nothing public offers."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -84,6 +85,16 @@ def storage_key(tensor: Tensor) -> int:
 def version(tensor: Tensor) -> int:
     """Return how often a tensor has been changed in place."""
     return tensor._version
+
+
+def keeping_versions(tensors: Iterable[Tensor]) -> Any:
+    """Return a scope whose changes to some tensors autograd does not count."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(tensors))
+
+
+def count_as_stepped(optimizer: Any) -> None:
+    """Keep a scheduler from warning that it is stepped before its optimizer."""
+    optimizer._opt_called = True
 
 
 def without_function_modes() -> Any:

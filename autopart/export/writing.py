@@ -41,6 +41,8 @@ def export(folder: Path, to: str, out: Path | None, force: bool) -> Export:
     manifest, plan = read_bundle(folder)
     if plan.generation:
         raise AutopartError("A bundle for generation cannot be exported. Leave out --generate.")
+    if plan.staleness:
+        raise AutopartError(f"{target.title} cannot overlap steps. Partition without --staleness.")
     if target.schedules and all(variant.loss is None for variant in manifest.interface.variants):
         raise AutopartError(
             f"The model returns no loss, so {target.title} has nothing to train. Partition it "

@@ -25,6 +25,8 @@ class OptimizerState(Record, frozen=True):
     state: dict[str, dict[str, tuple[Constant] | None]]
     loss_scale: float | None = None
     clean_steps: int = 0
+    # Only after an asynchronous step. The next one has this scale, and reads `PARAMETER:stale`.
+    stale_loss_scale: float | None = None
 
 
 class Saved(Document, frozen=True):

@@ -11,7 +11,7 @@ from autopart.ir.data_sheet_file import LinkEntry
 from autopart.ir.files import Record
 from autopart.ir.hardware import Link
 from autopart.ir.plan import Plan
-from autopart.ir.schedule import FORWARD, TRANSFERS, Action
+from autopart.ir.schedule import CLOSING, FORWARD, TRANSFERS, Action
 from autopart.ir.units import format_bandwidth
 
 EXCHANGE = "exchange"  # summing the loss and shared gradients, after the last action
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     def work(self) -> Action | None:
         """Its action, unless the rank only moved data or waited."""
         action = None if self.name == EXCHANGE else Action.parse(self.name)
-        return action if action and action.kind not in TRANSFERS else None
+        return action if action and action.kind not in (*TRANSFERS, *CLOSING) else None
 
 
 class TimedStep(Record, frozen=True):
@@ -34,6 +34,7 @@ class TimedStep(Record, frozen=True):
     update_seconds: float  # the optimizer's, which follows the step
     spans: tuple[Span, ...]
     pace: float  # as in a profile
+    start: float = 0.0  # under staleness, on a clock that the ranks share
 
 
 class RankMeasurement(Record, frozen=True):
@@ -75,9 +76,10 @@ class Measurement(Record, frozen=True):
 
     @property
     def step_times(self) -> list[float]:
-        """Each step's, on the rank that took longest."""
+        """Each step's, on the rank that took longest. Where they overlap, on the mean rank."""
         by_step = zip(*(rank.steps for rank in self.ranks), strict=True)
-        return [max(own.seconds for own in step) for step in by_step]
+        of_all = statistics.fmean if self.plan.staleness else max
+        return [of_all(own.seconds for own in step) for step in by_step]
 
     @property
     def step_time(self) -> float:
@@ -95,6 +97,7 @@ class Measurement(Record, frozen=True):
         return statistics.median(paces) / self.profiled_pace if self.profiled_pace else None
 
     def idle_time(self, rank: int) -> float:
+        """Under staleness, this includes the actions that close a step."""
         steps = zip(self.step_times, self.ranks[rank].steps, strict=True)
         return statistics.median(
             whole - sum(span.stop - span.start for span in step.spans if span.work)

@@ -9,10 +9,11 @@ from msgspec import field
 from msgspec.structs import asdict
 
 from autopart.errors import AutopartError, suggestion
-from autopart.ir import schedule
+from autopart.ir import periods, schedule
 from autopart.ir.cluster import Cluster, in_base_units
 from autopart.ir.files import Document, Record, digest, require
 from autopart.ir.mesh import Mesh, Shard
+from autopart.ir.periods import PeriodTimes, StaleRule
 from autopart.ir.profile import Origin
 from autopart.ir.schedule import Action, Schedule
 from autopart.ir.sizes import BATCH, SEQ
@@ -20,6 +21,7 @@ from autopart.ir.targets import TARGETS
 
 Optimizer = Literal["sgd", "adamw", "adafactor"]
 COMMUNICATORS = "communicators"  # a kind of memory, which only plans for GPUs list
+SYNCHRONOUS = "synchronous"  # a baseline, which only asynchronous plans have
 MAX_MICROBATCHES = 16384
 MAX_SCHEDULE = 2**18  # a replica's devices times its microbatches
 
@@ -150,6 +152,7 @@ class Prediction(Record, frozen=True):
     suggestions: tuple[Suggestion, ...] = ()  # best first; `advice` is the first as a sentence
     baseline_updates: dict[str, float] = field(default_factory=dict)  # of `ddp` and `fsdp`
     alternatives: tuple[Alternative, ...] = ()  # fastest first
+    period: PeriodTimes | None = None  # under staleness, where `step_time` has the update in it
 
 
 class Generation(Record, frozen=True):
@@ -207,6 +210,7 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     split_vocabulary: bool = False
     whole_logits: bool = False  # whether no head runs in chunks, however large
     generation: Generation | None = None
+    stale_rule: StaleRule = ""  # with one, the schedule is a period: see `periods.py`
     # Of the actions, the schedule's name and the whole, as it was written.
     fingerprints: tuple[str, str, str] = ("", "", "")
 
@@ -250,6 +254,11 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
     def has_costs_from(self, origin: Origin) -> bool:
         """Say whether a profile of that origin would have given the plan its costs."""
         return self.origin == describe_costs(origin, self.cluster)
+
+    @property
+    def staleness(self) -> int:
+        """By how many updates a step's weights may lag."""
+        return int(bool(self.stale_rule))
 
     @property
     def depth(self) -> int:
@@ -388,9 +397,12 @@ class UncheckedPlan(Document, frozen=True, kw_only=True):
         )
         is_in_range = 1 <= self.schedule.microbatches <= MAX_MICROBATCHES
         require(is_in_range, f"`microbatches` must be 1 to {MAX_MICROBATCHES}")
+        is_plain = not (self.inference or self.target or self.gathers or self.layout_flags)
+        require(is_plain or not self.stale_rule, "its other settings rule out a `stale_rule`")
 
     def check_actions(self, edges: Iterable[tuple[int, int]]) -> None:
-        _check_actions(self.schedule, self.stages, tuple(edges), self.inference, self.gathers)
+        kind = self.inference, self.gathers, self.stale_rule
+        _check_actions(self.schedule, self.stages, tuple(edges), *kind)
 
 
 @functools.lru_cache(maxsize=1)  # a plan is sealed again with its notes and its advice
@@ -400,10 +412,14 @@ def _check_actions(
     edges: tuple[tuple[int, int], ...],
     inference: bool,
     gathers: bool,
+    stale_rule: StaleRule,
 ) -> None:
     actions, placement = written.actions(), [stage.device for stage in stages]
     try:
-        schedule.check(actions, placement, edges, written.microbatches, not inference)
+        if stale_rule:
+            periods.check(actions, placement, edges, written.microbatches, stale_rule)
+        else:
+            schedule.check(actions, placement, edges, written.microbatches, not inference)
     except schedule.PostOrderError:
         # That error promises that all else is sound.
         _check_work(actions, stages, written.microbatches, gathers)
@@ -433,7 +449,8 @@ class Plan(UncheckedPlan, frozen=True):
         count, figures = len(self.stages), self.prediction
         require(all(0 <= end < count for edge in self.edges for end in edge), "a transfer is stray")
         has_devices = len(figures.devices) == len(self.schedule.devices) == self.pp_size
-        require(has_devices and len(figures.stages) == count, "figures are missing")
+        has_period = bool(figures.period) == bool(self.stale_rule)
+        require(has_devices and has_period and len(figures.stages) == count, "figures are missing")
         require(figures.step_time > 0 and figures.lower_bound > 0, "a time is out of range")
         self.check_actions(self.edges)
 

@@ -11,6 +11,8 @@ from autopart.ir.files import Record, require
 FORWARD, RECOMPUTE, BACKWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = "F", "R", "B", "I", "W"
 SEND, RECEIVE, WAIT = "send", "recv", "wait"  # the first two *post* a transfer, without blocking
 TRANSFERS = (SEND, RECEIVE, WAIT)
+# What closes a step of an asynchronous pipeline, in this order: see `periods.py`.
+SUM, NORM, UPDATE = CLOSING = ("sum", "norm", "update")
 
 _HEAD = re.compile(r"([FRBIW])(\d+)|(send|recv|wait)(\d+)>(\d+)")  # a token up to its dot
 WORDS = {
@@ -19,6 +21,9 @@ WORDS = {
     BACKWARD: "backward",
     INPUT_GRADIENT: "input gradients",
     WEIGHT_GRADIENT: "weight gradients",
+    SUM: "summing shared gradients",
+    NORM: "the gradient norm",
+    UPDATE: "the update",
 }
 _LIFE_CYCLES = {"FB", "FIW", "FRB", "FRIW"}
 
@@ -33,19 +38,24 @@ class Action(NamedTuple):
     """One thing that a device does: `F2.0` is the forward of stage 2 on microbatch 0.
 
     `send2>3.0` is a transfer to the `target` stage 3. One to an earlier stage carries gradients.
+    An action that closes a step is only its kind.
     """
 
     kind: str
-    stage: int
-    microbatch: int
+    stage: int = -1
+    microbatch: int = -1
     target: int = -1
 
     def __str__(self) -> str:
+        if self.kind in CLOSING:
+            return self.kind
         arrow = f">{self.target}" if self.kind in TRANSFERS else ""
         return f"{self.kind}{self.stage}{arrow}.{self.microbatch}"
 
     @property
     def words(self) -> str:
+        if self.kind in CLOSING:
+            return WORDS[self.kind]
         return f"{WORDS.get(self.kind, 'a transfer')} of microbatch {self.microbatch}"
 
     @property
@@ -60,6 +70,8 @@ class Action(NamedTuple):
     def parse(cls, token: str) -> "Action":
         head, _, microbatch = token.rpartition(".")
         if not (parts := _parsed_head(head)) or not microbatch.isdecimal():
+            if token in CLOSING:
+                return cls(token)
             raise ValueError(f"{token!r} is not an action")
         return tuple.__new__(cls, (parts[0], parts[1], int(microbatch), parts[2]))
 
@@ -79,6 +91,7 @@ class Event(NamedTuple):
     action: Action
     start: float
     stop: float
+    step: int = 0  # where steps overlap
 
 
 class Schedule(Record, frozen=True):
@@ -130,14 +143,14 @@ def check(
         _check_device(device, own, placement, incoming, outgoing, microbatches, backward)
     # If it ends even where posts block, the order in which they met is one global order. It then
     # ends on any transport, since one that blocks less only lets a device go on sooner.
-    if unordered := _stuck(actions, blocking=(SEND, RECEIVE)):
+    if unordered := stuck(actions, blocking=(SEND, RECEIVE)):
         _check_channels(actions, placement)
-        deadlocked = _stuck(actions, blocking=(WAIT,))
+        deadlocked = stuck(actions, blocking=(WAIT,))
         require(not deadlocked, f"the schedule deadlocks, with {deadlocked}")
         raise PostOrderError(f"the sends and receives follow no one global order, with {unordered}")
 
 
-def _stuck(actions: Sequence[Sequence[Action]], blocking: Collection[str]) -> str:
+def stuck(actions: Sequence[Sequence[Action]], blocking: Collection[str]) -> str:
     """Say where devices stop for good, if these kinds block until both ends have posted.
 
     This does not run on the solver's event engine: the proof must hold whatever the timing.
@@ -179,7 +192,7 @@ def _check_device(
     for action in actions:
         kind, stage, microbatch, target = action
         message = stage, target, microbatch
-        if not (stage < stages > target and microbatch < microbatches):
+        if not (0 <= stage < stages > target and microbatch < microbatches):
             valid = False
         elif kind == WAIT:
             valid = message in posted

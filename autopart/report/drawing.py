@@ -44,6 +44,7 @@ class Box(NamedTuple):
     width: float
     label: str
     tip: str
+    is_pale: bool = False
 
 
 class Track(NamedTuple):
@@ -83,27 +84,39 @@ def tracks(plan: Plan, events: Sequence[Event]) -> list[Track]:
     for event in events:
         if event.action.kind != SEND:
             by_device[event.device].append(event)
-    step = plan.prediction.step_time
+    step = span(plan, events)
     if sum(map(len, by_device)) > _MOST_BOXES:
         return [Track(device, [], _lines(own, step)) for device, own in enumerate(by_device)]
-    return [Track(device, [_box(e, step) for e in own], {}) for device, own in enumerate(by_device)]
+    return [
+        Track(device, [_box(plan, e, step) for e in own], {})
+        for device, own in enumerate(by_device)
+    ]
 
 
-def _box(event: Event, step: float) -> Box:
-    _, action, start, stop = event
-    tip = f"Stage {action.stage}, {action.words}: {format_seconds(stop - start)}"
+def span(plan: Plan, events: Sequence[Event]) -> float:
+    """Return the seconds that the timeline covers."""
+    return max(event.stop for event in events) if plan.staleness else plan.prediction.step_time
+
+
+def _box(plan: Plan, event: Event, step: float) -> Box:
+    _, action, start, stop, number = event
+    what = f"stage {action.stage}, {action.words}" if action.stage >= 0 else action.words
+    tip = f"Step {number}, {what}" if plan.staleness else what.capitalize()
+    tip += f": {format_seconds(stop - start)}"
     width = (stop - start) / step
-    label = str(action.microbatch)
+    label = str(action.microbatch) if action.stage >= 0 else ""
     has_room = width > 0.008 * len(label) + 0.004
-    return Box(action.kind, start / step, width, label if has_room else "", tip)
+    return Box(
+        action.kind, start / step, width, label if has_room else "", tip, number != plan.staleness
+    )
 
 
 def _lines(events: Iterable[Event], step: float) -> dict[str, str]:
     """Both ends of each action go to the nearest column, so idle time keeps its true share."""
     runs: dict[str, list[list[int]]] = collections.defaultdict(list)
-    for _, action, *ends in events:
-        start, stop = (round(COLUMNS * end / step) for end in ends)
-        own = runs[action.kind]
+    for event in events:
+        start, stop = (round(COLUMNS * end / step) for end in (event.start, event.stop))
+        own = runs[event.action.kind]
         if own and own[-1][1] == start:
             own[-1][1] = stop
         elif start < stop:

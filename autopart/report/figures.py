@@ -74,6 +74,8 @@ def figures(plan: Plan, profile: str = advice.UNKNOWN_PROFILE) -> dict[str, Any]
         "shard": plan.shard,
         "tensor_parallel": plan.tensor_parallel,
         "split_vocabulary": plan.split_vocabulary,
+        "staleness": plan.staleness,
+        "stale_rule": plan.stale_rule or None,
         "sizes": plan.sizes,
         "dtype": plan.dtype,
         "autocast": plan.autocast or None,

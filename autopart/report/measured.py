@@ -22,16 +22,18 @@ def figures(measured: Measurement) -> dict[str, Any]:
             plan.stages, prediction.stages, measured.stage_times(), strict=True
         )
     ]
+    closing = [*map(sum, prediction.period.closing)] if prediction.period else [0.0] * plan.pp_size
     devices = [
         {
-            "predicted_idle_time": prediction.step_time - predicted.busy,
+            "predicted_idle_time": prediction.step_time - predicted.busy + closing[pp_rank],
             "measured_idle_time": measured.idle_time(number),
             "predicted_peak_memory": predicted.peak_in_bench,
             "measured_peak_memory": rank.peak_memory,
             "reserved_memory": rank.reserved_memory,
         }
         for number, rank in enumerate(measured.ranks)
-        for predicted in [prediction.devices[plan.mesh.coordinates(number).pp_rank]]
+        for pp_rank in [plan.mesh.coordinates(number).pp_rank]
+        for predicted in [prediction.devices[pp_rank]]
     ]
     links, cluster = measured.links, plan.cluster
     pairs = {
@@ -51,6 +53,7 @@ def figures(measured: Measurement) -> dict[str, Any]:
         * plan.iteration_time
         / (measured.step_time + measured.update_time),
         "generates": plan.generation is not None,
+        "staleness": plan.staleness,
         "step_times": measured.step_times,
         "slowdown": measured.slowdown,
         "update_time": measured.update_time,

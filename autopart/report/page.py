@@ -58,7 +58,7 @@ def page(
         block_map=drawing.block_map(plan),
         tracks=drawing.tracks(plan, events),
         columns=drawing.COLUMNS,
-        ticks=drawing.ticks(plan.prediction.step_time),
+        ticks=drawing.ticks(drawing.span(plan, events)),
         actions={kind: name for kind, name in WORDS.items() if kind in used},
         sources={
             index: _coloured(text) if is_coloured else text for index, text in sources.items()

@@ -18,7 +18,9 @@ def print_summary(out: Console, plan: Plan, profile: str = advice.UNKNOWN_PROFIL
     if plan.generation:
         generation.print_summary(out, plan, plan.generation)
         return
-    print_lines(out, words.headline(plan), words.throughput(plan), style="bold")
+    print_lines(
+        out, words.headline(plan), words.throughput(plan), *words.staleness(plan), style="bold"
+    )
     print_lines(out, *words.duration(plan), "", *layouts.described(plan), *words.setting(plan))
     rows = [(name, *shown) for name, _, *shown in words.step_times(plan)]
     print_table(out, ("Plan", "Step time", "Relative"), rows)
@@ -90,7 +92,7 @@ def print_comparison(out: Console, plans: Mapping[int, Plan | str]) -> None:
     """Each number of devices has its plan, or why it has none. At least one has a plan."""
     found = [plan for plan in plans.values() if isinstance(plan, Plan)]
     print_lines(out, f"{found[0].model}: {words.workload(found[0])}", style="bold")
-    print_lines(out, *words.provenance(found[-1]))
+    print_lines(out, *words.staleness(found[0]), *words.provenance(found[-1]))
     rows = [
         _compared(plan, found[0]) if isinstance(plan, Plan) else {"Devices": str(count)}
         for count, plan in plans.items()

@@ -55,6 +55,10 @@ def print_measurement(out: Console, figures: dict[str, Any]) -> None:
         out.print("That is {} new tokens a second, against {} ({}).".format(*rates))
     spread = f"{format_seconds(min(times))} to {format_seconds(max(times))}"
     text = f"That is the median of {len(times)}, from {spread}. " if len(times) > 1 else ""
+    if figures["staleness"]:
+        text += (
+            "Steps overlap, so those are steady periods. The update is in them, and counts as idle."
+        )
     if update := figures["update_time"]:
         text += f"The optimizer's update adds {format_seconds(update)}"
         expected = figures["predicted_update_time"]

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 from autopart.ir.hardware import Link
+from autopart.ir.periods import PREDICTION, TWO_VERSIONS
 from autopart.ir.plan import Plan, Stage
 from autopart.ir.targets import TARGETS
 from autopart.ir.units import (
@@ -28,6 +29,11 @@ CAUSES = {
     "jitter": "waiting for a device that is late",
     "gradient sums": "summing the loss and shared gradients",
     "update": "the optimizer's update",
+    "prediction": "predicting the weights",
+}
+_STALE_WEIGHTS = {
+    TWO_VERSIONS: "Each step's gradients are taken at the weights of one update earlier.",
+    PREDICTION: "Some forwards run on predicted weights, and all backwards on the newest.",
 }
 
 
@@ -49,7 +55,17 @@ def headline(plan: Plan) -> str:
     each = len(plan.cluster.devices) // plan.replicas
     copies = f" ({plan.replicas} replicas of {each})" if plan.replicas > 1 else ""
     title = f"{plan.model} on {counted(len(plan.cluster.devices), 'device')}{copies}"
-    return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}"
+    stale = f", staleness {plan.staleness}" if plan.staleness else ""
+    return f"{title}: {counted(len(plan.stages), 'stage')}, schedule {plan.schedule.name}{stale}"
+
+
+def staleness(plan: Plan) -> list[str]:
+    if not plan.stale_rule:
+        return []
+    return [
+        "Steps overlap, so the result is no longer the unsplit model's. "
+        f"{_STALE_WEIGHTS[plan.stale_rule]} (--stale-rule {plan.stale_rule})"
+    ]
 
 
 def workload(plan: Plan) -> str:
@@ -95,7 +111,9 @@ def duration(plan: Plan) -> list[str]:
     """Say how long a step takes, and a whole run if its length is known."""
     step, update = plan.prediction.step_time, plan.prediction.update_time
     text = f"A step of {counted(plan.rows, 'row')} takes {format_seconds(step)}"
-    if update:
+    if plan.staleness:
+        text += " in the steady state, with its update"
+    elif update:
         text += f", and the optimizer's update {format_seconds(update)} more"
     elif update is None and not plan.inference:
         text += ". The optimizer's update is not counted"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import warnings
 import weakref
@@ -19,7 +20,6 @@ from autopart.frontend.batches import Batch
 from autopart.frontend.checkpoints import Weights
 from autopart.ir.files import StrPath
 from autopart.ir.interface import Join
-from autopart.ops.sparse_gradients import elements_of
 from autopart.process.allocator import keeping_freed_memory
 from autopart.runtime.checkpoint import saving
 from autopart.runtime.checkpoint.gathering import Held, on_every_rank
@@ -38,7 +38,11 @@ from autopart.runtime.engine.results import Choose, Kept, Results, loss_of, outp
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.slices import local_of
 from autopart.runtime.loading.tensors import Tensors, has_no_weights, slots_of
+from autopart.runtime.precision import update_at_once
 from autopart.runtime.rank_state import RankState
+from autopart.runtime.staleness.delayed_update import DelayedUpdate
+from autopart.runtime.staleness.periods import Periods
+from autopart.runtime.updates import StepResult, gradient_norms
 from autopart.runtime.weights.held import HeldWeights
 
 if TYPE_CHECKING:
@@ -99,7 +103,9 @@ class Pipeline(RankState):
         self._shared.check_copies_equal()
         self._outputs = OutputBuilder()
         self._malloc_scope: contextlib.ExitStack | None = None
-        self.train(not self.plan.inference)
+        self._periods: Periods | None = None
+        self.training = not self.plan.inference
+        self.train(self.training)
 
     def _load(self, weights: Weights | None, seed: int | None) -> None:
         bundle, slices, tensors = (
@@ -141,14 +147,14 @@ class Pipeline(RankState):
         Give the batch in one piece, or as `microbatches` of your own, of any sizes. With
         `loss_weights` each of those is a call of its own, and the loss is their weighted sum.
         """
-        factors = None if loss_weights is None else list(map(float, loss_weights))
-        program, divided, comparison = self._divided("step", batch, microbatches, factors)
-        if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
+        if self.plan.staleness:
             self._warn_once(
-                "loss scale",
-                "This step runs in float16 without a loss scale, so small gradients vanish. Wrap "
-                "the optimizer in autopart.MixedPrecision first, or set `loss_scale` yourself.",
+                "no overlap",
+                "`step` gives the unsplit model's gradients, and so it overlaps no other step. "
+                "For what --staleness gains, call `train_step`.",
             )
+        program, divided, comparison = self._for_step(batch, microbatches, loss_weights)
+        self.stale = None
         weights, gradients = self.weights, self._gradients
         with weights.adding(
             self.precision.masters if self.precision else (), gradients.is_first_copy
@@ -165,6 +171,64 @@ class Pipeline(RankState):
         self._shared.copy_statistics()
         comparison.finish()
         return loss
+
+    def train_step(
+        self,
+        optimizer: torch.optim.Optimizer,
+        batch: Batch | None = None,
+        *,
+        microbatches: Iterable[Batch] | None = None,
+        loss_weights: Iterable[float] | None = None,
+        clip: float | None = None,
+    ) -> list[StepResult]:
+        """Run `step` on fresh gradients, clip their norm, and update unless it is not finite.
+
+        Return the results of the steps that have finished since the last call. Under
+        `--staleness 1` that is the one before, and this stays in flight until the next or `drain`.
+        """
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError("`train_step` takes the optimizer, and then the batch.")
+        if clip is not None and not clip > 0:
+            raise InputError(f"`clip` must be above 0, or None, not {clip!r}.")
+        if self.precision and getattr(optimizer, "masters", None) is not self.precision.masters:
+            raise InputError("Give `train_step` the MixedPrecision, and not the optimizer in it.")
+        self.zero_grad()
+        if not self.plan.staleness:
+            loss = self.step(batch, microbatches=microbatches, loss_weights=loss_weights)
+            return [update_at_once(self, optimizer, loss, self.clip_grad_norm_(clip or math.inf))]
+        periods = self._periods = self._periods or Periods(self, self._shared)
+        prepared = self._for_step(batch, microbatches, loss_weights, overlaps=not periods.is_empty)
+        prepared[0].intake.warn_of_sizes(prepared[1].calls)
+        self._keep_freed_memory()
+        periods.start(*prepared, DelayedUpdate(optimizer, clip))
+        return periods.take_finished()
+
+    def drain(self) -> list[StepResult]:
+        """Finish and apply any step in flight. Return the results that `train_step` has not."""
+        self._finish_steps()
+        return self._periods.take_finished() if self._periods else []
+
+    def _finish_steps(self) -> None:
+        if self._periods:
+            self._periods.drain()
+
+    def _for_step(
+        self,
+        batch: Batch | None,
+        microbatches: Iterable[Batch] | None,
+        loss_weights: Iterable[float] | None,
+        overlaps: bool = False,
+    ) -> tuple[Program, Microbatches, Comparison]:
+        factors = None if loss_weights is None else list(map(float, loss_weights))
+        found = self._divided("step", batch, microbatches, factors, overlaps)
+        if self.plan.needs_loss_scale and self.precision is None and self.loss_scale == 1:
+            self._warn_once(
+                "loss scale",
+                "This step runs in float16 without a loss scale, so small gradients vanish. Wrap "
+                "the optimizer in autopart.MixedPrecision first, or set `loss_scale` yourself.",
+                stacklevel=4,
+            )
+        return found
 
     @torch.no_grad()
     def predict(
@@ -210,6 +274,7 @@ class Pipeline(RankState):
 
         It runs where the output is made, so that logits are neither kept nor sent.
         """
+        self._finish_steps()
         with checking(self.transport, "select") as comparison:
             program = self._program_for([batch])
             (call,) = program.intake.matched("select", [batch], comparison)
@@ -244,6 +309,7 @@ class Pipeline(RankState):
 
         It takes the same arguments. Any rank may pass a `streamer`, and is then the one to get it.
         """
+        self._finish_steps()
         return self.generator.generate(args, arguments)
 
     @property
@@ -284,9 +350,15 @@ class Pipeline(RankState):
         batch: Batch | None,
         microbatches: Iterable[Batch] | None,
         loss_weights: Sequence[float] | None = None,
+        overlaps: bool = False,
     ) -> tuple[Program, Microbatches, Comparison]:
-        """Check a batch on all ranks at once. The caller finishes the comparison after its work."""
-        with checking(self.transport, method) as comparison:
+        """Check a batch on all ranks at once. The caller finishes the comparison after its work.
+
+        If that `overlaps` the step in flight, each rank checks by itself.
+        """
+        if not overlaps:
+            self._finish_steps()
+        with checking(self.transport, method, at_once=not overlaps) as comparison:
             batches = listed(method, batch, microbatches)
             program = self._program_for(batches)
             calls = program.intake.matched(method, batches, comparison)
@@ -391,6 +463,8 @@ class Pipeline(RankState):
 
     def train(self, mode: bool = True) -> Self:
         """Switch to training mode, or with False to evaluation mode."""
+        if mode != self.training:
+            self._finish_steps()
         self.training = mode
         for program in self._programs.values():
             program.train(mode)
@@ -403,16 +477,11 @@ class Pipeline(RankState):
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clip by the whole model's gradient norm, and return it. A tied weight counts once."""
         gradients = {v: local_of(t.grad) for v, t in self.tensors.items() if t.grad is not None}
-        elements = (elements_of(each) for value, each in gradients.items() if value in self.owned)
-        norms = [
-            torch.linalg.vector_norm(each, dtype=torch.promote_types(each.dtype, torch.float32))
-            for each in elements
-        ]
-        squares = sum_over_ranks(self.transport, [norm.double() ** 2 for norm in norms])
+        norms = gradient_norms(each for value, each in gradients.items() if value in self.owned)
+        squares = sum_over_ranks(self.transport, [norm**2 for norm in norms])
         norm = (squares.sqrt() / self.loss_scale).float()
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        if gradients:
-            foreach.multiply_(list(gradients.values()), factor)
+        foreach.multiply_(list(gradients.values()), factor)
         return norm
 
     def full_parameters(self) -> Iterator[tuple[str, Tensor]]:
@@ -424,6 +493,7 @@ class Pipeline(RankState):
         return self._whole(lambda parameter: parameter.grad)
 
     def _whole(self, of: Callable[[Tensor], Tensor | None]) -> Iterator[tuple[str, Tensor]]:
+        self._finish_steps()
         state = self.bundle.interface.state
         own = ((v, of(t)) for v, t in self.tensors.items() if isinstance(t, nn.Parameter))
         return on_every_rank(self, {state[v].name: Held(v, t) for v, t in own if t is not None})
@@ -435,12 +505,15 @@ class Pipeline(RankState):
 
         An earlier checkpoint there stays usable until this one is whole.
         """
+        self._finish_steps()
         saving.save(self, Path(path), optimizer, extra)
 
     def restore(self, path: StrPath, optimizer: torch.optim.Optimizer | None = None) -> Any:
         """Read what `save` wrote, under any split of the same model, and return its `extra`."""
+        self.drain()
         return saving.restore(self, Path(path), optimizer)
 
     def save_pretrained(self, path: StrPath) -> None:
         """Write a checkpoint that `from_pretrained` opens. Each rank writes its own tensors."""
+        self._finish_steps()
         saving.save_pretrained(self, Path(path))

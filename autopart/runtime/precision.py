@@ -1,6 +1,7 @@
 """Updating half-precision weights, and scaling the loss for float16."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from autopart.ops.sparse_gradients import elements_of
 from autopart.runtime.comm.collectives import anywhere
 from autopart.runtime.loading.slices import local_of
 from autopart.runtime.rank_state import PrecisionState, RankState
-from autopart.runtime.updates import planned_optimizer, step_in_batches
+from autopart.runtime.updates import StepResult, planned_optimizer, step_in_batches
 
 _FIRST_SCALE = 2.0**15  # the largest power of two in float16
 
@@ -33,7 +34,7 @@ class MixedPrecision(torch.optim.Optimizer):
         if optimizer.state:
             raise InputError("Wrap the optimizer before its first step, and before `restore`.")
         # The base class is not set up: the groups and the state are the inner optimizer's.
-        self.inner, self._pipeline, self._growth_interval = optimizer, pipeline, growth_interval
+        self.inner, self._pipeline = optimizer, pipeline
         self.masters: dict[Tensor, Tensor] = {}  # of each weight, which may be its own
         for group in optimizer.param_groups:
             for index, weight in enumerate(group["params"]):
@@ -41,7 +42,7 @@ class MixedPrecision(torch.optim.Optimizer):
                 master = weight.detach().float() if needs_master else weight
                 group["params"][index] = self.masters[weight] = master
         is_scaled = pipeline.plan.needs_loss_scale
-        pipeline.precision = self._scaling = PrecisionState(self.masters, is_scaled)
+        pipeline.precision = PrecisionState(self.masters, is_scaled, growth_interval)
         pipeline.loss_scale = _FIRST_SCALE if is_scaled else 1.0
 
     def __getattr__(self, name: str) -> Any:
@@ -66,39 +67,54 @@ class MixedPrecision(torch.optim.Optimizer):
         """
         if closure is not None:
             raise InputError("MixedPrecision takes no closure. Call `pipe.step` first.")
-        pipeline, scaling = self._pipeline, self._scaling
+        pipeline = self._pipeline
         gradients = [elements_of(local_of(w.grad)) for w in self.masters if w.grad is not None]
         largest = nn.utils.get_total_norm([g for g in gradients if g.numel()], math.inf)
         overflowed = anywhere(pipeline.transport, ~largest.isfinite())
         del gradients
         if not overflowed:
-            self._update(pipeline.loss_scale)
+            update_masters(self.inner, self.masters, pipeline.loss_scale)
         pipeline.zero_grad()
-        scaling.clean_steps = 0 if overflowed else scaling.clean_steps + 1
-        if scaling.is_scaled and overflowed:
-            pipeline.loss_scale /= 2
-        elif scaling.is_scaled and scaling.clean_steps % self._growth_interval == 0:
-            pipeline.loss_scale *= 2
+        pipeline.adapt_loss_scale(overflowed, pipeline.loss_scale)
         return not overflowed
 
-    def _update(self, scale: float) -> None:
-        """Step the master copies by the weights' float32 gradients, and copy them back."""
-        updated = [weight for weight in self.masters if weight.grad is not None]
-        gradients = []
-        for weight in updated:
-            master, gradient, weight.grad = self.masters[weight], weight.grad, None
-            assert gradient is not None
-            master.grad = gradient.to(master.dtype)
-            gradients.append(local_of(master.grad))
-        try:
-            if scale != 1:
-                foreach.divide_(gradients, scale)
-            step_in_batches(self.inner, self.inner.step)
-        finally:
-            for master in self.masters.values():
-                master.grad = None
-        narrow = [weight for weight in updated if self.masters[weight] is not weight]
-        foreach.copy_(narrow, [self.masters[weight] for weight in narrow])
+
+def update_masters(
+    optimizer: torch.optim.Optimizer, masters: Mapping[Tensor, Tensor], scale: float
+) -> None:
+    """Step the master copies by the weights' float32 gradients, and copy them back."""
+    updated = [weight for weight in masters if weight.grad is not None]
+    gradients = []
+    for weight in updated:
+        master, gradient, weight.grad = masters[weight], weight.grad, None
+        assert gradient is not None
+        master.grad = gradient.to(master.dtype)
+        gradients.append(local_of(master.grad))
+    try:
+        if scale != 1:
+            foreach.divide_(gradients, scale)
+        step_in_batches(optimizer, optimizer.step)
+    finally:
+        for master in masters.values():
+            master.grad = None
+    narrow = [weight for weight in updated if masters[weight] is not weight]
+    foreach.copy_(narrow, [masters[weight] for weight in narrow])
+
+
+def update_at_once(
+    pipeline: RankState, optimizer: torch.optim.Optimizer, loss: Tensor, norm: Tensor
+) -> StepResult:
+    """Use up a synchronous step's gradients, whose `norm` all ranks know."""
+    result = StepResult(loss.item(), norm.item(), bool(norm.isfinite()), pipeline.loss_scale)
+    if pipeline.precision:
+        return result._replace(updated=bool(optimizer.step()))
+    if result.updated:
+        if result.loss_scale != 1:
+            gradients = (each.grad for each in pipeline.parameters() if each.grad is not None)
+            foreach.divide_(list(map(local_of, gradients)), result.loss_scale)
+        optimizer.step()
+    pipeline.zero_grad()
+    return result
 
 
 def optimizer_for(

@@ -18,7 +18,16 @@ class PrecisionState:
 
     masters: dict[Tensor, Tensor]  # each weight's float32 copy, or the weight if it needs none
     is_scaled: bool  # whether the loss scale adapts
+    growth_interval: int
     clean_steps: int = 0  # since the last overflow
+
+
+@dataclasses.dataclass
+class StaleState:
+    """What the next step of an asynchronous pipeline starts from, once that has been drained."""
+
+    weights: dict[Tensor, Tensor]  # for each one, the older version or the prediction
+    loss_scale: float  # from before the last update
 
 
 class RankState:
@@ -35,6 +44,7 @@ class RankState:
         self.owned: set[int] = set()
         self.loss_scale = 1.0  # by which `step` multiplies the gradients
         self.precision: PrecisionState | None = None
+        self.stale: StaleState | None = None
         self.timeline: Timeline | None = None  # where actions are recorded, if anywhere
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -53,6 +63,16 @@ class RankState:
         """Yield this rank's buffers, under their original names."""
         state, kinds = self.bundle.interface.state, ("buffer", "unsaved_buffer")
         return ((state[v].name, t) for v, t in self.tensors.items() if state[v].kind in kinds)
+
+    def adapt_loss_scale(self, overflowed: bool, used: float) -> None:
+        """Follow a step that `used` some scale. Two that overflow at the same one halve it once."""
+        if (precision := self.precision) is None:
+            return
+        precision.clean_steps = 0 if overflowed else precision.clean_steps + 1
+        if precision.is_scaled and overflowed:
+            self.loss_scale = min(self.loss_scale, used / 2)
+        elif precision.is_scaled and precision.clean_steps % precision.growth_interval == 0:
+            self.loss_scale *= 2
 
     def zero_grad(self) -> None:
         """Set this rank's gradients to None."""

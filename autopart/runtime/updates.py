@@ -1,12 +1,32 @@
 """Optimizers' updates in few kernels, and within the scratch memory that a plan has for them."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopart.ir.plan import Optimizer
+from autopart.ops.sparse_gradients import elements_of
+
+
+class StepResult(NamedTuple):
+    """What `Pipeline.train_step` knows of a step once that is finished."""
+
+    loss: float
+    grad_norm: float  # of the whole model, before clipping
+    updated: bool  # which it has not if a gradient was not finite
+    loss_scale: float  # that its backward passes had
+
+
+def gradient_norms(gradients: Iterable[Tensor]) -> list[Tensor]:
+    """Return the norm of each, in float64."""
+    return [
+        torch.linalg.vector_norm(
+            each, dtype=torch.promote_types(each.dtype, torch.float32)
+        ).double()
+        for each in map(elements_of, gradients)
+    ]
 
 
 def step_in_batches(optimizer: torch.optim.Optimizer, step: Callable[[], object]) -> None:
@@ -20,14 +40,14 @@ def step_in_batches(optimizer: torch.optim.Optimizer, step: Callable[[], object]
     try:
         for group in groups:
             updated = [each for each in group["params"] if each.grad is not None]
-            for batch in [updated] if group.get("fused") else _batches(updated, limit):
+            for batch in [updated] if group.get("fused") else batches_of(updated, limit):
                 optimizer.param_groups = [group | {"params": batch}]
                 step()
     finally:
         optimizer.param_groups = groups
 
 
-def _batches(parameters: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+def batches_of(parameters: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
     batch: list[Tensor] = []
     elements = 0
     for parameter in sorted(parameters, key=Tensor.numel):

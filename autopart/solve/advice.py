@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autopart.errors import AutopartError
+from autopart.ir.periods import PREDICTION, STALE_RULES
 from autopart.ir.plan import Suggestion, check_size
 from autopart.ir.resizing import why_not_resizable
 from autopart.ir.sizes import BATCH
@@ -22,12 +23,14 @@ from autopart.solve.data_parallel import DataParallel
 from autopart.solve.degrees import Degrees, largest_size, replica_counts
 from autopart.solve.explain.throughput import iteration_time, update_time
 from autopart.solve.outlook import Outlooks
+from autopart.solve.pipeline_planner import EFFORT
 from autopart.solve.plan_options import PlanOptions
 from autopart.solve.planners import Planners
 from autopart.solve.schedule.fitting import Candidate, fit
 from autopart.solve.targets.limits import broken_limit
 
 LEAST_GAIN = 1.03
+_LEAST_STALE_GAIN, _NEAR_MISS, _SMALL = 1.1, 0.85, 512
 _MOST_SUGGESTIONS = 3
 _BUDGET = 8_000  # of `_Change.cost`; the most promising change is simulated whatever it costs
 _SEARCH, _FOR_AN_OP = 6, 0.2  # what a brief search takes in simulations, and an op's costing
@@ -63,7 +66,7 @@ class Adviser:
         self._profile, self._planner = planners.profile, planners.prepared(degrees)[0]
         self._options, self._seconds = planners.options, iteration_time(chosen)
         self._without_pipeline = without_pipeline
-        self._shares = shares | {"update": update_time(chosen)}
+        self._shares = {"update": update_time(chosen)} | shares
         self._rows = chosen.model.chain.profile.sizes.get(BATCH, 1)
         self._count = chosen.replicas.count * chosen.replicas.microbatches
 
@@ -87,7 +90,34 @@ class Adviser:
                     )
         found += self._of_data_parallelism(device_flags)
         best = dict(sorted(found, key=lambda pair: pair[1].gain)).values()
-        return tuple(sorted(best, key=lambda each: -each.gain)[:_MOST_SUGGESTIONS])
+        kept = sorted(best, key=lambda each: -each.gain)[:_MOST_SUGGESTIONS]
+        return tuple(sorted(kept + self._of_staleness(device_flags), key=lambda each: -each.gain))
+
+    def _of_staleness(self, device_flags: Sequence[str]) -> list[Suggestion]:
+        """This changes the result, so it must gain more than the others to be shown."""
+        chosen, options, least = self._chosen, self._options, _LEAST_STALE_GAIN
+        is_ruled_out = options.staleness or options.why_synchronous or self._profile.gathers
+        working = self._share("compute", "recomputation", "overhead", "update")
+        if is_ruled_out or self._is_divided or least * working >= 1:
+            return []
+        # A brief search often falls just short, so a small pipeline then gets a whole one.
+        efforts = (0, EFFORT) if chosen.replicas.pp_size * self._count <= _SMALL else (0,)
+        for rule in STALE_RULES:
+            with contextlib.suppress(AutopartError):  # the other options rule it out
+                stale = self._with(staleness=1, stale_rule=rule)
+                planner, replicas = self._planners.under(stale).prepared(self._degrees)
+                for effort in (each for each in efforts if not planner.deadline.has_passed):
+                    gain = self._seconds / iteration_time(planner.search(replicas, effort))
+                    if gain > least:
+                        count = str(len(replicas.whole.devices))
+                        flags = ("-n", count, *device_flags, *stale.as_flags())
+                        words = "Overlap steps with --staleness 1, which trains differently"
+                        return [Suggestion(words, flags, gain)]
+                    if gain < _NEAR_MISS * least:
+                        break
+            if not self._is_short_of_memory():  # the other rule only saves that
+                break
+        return []
 
     def _of_data_parallelism(self, device_flags: Sequence[str]) -> list[tuple[str, Suggestion]]:
         """Say so if a baseline without a pipeline, which the options ruled out, is faster."""
@@ -121,8 +151,7 @@ class Adviser:
         rows, planner = change.rows or self._rows, self._planner
         degrees = self._degrees._replace(replicas=replicas.count, microbatch_size=rows)
         if _without_counts(options) != _without_counts(self._options):
-            others = Planners(self._profile, planner.cluster, options, planner.deadline)
-            planner, _ = others.prepared(degrees)
+            planner, _ = self._planners.under(options).prepared(degrees)
         elif degrees != self._degrees:
             planner, _ = self._planners.prepared(degrees)
         model = chosen.model if planner is self._planner else planner.model
@@ -255,6 +284,12 @@ class Adviser:
             words = "Free memory with Adafactor, which trains differently"
             options = self._with(optimizer="adafactor")
             yield _Change(words, potential, options, chosen.replicas)
+        if rule := self._options.stale_rule:
+            (other,) = (each for each in STALE_RULES if each != rule)
+            potential = self._share("prediction", "recomputation", "waiting")
+            if rule == PREDICTION or self._is_short_of_memory():
+                words = f"Use --stale-rule {other}, which trains differently"
+                yield _Change(words, potential, self._with(stale_rule=other), chosen.replicas, True)
 
     @property
     def _is_divided(self) -> bool:

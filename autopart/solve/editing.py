@@ -9,6 +9,7 @@ from autopart.ir.named_schedules import (
     FORWARD_ONLY,
     GPIPE,
     NAMED_SCHEDULES,
+    ONE_F_ONE_B,
     SEARCHED,
     SEARCHED_SPLIT,
 )
@@ -50,6 +51,8 @@ def revised(edited: UncheckedPlan, profile: Profile) -> Plan:
     name, target = edited.schedule.name, TARGETS[edited.target]
     names = (*NAMED_SCHEDULES, SEARCHED, SEARCHED_SPLIT, FORWARD_ONLY)
     require(name in names, f"there is no schedule {name!r}.{suggestion(name, names)}")
+    has_period = name in (ONE_F_ONE_B, SEARCHED, SEARCHED_SPLIT)
+    require(has_period or not edited.stale_rule, f"{name!r} cannot run with a `stale_rule`")
     options = PlanOptions(
         replicas=edited.replicas,
         optimizer=edited.optimizer,
@@ -61,6 +64,8 @@ def revised(edited: UncheckedPlan, profile: Profile) -> Plan:
         shard=edited.shard,
         tensor_parallel=edited.tensor_parallel,
         split_vocabulary=edited.split_vocabulary,
+        staleness=edited.staleness,
+        stale_rule=edited.stale_rule,
     )
     model, replicas, specs = parts_of(edited, profile)
     if target.cuts == "between layers":

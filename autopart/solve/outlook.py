@@ -66,7 +66,9 @@ class Outlooks:
             self._known[key] = _sums(model, replicas)
         sums, count, devices = self._known[key], replicas.microbatches, replicas.cluster.devices
         sharding = Sharding.of(profile, degrees.shard, degrees.replicas)
-        table = WeightTable(profile.weights, model.optimizer, model.target, sharding)
+        table = WeightTable(
+            profile.weights, model.optimizer, model.target, sharding, model.stale_rule
+        )
 
         # Room is counted over all devices, and each has about `pp_size` microbatches in flight.
         room = float(sum(device.usable_memory for device in devices) - table.total)
@@ -101,6 +103,10 @@ class Outlooks:
         summing = self._summing(
             model, GradientSums(profile, table, sharding, replicas), degrees, pp_size
         )
+        if model.stale_rule:  # it neither fills nor drains, but a step has only two periods
+            busy = count * period + sums.update / pp_size
+            busy += 0.0 if model.is_gpu(devices[0]) else summing
+            return max(busy, (sums.seconds + summing) / 2)
         return count * period + filling + summing + sums.update / pp_size / sharding.replicas
 
     def _summing(

@@ -82,7 +82,9 @@ class PipelinePlanner:
         if self._target.cuts == "between layers":
             check_stack(self._target, chain, blocks)
         optimizer = None if self.options.inference else self.options.optimizer
-        model = CostModel(chain, blocks, optimizer, self._target)
+        model = CostModel(
+            chain, blocks, optimizer, self._target, stale_rule=self.options.stale_rule
+        )
         return model, find_cut_points(chain, blocks, self.options)
 
     def _sending_is_costly(self, model: CostModel) -> bool:

@@ -8,7 +8,8 @@ from typing import Literal
 from autopart.errors import AutopartError, suggestion
 from autopart.ir.cluster import MAX_DEVICES
 from autopart.ir.mesh import SHARDS
-from autopart.ir.named_schedules import GPIPE, NAMED_SCHEDULES
+from autopart.ir.named_schedules import GPIPE, NAMED_SCHEDULES, ONE_F_ONE_B
+from autopart.ir.periods import TWO_VERSIONS, StaleRule
 from autopart.ir.plan import MAX_MICROBATCHES, Optimizer
 from autopart.ir.targets import target_named
 
@@ -44,6 +45,8 @@ class PlanOptions:
     split_vocabulary: bool | Literal["auto"] | None = None
     generate: bool = False  # a microbatch is then a group of sequences
     max_new_tokens: int | None = None
+    staleness: int = 0
+    stale_rule: StaleRule = ""  # by default two versions, if there is any staleness
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(PlanOptions).items()
@@ -51,7 +54,7 @@ class PlanOptions:
         for name, choices in (choices_of | {"schedule": ("auto", *NAMED_SCHEDULES)}).items():
             if (given := getattr(self, name)) not in choices:
                 raise AutopartError(
-                    f"{name} must be one of {', '.join(choices)}, not {given!r}."
+                    f"{name} must be one of {', '.join(filter(None, choices))}, not {given!r}."
                     + suggestion(str(given), choices)
                 )
         check_coupled(self.coupled)
@@ -64,6 +67,7 @@ class PlanOptions:
                 f"microbatches must be 1 to {MAX_MICROBATCHES}, not {self.microbatches!r}."
             )
         self._check_generation()
+        self._settle_staleness()
         self._settle_layout()
         if self.replicas != "auto" and not _is_count(self.replicas, MAX_MICROBATCHES):
             raise AutopartError(f"replicas must be 1 or more, or auto, not {self.replicas!r}.")
@@ -80,6 +84,8 @@ class PlanOptions:
             flag, value = f"--{name.replace('_', '-')}", getattr(self, name)
             if name in ("target", "global_batch"):
                 words += [flag.replace("--target", "--for"), str(value)] if value else []
+            elif name == "stale_rule":
+                words += [flag, value] if value not in ("", TWO_VERSIONS) else []
             elif name == "split_vocabulary":
                 if value != usual.split_vocabulary and value != "auto":
                     words.append(flag if value else "--no-split-vocabulary")
@@ -101,6 +107,11 @@ class PlanOptions:
             raise AutopartError(
                 f"--coupled exact is beyond what {target.title} can do. Give --coupled accumulate."
             )
+        if self.staleness:
+            raise AutopartError(
+                "--coupled exact needs all of a step's forwards at once, so steps cannot overlap. "
+                "Leave out --staleness, or give --coupled accumulate."
+            )
         if self.schedule not in ("auto", GPIPE):
             raise AutopartError(
                 "--coupled exact runs all forwards before any backward, as gpipe does. "
@@ -121,6 +132,8 @@ class PlanOptions:
         }
         if not is_offered[name]:
             return f"it is beyond what {target.title} can do"
+        if self.staleness:
+            return "--staleness needs whole weights on each device"
         if self.inference and flag in ("--shard optimizer", "--split-vocabulary"):
             return "--inference has no optimizer and no loss"
         if self.optimizer == "adafactor" and not self.inference:
@@ -158,6 +171,31 @@ class PlanOptions:
         plain = {"shard": "none", "tensor_parallel": 1, "split_vocabulary": False}
         for name, value in (plain | {"inference": True}).items():
             object.__setattr__(self, name, value)
+
+    @property
+    def why_synchronous(self) -> str:
+        """Name the option that rules out `--staleness`, if one does."""
+        conflicts = {
+            "--generate": self.generate,
+            "--inference": self.inference,
+            f"--for {self.target}": bool(self.target),
+            f"--schedule {self.schedule}": self.schedule not in ("auto", ONE_F_ONE_B),
+        }
+        return next((flag for flag, applies in conflicts.items() if applies), "")
+
+    def _settle_staleness(self) -> None:
+        if type(self.staleness) is not int or self.staleness not in (0, 1):
+            raise AutopartError(f"staleness must be 0 or 1, not {self.staleness!r}.")
+        if not self.staleness:
+            if self.stale_rule:
+                raise AutopartError("--stale-rule is for --staleness 1. Give both, or neither.")
+            return
+        if flag := self.why_synchronous:
+            raise AutopartError(f"--staleness cannot be used with {flag}. Leave one out.")
+        object.__setattr__(self, "stale_rule", self.stale_rule or TWO_VERSIONS)
+
+    def synchronous(self) -> "PlanOptions":
+        return dataclasses.replace(self, staleness=0, stale_rule="")
 
     def _settle_layout(self) -> None:
         if self.replicas is None:

@@ -3,14 +3,16 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
 from autopart.errors import AutopartError
 from autopart.ir.cluster import Cluster
 from autopart.ir.named_schedules import ONE_F_ONE_B
-from autopart.ir.plan import Plan, Prediction, UncheckedPlan
+from autopart.ir.periods import PREDICTION, TWO_VERSIONS
+from autopart.ir.plan import SYNCHRONOUS, Plan, Prediction, UncheckedPlan
 from autopart.ir.profile import Profile
 from autopart.ir.resizing import why_not_resizable
 from autopart.ir.sizes import BATCH
@@ -64,20 +66,22 @@ def plan(
 
     search = DegreeSearch(planners)
     degrees, chosen = search.best(possible)
-    without_pipeline = list(_data_parallel(planners, degrees))
-    for _, other, rival in without_pipeline:
-        if rival and other in possible and _may_replace(rival, chosen, options):
-            degrees, chosen = other, rival
-    found = [] if is_hopeless(chosen) else _baselines(planners, degrees)
-    if not degrees.split_vocabulary or options.split_vocabulary == "auto":
-        chosen = min([*(each.candidate for each in found if each.may_be_chosen), chosen], key=score)
-        degrees = degrees._replace(
-            split_vocabulary=chosen.model.chain.profile.vocabulary_slices > 0
+    synchronous = planners.under(options.synchronous())
+    without_pipeline = list(_data_parallel(synchronous, degrees))
+    found = []
+    if options.staleness:  # then no baseline computes what was asked for
+        found = [] if chosen.shortfall else _baselines(synchronous, degrees)
+    else:
+        degrees, chosen, found = _or_a_baseline(
+            planners, possible, degrees, chosen, without_pipeline
         )
     if chosen.shortfall:
         raise shortfall.does_not_fit(chosen, options, _simulated(planners, degrees))
     written = _written(planners, degrees, chosen, found, without_pipeline)
     written = written.changed(notes=(*_notes(profile, chosen, options), *written.notes))
+    if options.staleness:
+        written = _beside_synchronous(written, synchronous)
+        without_pipeline = []
     prediction = written.prediction
     if len({each.layout for each in possible}) > 1:
         rivals = {
@@ -110,8 +114,45 @@ def plan_of(chosen: Candidate, profile: Profile, options: PlanOptions, notes: li
     if own.whole_logits:  # so that the bound and the baselines have them too
         options = dataclasses.replace(options, global_batch=degrees.rows)
     planners = Planners(replace(profile, gathers=own.gathers), replicas.whole, options, Deadline())
-    others = _baselines(planners, degrees), list(_data_parallel(planners, degrees))
+    synchronous = planners.under(options.synchronous())
+    others = _baselines(synchronous, degrees), list(_data_parallel(synchronous, degrees))
     return _written(planners, degrees, chosen, *others).changed(notes=tuple(notes)).sealed()
+
+
+def _or_a_baseline(
+    planners: Planners,
+    possible: Sequence[Degrees],
+    degrees: Degrees,
+    chosen: Candidate,
+    without_pipeline: Sequence[DataParallel],
+) -> tuple[Degrees, Candidate, list[Baseline]]:
+    """Return the faster of what the search found and the baselines, and the splits by blocks."""
+    options = planners.options
+    for _, other, rival in without_pipeline:
+        if rival and other in possible and _may_replace(rival, chosen, options):
+            degrees, chosen = other, rival
+    found = [] if is_hopeless(chosen) else _baselines(planners, degrees)
+    if not degrees.split_vocabulary or options.split_vocabulary == "auto":
+        chosen = min([*(each.candidate for each in found if each.may_be_chosen), chosen], key=score)
+        degrees = degrees._replace(
+            split_vocabulary=chosen.model.chain.profile.vocabulary_slices > 0
+        )
+    return degrees, chosen, found
+
+
+def _beside_synchronous(written: UncheckedPlan, planners: Planners) -> UncheckedPlan:
+    """Add the plan without `--staleness` as a baseline, and say if that is about as fast."""
+    if planners.deadline.has_passed:
+        return written
+    possible = possible_degrees(planners.profile, planners.cluster, planners.options)
+    degrees, best = DegreeSearch(planners).best(possible)
+    seconds = iteration_time(best) * written.rows / _rows(degrees, best)
+    baselines = {SYNCHRONOUS: seconds if seconds < math.inf else None}
+    prediction = replace(written.prediction, baselines=baselines | written.prediction.baselines)
+    notes = written.notes
+    if seconds < LEAST_GAIN * prediction.step_time:
+        notes = ("A synchronous plan is about as fast or faster. Leave out --staleness.", *notes)
+    return written.changed(prediction=prediction, notes=notes)
 
 
 def _data_parallel(planners: Planners, degrees: Degrees) -> Iterable[DataParallel]:
@@ -141,16 +182,23 @@ def _written(
     found: list[Baseline],
     without_pipeline: list[DataParallel],
 ) -> UncheckedPlan:
-    times = _step_times(found)
+    # A period has its update in it, so beside one the baselines get theirs.
+    time_of = iteration_time if chosen.pipeline.period else operator.attrgetter("step_time")
+    times = _least_times(found, time_of)
     # Where the devices cannot share this step's rows equally, those two only serve as advice.
-    rows = degrees.microbatch_size * chosen.replicas.count * chosen.replicas.microbatches
+    rows = _rows(degrees, chosen)
     without_pipeline = [each for each in without_pipeline if each.degrees.rows == rows]
-    times |= {name: rival.step_time if rival else None for name, _, rival in without_pipeline}
+    times |= {name: time_of(rival) if rival else None for name, _, rival in without_pipeline}
     updates = {name: update_time(rival) for name, _, rival in without_pipeline if rival}
+    updates = {} if chosen.pipeline.period else updates
     bound = planners.prepared(degrees)[0].bound(chosen.replicas)
     captured = planners.sized(degrees.microbatch_size)
     written = unsealed_plan(chosen, planners.options, bound, times, [], captured)
     return written.changed(prediction=replace(written.prediction, baseline_updates=updates))
+
+
+def _rows(degrees: Degrees, candidate: Candidate) -> int:
+    return degrees.microbatch_size * candidate.replicas.count * candidate.replicas.microbatches
 
 
 def _with_advice(
@@ -165,14 +213,16 @@ def _with_advice(
     return replace(prediction, advice=advice, suggestions=suggestions)
 
 
-def _step_times(found: list[Baseline]) -> dict[str, float | None]:
+def _least_times(
+    found: list[Baseline], time_of: Callable[[Candidate], float]
+) -> dict[str, float | None]:
     """Return the least time under each name, or None where none fits."""
-    least = {a.name: min(b.candidate.step_time for b in found if b.name == a.name) for a in found}
+    least = {a.name: min(time_of(b.candidate) for b in found if b.name == a.name) for a in found}
     return {name: seconds if seconds < math.inf else None for name, seconds in least.items()}
 
 
 def _simulated(planners: Planners, degrees: Degrees, most: float = math.inf) -> shortfall.Simulated:
-    """Try quickly whether a plan fits on more devices, up to `most`, and with adapters."""
+    """Try quickly whether a plan fits on up to `most` devices, with adapters, or in one version."""
     degrees = degrees._replace(split_vocabulary=False)
     planner, replicas = planners.prepared(degrees)
     pp_sizes = shortfall.larger_counts(planner.model, replicas.cluster.devices)
@@ -186,7 +236,12 @@ def _simulated(planners: Planners, degrees: Degrees, most: float = math.inf) -> 
         with contextlib.suppress(AutopartError):  # there may be too few places to cut
             planner, replicas = adapted.prepared(degrees)
             fits_adapted = planner.fits(replicas)
-    return shortfall.Simulated(count, fits_adapted)
+    fits_predicting = None
+    if options.stale_rule == TWO_VERSIONS and planners.deadline.allows():
+        predicting = planners.under(dataclasses.replace(options, stale_rule=PREDICTION))
+        planner, replicas = predicting.prepared(degrees)
+        fits_predicting = planner.fits(replicas)
+    return shortfall.Simulated(count, fits_adapted, fits_predicting)
 
 
 def _notes(profile: Profile, chosen: Candidate, options: PlanOptions) -> list[str]:

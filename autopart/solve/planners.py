@@ -27,6 +27,11 @@ class Planners:
         self._divided = functools.cache(self._divided_planner)
         self._sharded = functools.cache(self._sharded_planner)
 
+    def under(self, options: PlanOptions) -> "Planners":
+        if options == self.options:
+            return self
+        return Planners(self.profile, self.cluster, options, self.deadline)
+
     def prepared(self, degrees: Degrees) -> tuple[PipelinePlanner, Replicas]:
         slices = degrees.pp_size(self.cluster) if degrees.split_vocabulary else 0
         copies = 1 if degrees.shard == "none" else degrees.replicas

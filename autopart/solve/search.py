@@ -13,7 +13,12 @@ from autopart.solve.partition.estimator import OVERFLOW
 from autopart.solve.partition.layouts import Layout
 from autopart.solve.partition.segments import Segments, thinned
 from autopart.solve.plan_options import PlanOptions
-from autopart.solve.schedule.choices import greedy_orders, orders_in_a_line, orders_in_a_v
+from autopart.solve.schedule.choices import (
+    greedy_orders,
+    orders_in_a_line,
+    orders_in_a_v,
+    overlapping_orders,
+)
 from autopart.solve.schedule.fitting import ENOUGH_SLACK, Candidate, fit, score
 from autopart.solve.schedule.orders import GREEDY, ScheduleSettings
 from autopart.solve.targets.limits import broken_limit, check_virtual_stages
@@ -131,6 +136,8 @@ class Search:
             asked = self._options.schedule
             return [ScheduleSettings(ONE_F_ONE_B if asked == "auto" else asked)]
         shape = self._replicas.pp_size, self._microbatches
+        if self._model.stale_rule:
+            return overlapping_orders(self._microbatches_that_fit(), *shape)
         return greedy_orders(self._microbatches_that_fit(), *shape, self._model.splits_backward)
 
     def _orders_in_a_line(self) -> list[ScheduleSettings]:
@@ -138,6 +145,8 @@ class Search:
         if not (self._may_search and self._model.training):
             return [first]
         orders = orders_in_a_line(first)
+        if self._model.stale_rule:
+            return [orders[0], *self._schedules()[: None if self._is_thorough else 1]]
         if self._is_thorough and self._replicas.pp_size > 1 and not self._replicas.is_large:
             return orders
         # The greedy order comes first where a try is dear, since it keeps within memory by itself.
@@ -179,6 +188,7 @@ class Search:
     def _with_virtual_stages(self) -> list[Candidate | None]:
         schedules, pp_size, forced = self._schedules(), self._replicas.pp_size, self._cuts.forced
         may_split = schedules[0].split and len(forced) < 2 * pp_size and not self._replicas.is_large
+        may_split &= not self._model.stale_rule
         in_a_v = orders_in_a_v(self._microbatches_that_fit(), pp_size) if may_split else []
         every_cut = self._cuts.allowed[self._options.granularity]
         return VirtualStageSearch(self._trials, self._levels, every_cut, forced).run(

@@ -12,7 +12,7 @@ from autopart.solve.partition.estimator import Estimator, StageTables
 from autopart.solve.partition.layouts import Layout
 from autopart.solve.partition.segments import Segments
 from autopart.solve.partition.tuning import estimated_time, tune
-from autopart.solve.schedule.fitting import Candidate, fit, with_best_margin
+from autopart.solve.schedule.fitting import Candidate, fit, score, with_best_margin
 from autopart.solve.schedule.orders import GREEDY, ScheduleSettings
 from autopart.solve.simulate.simulator import simulate
 
@@ -125,11 +125,14 @@ class Trials:
             candidate, self._recompute, lambda: tries_margins and self.has_time(stages)
         )
         settings = best.settings._replace(rough=False)
+        specs = [spec.without_recomputation() for spec in best.specs]
         if best.replicas.microbatches < self._whole.microbatches:
-            specs = [spec.without_recomputation() for spec in best.specs]
             return fit(self.model, self._whole, specs, settings, self._recompute)
         if not best.settings.rough:
             return best
+        if best.pipeline.period and self.has_time(stages):
+            careful = fit(self.model, self._whole, specs, settings, self._recompute)
+            best = min(best, careful, key=score)
         simulation = simulate(best.pipeline, best.table)
         return dataclasses.replace(best, settings=settings, simulation=simulation)
 

@@ -24,12 +24,14 @@ from autopart.solve.schedule.fitting import fit
 from tests.support.shared import sharing_captures
 
 
-def forced_plan(model, batch, devices, virtual_stages, settings, recompute="never", repeat=False):
+def forced_plan(
+    model, batch, devices, virtual_stages, settings, recompute="never", repeat=False, stale_rule=""
+):
     """Return a plan and its profile. The costs are slowed down, so that splitting backward pays."""
     with sharing_captures():
         profile = autopart.profile(model, batch, hardware="t4")
     chain, cluster = Chain(profile, repeat), Devices().resolve(devices, profile.origin)
-    costs = CostModel(chain, find_blocks(chain), "sgd")
+    costs = CostModel(chain, find_blocks(chain), "sgd", stale_rule=stale_rule)
     costs.seconds(cluster.devices[0])[:] *= 1000
     cuts = find_cut_points(chain, costs.blocks, PlanOptions()).allowed["op"]
     segments = Segments(costs, cluster, cuts)

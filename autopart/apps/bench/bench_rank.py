@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
+from torch import Tensor
 
 from autopart.apps.bench.peak_memory import peak_bytes, reserved_bytes
 from autopart.compat import internals
@@ -54,21 +56,26 @@ def measure(
     links = survey(transport)
     pipe = Pipeline(folder, weights, transport=transport)
     optimizer = None if pipe.plan.inference else _optimizer(pipe)
-    step: Callable[[], object] = functools.partial(
-        pipe.step if optimizer else pipe.run_forward, batch
-    )
+    given: dict[str, Any] = {"batch": batch}
     if optimizer and pipe.bundle.interface.variants[0].needs_own_split:
-        count = pipe.plan.schedule.microbatches * pipe.plan.replicas
-        step = functools.partial(pipe.step, microbatches=[batch] * count)
+        given = {"microbatches": [batch] * pipe.plan.schedule.microbatches * pipe.plan.replicas}
+    step: Callable[[], object] = functools.partial(
+        pipe.step if optimizer else pipe.run_forward, **given
+    )
     for_memory: Callable[[], object] = step
     if pipe.plan.generation:
         from autopart.apps.bench.generation import generating  # it imports Transformers
 
         # Counting every allocation is slow, and later tokens need little more than the first.
         step, for_memory = generating(pipe), generating(pipe, most_steps=3)
-    timed = [_timed(pipe, step, optimizer) for _ in range(_WARM_UP + steps)][_WARM_UP:]
-    reserved = reserved_bytes(pipe.device)
-    own = RankMeasurement(tuple(timed), _peak_memory(pipe, for_memory, optimizer), reserved)
+    if optimizer and pipe.plan.staleness:
+        step = functools.partial(pipe.train_step, optimizer, **given)
+        timed, reserved = _timed_periods(pipe, step, steps), reserved_bytes(pipe.device)
+        peak = _peak_of_periods(pipe, step, optimizer)
+    else:
+        timed = [_timed(pipe, step, optimizer) for _ in range(_WARM_UP + steps)][_WARM_UP:]
+        reserved, peak = reserved_bytes(pipe.device), _peak_memory(pipe, for_memory, optimizer)
+    own = RankMeasurement(tuple(timed), peak, reserved)
     ranks = gather(transport, msgspec.to_builtins(own))
     origin = machine.origin_of(pipe.device, torch.get_num_threads(), links.hosts[0])
     return origin, links, msgspec.convert(ranks, tuple[RankMeasurement, ...])
@@ -102,12 +109,55 @@ def _timed(
     return TimedStep(stop - start, update, tuple(spans), statistics.fmean(timeline.paces or [0.0]))
 
 
+def _timed_periods(pipe: Pipeline, step: Callable[[], object], count: int) -> list[TimedStep]:
+    """Time each from where this rank ended the last, since no barrier may come between them."""
+    for _ in range(1 + _WARM_UP):  # the first only fills the pipeline
+        step()
+    found = []
+    for _ in range(count):
+        start = time.perf_counter()
+        pipe.timeline = timeline = _PacedTimeline(pipe.device)
+        step()
+        spans, pace = timeline.finish(), statistics.fmean(timeline.paces or [0.0])
+        found.append(TimedStep(time.perf_counter() - start, 0.0, tuple(spans), pace, start))
+    pipe.timeline = None
+    pipe.drain()
+    anywhere(pipe.transport, False)  # all ranks leave this together, which aligns their clocks
+    now = time.perf_counter()
+    return [replace(each, start=each.start - now) for each in found]
+
+
+def _held(pipe: Pipeline, optimizer: torch.optim.Optimizer | None) -> list[Tensor]:
+    states = list(optimizer.state.values()) if optimizer else []
+    masters = list(pipe.precision.masters.values()) if pipe.precision else []
+    found = internals.tensors_in([pipe.tensors, pipe.weights.used, states, masters])
+    return list(map(local_of, found))
+
+
+def _peak_of_periods(
+    pipe: Pipeline, step: Callable[[], object], optimizer: torch.optim.Optimizer
+) -> int:
+    """Return the peak from an empty pipeline to its second whole period."""
+    pipe.stale = None
+
+    # An update frees a weight's memory. On a CPU, that is only seen of memory made in `work`.
+    older = {each: each.data for each in pipe.parameters() if each.is_cpu}
+
+    def work() -> None:
+        for parameter, data in older.items():
+            parameter.data = data.clone()
+        for _ in range(3):
+            step()
+        pipe.drain()
+
+    held = [each for each in _held(pipe, optimizer) if each not in older]
+    return peak_bytes(work, held, pipe.device)
+
+
 def _peak_memory(
     pipe: Pipeline, step: Callable[[], object], optimizer: torch.optim.Optimizer | None
 ) -> int:
     """Return the peak of a step and its update. As planned, it adds to earlier gradients."""
-    states = list(optimizer.state.values()) if optimizer else []
-    masters = list(pipe.precision.masters.values()) if pipe.precision else []
     pipe.zero_grad()
 
     def work() -> None:
@@ -117,5 +167,4 @@ def _peak_memory(
         if optimizer:
             optimizer.step()
 
-    held = internals.tensors_in([pipe.tensors, pipe.weights.used, states, masters])
-    return peak_bytes(work, map(local_of, held), pipe.device)
+    return peak_bytes(work, _held(pipe, optimizer), pipe.device)

@@ -40,7 +40,7 @@ class Evaluation:
         for index, start in enumerate(range(0, len(rows), size)):
             positions = range(start, min(start + size, len(rows)))
             examples = encoded(self._task, rows.read(positions), rows.shape.is_preference, index)
-            means, count = objective(rows, positions, examples.examples, False)
+            means, count = objective(rows, positions, examples.examples)
             total += count
             for name, mean in means.items():
                 sums[name] += mean * count

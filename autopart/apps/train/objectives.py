@@ -16,6 +16,8 @@ from autopart.apps.tasks.task import Task
 from autopart.errors import AutopartError, FileError, InputError
 from autopart.runtime.pipeline import Pipeline
 
+Learn = Callable[..., object]  # takes a batch as `Pipeline.step` does
+
 
 class Encoded(NamedTuple):
     examples: list[Example]
@@ -38,7 +40,7 @@ def encoded(task: Task, rows: Sequence[Row], is_preference: bool, seed: int) -> 
 
 
 class Figures(NamedTuple):
-    means: dict[str, float]  # with `loss`
+    means: dict[str, float]
     terms: int  # that they are means over
 
 
@@ -51,13 +53,14 @@ class OwnLoss:
             self._check_packing()
 
     def __call__(
-        self, _: Rows, __: Sequence[int], examples: list[Example], learns: bool
+        self, _: Rows, __: Sequence[int], examples: list[Example], learn: Learn | None = None
     ) -> Figures:
-        run: Callable[..., Tensor] = self._pipe.step if learns else self._pipe.loss
+        """With `learn`, the loss is left to that."""
         count = sum(map(self._collator.targets, examples))
-        return Figures({"loss": self._loss(run, examples).item()}, count)
+        loss = self._given_to(learn or self._pipe.loss, examples)
+        return Figures({} if learn else {"loss": loss.item()}, count)
 
-    def _loss(self, run: Callable[..., Tensor], examples: list[Example]) -> Tensor:
+    def _given_to(self, run: Callable[..., Any], examples: list[Example]) -> Any:
         collator, training = self._collator, self._pipe.training
         if self._packs:
             return run(
@@ -135,15 +138,19 @@ class Preferences:
         return -self._pipe.eval().losses(batches).cpu().view(-1, 2) * counts
 
     def __call__(
-        self, rows: Rows, positions: Sequence[int], examples: list[Example], learns: bool
+        self,
+        rows: Rows,
+        positions: Sequence[int],
+        examples: list[Example],
+        learn: Learn | None = None,
     ) -> Figures:
         batches, counts = self._prepared(examples)
         gains = self._log_probabilities(batches, counts) - self._references[rows][list(positions)]
         margins = self._beta * (gains[:, 0] - gains[:, 1])
-        if learns:
+        if learn:
             slopes = self._beta * torch.sigmoid(-margins) / len(margins)
             weights = slopes[:, None] * counts * torch.tensor([1, -1])
-            self._pipe.step(microbatches=batches, loss_weights=weights.flatten().tolist())
+            learn(microbatches=batches, loss_weights=weights.flatten().tolist())
         each = {
             "loss": -F.logsigmoid(margins),
             "accuracy": (margins > 0).float(),
@@ -162,6 +169,11 @@ def check_objective(task: Task, rows: Rows, packs: bool, has_beta: bool) -> None
     if packs and (is_preference or task.model.task != "causal-lm"):
         what = "preference pairs" if is_preference else f"the task {task.model.task}"
         raise AutopartError(f"--pack is for a causal model's own loss, and not for {what}.")
+    if plan.staleness and is_preference:
+        raise AutopartError(
+            "Preference pairs need a forward pass before each step, so no two steps can overlap. "
+            "Partition without --staleness."
+        )
     if plan.coupled and (packs or is_preference):
         raise AutopartError(
             f"Rows affect each other in {plan.coupled[0] or 'this model'}, so it cannot learn "

@@ -2,9 +2,6 @@
 
 import contextlib
 import json
-import math
-import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +18,9 @@ from autopart.apps.train.log import LOG_FILE, open_log
 from autopart.apps.train.output_folder import BEST_FOLDER, CHECKPOINT_FOLDER
 from autopart.apps.train.resuming import RunRecord, located
 from autopart.apps.train.settings import Settings
+from autopart.apps.train.stepping import Stepper
 from autopart.apps.train.writing import Writer, base_of
-from autopart.errors import AutopartError, AutopartWarning
+from autopart.errors import AutopartError
 from autopart.ir.files import StrPath
 from autopart.report import progress
 from autopart.runtime.comm.transport import Transport
@@ -61,7 +59,6 @@ class TrainingRun:
         model.may_abstain = may_abstain  # held-out rows teach it nothing
         self._sample = overview.Sample(task, self._rows)
         self._settings = self._settled(training)
-        self._has_warned = False
         if self._done > self._settings.steps:
             raise AutopartError(
                 f"The run is at step {self._done}, which is past {self._settings.steps}."
@@ -160,19 +157,22 @@ class TrainingRun:
         )
         is_first, last, best = pipe.rank == 0, settings.steps, 0
         writer = Writer(pipe, self._task, self._base, bool(saving.merge))
+        stepper = Stepper(pipe, self._optimizer, self._objective, self._task, self._rows, settings)
         log = open_log(out, self._done, last, bool(saving.tensorboard))
         with log if is_first else contextlib.nullcontext() as add:
             for step in range(self._done + 1, last + 1):
-                record = self._step(step)
                 between = saving.eval_every or settings.steps_in_epoch
-                if evaluation and (step % between == 0 or step == last):
-                    record |= evaluation.figures(pipe, self._objective, settings.batch_size)
-                    keeps = saving.keep_best or saving.best_by
-                    if keeps and writer.keep_if_best(out / BEST_FOLDER, evaluation, record):
-                        best = step
-                if add:
-                    add(record)
-                if saving.save_every and (step % saving.save_every == 0 or step == last):
+                scores = bool(evaluation) and (step % between == 0 or step == last)
+                saves = bool(saving.save_every and (step % saving.save_every == 0 or step == last))
+                for record in stepper.take(step, drains=scores or saves or step == last):
+                    if evaluation and scores and record["step"] == step:
+                        record |= evaluation.figures(pipe, self._objective, settings.batch_size)
+                        keeps = saving.keep_best or saving.best_by
+                        if keeps and writer.keep_if_best(out / BEST_FOLDER, evaluation, record):
+                            best = step
+                    if add:
+                        add(record)
+                if saves:
                     pipe.save(out / CHECKPOINT_FOLDER, self._optimizer, self._run_record(step))
         with progress.step(f"Writing {out}", is_first):
             writer.write(out)
@@ -183,47 +183,6 @@ class TrainingRun:
                 print(
                     f"Step {best} has the best {evaluation.best_by}. It is in {out / BEST_FOLDER}."
                 )
-
-    def _step(self, step: int) -> dict[str, Any]:
-        pipe, settings, rows, start = self._pipe, self._settings, self._rows, time.perf_counter()
-        pipe.train(settings.dropout).zero_grad()
-        positions, seed = settings.indices(step - 1), settings.seed * 1_000_003 + step
-        examples, cut = objectives.encoded(
-            self._task, rows.read(positions), rows.shape.is_preference, seed
-        )
-        if cut and not self._has_warned and pipe.rank == 0:
-            self._has_warned = True
-            message = (
-                f"{cut[0]} is cut to the lengths that were planned, or to --max-length. "
-                "The log counts such rows."
-            )
-            warnings.warn(message, AutopartWarning, stacklevel=2)
-        means = self._objective(rows, positions, examples, True).means
-        record = {"step": step, **means} | self._update(step, means["loss"])
-        record |= {"cut_rows": len(cut)} if cut else {}
-        collator = self._task.collator
-        tokens, learned = (
-            sum(map(count, examples)) for count in (collator.tokens, collator.targets)
-        )
-        speed = round(tokens / (time.perf_counter() - start), 1)
-        return record | {"tokens": tokens, "targets": learned, "tokens_per_second": speed}
-
-    def _update(self, step: int, loss: float) -> dict[str, Any]:
-        pipe, settings = self._pipe, self._settings
-        norm = pipe.clip_grad_norm_(settings.clip or math.inf).item()
-        is_scaled = bool(pipe.precision and pipe.precision.is_scaled)
-        can_skip = is_scaled and pipe.loss_scale > 1  # an overflow then only lowers the scale
-        if not math.isfinite(loss) or not (math.isfinite(norm) or can_skip):
-            flag = "--autocast" if pipe.plan.autocast == "float16" else "--dtype"
-            raise AutopartError(
-                f"At step {step} the loss is {loss:g} and the gradient norm {norm:g}, so the run "
-                "stops before the weights are spoilt. Lower --lr"
-                + (f", or partition with {flag} bfloat16." if is_scaled else ".")
-            )
-        record = {"lr": settings.rate(step - 1), "grad_norm": norm}
-        record |= {"loss_scale": pipe.loss_scale} if is_scaled else {}
-        settings.prepare_update(self._optimizer, step - 1)
-        return record | ({"skipped": True} if self._optimizer.step() is False else {})
 
     def _run_record(self, step: int) -> Any:
         task, model, saving = self._task, self._task.model, self._saving

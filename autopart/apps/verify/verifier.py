@@ -5,7 +5,8 @@ import copy
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from autopart.apps.verify import stale_steps
 from autopart.apps.verify.comparison import compare, widened
 from autopart.apps.verify.run_conditions import Conditions
 from autopart.apps.verify.trials import Results, Trial, results_of, step_results, trials_for
@@ -76,6 +78,7 @@ def verify(
         model = ModelWithLoss(original.model, original.loss_fn, original.batch)
         fullest = model.named(next(iter(original.other_batches), original.batch))
         trials = _trials(bundle, fullest, is_synthetic=bool(original.source.task))
+        overlapping = _overlapping(bundle, fullest, is_synthetic=bool(original.source.task))
     call, *_ = (match(bundle.interface, (), trial.inputs, trial.training) for trial in trials)
 
     conditions = Conditions.of(bundle, original.model)
@@ -89,9 +92,12 @@ def verify(
         folder, saved = Path(temporary), None
         if not reads_checkpoint:
             torch.save(original.model.state_dict(), saved := folder / "weights.pt")
-        plain = [trial._replace(inputs=in_plain_containers(trial.inputs)) for trial in trials]
+        plain = (
+            list(map(_in_plain_containers, trials)),
+            overlapping and _in_plain_containers(overlapping),
+        )
         work = functools.partial(
-            run_trials, bundle.folder.resolve(), saved, plain, folder, conditions
+            run_trials, bundle.folder.resolve(), saved, *plain, folder, conditions
         )
         try:
             with step(f"Running {facts[0]}"):
@@ -101,11 +107,33 @@ def verify(
         # Another thread count rounds differently, which BatchNorm on few rows magnifies.
         with step("Comparing with the original"), using_threads(threads_for(ranks)):
             reference, checks = _Reference(bundle, model, conditions), list[Check]()
-            for number, trial in enumerate(trials):
+
+            def saved_as(number: int) -> list[Any]:
                 paths = (folder / f"{number}.{rank}.pt" for rank in range(ranks))
-                found = [torch.load(path, mmap=True, weights_only=True) for path in paths]
-                checks += reference.checks(trial, found)
+                return [torch.load(path, mmap=True, weights_only=True) for path in paths]
+
+            for number, trial in enumerate(trials):
+                checks += reference.checks(trial, saved_as(number))
+            if overlapping:
+                by_rank, (rates, *_) = zip(*saved_as(len(trials)), strict=True)
+                checks += reference.stale_checks(overlapping, by_rank, stale_steps.Rates(*rates))
+                facts.append(f"--stale-rule {bundle.plan.stale_rule}")
     return Verdict(", ".join(facts), tuple(checks))
+
+
+def _in_plain_containers(trial: Trial) -> Trial:
+    return trial._replace(inputs=in_plain_containers(trial.inputs))
+
+
+def _overlapping(bundle: Bundle, named: dict[str, Any], is_synthetic: bool) -> Trial | None:
+    """Return one microbatch for the steps of an asynchronous plan."""
+    interface = bundle.interface
+    if not bundle.plan.staleness:
+        return None
+    if is_synthetic and BATCH in interface.sizes:
+        named = with_rows(interface, named, min(interface.sizes[BATCH], _rows(bundle)))
+    steps = [each for each in trials_for(interface, named, False) if each.backward]
+    return max(steps, key=lambda each: (each.training, len(each.inputs)), default=None)
 
 
 def _of_generation(
@@ -237,6 +265,29 @@ class _Reference:
             exact = functools.partial(self._float32_gradients, trial) if may_excuse else dict
             yield compare(f"{trial.label}: {kind}", tensors, copies, dtype, are_gradients, exact)
 
+    def stale_checks(
+        self, trial: Trial, by_rank: Sequence[Results], rates: stale_steps.Rates
+    ) -> Iterator[Check]:
+        """This changes the original's weights, so it comes last."""
+        original, label = self._model.model, f"{stale_steps.STEPS} stale steps"
+        original.train(trial.training).zero_grad()
+
+        def forward() -> tuple[Tensor, Callable[[float], object]]:
+            _, loss = self._run(self._model, trial.inputs, in_float32=False)
+            return loss, lambda factor: loss.requires_grad and (loss * factor).backward()
+
+        trained = {name: each for name, each in original.named_parameters() if each.requires_grad}
+        model: Any = types.SimpleNamespace(parameters=trained, forward=forward)
+        if stale_steps.needs_stages(self._bundle):
+            device, label = torch.device(self._device), f"{label} of the stages"
+            model = stale_steps.Stages(self._bundle, original.state_dict(), trial, device)
+        conditions = self._conditions
+        with quietly(), conditions.kernels(), FixedDraws():
+            expected = stale_steps.by_the_rule(self._bundle, model, rates, conditions.loss_scale)
+        for kind, tensors in expected.items():
+            copies, dtype = [results[kind] for results in by_rank], conditions.coarsest_dtype
+            yield compare(f"{label}: {kind}", tensors, copies, dtype, kind != "losses")
+
     def _float32_gradients(self, trial: Trial) -> dict[str, Any]:
         wide = copy.copy(self._model)
         wide.model = copy.deepcopy(wide.model).float()
@@ -250,17 +301,7 @@ class _Reference:
         call = match(self._interface, (), trial.inputs, trial.training)
         if call.variant.loss is None:
             model = model.without_loss()
-
-        def moved(_: str, leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            is_widened = in_float32 and leaf.is_floating_point()
-            return (leaf.float() if is_widened else leaf).to(self._device)
-
-        def run(inputs: dict[str, Any]) -> tuple[Any, Any]:
-            with Autocast("" if in_float32 else self._interface.autocast, self._device):
-                return model.call(map_leaves(moved, copy.deepcopy(inputs)))
-
+        run = functools.partial(self._run, model, in_float32=in_float32)
         grad_mode = torch.set_grad_enabled(trial.backward)
         with grad_mode, quietly(), self._conditions.kernels(), FixedDraws():
             if not trial.backward:
@@ -277,6 +318,18 @@ class _Reference:
                     (losses[-1] * self._conditions.loss_scale).backward()
         gradients = {name: each.grad for name, each in model.model.named_parameters()}
         return step_results(sum(losses), gradients, model.model)
+
+    def _run(
+        self, model: ModelWithLoss, inputs: dict[str, Any], in_float32: bool
+    ) -> tuple[Any, Any]:
+        def moved(_: str, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            is_widened = in_float32 and leaf.is_floating_point()
+            return (leaf.float() if is_widened else leaf).to(self._device)
+
+        with Autocast("" if in_float32 else self._interface.autocast, self._device):
+            return model.call(map_leaves(moved, copy.deepcopy(inputs)))
 
     def _accumulated(self, call: MatchedCall) -> list[MatchedCall]:
         """Return the microbatches where a step is gradient accumulation, or else the whole call."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from autopart.apps.verify import stale_steps
 from autopart.apps.verify.run_conditions import Conditions
 from autopart.apps.verify.trials import Results, Trial, results_of, step_results
 from autopart.ops.dtypes import dtype_named
@@ -18,6 +19,7 @@ def run_trials(
     bundle: Path,
     weights: Path | None,
     trials: list[Trial],
+    overlapping: Trial | None,
     folder: Path,
     conditions: Conditions,
     transport: Transport,
@@ -28,6 +30,10 @@ def run_trials(
         pipeline.loss_scale = conditions.loss_scale
         for number, trial in enumerate(trials):
             torch.save(_results(pipeline, trial), folder / f"{number}.{pipeline.rank}.pt")
+        if overlapping:
+            with FixedDraws():
+                found = stale_steps.of_pipeline(pipeline, overlapping)
+            torch.save(found, folder / f"{len(trials)}.{pipeline.rank}.pt")
 
 
 def _gradients(pipeline: Pipeline) -> dict[str, Tensor | None]:

@@ -15,7 +15,7 @@ from autopart.errors import FileError, InputError
 from autopart.frontend.checkpoints import ADAPTER_FILE, Checkpoint, read_tensor
 from autopart.frontend.lora import ADAPTER_CONFIG
 from autopart.ir import files, json_extras
-from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, Saved
+from autopart.ir.checkpoint import CHECKPOINT_FILE, STATE_FOLDER, OptimizerState, Saved
 from autopart.ops.dtypes import dtype_named
 from autopart.runtime.checkpoint.gathering import Held, for_writing
 from autopart.runtime.checkpoint.optimizer_state import NamedOptimizer, merged
@@ -23,7 +23,7 @@ from autopart.runtime.checkpoint.shards import make_shared_folder, write_shards
 from autopart.runtime.comm.collectives import on_all, on_first
 from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.slices import local_of
-from autopart.runtime.rank_state import RankState
+from autopart.runtime.rank_state import RankState, StaleState
 
 
 def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, extra: Any) -> None:
@@ -42,9 +42,13 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
         return described
 
     parts = [part for part in on_all(transport, "preparing to save", describe) if part]
-    scaling = {}
+    scaling: dict[str, float] = {}
     if pipe.precision and pipe.precision.is_scaled:
         scaling = {"loss_scale": pipe.loss_scale, "clean_steps": pipe.precision.clean_steps}
+    if optimizer is not None and (stale := pipe.stale):
+        scaling["stale_loss_scale"] = stale.loss_scale
+        older = ((v, stale.weights[t]) for v, t in pipe.tensors.items() if t in stale.weights)
+        of_optimizer |= {f"{state[value].name}:stale": Held(value, own) for value, own in older}
     described = merged(parts, **scaling) if parts else None
     name = on_first(transport, "preparing to save", lambda: f"state-{uuid.uuid4().hex[:12]}")
 
@@ -96,6 +100,7 @@ def restore(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None
             if saved.optimizer is None:
                 raise InputError(f"{path} was saved without an optimizer. Restore it without one.")
             loaders.append(NamedOptimizer(optimizer, pipe).loader(saved.optimizer, others))
+        loaders.append(_stale_loader(pipe, others, saved.optimizer if optimizer else None))
         loaders.append(_random_loader(pipe, others, f"random:{pipe.rank % saved.ranks}"))
         return saved.extra if pipe.rank == 0 else None
 
@@ -122,6 +127,22 @@ def _weights_loader(pipe: RankState, stored: Checkpoint, saved: Saved) -> Callab
             if mixed.is_scaled and saved.optimizer and saved.optimizer.loss_scale:
                 pipe.loss_scale = saved.optimizer.loss_scale
                 mixed.clean_steps = saved.optimizer.clean_steps
+
+    return load
+
+
+def _stale_loader(
+    pipe: RankState, stored: Mapping[str, Tensor], saved: OptimizerState | None
+) -> Callable[[], None]:
+    def load() -> None:
+        pipe.stale = None
+        if pipe.plan.staleness and saved and saved.stale_loss_scale:
+            state = pipe.bundle.interface.state
+            keys = ((each, f"{state[value].name}:stale") for value, each in pipe.tensors.items())
+            older = {w: torch.empty_like(w).copy_(stored[key]) for w, key in keys if key in stored}
+            pipe.stale = StaleState(
+                older, saved.stale_loss_scale if saved.loss_scale else pipe.loss_scale
+            )
 
     return load
 

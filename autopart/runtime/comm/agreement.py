@@ -14,6 +14,7 @@ from autopart.runtime.comm.transport import Transport, all_reduce_on_host, as_by
 
 _SAMPLED = 2**16  # elements of each tensor
 _MULTIPLIER, _MODULUS = 2654435761, 2**24 - 3  # which scatter the weights of a checksum's bytes
+_EXACT = 2**52  # in float64
 
 
 class Comparison:
@@ -49,6 +50,12 @@ class Comparison:
             own = mistake and f"On rank {self._transport.rank}: {mistake}"
             messages = gather(self._transport, own)
             raise mistake or InputError(next(filter(None, messages), self._problem))
+
+    def checksum(self) -> Tensor:
+        """Return a number for all the data, on the device, for a caller that compares it later."""
+        device, own = self._transport.device, zlib.crc32(self._data)
+        terms = (_checksum(sample).to(device, non_blocking=True) for sample in self._samples)
+        return sum(terms, torch.full((), own, device=device)) % _EXACT
 
     def finish(self) -> None:
         """Compare the values that are on a GPU. That reads the device, so call it last."""

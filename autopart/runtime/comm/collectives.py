@@ -96,10 +96,7 @@ class RankRandomness:
             yield
             return
         gpus = [transport.device] if transport.device.type == "cuda" else []
-        on_gpus = (torch.cuda.default_generators[gpu.index] for gpu in gpus)
-        generators = [torch.default_generator, *on_gpus]
-        key = torch.get_rng_state().numpy().tobytes() + transport.rank.to_bytes(4)
-        seed = int.from_bytes(hashlib.sha256(key).digest()[:7])
+        generators, seed = self._generators(), self._seed()
         with torch.random.fork_rng(gpus):
             # A GPU generator's state is a seed and an offset, which the host holds.
             before = [generator.manual_seed(seed).get_state() for generator in generators]
@@ -107,6 +104,39 @@ class RankRandomness:
             states = zip(generators, before, strict=True)
             self.has_drawn = any(not each.get_state().equal(state) for each, state in states)
 
+    def _generators(self) -> list[torch.Generator]:
+        device = self._transport.device
+        on_gpu = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        return [torch.default_generator, *on_gpu]
+
+    def _seed(self) -> int:
+        key = torch.get_rng_state().numpy().tobytes() + self._transport.rank.to_bytes(4)
+        return int.from_bytes(hashlib.sha256(key).digest()[:7])
+
     def advance(self) -> None:
         """Make the next scope draw other numbers. Every rank calls this if any has drawn."""
         torch.rand((), device="cpu")
+
+
+class StepRandomness(RankRandomness):
+    """The same for one step, whose work takes turns with another's. Each scope goes on drawing."""
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport)
+        seed, generators = self._seed(), self._generators()
+        self._states = [each.clone_state().manual_seed(seed).get_state() for each in generators]
+        self.advance()
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        generators = self._generators()
+        others, self._states = self._states, [each.get_state() for each in generators]
+        for generator, state in zip(generators, others, strict=True):
+            generator.set_state(state)

@@ -1,7 +1,7 @@
 """Connecting the ranks, and keeping the copies of a tensor equal where no gradient does."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -36,7 +36,8 @@ def connect(
         for rank in mesh.ranks(pp_ranks=slices.pp_ranks[value])
     }
     groups.update(map(slices.tensor_group_of, mesh.ranks()))
-    groups.update(map(slices.replicas_of, mesh.ranks() if plan.shard != "none" else ()))
+    if plan.shard != "none" or (plan.staleness and bundle.manifest.written):
+        groups.update(map(slices.replicas_of, mesh.ranks()))
     neighbours = sorted({*communicators(plan.placement, plan.edges, (), 1).channels, *more})
     channels = [
         (mesh.rank(replica, sender, tp_rank), mesh.rank(replica, receiver, tp_rank))
@@ -82,14 +83,14 @@ class SharedTensors:
                         "the same weights, and build a model under the same seed on each."
                     )
 
-    def copy_statistics(self) -> None:
+    def copy_statistics(self, only: Container[int] | None = None) -> None:
         """Give all holders the first one's values of the buffers that forward updates."""
         transport = self._transport
         for value, ranks in self._statistics.items():
             state = self._state[value]
             # A communicator is not worth its memory for these alone, so all ranks may take part.
             group = ranks if ranks in self._groups else None
-            if group and value not in self._own:
+            if (group and value not in self._own) or (only is not None and value not in only):
                 continue
             copy = torch.zeros(state.shape, dtype=dtype_named(state.dtype), device=transport.device)
             if transport.rank == ranks[0]:

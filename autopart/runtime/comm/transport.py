@@ -73,7 +73,9 @@ def all_reduce_on_host(transport: Transport, tensor: Tensor, largest: bool = Fal
         tensor.copy_(moved)
 
 
-def start_all_reduce(transport: Transport, tensor: Tensor, ranks: tuple[int, ...]) -> Pending:
+def start_all_reduce(
+    transport: Transport, tensor: Tensor, ranks: tuple[int, ...] | None
+) -> Pending:
     """As `all_reduce`. A transport may have a method of this name, which does not wait."""
     if start := getattr(transport, "start_all_reduce", None):
         return start(tensor, ranks)
@@ -206,9 +208,10 @@ class DistributedTransport:
         with self.waiting_on_device():
             dist.all_reduce(tensor, dist.ReduceOp.MAX if largest else dist.ReduceOp.SUM, group)
 
-    def start_all_reduce(self, tensor: Tensor, ranks: tuple[int, ...]) -> Pending:
+    def start_all_reduce(self, tensor: Tensor, ranks: tuple[int, ...] | None) -> Pending:
+        group = self._everyone if ranks is None else self._groups[ranks]
         with self.waiting():
-            work = dist.all_reduce(tensor, group=self._groups[ranks], async_op=True)
+            work = dist.all_reduce(tensor, group=group, async_op=True)
         return _Transfer(self.waiting_on_device, work)
 
     def device_mesh(self, lines: Mapping[str, tuple[int, ...]]) -> DeviceMesh:

@@ -1,14 +1,16 @@
 """Carrying out one device's actions."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autopart.compat import internals
 from autopart.errors import RankError, first_line
 from autopart.ir import schedule
 from autopart.ir.manifest import Manifest, Port
@@ -38,6 +40,8 @@ class Executor:
     transport: Transport
     calls: Sequence[MatchedCall]  # of each microbatch, as are the totals
     totals: Sequence[Mapping[int, Any]]
+    loss_scales: Sequence[float]  # from which each one's backward pass starts
+    keep: Keep  # is shown all results. A gathered stage's are microbatch 0's.
     gathering: Gathering | None = None
     unplanned: Collection[int] = ()  # microbatches for whose activations there is no room
     repeated: Collection[int] = ()  # microbatches that must add nothing to the gradients
@@ -45,6 +49,7 @@ class Executor:
     can_defer: bool = True  # weight gradients
     can_make_logits: bool = True  # in one stage alone
     has_collectives: bool = False  # inside its stages
+    step: int = 0  # tells its microbatches from another executor's on the same runners
 
     def __post_init__(self) -> None:
         # A chunked head adds to its weight's gradient itself, which a hook would not see.
@@ -59,36 +64,44 @@ class Executor:
         self._pending: dict[Message, list[tuple[Pending, Tensor]]] = {}
         self._losses: dict[tuple[int, int], Tensor] = {}
         self._gathered_stage = len(self.ranks) - 1 if self.gathering else None
-        self._gathered: list[
-            Values
-        ] = []  # by microbatch: that stage's inputs, then their gradients
+        # By microbatch: that stage's inputs, then their gradients.
+        self._gathered: list[Values] = []
+        self._split: set[tuple[int, int]] = set()
+        self._completing: dict[Action, list[Tensor]] = {}
+        self._timeline: Timeline | None = None
+        self._doing = "at the start of a step"
 
-    def run(
-        self,
-        actions: Sequence[Action],
-        keep: Keep,
-        loss_scales: Sequence[float],
-        timeline: Timeline | None,
-    ) -> None:
-        """Run the actions, and show `keep` all results. A gathered stage's are microbatch 0's.
+    def run(self, actions: Sequence[Action], timeline: Timeline | None) -> None:
+        """Run the actions of the replica with the most microbatches, which this one may lack."""
+        self._timeline = timeline
+        self.expect(actions)
+        try:
+            with self.reporting():
+                if self.gathering:
+                    # Leaving actions out keeps the order of posts, so each half ends by itself.
+                    self.carry_out([action for action in actions if action.is_forward])
+                    self._gather(self.gathering)
+                    actions = [action for action in actions if not action.is_forward]
+                self.carry_out(actions)
+                if timeline:
+                    timeline.mark(EXCHANGE)
+        finally:
+            self.transport.note("between steps")
+            for runner in self.runners.values():
+                runner.reset()
 
-        The actions are those of the replica with the most microbatches, which this one may lack.
-        Each microbatch's backward pass starts from its one of `loss_scales`.
-        """
-        self._keep, self._loss_scales, self._timeline = keep, loss_scales, timeline
+    def expect(self, actions: Sequence[Action]) -> None:
+        """Take note of all the step's actions, before any is carried out."""
         splitting = (action for action in actions if action.kind == schedule.INPUT_GRADIENT)
         self._split = {(action.stage, action.microbatch) for action in splitting if self.can_defer}
-        self._completing = self._completed_by(actions) if self.buckets else {}
-        self._doing = "at the start of a step"
+        self._completing = completed_by(actions, self.runners) if self.buckets else {}
+
+    @contextlib.contextmanager
+    def reporting(self, doing: str = "") -> Iterator[None]:
+        """Say where an error of this scope was met, and tell the other ranks of it."""
+        self._doing = doing or self._doing
         try:
-            if self.gathering:
-                # Leaving actions out keeps the global order of posts, so each half ends by itself.
-                self._carry_out([action for action in actions if action.is_forward])
-                self._gather(self.gathering)
-                actions = [action for action in actions if not action.is_forward]
-            self._carry_out(actions)
-            if timeline:
-                timeline.mark(EXCHANGE)
+            yield
         except RankError:
             raise
         except BaseException as error:
@@ -101,29 +114,19 @@ class Executor:
                 f"Rank {rank} raised {type(error).__name__} {self._doing}: {first_line(error)}"
             )
             raise
-        finally:
-            self.transport.note("between steps")
-            for runner in self.runners.values():
-                runner.reset()
 
-    def _completed_by(self, actions: Sequence[Action]) -> dict[Action, list[Tensor]]:
-        """Return each stage's last pass, with the weights that no later one adds to."""
-        found: dict[Action, list[Tensor]] = {}
-        seen: set[Tensor] = set()
-        passes = (each for each in reversed(actions) if each.kind in _LAST_PASSES)
-        for action in passes:
-            if len(found) == len(self.runners):
-                break
-            if all(action.stage != other.stage for other in found):
-                own = self.runners[action.stage].parameters
-                found[action] = [weight for weight in reversed(own) if weight not in seen]
-                seen.update(own)
-        return found
+    def copy_views_of(self, tensors: Iterable[Tensor]) -> None:
+        """Keep the messages that wait here as they are, though these tensors will change."""
+        storages = set(map(internals.storage_key, tensors))
+        for message, own in self._messages.items():
+            self._messages[message] = [
+                each.clone() if internals.storage_key(each) in storages else each for each in own
+            ]
 
-    def _carry_out(self, actions: Sequence[Action]) -> None:
+    def carry_out(self, actions: Sequence[Action]) -> None:
         handlers = {
             schedule.FORWARD: self._forward,
-            schedule.RECOMPUTE: lambda a: self.runners[a.stage].recompute(a.microbatch),
+            schedule.RECOMPUTE: lambda a: self.runners[a.stage].recompute(self._key(a)),
             schedule.BACKWARD: self._backward,
             schedule.INPUT_GRADIENT: self._backward,
             schedule.WEIGHT_GRADIENT: self._weight_gradients,
@@ -151,7 +154,7 @@ class Executor:
     def _weight_gradients(self, action: Action) -> None:
         if self.can_defer:
             done = self.buckets.done if self.buckets and action in self._completing else None
-            self.runners[action.stage].weight_gradients(action.microbatch, done)
+            self.runners[action.stage].weight_gradients(self._key(action), done)
 
     def _in_gathered_stage(self, action: Action) -> None:
         """Its forward only collects a microbatch's values, and its backward deals out gradients."""
@@ -167,9 +170,12 @@ class Executor:
         self._doing = f"in stage {stage}, which runs on all microbatches at once"
         self.transport.note(self._doing, is_timed=True)
         runner = self.runners.get(stage)
-        results, self._gathered = gathering.run(runner, self._gathered, self._loss_scales[0])
+        results, self._gathered = gathering.run(runner, self._gathered, self.loss_scales[0])
         if results:
-            self._keep(0, results)
+            self.keep(0, results)
+
+    def _key(self, action: Action) -> tuple[int, int]:
+        return self.step, action.microbatch
 
     def _where(self, action: Action) -> str:
         stage = action.stage if action.stage in self.runners else action.target
@@ -201,9 +207,9 @@ class Executor:
         if stage in self._hooked:
             call = dataclasses.replace(call, loss_only=False)
         is_split, recomputes = (stage, microbatch) in self._split, microbatch in self.unplanned
-        results = self.runners[stage].forward(microbatch, call, inputs, is_split, recomputes)
+        results = self.runners[stage].forward(self._key(action), call, inputs, is_split, recomputes)
         self._deliver(stage, microbatch, results, forward=True)
-        self._keep(microbatch, results)
+        self.keep(microbatch, results)
         if call.variant.loss in results:
             self._losses[stage, microbatch] = results[call.variant.loss]
 
@@ -214,12 +220,12 @@ class Executor:
             value = self.calls[microbatch].variant.loss
             assert value is not None
             gradients[value] = torch.ones_like(loss) * (
-                0 if microbatch in self.repeated else self._loss_scales[microbatch]
+                0 if microbatch in self.repeated else self.loss_scales[microbatch]
             )
         for port, gradient in self._inbox(stage, microbatch, forward=False):
             earlier = gradients.get(port.value)
             gradients[port.value] = gradient if earlier is None else earlier + gradient
-        of_inputs = self.runners[stage].backward(microbatch, gradients)
+        of_inputs = self.runners[stage].backward(self._key(action), gradients)
         self._deliver(stage, microbatch, of_inputs, forward=False)
 
     def _send(self, action: Action) -> None:
@@ -252,6 +258,23 @@ class Executor:
     def _wait(self, action: Action) -> None:
         for pending, _ in self._pending.pop(action.message):
             pending.wait()
+
+
+def completed_by(
+    actions: Sequence[Action], runners: Mapping[int, StageRunner]
+) -> dict[Action, list[Tensor]]:
+    """Return each stage's last pass, with the weights that no later one adds to."""
+    found: dict[Action, list[Tensor]] = {}
+    seen: set[Tensor] = set()
+    passes = (each for each in reversed(actions) if each.kind in _LAST_PASSES)
+    for action in passes:
+        if len(found) == len(runners):
+            break
+        if all(action.stage != other.stage for other in found):
+            own = runners[action.stage].parameters
+            found[action] = [weight for weight in reversed(own) if weight not in seen]
+            seen.update(own)
+    return found
 
 
 def _skip(_: Action) -> None:

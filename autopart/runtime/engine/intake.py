@@ -20,6 +20,11 @@ from autopart.runtime.engine.own_split import as_one_batch
 from autopart.runtime.engine.ports import HostCopies, take_totals
 from autopart.runtime.loading.bundle import Bundle
 
+DIFFERENT_BATCHES = (
+    "The ranks were given different batches, or are in different modes or calls. "
+    "All must have the same."
+)
+
 
 class Intake:
     """`method` is the name of the pipeline's method that a batch is given to."""
@@ -96,14 +101,17 @@ class Intake:
         return take_totals(self._totals, self._manifest, call, device or self._transport.device)
 
 
-def checking(transport: Transport, method: str) -> contextlib.AbstractContextManager[Comparison]:
-    """In this scope, a mistake or a difference between the ranks' batches is raised by all."""
+def checking(
+    transport: Transport, method: str, at_once: bool = True
+) -> contextlib.AbstractContextManager[Comparison]:
+    """In this scope, a mistake or a difference between the ranks' batches is raised by all.
+
+    Unless that is `at_once`, no rank waits for another, and the caller compares the checksums.
+    """
     transport.note(f"checking the batch for `{method}`")
-    return alike_on_all(
-        transport,
-        "The ranks were given different batches, or are in different modes or calls. "
-        "All must have the same.",
-    )
+    if at_once:
+        return alike_on_all(transport, DIFFERENT_BATCHES)
+    return contextlib.nullcontext(Comparison(transport, DIFFERENT_BATCHES))
 
 
 def listed(method: str, batch: Batch | None, microbatches: Iterable[Batch] | None) -> list[Batch]:

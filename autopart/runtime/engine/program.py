@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from autopart.ir import schedule
+from autopart.ir import periods, schedule
 from autopart.ir.divisions import doubt_about
 from autopart.ops import autocast
 from autopart.runtime.comm.buckets import Buckets
@@ -38,7 +38,10 @@ class Program:
         self._plan, self._manifest, self._transport = bundle.plan, bundle.manifest, transport
         self._warn_once = warn_once
         self._replica, pp_rank, self._tp_rank = bundle.plan.mesh.coordinates(transport.rank)
-        self._actions = bundle.plan.schedule.actions()[pp_rank]
+        self.period = bundle.plan.schedule.actions()[pp_rank]
+        self._actions = self.period  # of one step by itself
+        if bundle.plan.staleness:
+            self._actions = periods.one_step(self.period, bundle.plan.schedule.microbatches)
         written = {tensors.loaded[v] for v in bundle.manifest.written if v in tensors.loaded}
         self.runners: dict[int, StageRunner] = {}
         for index, planned in enumerate(bundle.plan.stages):
@@ -73,6 +76,30 @@ class Program:
         buckets: Buckets | None = None,
     ) -> Kept:
         """Return what `choose` keeps of this rank's results. Without gradients, only go forward."""
+        executor, kept = self.executor_for(divided, choose, loss_scale, buckets)
+        # The stages set their own autocast. The caller's would reach their backward passes too.
+        with autocast.turned_off():
+            executor.run(self.actions_for(divided), timeline)
+        return kept
+
+    def longest_share(self, divided: Microbatches) -> int:
+        """Return the most microbatches that a replica gets."""
+        return -(-len(divided.calls) // self._plan.replicas)
+
+    def actions_for(self, divided: Microbatches) -> list[schedule.Action]:
+        actions = [each for each in self._actions if each.is_forward or torch.is_grad_enabled()]
+        planned = self._plan.schedule.microbatches
+        return schedule.resized(actions, planned, self.longest_share(divided))
+
+    def executor_for(
+        self,
+        divided: Microbatches,
+        choose: Choose,
+        loss_scale: float,
+        buckets: Buckets | None = None,
+        step: int = 0,
+    ) -> tuple[Executor, Kept]:
+        """Also return where it will leave what `choose` keeps."""
         plan, planned = self._plan, self._plan.schedule.microbatches
         shares = evenly(len(divided.calls), plan.replicas)
         own = shares[self._replica]
@@ -86,6 +113,15 @@ class Program:
                 "Under --shard full, a replica that lacks a microbatch runs one with a gradient of "
                 f"zero. {doubt_about(self._manifest.opaque_backward)} Give each replica as many.",
             )
+        kept: Kept = {index: {} for index in own}
+
+        def keep(microbatch: int, results: Results) -> None:
+            if microbatch < len(own):
+                index = own[microbatch]
+                kept[index] |= choose(index, divided.calls[index], results)
+
+        # Tensor-parallel ranks each start backward from their share of the loss.
+        scale, weights = loss_scale / plan.tensor_parallel, divided.loss_weights
         executor = Executor(
             self._manifest,
             self.runners,
@@ -93,6 +129,8 @@ class Program:
             self._transport,
             [self._pinned(divided.calls[index]) for index in run],
             [divided.totals[index] for index in run],
+            [scale * weights[at] for at in run] if weights else [scale] * len(shares[0]),
+            keep,
             gathering,
             # A gathered step holds all its microbatches at once, and not a schedule's worth.
             unplanned=range(planned, len(own)) if gathering else (),
@@ -101,22 +139,9 @@ class Program:
             can_defer=plan.shard != "full",
             can_make_logits=not plan.split_vocabulary,
             has_collectives=plan.has_dtensors,
+            step=step,
         )
-        kept: Kept = {index: {} for index in own}
-
-        def keep(microbatch: int, results: Results) -> None:
-            if microbatch < len(own):
-                index = own[microbatch]
-                kept[index] |= choose(index, divided.calls[index], results)
-
-        actions = [each for each in self._actions if each.is_forward or torch.is_grad_enabled()]
-        # The stages set their own autocast. The caller's would reach their backward passes too.
-        with autocast.turned_off():
-            # Tensor-parallel ranks each start backward from their share of the loss.
-            scale, weights = loss_scale / plan.tensor_parallel, divided.loss_weights
-            scales = [scale * weights[at] for at in run] if weights else [scale] * len(shares[0])
-            executor.run(schedule.resized(actions, planned, len(shares[0])), keep, scales, timeline)
-        return kept
+        return executor, kept
 
     def _gathering(self, divided: Microbatches, shares: Sequence[range]) -> Gathering:
         assert divided.whole is not None

@@ -40,10 +40,13 @@ class Collector:
     def loss(self, divided: Microbatches, kept: Kept) -> Tensor:
         loss = divided.calls[0].variant.loss
         assert loss is not None
-        weights = divided.loss_weights
-        losses = [each * weights[at] if weights else each for at, each in self._own_losses(kept)]
-        total = sum_over_ranks(self._transport, losses)
+        total = sum_over_ranks(self._transport, self.terms_of_loss(divided, kept))
         return total.to(dtype_named(self._maker_of(loss)[1].dtype))
+
+    def terms_of_loss(self, divided: Microbatches, kept: Kept) -> list[Tensor]:
+        """Return those that this rank has made."""
+        weights = divided.loss_weights
+        return [each * weights[at] if weights else each for at, each in self._own_losses(kept)]
 
     def losses(self, divided: Microbatches, kept: Kept) -> Tensor:
         """Return that of each call, where those are apart."""

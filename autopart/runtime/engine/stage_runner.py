@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ class _InFlight:
 
 @dataclasses.dataclass(eq=False)
 class StageRunner:
-    """Runs one stage's passes in any order that a schedule asks for, by microbatch number."""
+    """Runs one stage's passes in any order that a schedule asks for. Each microbatch has a key."""
 
     module: nn.Module
     ports: StagePorts
@@ -45,7 +45,7 @@ class StageRunner:
     def __post_init__(self) -> None:
         # Without those that FSDP has sharded, whose gradients are its own affair.
         self.parameters = [each for each in self.module.parameters() if local_of(each) is each]
-        self._in_flight: dict[int, _InFlight] = {}
+        self._in_flight: dict[Hashable, _InFlight] = {}
         self._scope = WeightGradients(defer=False)
         modules = dict(self.module.named_modules())
         for path in modules.keys() & self.ports.opaque_modules:
@@ -68,7 +68,7 @@ class StageRunner:
 
     def forward(
         self,
-        microbatch: int,
+        microbatch: Hashable,
         call: MatchedCall,
         inputs: dict[int, Any],
         split: bool,
@@ -91,7 +91,7 @@ class StageRunner:
         state.edges.clear()
         return results
 
-    def recompute(self, microbatch: int) -> None:
+    def recompute(self, microbatch: Hashable) -> None:
         state = self._in_flight[microbatch]
         assert state.snapshot is not None
         with state.snapshot.restored():
@@ -117,7 +117,7 @@ class StageRunner:
                 results[value] = result.detach()
         return results
 
-    def backward(self, microbatch: int, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    def backward(self, microbatch: Hashable, gradients: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """Take the gradients of the results, and return those of the inputs that need one."""
         state = self._in_flight[microbatch]
         if state.snapshot:
@@ -145,7 +145,7 @@ class StageRunner:
         return found
 
     def weight_gradients(
-        self, microbatch: int, done: Callable[[Tensor], None] | None = None
+        self, microbatch: Hashable, done: Callable[[Tensor], None] | None = None
     ) -> None:
         """Add the gradients that a split `backward` has left out. `done` hears of each weight."""
         gradients = self._in_flight.pop(microbatch).gradients

@@ -1,8 +1,8 @@
 """A schedule as arrays: the form in which the solver makes, times and sizes thousands of them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ CODES = {kind: code for code, kind in enumerate(KINDS)}
 SEND, RECEIVE, WAIT = (CODES[kind] for kind in schedule.TRANSFERS)
 
 Actions = Sequence[Sequence[Action]]  # each device's
+Item = TypeVar("Item")
 
 
 class ActionTable(NamedTuple):
@@ -32,6 +33,8 @@ class ActionTable(NamedTuple):
     microbatch: np.ndarray
     bounds: list[int]  # each device's first row, and then the number of rows
     edges: list[tuple[int, int]]  # those of its pipeline, sorted
+    # In a period, the rows before which each device does its closing actions. Those have none.
+    closing: Sequence[Sequence[int]] = ()
 
     @classmethod
     def of(cls, pipeline: CostedPipeline, actions: "Actions | ActionTable") -> "ActionTable":
@@ -39,13 +42,20 @@ class ActionTable(NamedTuple):
             return actions
         edges = sorted(pipeline.edges)
         numbers = {ends: number for number, ends in enumerate(edges)}
-        rows = list(itertools.chain(*actions))
+        rows: list[Action] = []
+        bounds, closing = [0], []
+        for own in actions:
+            marks = [at for at, action in enumerate(own) if action.kind in schedule.CLOSING]
+            closing += [[len(rows) + at - n for n, at in enumerate(marks)]] if marks else []
+            rows += (action for action in own if action.kind not in schedule.CLOSING)
+            bounds.append(len(rows))
         return cls(
             np.array([CODES[row.kind] for row in rows], int),
             np.array([s if target < 0 else numbers[s, target] for _, s, _, target in rows], int),
             np.array([row.microbatch for row in rows], int),
-            [0, *itertools.accumulate(map(len, actions))],
+            bounds,
             edges,
+            closing,
         )
 
     @property
@@ -82,11 +92,20 @@ class ActionTable(NamedTuple):
             heads.append(str(Action(KINDS[kind], stage, 0, target)).removesuffix("0"))
         numbers = np.array([str(number) for number in range(self.microbatch.max() + 1)], object)
         tokens = np.array(heads, object)[head_of] + numbers[self.microbatch]
-        return tuple(" ".join(tokens[own].tolist()) for own in self.by_device())
+        return tuple(map(" ".join, self._with_closing(tokens.tolist(), str)))
 
     def actions(self) -> list[list[Action]]:
+        return self._with_closing(self.rows(), Action)
+
+    def rows(self) -> list[Action]:
         stage, target, moves = self.subject.copy(), np.full(self.size, -1), ~self.is_work
         stage[moves], target[moves] = np.array(self.edges, int).reshape(-1, 2)[stage[moves]].T
         columns = np.array(KINDS, object)[self.kind], stage, self.microbatch, target
-        rows = list(map(Action._make, zip(*(column.tolist() for column in columns), strict=True)))
-        return [rows[own] for own in self.by_device()]
+        return list(map(Action._make, zip(*(column.tolist() for column in columns), strict=True)))
+
+    def _with_closing(self, rows: list[Item], made: Callable[[str], Item]) -> list[list[Item]]:
+        found = [rows[own] for own in self.by_device()]
+        for own, first, marks in zip(found, self.bounds, self.closing, strict=False):
+            for before, (kind, row) in enumerate(zip(schedule.CLOSING, marks, strict=True)):
+                own.insert(row - first + before, made(kind))
+        return found

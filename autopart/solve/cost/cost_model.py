@@ -12,6 +12,7 @@ import numpy as np
 from autopart.ir.cluster import Device
 from autopart.ir.communicators import communicators
 from autopart.ir.mesh import Shard
+from autopart.ir.periods import StaleRule
 from autopart.ir.plan import Optimizer
 from autopart.ir.targets import OWN_RUNTIME, Target
 from autopart.solve.cost.activations import Lifetimes
@@ -24,6 +25,7 @@ from autopart.solve.cost.nccl import communicator_bytes
 from autopart.solve.cost.op_times import node_seconds
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.savings import Savings, SingleOps
+from autopart.solve.cost.staleness import Staleness
 from autopart.solve.cost.weights import UNSHARDED, Sharding, WeightTable
 
 # What the runtime itself is assumed to take.
@@ -42,7 +44,9 @@ class CostModel:
         optimizer: Optimizer | None,
         target: Target = OWN_RUNTIME,
         sharding: Sharding = UNSHARDED,
+        stale_rule: StaleRule = "",
     ) -> None:
+        self.stale_rule = stale_rule
         self.blocks, self.optimizer, self.target = blocks, optimizer, target
         self.training = optimizer is not None
         self.chain = chain.with_chunked_loss(self.training and target.chunks_loss)
@@ -58,7 +62,11 @@ class CostModel:
 
     def _shard(self, sharding: Sharding) -> None:
         chain, target, self.sharding = self.chain, self.target, sharding
-        self.weights = WeightTable(chain.profile.weights, self.optimizer, target, sharding)
+        optimizer, rule = self.optimizer, self.stale_rule
+        self.weights = WeightTable(chain.profile.weights, optimizer, target, sharding, rule)
+        self._staleness = None
+        if optimizer and rule:
+            self._staleness = Staleness(chain.profile, self.weights, optimizer, rule)
         self.fsdp: FullSharding | None = None
         if sharding.kind == "full":
             self.fsdp = FullSharding(chain, self.recomputable, self.weights, sharding)
@@ -78,7 +86,8 @@ class CostModel:
         return other
 
     def for_target(self, target: Target) -> "CostModel":
-        return CostModel(self.chain, self.blocks, self.optimizer, target, self.sharding)
+        settings = self.optimizer, target, self.sharding, self.stale_rule
+        return CostModel(self.chain, self.blocks, *settings)
 
     def is_gpu(self, device: Device) -> bool:
         return bool(device.hardware) or self.chain.profile.origin.is_gpu
@@ -134,6 +143,8 @@ class CostModel:
 
     def stage(self, spec: StageSpec, device: Device) -> StageCost:
         cost = self._unsharded_stage(spec, device)
+        if self._staleness:
+            return self._staleness.stage(cost)
         if not self.fsdp:
             return cost
         in_blocks = self._unsharded_stage(self.fsdp.of_blocks(spec), device).memory
@@ -258,6 +269,8 @@ class CostModel:
             target=self.target,
             output_bytes=sum(profile.activations[value].bytes for value in profile.outputs),
         )
+        if self._staleness:
+            pipeline = self._staleness.pipeline(pipeline, gradients, replicas)
         return _with_copying(pipeline)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from autopart.ir.cluster import Cluster
+from autopart.ir.periods import PeriodTimes, StaleRule
 from autopart.ir.schedule import BACKWARD, FORWARD, INPUT_GRADIENT, RECOMPUTE, WEIGHT_GRADIENT
 from autopart.ir.targets import OWN_RUNTIME, Target
 from autopart.solve.cost.activations import ActivationMemory
@@ -83,10 +84,17 @@ class CostedPipeline:
     is_gpu: bool = False
     target: Target = OWN_RUNTIME
     output_bytes: int = 0  # what the caller gets for a microbatch
+    stale_rule: StaleRule = ""
+    period: PeriodTimes | None = None  # with a rule
 
     @property
     def pp_size(self) -> int:
         return len(self.cluster.devices)
+
+    @property
+    def microbatch_numbers(self) -> int:
+        """A period has actions of two steps."""
+        return self.microbatches * (2 if self.period else 1)
 
     @property
     def recomputes(self) -> bool:

@@ -27,7 +27,7 @@ def by_holders(held: Sequence[set[int]], table: WeightTable) -> Holders:
     return found
 
 
-def _messages(sizes: Sequence[int]) -> int:
+def messages(sizes: Sequence[int]) -> int:
     small = sum(size for size in sizes if size < SMALL_GRADIENT)
     return sum(size >= SMALL_GRADIENT for size in sizes) + math.ceil(small / BUCKET_BYTES)
 
@@ -54,7 +54,7 @@ class GradientSums:
         for group, values in sorted(holders.items()):
             if len(group) > 1:
                 sizes = [self._table.whole[v].gradients // self._sharding.replicas for v in values]
-                seconds = 2 * replicas.ring_seconds(group, sum(sizes), _messages(sizes))
+                seconds = 2 * replicas.ring_seconds(group, sum(sizes), messages(sizes))
                 end = max(finished[device] for device in group) + seconds
                 finished = [end if d in group else each for d, each in enumerate(finished)]
         return max(finished)
@@ -81,7 +81,7 @@ class GradientSums:
 
         def passes(sizes: dict[int, int], once: set[int]) -> float:
             total = sum(size * (1 if value in once else 2) for value, size in sizes.items())
-            return replicas.ring_seconds([device], total, 2 * _messages([*sizes.values()]))
+            return replicas.ring_seconds([device], total, 2 * messages([*sizes.values()]))
 
         sizes = {value: each.gradients for value, each in bucketed.items()}
         summing = passes(sizes, halved if self._is_gpu else set())  # gloo sums all of it anyway
@@ -98,5 +98,5 @@ class GradientSums:
             copied = (v for v in values if not self._profile.weights[v].is_part)
             copies = [whole[value].gradients // sharding.replicas for value in copied]
             link = tensor_link(replicas.whole, replicas.tp_size)
-            seconds += 2 * ring_seconds(link, replicas.tp_size, sum(copies), _messages(copies))
+            seconds += 2 * ring_seconds(link, replicas.tp_size, sum(copies), messages(copies))
         return seconds

@@ -23,7 +23,7 @@ from autopart.ir.schedule import (
 )
 from autopart.solve.cost.action_table import CODES, WORK_KINDS, ActionTable
 from autopart.solve.cost.costed_pipeline import CostedPipeline, StageCost
-from autopart.solve.cost.weights import KINDS, WeightMemory
+from autopart.solve.cost.weights import KINDS, SECOND_VERSIONS, WeightMemory
 
 
 class Footprint(NamedTuple):
@@ -92,12 +92,18 @@ def peak_memory(pipeline: CostedPipeline, table: ActionTable) -> list[dict[str, 
     changes[2, rows] = sizes[edge] * np.where(
         is_wait, -1 * (senders[edge] == table.device[rows]), 1
     )
-    return [_at_peak(pipeline, d, *changes[:, own]) for d, own in enumerate(table.by_device())]
+    # A period starts with what it leaves to the next.
+    carried = changes[1:] * (table.microbatch >= pipeline.microbatches)
+    return [
+        _at_peak(pipeline, device, carried[:, own].sum(axis=1), *changes[:, own])
+        for device, own in enumerate(table.by_device())
+    ]
 
 
 def _at_peak(
     pipeline: CostedPipeline,
     device: int,
+    carried: np.ndarray,
     temporary: np.ndarray,
     kept: np.ndarray,
     handed_on: np.ndarray,
@@ -106,12 +112,15 @@ def _at_peak(
     update = max(each[device] if each else 0 for each in between_steps)
     levels = np.zeros((3, len(kept) + 2), np.int64)  # during the update, each action, and after all
     levels[0, 2:], levels[1, 2:] = kept.cumsum(), handed_on.cumsum()
+    levels[:2] += carried[:, None]
     levels[2, 0], levels[2, 1:-1] = update, temporary
     at_peak = levels[:, levels.sum(axis=0).argmax()].tolist()
     resident = pipeline.resident[device] if pipeline.resident else WeightMemory()
     names = (*KINDS, "activations", "transfers", "temporary")
     kinds = dict(zip(names, (*resident, *at_peak), strict=True))
     kinds["transfers"] += _standing_buffers(pipeline, device)
+    if not pipeline.stale_rule:
+        del kinds[SECOND_VERSIONS]
     if pipeline.communicator_bytes:
         kinds[COMMUNICATORS] = pipeline.communicator_bytes[device]
     return kinds

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from autopart.ir.mesh import Shard
+from autopart.ir.periods import TWO_VERSIONS, StaleRule
 from autopart.ir.plan import Optimizer
 from autopart.ir.profile import Profile, Weight
 from autopart.ir.targets import Target
@@ -16,9 +17,12 @@ class WeightMemory(NamedTuple):
     gradients: int = 0
     optimizer: int = 0
     master_copies: int = 0
+    second_versions: int = 0  # of weights or of gradients, where steps overlap
 
 
-KINDS = ("parameters", "gradients", "optimizer", "master copies")  # as a plan spells those
+SECOND_VERSIONS = "second versions"
+# As a plan spells those.
+KINDS = ("parameters", "gradients", "optimizer", "master copies", SECOND_VERSIONS)
 
 
 class Sharding(NamedTuple):
@@ -56,8 +60,12 @@ class WeightTable:
         optimizer: Optimizer | None,
         target: Target,
         sharding: Sharding = UNSHARDED,
+        stale_rule: StaleRule = "",
     ) -> None:
         self.whole = {v: _memory(w, optimizer, target) for v, w in weights.items()}
+        if stale_rule == TWO_VERSIONS:
+            # Once a step is done with the older weights, its gradients wait in their place.
+            self.whole = {v: m._replace(second_versions=m.gradients) for v, m in self.whole.items()}
         self._replicas = count = sharding.replicas
         self.memory = {
             value: _sharded(each, count, value in sharding.gathered) if count > 1 else each

@@ -36,6 +36,8 @@ def lower_bound(model: CostModel, copies: Replicas) -> float:
        segment, so the waits are at least the shortest paths that so many segments have.
        `_with_memory` adds the recomputation.
     4. Where each device has one stage, some stage takes as long as 2 says of a segment.
+
+    Under staleness nothing fills or drains, and a microbatch has two periods for its path.
     """
     chain, devices, count = model.chain, copies.cluster.devices, copies.microbatches
     kinds = {(device.hardware, device.speed): device for device in devices}
@@ -43,6 +45,8 @@ def lower_bound(model: CostModel, copies: Replicas) -> float:
     if chain.gathered_from is not None:
         seconds[:, chain.gathered_from :] = 0
     paths, totals = _paths(model, seconds.min(axis=0)), seconds.sum(axis=2)
+    if model.stale_rule:
+        paths = _Paths(0 * paths.before, 0 * paths.after, paths.round_trip, paths.longest / 2)
     starts = [0, *sorted(chain.possible_cuts)]
     before, after = (np.minimum.reduceat(each, starts) for each in (paths.before, paths.after))
     loads = count * np.add.reduceat(totals, starts, axis=1).min(axis=0)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from autopart.ir.cluster import Cluster
 from autopart.ir.divisions import EXCHANGES
 from autopart.ir.hardware import Link
+from autopart.ir.periods import early_forwards
 from autopart.solve.cost.costed_pipeline import CostedPipeline
 from autopart.solve.explain.throughput import update_time
 from autopart.solve.schedule.fitting import Candidate
@@ -25,18 +26,32 @@ def shares(candidate: Candidate) -> dict[str, float]:
     steady = play(pipeline, candidate.table).end
     unhindered, busy, *_ = play(_with_instant_links(pipeline), candidate.table)
     recomputation = each * sum(stage.recomputation for stage in pipeline.stages)
+    summing, updating, predicting = _closing(candidate)
+    accounted = useful, recomputation, collectives, summing, updating, predicting
     found = {
         "compute": useful,
         "recomputation": recomputation,
         "tensor parallelism": collectives,
-        "overhead": statistics.fmean(busy) - useful - recomputation - collectives,
+        "overhead": statistics.fmean(busy) - sum(accounted),
         "imbalance": max(busy) - statistics.fmean(busy),
         "waiting": unhindered - max(busy),
         "transfers": steady - unhindered,
         "jitter": simulation.step_time - pipeline.exchange_seconds - steady,
-        "gradient sums": pipeline.exchange_seconds,
+        "gradient sums": pipeline.exchange_seconds + summing,
+        "update": updating,
+        "prediction": predicting,
     }
     return {cause: seconds for cause, seconds in found.items() if seconds > 1e-9 * steady}
+
+
+def _closing(candidate: Candidate) -> tuple[float, float, float]:
+    """Return the mean device's seconds in a period's sums, its update and its predictions."""
+    if (times := (pipeline := candidate.pipeline).period) is None:
+        return 0.0, 0.0, 0.0
+    summing, norm, update = map(statistics.fmean, zip(*times.closing, strict=True))
+    early = early_forwards(candidate.actions, pipeline.microbatches)
+    predicting = sum(n * seconds for n, seconds in zip(early, times.prediction, strict=True))
+    return summing, norm + update, predicting / pipeline.pp_size
 
 
 def _work(candidate: Candidate) -> tuple[float, float]:
@@ -79,6 +94,6 @@ def largest_loss(candidate: Candidate, microbatches: int) -> tuple[str, float]:
     """
     longer, once = microbatches / candidate.pipeline.microbatches, ("waiting", "gradient sums")
     found = {c: each * (1 if c in once else longer) for c, each in shares(candidate).items()}
-    found["update"] = update_time(candidate)
+    found["update"] = update_time(candidate) + found.get("update", 0.0) / longer
     cause = max(found.keys() - {"compute"}, key=lambda each: (found[each], each))
     return cause, found[cause] / sum(found.values())

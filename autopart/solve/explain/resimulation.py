@@ -20,8 +20,8 @@ from autopart.solve.cost.op_times import as_planned
 from autopart.solve.cost.replicas import Replicas
 from autopart.solve.cost.weights import Sharding
 from autopart.solve.schedule.fitting import Candidate
-from autopart.solve.schedule.list_scheduler import with_transfers
 from autopart.solve.schedule.orders import GREEDY, ScheduleSettings, classic_name
+from autopart.solve.schedule.overlapping import with_transfers
 from autopart.solve.simulate.simulator import simulate
 
 
@@ -46,7 +46,9 @@ def parts_of(plan: UncheckedPlan, profile: Profile) -> tuple[CostModel, Replicas
         Sharding.of(profile, plan.shard, plan.replicas),
     )
     optimizer = None if plan.inference else plan.optimizer
-    model = CostModel(chain, find_blocks(chain), optimizer, TARGETS[plan.target], sharding)
+    model = CostModel(
+        chain, find_blocks(chain), optimizer, TARGETS[plan.target], sharding, plan.stale_rule
+    )
     microbatches = plan.schedule.microbatches * plan.replicas
     replicas = Replicas(
         plan.cluster, plan.replicas, microbatches, model.total_seconds, plan.tensor_parallel

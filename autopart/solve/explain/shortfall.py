@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from autopart.errors import DoesNotFitError
 from autopart.ir.cluster import MAX_DEVICES, Cluster, Device
 from autopart.ir.divisions import TensorSplit
+from autopart.ir.periods import PREDICTION, TWO_VERSIONS
 from autopart.ir.plan import COMMUNICATORS, Optimizer, Plan
 from autopart.ir.profile import Weight
 from autopart.ir.sizes import BATCH
@@ -38,11 +39,15 @@ class Simulated(NamedTuple):
 
     fitting_count: int | None = None  # of devices
     fits_adapted: bool | None = None
+    fits_predicting: bool | None = None
 
     def remedies(self) -> list[str]:
         found = []
         if self.fitting_count:
             found.append(f"-n {self.fitting_count}: a plan fits on that many such devices")
+        if self.fits_predicting is not None:
+            verdict = "a plan fits" if self.fits_predicting else "still too much by itself"
+            found.append(f"--stale-rule {PREDICTION}: {verdict}, with one version of the weights")
         if self.fits_adapted is not None:
             verdict = "a plan fits" if self.fits_adapted else "still too much by itself"
             found.append(
@@ -61,7 +66,9 @@ class _Need(NamedTuple):
     @classmethod
     def of(cls, weights: Mapping[int, Weight], options: PlanOptions) -> "_Need":
         optimizer = None if options.inference else options.optimizer
-        table = WeightTable(weights, optimizer, TARGETS[options.target])
+        table = WeightTable(
+            weights, optimizer, TARGETS[options.target], stale_rule=options.stale_rule
+        )
         each = (
             (sum(size) + table.update_temporary([value]), weights[value].name)
             for value, size in table.memory.items()
@@ -106,6 +113,7 @@ def too_many_weights(
     need, room = _Need.of(weights, options), _room(cluster, options)
     copies = len(cluster.devices) // len(room)
     state = "" if options.inference else f" with gradients and {options.optimizer}'s state"
+    state += ", in two versions," if options.stale_rule == TWO_VERSIONS else ""
     if need.total > sum(room):
         whose = f"a replica's {len(room)}" if copies > 1 else f"the {len(room)}"
         have = f"and {whose} devices have" if len(room) > 1 else "and a device has"
@@ -121,6 +129,9 @@ def too_many_weights(
         f"--optimizer {name}": _Need.of(weights, dataclasses.replace(options, optimizer=name))
         for name in _lighter_optimizers(options)
     }
+    if options.stale_rule == TWO_VERSIONS and simulated.fits_predicting is None:
+        predicting = dataclasses.replace(options, stale_rule=PREDICTION)
+        changes[f"--stale-rule {PREDICTION}"] = _Need.of(weights, predicting)
     halved = {
         value: replace(each, bytes=min(each.bytes, 2 * math.prod(each.shape)))
         for value, each in weights.items()
@@ -173,11 +184,11 @@ def does_not_fit(nearest: Candidate, options: PlanOptions, simulated: Simulated)
     stages = zip(nearest.pipeline.placement, nearest.pipeline.stages, strict=True)
     weights = {v: profile.weights[v] for d, stage in stages if d == fullest for v in stage.weights}
     connected = memory.get(COMMUNICATORS, 0)
-    working = peak - connected - sum(memory[kind] for kind in KINDS)
+    working = peak - connected - sum(memory.get(kind, 0) for kind in KINDS)
 
     def need(weights: dict[int, Weight], optimizer: Optimizer | None, share: float) -> float:
         """Return the peak with these weights, and this share of the simulated working memory."""
-        table = WeightTable(weights, optimizer, model.target, model.sharding)
+        table = WeightTable(weights, optimizer, model.target, model.sharding, model.stale_rule)
         return connected + table.total + max(table.update_temporary(weights), share * working)
 
     changes: dict[str, float] = {}
@@ -204,6 +215,7 @@ def does_not_fit(nearest: Candidate, options: PlanOptions, simulated: Simulated)
         "--recompute auto": options.recompute == "never" and model.training,
         "--schedule auto": options.limits_schedule and model.training,
         "a finer --granularity, or less --keep-whole": has_few_cuts,
+        "--staleness 0": bool(options.staleness),
         "autopart's own runtime": bool(options.target),
         "fewer --replicas": nearest.replicas.count > 1 and options.shard == "none",
         "--shard auto": nearest.replicas.count > 1 and _may_add(options, "shard", "none"),

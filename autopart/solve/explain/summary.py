@@ -90,6 +90,7 @@ def unsealed_plan(
         tensor_parallel=profile.tp_size,
         split_vocabulary=bool(profile.vocabulary_slices),
         whole_logits=profile.whole_logits,
+        stale_rule=chosen.model.stale_rule,
     )
 
 
@@ -170,4 +171,5 @@ def _prediction(
         update_time=throughput.update_time(chosen),
         model_flops=float(flops * pipeline.microbatches * chosen.replicas.count),
         peak_flops=throughput.peak_flops(captured, chosen.replicas.whole.devices),
+        period=pipeline.period,
     )

@@ -12,7 +12,7 @@ from autopart.solve.schedule.fitting import Candidate
 def update_time(candidate: Candidate) -> float:
     """Return the seconds of the optimizer's update, on the device where it takes longest."""
     profile, pipeline = candidate.model.chain.profile, candidate.pipeline
-    if (optimizer := candidate.model.optimizer) is None:
+    if (optimizer := candidate.model.optimizer) is None or pipeline.period:  # that has it inside
         return 0.0
     times = []
     for stages, device in zip(

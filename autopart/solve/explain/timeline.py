@@ -14,12 +14,12 @@ from autopart.ir.schedule import (
 from autopart.ir.targets import TARGETS, Target
 from autopart.solve.cost.costed_pipeline import CostedPipeline, Edge, StageCost
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.schedule.list_scheduler import with_transfers
+from autopart.solve.schedule.overlapping import with_transfers
 from autopart.solve.simulate.simulator import play
 
 
 def timeline(plan: Plan) -> list[Event]:
-    """Return one replica's step, with every action taking its mean time."""
+    """Return one replica's step, or two steady periods, with every action taking its mean time."""
     pipeline = stored_pipeline(plan, plan.simulated_transfers, TARGETS[plan.target])
     actions = plan.schedule.actions()
     if plan.target:
@@ -43,6 +43,8 @@ def stored_pipeline(
         training=not plan.inference,
         is_gpu=COMMUNICATORS in plan.prediction.devices[0].memory,
         target=target,
+        stale_rule=plan.stale_rule,
+        period=plan.prediction.period,
     )
 
 

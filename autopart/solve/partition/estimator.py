@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopart.solve.cost.costed_pipeline import StageSpec
+from autopart.solve.cost.update import update_seconds, update_work
 from autopart.solve.partition.segments import Segments
 from autopart.solve.schedule.fitting import ENOUGH_SLACK, QUEUEING
 from autopart.solve.schedule.orders import ScheduleSettings, named_in_flight
@@ -123,6 +124,12 @@ class Estimator:
         self._cheap = _running(segments.cheap_bytes), _running(segments.cheap_seconds)
         trip = self._forward_delay + self._backward_delay
         self._periods_beyond = (trip[-1] - trip) / (float(mean.sum()) / len(devices) or 1.0)
+        self._update_rate = None  # seconds for each resident byte
+        if model.stale_rule and model.optimizer:
+            profile = model.chain.profile
+            work = update_work(profile, profile.weights, model.optimizer)
+            seconds = update_seconds(profile, work, devices[0])
+            self._update_rate = seconds / (model.weights.total or 1)
 
     @functools.cached_property
     def progress(self) -> np.ndarray:
@@ -157,12 +164,15 @@ class Estimator:
             tables.traffic.take(run).sum(axis=0),
             self._saved[stop] - self._saved[start],
         )
-        need = tables.resident.take(run) + in_flight * (saved + tables.inputs.take(run))
+        weights = tables.resident.take(run).sum(axis=0)
+        for next_user, size_in_bytes in tables.tracked:
+            weights += size_in_bytes * (next_user[start] < stop).any(axis=0)
+        need = in_flight * (saved + tables.inputs.take(run))
         if self._settings.deferrals:
             need += self._deferred[stop] - self._deferred[start]
-        excess = need.sum(axis=0) + 2 * traffic + tables.working.take(run).max(axis=0) - limit
-        for next_user, size_in_bytes in tables.tracked:
-            excess += size_in_bytes * (next_user[start] < stop).any(axis=0)
+        excess = (
+            weights + need.sum(axis=0) + 2 * traffic + tables.working.take(run).max(axis=0) - limit
+        )
         is_tight, is_forced = excess > -0.1 * limit, self._recompute == "always"
         if is_forced or (self._recompute == "auto" and excess.max() > 0):
             seconds, excess = self._recomputed(held, in_flight, forward, saved, excess)
@@ -173,11 +183,14 @@ class Estimator:
         ahead = in_flight * forward
         reached = (self._forward_delay[start] - ahead.cumsum(axis=0) + ahead) * is_real
         end = self._microbatches * (np.maximum(load, link_time) + _EXPOSED * link_time)
-        end += reached.max(axis=0)
-        # Unless weight gradients are left to fill the wait.
-        end += self._backward_delay[start[0]] * (is_tight | (not self._split))
-        if len(stage) > 1:
-            end += self._unevenness(held, bounds, is_real)
+        if self._update_rate is not None:  # a period neither fills nor drains, and it updates
+            end += self._update_rate * weights
+        else:
+            end += reached.max(axis=0)
+            # Unless weight gradients are left to fill the wait.
+            end += self._backward_delay[start[0]] * (is_tight | (not self._split))
+            if len(stage) > 1:
+                end += self._unevenness(held, bounds, is_real)
         return np.where(excess > 0, end * (OVERFLOW + 4 * excess / limit), end)
 
     def _recomputed(

@@ -26,6 +26,15 @@ def greedy_orders(
     return [tight, tight._replace(slack=1.55, deferrals=0.4 * tight.deferrals)]
 
 
+def overlapping_orders(held: float, pp_size: int, microbatches: int) -> list[ScheduleSettings]:
+    """As `greedy_orders`, for a period. That holds two steps, and has priorities of its own."""
+    first = greedy_orders(held, pp_size, 2 * microbatches, True)[0]
+    others = [first._replace(feeds=False), first._replace(split=False, deferrals=0.0)]
+    if first.deferrals:
+        others += [first._replace(slack=slack, deferrals=0.6) for slack in (1.1, 1.4)]
+    return [first, *others]
+
+
 def orders_in_a_line(greedy: ScheduleSettings) -> list[ScheduleSettings]:
     """Return the orders for one stage on each device, plainest first."""
     if not greedy.split:  # then none gains on 1F1B

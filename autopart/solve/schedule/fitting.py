@@ -15,11 +15,13 @@ from autopart.solve.cost.cost_model import CostModel
 from autopart.solve.cost.costed_pipeline import CostedPipeline, StageSpec
 from autopart.solve.cost.memory import fixed_bytes
 from autopart.solve.cost.replicas import Replicas
-from autopart.solve.schedule.greedy import Greedy
+from autopart.solve.schedule.greedy import Greedy, OverlappingGreedy
 from autopart.solve.schedule.list_scheduler import ListScheduler
 from autopart.solve.schedule.orders import FixedOrder, ScheduleSettings, named_in_flight, named_work
+from autopart.solve.schedule.overlapping import period_for
 from autopart.solve.schedule.recomputation import choose_recomputation, first_blocks, recompute_all
 from autopart.solve.schedule.tasks import Policy
+from autopart.solve.simulate.player import Playback
 from autopart.solve.simulate.simulator import Simulation, simulate
 
 _ATTEMPTS = 4
@@ -178,9 +180,7 @@ def fit_freely(
         if found and chosen == found.specs and not is_greedy:
             break
         pipeline = plain if chosen == specs else model.pipeline(chosen, replicas)
-        scheduler = ListScheduler(pipeline, policy_for(pipeline, plain, settings, room), margin)
-        is_rough = settings.rough and not margin
-        table, played = scheduler.table(), scheduler.playback() if is_rough else None
+        table, played = _scheduled(pipeline, plain, settings, room, margin)
         simulation, before = simulate(pipeline, table, played), found
         found = Candidate(model, replicas, settings, chosen, pipeline, table, simulation, attempt)
         if not found.shortfall or (before and before.shortfall <= found.shortfall / 2):
@@ -190,6 +190,23 @@ def fit_freely(
                 room[device] -= attempt * max(excess, 0.03 * room[device] if is_greedy else 0)
     assert found is not None
     return found
+
+
+def _scheduled(
+    pipeline: CostedPipeline,
+    plain: CostedPipeline,
+    settings: ScheduleSettings,
+    room: list[float],
+    margin: float,
+) -> tuple[ActionTable, Playback | None]:
+    """Return the actions, and their rough times where those will do."""
+    if pipeline.period:
+        free = [math.inf] * len(room) if settings.named else room
+        caps = _caps(plain, settings)
+        policy = functools.partial(OverlappingGreedy, pipeline, settings, caps, free)
+        return period_for(pipeline, policy, margin, settings.rough), None
+    scheduler = ListScheduler(pipeline, policy_for(pipeline, plain, settings, room), margin)
+    return scheduler.table(), scheduler.playback() if settings.rough and not margin else None
 
 
 def policy_for(
@@ -202,10 +219,15 @@ def policy_for(
         )
     if pipeline.training and settings.exact_warm_up:
         return Greedy(pipeline, settings, _warm_ups(pipeline), room)
+    return Greedy(pipeline, settings, _caps(plain, settings), room)
+
+
+def _caps(plain: CostedPipeline, settings: ScheduleSettings) -> list[int]:
     caps = [math.ceil(held) for held in _in_flight(plain, settings)]
-    if pipeline.training:  # the first cap sets the pace; the others only keep a stage from crowding
+    if plain.training and not settings.named:
+        # The first cap sets the pace. The others only keep a stage from crowding.
         caps[1:] = [cap + 1 for cap in caps[1:]]
-    return Greedy(pipeline, settings, caps, room)
+    return caps
 
 
 def _warm_ups(pipeline: CostedPipeline) -> list[int]:
@@ -226,7 +248,7 @@ def _warm_ups(pipeline: CostedPipeline) -> list[int]:
 
 def _in_flight(pipeline: CostedPipeline, settings: ScheduleSettings) -> list[float]:
     """Return how many microbatches each stage holds when its device is fullest."""
-    count, stages = pipeline.microbatches, range(len(pipeline.stages))
+    count, stages = pipeline.microbatch_numbers, range(len(pipeline.stages))
     readers, placement = pipeline.targets[FORWARD], pipeline.placement
     if not pipeline.training:
         reach = [max(readers[stage], default=stage) - stage + 1 for stage in stages]

@@ -10,7 +10,7 @@ from autopart.ir.schedule import BACKWARD, FORWARD, INPUT_GRADIENT, WEIGHT_GRADI
 from autopart.solve.cost.costed_pipeline import CostedPipeline
 from autopart.solve.cost.memory import held_bytes, working_bytes
 from autopart.solve.schedule.orders import ScheduleSettings
-from autopart.solve.schedule.tasks import NO_TASK, Tasks
+from autopart.solve.schedule.tasks import NO_TASK, Lead, Tasks
 
 # What may wait unread at a later stage: so many microbatches, or this share of its device's room.
 _UNREAD, _UNREAD_SHARE = 3, 0.03
@@ -75,6 +75,7 @@ class Greedy:
         self.to_wake: list[int] = []
         homes = zip(caps, pipeline.placement, strict=True)
         stages = [_Stage(pipeline, i, cap, self._devices[d]) for i, (cap, d) in enumerate(homes)]
+        self._stages = stages
         for before, after in itertools.pairwise(stages):
             before.after, after.before = after, before
         for index, (stage, cost) in enumerate(zip(stages, pipeline.stages, strict=True)):
@@ -85,7 +86,7 @@ class Greedy:
                     _UNREAD_SHARE * reader.device.free / (pipeline.edges[index, target].bytes or 1)
                 )
                 most = max(_UNREAD, fitting, stage.cap - reader.cap + 1)
-                if pipeline.training and most < min(stage.cap, pipeline.microbatches):
+                if pipeline.training and most < min(stage.cap, pipeline.microbatch_numbers):
                     stage.most_unread.append((reader, most))
             held = held_bytes(pipeline, index)
             if 4 * held <= cost.memory.saved or 100 * held < room[pipeline.placement[index]]:
@@ -167,6 +168,72 @@ class Greedy:
         stage.in_flight += 1
         stage.forward += 1
         return stage.forward - 1
+
+
+class OverlappingGreedy(Greedy):
+    """The same for a period, which starts from a `lead`.
+
+    It first takes the microbatch that has the furthest to go in this period. With `repeats` that
+    ends at the same lead. Otherwise the later step aims for the middle of its way, and may pass it.
+    """
+
+    def __init__(
+        self,
+        pipeline: CostedPipeline,
+        settings: ScheduleSettings,
+        caps: Sequence[int],
+        room: Sequence[float],
+        lead: Lead,
+        repeats: bool,
+    ) -> None:
+        super().__init__(pipeline, settings._replace(clears_way=False), caps, room)
+        tasks, stages = Tasks(pipeline), self._stages
+        self._count, self._stride = pipeline.microbatches, tasks.stride
+        for stage, forwards, backwards in zip(stages, *lead.progress, strict=True):
+            stage.forward, stage.backward = stage.forward + forwards, stage.backward + backwards
+            stage.started, stage.in_flight = forwards, forwards - backwards
+            stage.device.free -= stage.held * max(stage.in_flight - 1, 0)
+            stage.device.queued += stage.queued * (stage.before.started - forwards)
+        for task in lead.deferred:
+            stage = stages[task // (tasks.count // len(stages))]
+            stage.device.deferred.append((task, stage))
+            stage.device.deferred_bytes += stage.deferred
+        self._left_deferred = {task + self._count for task in lead.deferred if repeats}
+
+        way = [*((True, each) for each in stages), *((False, each) for each in reversed(stages))]
+        back = {True: INPUT_GRADIENT, False: BACKWARD}
+        seconds = (each.seconds[FORWARD if on else back[each.splits]] for on, each in way)
+        marks = list(itertools.accumulate(seconds, initial=0.0))
+        self._reached = dict(zip(way, marks, strict=False))
+        counts = [*lead.progress.forwards, *reversed(lead.progress.backwards)]
+        later = [
+            marks[sum(count > microbatch for count in counts)] if repeats else marks[-1] / 2
+            for microbatch in range(self._count)
+        ]
+        self._goals = [*[marks[-1]] * self._count, *later, 0.0]
+
+    def choose(self, device: int, now: float, ready: list[float]) -> int:
+        self._devices[device].priorities.sort(key=self._minus_way_left)
+        return super().choose(device, now, ready)
+
+    def _minus_way_left(self, work: tuple[bool, _Stage]) -> float:
+        is_forward, stage = work
+        microbatch = (stage.forward if is_forward else stage.backward) % self._stride
+        return self._reached[work] - self._goals[microbatch]
+
+    def _backward(self, stage: _Stage, now: float) -> int:
+        device, task = stage.device, stage.backward
+        is_first = task % self._stride == self._count
+        if is_first and any(each is stage for _, each in device.deferred):
+            return _weight_gradient(device)  # a stage has room to add to only one step's gradients
+        chosen = super()._backward(stage, now)
+        if stage.backward == task or task + stage.to_weight_gradient not in self._left_deferred:
+            return chosen
+        if chosen == task:  # it must be split all the same
+            device.deferred_bytes += stage.deferred
+        else:
+            device.deferred.pop()
+        return task + stage.to_input_gradient
 
 
 def _weight_gradient(device: _Device) -> int:

@@ -10,19 +10,13 @@ from autopart.ir.schedule import BACKWARD, FORWARD, INPUT_GRADIENT, RECOMPUTE, A
 from autopart.ir.targets import OWN_RUNTIME
 from autopart.solve.cost.action_table import CODES, RECEIVE, SEND, WAIT, ActionTable
 from autopart.solve.cost.costed_pipeline import CostedPipeline
-from autopart.solve.schedule.orders import FixedOrder, work_in
-from autopart.solve.schedule.tasks import NO_TASK, Policy, Tasks
+from autopart.solve.schedule.tasks import NO_TASK, Policy, Progress, Tasks
 from autopart.solve.simulate.event_engine import EventEngine
-from autopart.solve.simulate.simulator import Playback
+from autopart.solve.simulate.player import Playback
 
 _BACKWARDS = [CODES[BACKWARD], CODES[INPUT_GRADIENT]]
 # What a device does from the end of one forward or backward to the end of the next, in order.
 _SENDS, _RECEIVES, _SEND_WAITS, _EARLY_RECOMPUTE, _INPUT_WAITS, _LATE_RECOMPUTE, _WORK = range(7)
-
-
-def with_transfers(pipeline: CostedPipeline, actions: list[list[Action]]) -> list[list[Action]]:
-    """Return the same forwards and backwards, with the transfers that this pipeline needs."""
-    return ListScheduler(pipeline, FixedOrder(pipeline, work_in(actions))).actions()
 
 
 class ListScheduler:
@@ -34,8 +28,17 @@ class ListScheduler:
     may be `margin` seconds late and hold up no other.
     """
 
-    def __init__(self, pipeline: CostedPipeline, policy: Policy, margin: float = 0.0) -> None:
+    def __init__(
+        self,
+        pipeline: CostedPipeline,
+        policy: Policy,
+        margin: float = 0.0,
+        bounds: tuple[Progress, Progress] | None = None,
+    ) -> None:
+        """`bounds` are where the work starts and stops, unless it is one whole step."""
         self._pipeline, self._margin = pipeline, margin
+        nothing = Progress.even(pipeline, 0, 0)
+        self._start, self._stop = bounds or (nothing, nothing.after(pipeline.microbatches))
         self._engine, self._tasks = EventEngine(pipeline), Tasks(pipeline)
         self._is_recomputed = np.array([stage.recompute for stage in pipeline.stages])
         self._recomputation = np.zeros_like(self._engine.seconds)  # before each kind of action
@@ -57,12 +60,12 @@ class ListScheduler:
         stride, seconds = self._tasks.stride, self._seconds.ravel().tolist()
         # autopart's runtime recomputes a stage while its gradients are on their way.
         early = (self._recomputation * (pipeline.target == OWN_RUNTIME)).ravel().tolist()
-        missing, ready = self._tasks.inputs()
+        missing, ready = self._tasks.inputs(self._start, self._stop)
         latest, readers = [0.0] * len(ready), self._tasks.readers(engine.edges)
         # On a GPU a posted receive is a kernel that takes processors from the work beside it.
         lead, to_wake = 0.0 if pipeline.is_gpu else margin, policy.to_wake
         running_until, last_send = [-math.inf] * len(work), [0] * len(work)
-        tickets = itertools.count()
+        tickets, added = itertools.count(), self._added_seconds()
         for device in range(len(work)):
             add((0.0, next(tickets), device, NO_TASK))
 
@@ -96,12 +99,16 @@ class ListScheduler:
             work[device].append(task)
             start = now
             if early[task // stride]:
-                start = max(now - early[task // stride], ends[device][-1])
+                start = max(now - early[task // stride], ends[device][-1] if ends[device] else 0.0)
             starts[device].append(start)
-            running_until[device] = end = start + seconds[task // stride]
+            running_until[device] = end = start + seconds[task // stride] + added.get(task, 0.0)
             add((end, next(tickets), device, task))
             while to_wake:
                 add((now, next(tickets), to_wake.pop(), NO_TASK))
+
+    def _added_seconds(self) -> dict[int, float]:
+        """Return what single tasks take beyond the time of their kind."""
+        return {}
 
     def playback(self) -> Playback:
         """Return this run's own times.
@@ -118,6 +125,10 @@ class ListScheduler:
         return self.table().actions()
 
     def table(self) -> ActionTable:
+        return self._timed_table()[0]
+
+    def _timed_table(self) -> tuple[ActionTable, np.ndarray]:
+        """Also return for each row when its work ends or its message is sent, or else -1."""
         pipeline, edges = self._pipeline, self._engine.edges
         counts = np.array([len(own) for own in self._work])
         task = np.fromiter(itertools.chain(*self._work), int, counts.sum())
@@ -138,7 +149,12 @@ class ListScheduler:
         placement, carried = np.array(pipeline.placement), sender % self._tasks.stride
         sent_in, received_in = slot_of[sender] + 1, first_slot[placement[target]] + received_in
         direction = np.where(source < target, CODES[FORWARD], CODES[BACKWARD])
-        read_in = slot_of[self._tasks.number(target, direction, carried)]
+        # What a period leaves unread, the next reads as the earlier step's.
+        stops = np.array(self._stop)[(source > target).astype(int), target]
+        read = np.where(carried < stops, carried, carried - pipeline.microbatches)
+        read_in = slot_of[self._tasks.number(target, direction, read)]
+        ended = np.zeros(self._tasks.count)
+        ended[task] = np.fromiter(itertools.chain(*self._ends), float, len(task))
         arrived_in, home = np.zeros(len(edge), int), placement[source]
         for own, starts in enumerate(self._starts):
             sent = np.flatnonzero(home == own)
@@ -151,15 +167,16 @@ class ListScheduler:
         again = np.flatnonzero(is_backward & self._is_recomputed[stage])
         by_source = np.argsort(edge, kind="stable")
         groups: list[tuple[np.ndarray | int, ...]] = [
-            (slot, _WORK, kind, stage, microbatch),
-            (slot[again], recompute_turn, CODES[RECOMPUTE], stage[again], microbatch[again]),
-            (sent_in, _SENDS, SEND, edge, carried),
-            (received_in, _RECEIVES, RECEIVE, edge, carried),
-            (waited_in, _SEND_WAITS, WAIT, edge, carried),
-            (read_in[by_source], _INPUT_WAITS, WAIT, edge[by_source], carried[by_source]),
+            (slot, _WORK, kind, stage, microbatch, task),
+            (slot[again], recompute_turn, CODES[RECOMPUTE], stage[again], microbatch[again], -1),
+            (sent_in, _SENDS, SEND, edge, carried, sender),
+            (received_in, _RECEIVES, RECEIVE, edge, carried, sender),
+            (waited_in, _SEND_WAITS, WAIT, edge, carried, -1),
+            (read_in[by_source], _INPUT_WAITS, WAIT, edge[by_source], read[by_source], -1),
         ]
         slots, turns, *columns = np.hstack([np.broadcast_arrays(*group) for group in groups])
         order = np.argsort(slots * (_WORK + 1) + turns, kind="stable")
-        kind, subject, microbatch = (column[order] for column in columns)
+        kind, subject, microbatch, cause = (column[order] for column in columns)
         bounds = np.searchsorted(slots[order], first_slot).tolist()
-        return ActionTable(kind, subject, microbatch, bounds, edges)
+        times = np.where(cause < 0, -1.0, ended[cause])
+        return ActionTable(kind, subject, microbatch, bounds, edges), times

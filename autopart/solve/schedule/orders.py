@@ -27,7 +27,7 @@ class ScheduleSettings(NamedTuple):
     deferrals: float = 0.0  # recompute to make room for so many of each stage's weight gradients
     whole_stages: bool = False  # recompute those rather than blocks, wherever that is enough
     margin: float = 2.0  # for a late device, in standard deviations of its time for a microbatch
-    rough: bool = False  # let the list scheduler's own times stand in for the simulator's
+    rough: bool = False  # let the list scheduler's own times stand in, or try fewer periods
 
     @property
     def named(self) -> NamedSchedule | None:
@@ -66,6 +66,8 @@ def work_in(actions: Sequence[Sequence[Action]]) -> list[list[Action]]:
 def classic_name(pipeline: CostedPipeline, actions: Sequence[Sequence[Action]]) -> str:
     """Return the named schedule that the actions follow, or else `SEARCHED`."""
     work, shape = work_in(actions), (pipeline.placement, pipeline.microbatches)
+    if pipeline.period:
+        return SEARCHED
     is_split = any(action.kind == INPUT_GRADIENT for own in work for action in own)
     for name, named in NAMED_SCHEDULES.items():
         is_of_its_kind = named.has_virtual_stages == (len(pipeline.stages) > pipeline.pp_size)

@@ -1,7 +1,7 @@
 """The numbering of a step's forwards and backwards, which the list scheduler and policies share."""
 
 import math
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,6 +23,27 @@ class Policy(Protocol):
         """
 
 
+class Progress(NamedTuple):
+    """How many microbatches each stage has taken in each direction."""
+
+    forwards: tuple[int, ...]
+    backwards: tuple[int, ...]
+
+    @classmethod
+    def even(cls, pipeline: CostedPipeline, forwards: int, backwards: int) -> "Progress":
+        return cls((forwards,) * len(pipeline.stages), (backwards,) * len(pipeline.stages))
+
+    def after(self, microbatches: int) -> "Progress":
+        return Progress(*(tuple(count + microbatches for count in own) for own in self))
+
+
+class Lead(NamedTuple):
+    """What a period does of the later step, and so need not do of the earlier."""
+
+    progress: Progress
+    deferred: tuple[int, ...] = ()  # the earlier step's weight gradients that are left, as tasks
+
+
 class Tasks:
     """A task is one kind of work of one stage on one microbatch, as a number that indexes lists.
 
@@ -30,7 +51,7 @@ class Tasks:
     """
 
     def __init__(self, pipeline: CostedPipeline) -> None:
-        self._pipeline, self.stride = pipeline, pipeline.microbatches + 1
+        self._pipeline, self.stride = pipeline, pipeline.microbatch_numbers + 1
         self.count = len(pipeline.stages) * len(WORK_KINDS) * self.stride
 
     def number(self, stage: Any, kind: Any, microbatch: Any) -> Any:
@@ -46,15 +67,21 @@ class Tasks:
         stage, kind = np.divmod(rest, len(WORK_KINDS))
         return stage, kind, microbatch
 
-    def inputs(self) -> tuple[list[int], list[float]]:
-        """Return how many messages each task waits for, and `ready` at the start of a step."""
-        missing, ready, count = [0] * self.count, [math.inf] * self.count, self.stride - 1
-        for kind in (FORWARD, BACKWARD):
+    def inputs(self, start: Progress, stop: Progress) -> tuple[list[int], list[float]]:
+        """Return how many messages each task waits for, and `ready` at the start.
+
+        A task outside those two bounds waits for more than will ever come.
+        """
+        missing, ready = [self.count] * self.count, [math.inf] * self.count
+        for kind, starts, stops in zip((FORWARD, BACKWARD), start, stop, strict=True):
             for stage, sources in enumerate(self._pipeline.sources[kind]):
-                first = self.first(stage, kind)
-                missing[first : first + count] = [len(sources)] * count
-                if not sources:
-                    ready[first : first + count] = [0.0] * count
+                first, own = self.first(stage, kind), range(starts[stage], stops[stage])
+                missing[first + own.start : first + own.stop] = [len(sources)] * len(own)
+                for source in sources:
+                    for sent in range(own.start, starts[source]):
+                        missing[first + sent] -= 1
+                arrived = min((starts[source] for source in sources), default=own.stop)
+                ready[first + own.start : first + arrived] = [0.0] * (arrived - own.start)
         return missing, ready
 
     def readers(self, edges: list[tuple[int, int]]) -> list[list[tuple[int, int, int]]]:
