@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import autopart
+from autopart.api import read_plan
 from autopart.errors import InputError
 from autopart.ir.periods import PREDICTION, STALE_RULES, TWO_VERSIONS, early_forwards
 from autopart.solve.schedule.orders import GREEDY, ScheduleSettings
@@ -104,7 +105,7 @@ def test_prediction_computes_what_the_manual_says(tmp_path, kind):
             cut_before=["blocks.3"],
             schedule="1f1b",
         )
-    plan = autopart.api.read_plan(tmp_path)
+    plan = read_plan(tmp_path)
     assert any(early_forwards(plan.schedule.actions(), 4))
     assert any(stage.recomputed_blocks for stage in plan.stages) == (kind == "recomputing")
     assert_same_training(run(tmp_path, model, STEPS), with_prediction(model, STEPS, tmp_path))

@@ -68,6 +68,7 @@ class Closing:
         """As under autograd, a shared weight has no gradient if none of its copies had one."""
         self._wait()
         size, (squares, loss, *rest) = self._pipe.transport.size, self._totals.tolist()
+        del self._totals
         for value, count in zip(self._shared, rest[size:], strict=True):
             if not count and value in self._how:
                 del step.gradients[self._how[value].weight]

@@ -185,7 +185,9 @@ class OverlappingGreedy(Greedy):
         room: Sequence[float],
         lead: Lead,
         repeats: bool,
+        hurries: bool,
     ) -> None:
+        """With `hurries`, a device finishes the earlier step as soon as it can."""
         super().__init__(pipeline, settings._replace(clears_way=False), caps, room)
         tasks, stages = Tasks(pipeline), self._stages
         self._count, self._stride = pipeline.microbatches, tasks.stride
@@ -198,6 +200,7 @@ class OverlappingGreedy(Greedy):
             stage = stages[task // (tasks.count // len(stages))]
             stage.device.deferred.append((task, stage))
             stage.device.deferred_bytes += stage.deferred
+        self._hurries = hurries
         self._left_deferred = {task + self._count for task in lead.deferred if repeats}
 
         way = [*((True, each) for each in stages), *((False, each) for each in reversed(stages))]
@@ -213,8 +216,15 @@ class OverlappingGreedy(Greedy):
         self._goals = [*[marks[-1]] * self._count, *later, 0.0]
 
     def choose(self, device: int, now: float, ready: list[float]) -> int:
-        self._devices[device].priorities.sort(key=self._minus_way_left)
+        own = self._devices[device]
+        is_due = self._hurries and any(self._is_earlier(task) for task, _ in own.deferred)
+        if is_due and not any(self._is_earlier(stage.backward) for _, stage in own.priorities):
+            return _weight_gradient(own)
+        own.priorities.sort(key=self._minus_way_left)
         return super().choose(device, now, ready)
+
+    def _is_earlier(self, task: int) -> bool:
+        return task % self._stride < self._count
 
     def _minus_way_left(self, work: tuple[bool, _Stage]) -> float:
         is_forward, stage = work

@@ -7,6 +7,7 @@ the same place one step later.
 
 import bisect
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
@@ -21,42 +22,44 @@ from autopart.solve.schedule.orders import FixedOrder, work_in
 from autopart.solve.schedule.tasks import Lead, Policy, Progress
 from autopart.solve.simulate.simulator import simulate
 
-PolicyFor = Callable[[Lead, bool], Policy]  # takes where it starts, and whether it ends there too
+PolicyFor = Callable[[Lead, bool, bool], Policy]  # see `OverlappingGreedy`
 
 # For each run, the share of a step by which its lead is taken after the norm has been posted.
 _REACHES = (0.1, 0.1, 0.0, 0.1, 0.2, 0.05, 0.0, 0.15, 0.05, 0.25, 0.1, 0.0)
-_ROUGH_TRIES, _GOOD_ENOUGH = 4, 1.003
+_ROUGH_TRIES, _NEAR = 4, 1.003
 _DIRECTIONS = ((FORWARD,), (BACKWARD, INPUT_GRADIENT))  # as in `Progress`
 
 
 def period_for(
     pipeline: CostedPipeline, policy_for: PolicyFor, margin: float, is_rough: bool
 ) -> ActionTable:
-    """Return the best period of a few, or with less care of fewer."""
-    count, tried = pipeline.microbatches, dict[Lead, tuple[int, float, ActionTable]]()
+    """Return the best period of several leads, or with `is_rough` of a few."""
+    count, tried = pipeline.microbatches, list[tuple[int, float, ActionTable]]()
+    played = dataclasses.replace(pipeline, jitter=0.0) if is_rough else pipeline
 
-    def attempt(lead: Lead) -> bool:
-        """Say whether no other lead could be much better."""
+    @functools.cache
+    def attempt(lead: Lead, hurries: bool) -> bool:
+        """Say whether no other could be much better."""
         bounds = lead.progress, lead.progress.after(count)
-        scheduler = _PeriodScheduler(pipeline, policy_for(lead, True), margin, bounds)
+        scheduler = _PeriodScheduler(pipeline, policy_for(lead, True, hurries), margin, bounds)
         if not scheduler.is_complete:  # memory leaves no way from this lead to the next
             return False
-        found = simulate(steady, table := scheduler.table())
-        tried[lead] = found.shortfall, found.step_time, table
-        return not found.shortfall and found.step_time <= _GOOD_ENOUGH * max(found.busy)
+        found = simulate(played, table := scheduler.table())
+        # Closing early leaves room for a device that is later than the simulator expects.
+        tried.append((found.shortfall, found.step_time / (_NEAR if hurries else 1), table))
+        return not found.shortfall and found.step_time <= _NEAR * max(found.busy)
 
-    steady = dataclasses.replace(pipeline, jitter=0.0)
     none = lead = Lead(Progress.even(pipeline, 0, 0))
     backwards = count if pipeline.stale_rule == PREDICTION else 2 * count
     furthest = Progress.even(pipeline, 2 * count, backwards)
     for reach in _REACHES[: _ROUGH_TRIES if is_rough else None]:
-        bounds = lead.progress, furthest
-        lead = _PeriodScheduler(pipeline, policy_for(lead, False), margin, bounds).lead(reach)
-        if lead not in tried and attempt(lead):
+        policy, bounds = policy_for(lead, False, False), (lead.progress, furthest)
+        lead = _PeriodScheduler(pipeline, policy, margin, bounds).lead(reach)
+        if (not is_rough and attempt(lead, True)) or attempt(lead, False):
             break
     if not tried:
-        attempt(none)
-    return min(tried.values(), key=lambda each: each[:2])[2]
+        attempt(none, False)
+    return min(tried, key=lambda each: each[:2])[2]
 
 
 def with_transfers(pipeline: CostedPipeline, actions: list[list[Action]]) -> list[list[Action]]:
