@@ -129,11 +129,14 @@ class PipelinePlanner:
             if lean and is_hopeless(lean):
                 return lean
 
-        def best_with(options: PlanOptions) -> Candidate:
+        def best_with(options: PlanOptions, effort: int = effort) -> Candidate:
             search = Search(self.model, replicas, self.cuts, options, effort, self.deadline)
             return plainest(search.run())
 
         found = best_with(self.options)
+        if self.options.staleness and effort and self.deadline.allows():
+            # Periods are compared roughly, so a brief search may end on a better one.
+            found = plainest([found, best_with(self.options, 0)])
         nearly_fits = 0 < found.shortfall < 0.25 * max(found.simulation.peaks)
         may_recompute_more = self.options.recompute == "auto" and self.model.training
         if nearly_fits and may_recompute_more and self.deadline.allows():

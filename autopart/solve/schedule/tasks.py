@@ -70,7 +70,7 @@ class Tasks:
     def inputs(self, start: Progress, stop: Progress) -> tuple[list[int], list[float]]:
         """Return how many messages each task waits for, and `ready` at the start.
 
-        A task outside those two bounds waits for more than will ever come.
+        A task from `stop` on waits for more than will ever come.
         """
         missing, ready = [self.count] * self.count, [math.inf] * self.count
         for kind, starts, stops in zip((FORWARD, BACKWARD), start, stop, strict=True):
@@ -81,7 +81,7 @@ class Tasks:
                     for sent in range(own.start, starts[source]):
                         missing[first + sent] -= 1
                 arrived = min((starts[source] for source in sources), default=own.stop)
-                ready[first + own.start : first + arrived] = [0.0] * (arrived - own.start)
+                ready[first : first + arrived] = [0.0] * arrived
         return missing, ready
 
     def readers(self, edges: list[tuple[int, int]]) -> list[list[tuple[int, int, int]]]:
