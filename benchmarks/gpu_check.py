@@ -4,6 +4,7 @@
 
 gradients  One rank in float32, in bfloat16 and under autocast, and `parallelize`.
 ranks      `verify` and `bench` on two ranks over NCCL, or on one if there is one GPU.
+           Both run with and without --staleness 1.
 eager      A Llama's stages against the original model: time, memory and gradients.
 compiled   The same under torch.compile.
 profile    T5-3B's shape beside the data sheet's estimate, and each stage of a 16-device plan
@@ -90,10 +91,13 @@ def check_one_process(folder, devices):
 def check_ranks(model, out, count):
     """With two: transfers both ways, and a weight that both hold."""
     cuts = ["encoder.final_layer_norm", "decoder.block.0", "lm_head"]
-    autopart.partition(model, devices=count, out=out, cut_before=cuts, cache_graph=True, **SHORT)
-    terminal.print_verdict(tables.console(), verdict := autopart.verify(out))
-    terminal.print_measurement(tables.console(), measured.figures(autopart.bench(out, steps=2)))
-    return verdict.passed
+    verdicts, options = [], {"cut_before": cuts, "cache_graph": True, **SHORT}
+    for staleness in (0, 1):
+        autopart.partition(model, devices=count, out=out, staleness=staleness, **options)
+        verdicts.append(autopart.verify(out))
+        terminal.print_verdict(tables.console(), verdicts[-1])
+        terminal.print_measurement(tables.console(), measured.figures(autopart.bench(out, steps=2)))
+    return all(verdicts)
 
 
 def compare_estimate(profile, estimate):

@@ -30,7 +30,8 @@ from autopart.solve.schedule.fitting import Candidate, fit
 from autopart.solve.targets.limits import broken_limit
 
 LEAST_GAIN = 1.03
-_LEAST_STALE_GAIN, _NEAR_MISS, _SMALL = 1.1, 0.85, 512
+_LEAST_STALE_GAIN, _NEAR_MISS, _FAR_MISS = 1.1, 0.97, 0.85  # and shares of that gain
+_SMALL, _MOST_OVERLAPPED = 256, 4096  # devices times microbatches
 _MOST_SUGGESTIONS = 3
 _BUDGET = 8_000  # of `_Change.cost`; the most promising change is simulated whatever it costs
 _SEARCH, _FOR_AN_OP = 6, 0.2  # what a brief search takes in simulations, and an op's costing
@@ -95,29 +96,41 @@ class Adviser:
 
     def _of_staleness(self, device_flags: Sequence[str]) -> list[Suggestion]:
         """This changes the result, so it must gain more than the others to be shown."""
-        chosen, options, least = self._chosen, self._options, _LEAST_STALE_GAIN
+        options, replicas = self._options, self._chosen.replicas
         is_ruled_out = options.staleness or options.why_synchronous or self._profile.gathers
         working = self._share("compute", "recomputation", "overhead", "update")
-        if is_ruled_out or self._is_divided or least * working >= 1:
+        is_too_large = replicas.pp_size * replicas.microbatches > _MOST_OVERLAPPED
+        if is_ruled_out or self._is_divided or is_too_large or _LEAST_STALE_GAIN * working >= 1:
             return []
-        # A brief search often falls just short, so a small pipeline then gets a whole one.
-        efforts = (0, EFFORT) if chosen.replicas.pp_size * self._count <= _SMALL else (0,)
         for rule in STALE_RULES:
+            stale, gain = self._with(staleness=1, stale_rule=rule), 0.0
             with contextlib.suppress(AutopartError):  # the other options rule it out
-                stale = self._with(staleness=1, stale_rule=rule)
-                planner, replicas = self._planners.under(stale).prepared(self._degrees)
-                for effort in (each for each in efforts if not planner.deadline.has_passed):
-                    gain = self._seconds / iteration_time(planner.search(replicas, effort))
-                    if gain > least:
-                        count = str(len(replicas.whole.devices))
-                        flags = ("-n", count, *device_flags, *stale.as_flags())
-                        words = "Overlap steps with --staleness 1, which trains differently"
-                        return [Suggestion(words, flags, gain)]
-                    if gain < _NEAR_MISS * least:
-                        break
-            if not self._is_short_of_memory():  # the other rule only saves that
+                gain = self._stale_gain(stale)
+            if gain > _LEAST_STALE_GAIN:
+                flags = ("-n", str(len(replicas.whole.devices)), *device_flags, *stale.as_flags())
+                words = "Overlap steps with --staleness 1, which trains differently"
+                return [Suggestion(words, flags, gain)]
+            if gain:  # it fits, and the other rule only saves memory
                 break
         return []
+
+    def _stale_gain(self, options: PlanOptions) -> float:
+        """Search briefly on a short step, then on the whole, then fully, while there is hope."""
+        planner, replicas = self._planners.under(options).prepared(self._degrees)
+        count, gain = replicas.microbatches, 0.0
+        searches = [(min(count, 2 * replicas.pp_size), 0), (count, 0)]
+        searches += [(count, EFFORT)] if replicas.pp_size * count <= _SMALL else []
+        for microbatches, effort in dict.fromkeys(searches):
+            if planner.deadline.has_passed:
+                return 0.0
+            found = planner.search(replicas.with_microbatches(microbatches), effort)
+            gain = self._seconds * microbatches / count / iteration_time(found)
+            is_hopeless = (
+                gain < (_FAR_MISS if microbatches == count else _NEAR_MISS) * _LEAST_STALE_GAIN
+            )
+            if is_hopeless or (microbatches == count and gain > _LEAST_STALE_GAIN):
+                break
+        return gain
 
     def _of_data_parallelism(self, device_flags: Sequence[str]) -> list[tuple[str, Suggestion]]:
         """Say so if a baseline without a pipeline, which the options ruled out, is faster."""

@@ -20,6 +20,7 @@ EVENNESS = 2.0  # see `Estimator`
 # Effort is counted in actions scheduled. These are what other work takes as long as.
 _PER_FIT, _PER_WINDOW, _PER_STAGE = 1000, 500, 40
 _WITH_RECOMPUTATION, _WITH_JITTER = 2.1, 2.5  # factors
+_SMALL_PERIOD, _RUNS_OF_A_PERIOD = 512, 8  # the first is devices times microbatches
 _PER_DEVICE, _PER_FORWARD = 130_000, 400  # the most effort that is of use
 _WRITING = 2.5  # finishing, writing and checking a plan take so many times as long as a trial
 _BASELINES = 2  # which must be finished too
@@ -46,6 +47,7 @@ class Trials:
         # Few devices leave few choices, which are soon all tried.
         enough = replicas.pp_size * (_PER_DEVICE + _PER_FORWARD * replicas.microbatches)
         self.effort = float(min(effort, enough))
+        self._is_careful = effort > 0 and not replicas.is_large
         self.fastest = math.inf  # the least step time so far
         self._recompute, self.deadline = recompute, deadline
         self._seconds_per_stage = 0.0  # that the last simulation took
@@ -114,6 +116,9 @@ class Trials:
         self._seconds_per_stage = (self.deadline.elapsed - start) / len(found.specs)
         weight = _WITH_RECOMPUTATION if found.pipeline.recomputes else 1
         weight *= _WITH_JITTER if found.pipeline.jitter else 1
+        if found.pipeline.period:  # it takes many runs, which only a small pipeline can afford
+            size = self.replicas.pp_size * self.replicas.microbatches
+            weight *= min(max(size / _SMALL_PERIOD, 1), _RUNS_OF_A_PERIOD)
         self.effort -= weight * found.attempts * (found.table.size + _PER_FIT)
         self.fastest = min(self.fastest, found.step_time)
         return found
@@ -130,7 +135,7 @@ class Trials:
             return fit(self.model, self._whole, specs, settings, self._recompute)
         if not best.settings.rough:
             return best
-        if best.pipeline.period and self.has_time(stages):
+        if best.pipeline.period and self._is_careful and self.has_time(stages):
             careful = fit(self.model, self._whole, specs, settings, self._recompute)
             best = min(best, careful, key=score)
         simulation = simulate(best.pipeline, best.table)

@@ -25,7 +25,7 @@ def test_its_cpu_mode_runs_ranks_a_race_and_a_profile(tmp_path, capsys, monkeypa
         )
     out, err = capsys.readouterr()
     assert ended.value.code == 0, err
-    assert out.count("PASSED") == 1
+    assert out.count("PASSED") == 2
     assert re.findall(r"eager, (\w+) .*\dx", out) == ["unpadded", "padded"]
     assert "estimated from the t4 data sheet" in out
     assert re.findall(r"Error in (\w+): median", out) == ["forward", "backward", "memory"]

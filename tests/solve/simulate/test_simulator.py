@@ -200,7 +200,7 @@ def test_a_block_that_is_recomputed_keeps_only_its_input():
     ],
 )
 def test_memory_of_a_weight(weight, optimizer, expected):
-    assert WeightTable({0: weight}, optimizer, EXPORTS["deepspeed"]).resident([0]) == expected
+    assert WeightTable({0: weight}, optimizer, EXPORTS["deepspeed"]).resident([0]) == (*expected, 0)
 
 
 @pytest.mark.parametrize(
