@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Self
 
 from torch import Tensor, nn
 
+from autopart.compat import internals
 from autopart.runtime.comm.transport import Transport
 from autopart.runtime.engine.action_timer import Timeline
 from autopart.runtime.loading.bundle import Bundle
@@ -28,6 +30,17 @@ class StaleState:
 
     weights: dict[Tensor, Tensor]  # for each one, the older version or the prediction
     loss_scale: float  # from before the last update
+    versions: dict[Tensor, int]  # autograd's count of each weight's changes
+
+    @classmethod
+    def of(cls, pipe: "RankState", weights: dict[Tensor, Tensor], loss_scale: float) -> Self:
+        return cls(weights, loss_scale, {w: internals.version(w) for w in pipe.parameters()})
+
+    def forget_edited(self) -> None:
+        """A weight that the caller has changed since is to be read as it is."""
+        for weight, version in self.versions.items():
+            if internals.version(weight) != version:
+                self.weights.pop(weight, None)
 
 
 class RankState:

@@ -15,7 +15,7 @@ class StepResult(NamedTuple):
 
     loss: float
     grad_norm: float  # of the whole model, before clipping
-    updated: bool  # which it has not if a gradient was not finite
+    updated: bool  # False if a gradient was not finite
     loss_scale: float  # that its backward passes had
 
 

@@ -30,7 +30,8 @@ from autopart.solve.schedule.fitting import Candidate, fit
 from autopart.solve.targets.limits import broken_limit
 
 LEAST_GAIN = 1.03
-_LEAST_STALE_GAIN, _NEAR_MISS, _FAR_MISS = 1.1, 0.97, 0.85  # and shares of that gain
+_LEAST_STALE_GAIN = 1.1
+_NEAR_MISS, _FAR_MISS = 0.97, 0.85  # of that gain, from which a longer or a fuller search follows
 _SMALL, _MOST_OVERLAPPED = 256, 4096  # devices times microbatches
 _MOST_SUGGESTIONS = 3
 _BUDGET = 8_000  # of `_Change.cost`; the most promising change is simulated whatever it costs

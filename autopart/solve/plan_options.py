@@ -133,7 +133,7 @@ class PlanOptions:
         if not is_offered[name]:
             return f"it is beyond what {target.title} can do"
         if self.staleness:
-            return "--staleness needs whole weights on each device"
+            return "overlapping steps need whole weights on each device"
         if self.inference and flag in ("--shard optimizer", "--split-vocabulary"):
             return "--inference has no optimizer and no loss"
         if self.optimizer == "adafactor" and not self.inference:

@@ -81,7 +81,6 @@ def plan(
     written = written.changed(notes=(*_notes(profile, chosen, options), *written.notes))
     if options.staleness:
         written = _beside_synchronous(written, synchronous)
-        without_pipeline = []
     prediction = written.prediction
     if len({each.layout for each in possible}) > 1:
         rivals = {
@@ -141,7 +140,7 @@ def _or_a_baseline(
 
 
 def _beside_synchronous(written: UncheckedPlan, planners: Planners) -> UncheckedPlan:
-    """Add the plan without `--staleness` as a baseline, and say if that is about as fast."""
+    """Add the plan without `--staleness` as a baseline, and say if any is about as fast."""
     if planners.deadline.has_passed:
         return written
     possible = possible_degrees(planners.profile, planners.cluster, planners.options)
@@ -150,7 +149,8 @@ def _beside_synchronous(written: UncheckedPlan, planners: Planners) -> Unchecked
     baselines = {SYNCHRONOUS: seconds if seconds < math.inf else None}
     prediction = replace(written.prediction, baselines=baselines | written.prediction.baselines)
     notes = written.notes
-    if seconds < LEAST_GAIN * prediction.step_time:
+    fastest = min(filter(None, prediction.baselines.values()), default=math.inf)
+    if fastest < LEAST_GAIN * prediction.step_time:
         notes = ("A synchronous plan is about as fast or faster. Leave out --staleness.", *notes)
     return written.changed(prediction=prediction, notes=notes)
 

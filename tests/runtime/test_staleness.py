@@ -265,6 +265,55 @@ def test_16_bit_weights_follow_their_master_copies(tmp_path, rule):
     assert max(on_ranks(tmp_path, model.state_dict(), work)) < 0.8
 
 
+def test_a_learning_rate_that_is_a_tensor_is_each_steps_own(tmp_path):
+    stale_bundle(model := Stack(), tmp_path)
+    found = on_ranks(
+        tmp_path, model.state_dict(), lambda pipe: trained(pipe, BATCHES, lr=torch.tensor(0.03))
+    )
+    assert_same_training(found, with_two_versions(model, BATCHES))
+
+
+@pytest.mark.parametrize("part", ["embed", "blocks.1", "blocks.3", "head"])
+def test_a_step_in_flight_trains_the_weights_that_it_began_with(tmp_path, part):
+    stale_bundle(model := Stack(), tmp_path, schedule="1f1b")
+
+    def freeze_for_a_while(holder, _, number):
+        for name, parameter in holder.named_parameters():
+            parameter.requires_grad_(not (name.startswith(part) and number in (1, 2, 4)))
+
+    expected = with_two_versions(model, BATCHES, freeze_for_a_while)
+    assert_same_training(run(tmp_path, model, BATCHES, freeze_for_a_while), expected)
+
+
+@pytest.mark.parametrize("rule", STALE_RULES)
+def test_weights_that_are_set_after_a_drain_start_a_new_run(tmp_path, rule):
+    stale_bundle(model := Stack(tied=True), tmp_path, rule)
+
+    def twice(pipe):
+        first, _ = trained(pipe, BATCHES[:3])
+        with torch.no_grad():
+            for name, parameter in pipe.named_parameters():
+                parameter.copy_(model.get_parameter(name))
+        return first == trained(pipe, BATCHES[:3])[0]
+
+    assert all(on_ranks(tmp_path, model.state_dict(), twice))
+
+
+def test_an_optimizer_that_counts_in_its_groups_is_refused(tmp_path):
+    stale_bundle(model := Stack(), tmp_path, devices=1)
+
+    class Counting(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["k"] = self.param_groups[0].get("k", 0) + 1
+
+    def work(pipe):
+        pipe.train_step(Counting(pipe.parameters()), BATCHES[0])
+        pipe.drain()
+
+    with pytest.raises(InputError, match="Counting keeps 'k' in its groups"):
+        on_ranks(tmp_path, model.state_dict(), work)
+
+
 def test_a_batch_may_be_filled_again_while_it_is_in_flight(tmp_path):
     stale_bundle(model := Stack(), tmp_path)
     batches = [stack_batch(8, seed=seed) for seed in range(4)]

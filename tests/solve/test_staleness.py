@@ -160,6 +160,21 @@ def test_a_plan_that_gains_nothing_says_so():
     assert "Leave out --staleness" in planned(chain_profile(4), 1).notes[0]
 
 
+def test_a_faster_ddp_is_still_advised(costs):
+    plan = autopart.plan(
+        costs,
+        4,
+        microbatches=4,
+        staleness=1,
+        schedule="1f1b",
+        cut_before=["blocks.0.op1", "blocks.0.op2", "blocks.1"],
+        bandwidth="100GB/s",
+        memory="1GiB",
+    )
+    assert "Leave out --staleness" in plan.notes[0]
+    assert any("DDP" in each.change for each in plan.prediction.suggestions)
+
+
 @pytest.mark.parametrize(
     "changes",
     [

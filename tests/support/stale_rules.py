@@ -13,20 +13,20 @@ from autopart.runtime.loading.bundle import Bundle
 CLIP = 0.5
 
 
-def adamw(parameters):
+def adamw(parameters, lr=0.03):
     # A large epsilon, or a gradient that is only rounding noise would make a whole step.
-    return torch.optim.AdamW([{"params": list(parameters)}], lr=0.03, eps=1e-3)
+    return torch.optim.AdamW([{"params": list(parameters)}], lr=lr, eps=1e-3)
 
 
 def decaying(optimizer):
     return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
-def with_two_versions(model, batches):
+def with_two_versions(model, batches, between=lambda *_: None):
     """Return each step's loss and gradient norm, and the last weights."""
     newest, older = copy.deepcopy(model), copy.deepcopy(model)
     scheduler, figures = decaying(optimizer := adamw(newest.parameters())), []
-    for batch in batches:
+    for number, batch in enumerate(batches):
         older.zero_grad()
         (loss := older(**batch)["loss"]).backward()
         for weight, stale in zip(newest.parameters(), older.parameters(), strict=True):
@@ -37,6 +37,7 @@ def with_two_versions(model, batches):
         )
         optimizer.step()
         scheduler.step()
+        between(older, optimizer, number)
     return figures, dict(newest.named_parameters())
 
 
@@ -90,9 +91,9 @@ def _adam_step(optimizer, weight):
     return group["lr"] * mean / (square.sqrt() + group["eps"])
 
 
-def trained(pipe, steps, between=lambda *_: None):
+def trained(pipe, steps, between=lambda *_: None, lr=0.03):
     """Return the same from one rank. A step is a batch, or a list of microbatches."""
-    scheduler, done = decaying(optimizer := adamw(pipe.parameters())), []
+    scheduler, done = decaying(optimizer := adamw(pipe.parameters(), lr)), []
     for number, step in enumerate(steps):
         given = {"batch": step}
         if isinstance(step, list):

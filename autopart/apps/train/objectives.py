@@ -55,7 +55,7 @@ class OwnLoss:
     def __call__(
         self, _: Rows, __: Sequence[int], examples: list[Example], learn: Learn | None = None
     ) -> Figures:
-        """With `learn`, the loss is left to that."""
+        """A step goes to `learn`, which reports its loss once the step has finished."""
         count = sum(map(self._collator.targets, examples))
         loss = self._given_to(learn or self._pipe.loss, examples)
         return Figures({} if learn else {"loss": loss.item()}, count)

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,12 @@ from autopart.runtime.updates import StepResult
 Record = dict[str, Any]
 
 
+class _Started(NamedTuple):
+    step: int
+    means: dict[str, float]
+    sizes: dict[str, int]
+
+
 class Stepper:
     def __init__(
         self,
@@ -32,21 +38,23 @@ class Stepper:
     ) -> None:
         self._pipe, self._optimizer, self._objective = pipe, optimizer, objective
         self._task, self._rows, self._settings = task, rows, settings
-        self._unfinished: collections.deque[Record] = collections.deque()
+        self._unfinished: collections.deque[_Started] = collections.deque()
         self._results: collections.deque[StepResult] = collections.deque()
-        self._since, self._has_warned = 0.0, False
+        self._since, self._filling, self._has_warned = 0.0, 0.0, False
 
     def take(self, step: int, drains: bool) -> Iterator[Record]:
         """Start a step, and yield the records of those that finish. With `drains`, all do."""
         if not self._unfinished:
             self._since = time.perf_counter()
         self._unfinished.append(self._start(step))
+        if not self._results:  # this only filled the pipeline, which the step that drains it spares
+            self._filling, self._since = time.perf_counter() - self._since, time.perf_counter()
         yield from self._finished()
         if drains:
             self._results += self._pipe.drain()
             yield from self._finished()
 
-    def _start(self, step: int) -> Record:
+    def _start(self, step: int) -> _Started:
         pipe, settings, rows = self._pipe, self._settings, self._rows
         pipe.train(settings.dropout)
         positions, seed = settings.indices(step - 1), settings.seed * 1_000_003 + step
@@ -63,10 +71,10 @@ class Stepper:
         settings.prepare_update(self._optimizer, step - 1)
         means = self._objective(rows, positions, examples, self._learn).means
         collator = self._task.collator
-        record = {"step": step, **means, "lr": settings.rate(step - 1)}
-        record |= {"cut_rows": len(cut)} if cut else {}
         counts = {"tokens": collator.tokens, "targets": collator.targets}
-        return record | {name: sum(map(count, examples)) for name, count in counts.items()}
+        sizes = {"cut_rows": len(cut)} if cut else {}
+        sizes |= {name: sum(map(count, examples)) for name, count in counts.items()}
+        return _Started(step, means, sizes)
 
     def _learn(self, *batch: Any, **parts: Any) -> None:
         clip = self._settings.clip or None
@@ -76,9 +84,9 @@ class Stepper:
         pipe = self._pipe
         is_scaled = bool(pipe.precision and pipe.precision.is_scaled)
         while self._results:
-            result, started = self._results.popleft(), self._unfinished.popleft()
-            record = {"step": started["step"], "loss": result.loss} | started
-            step, loss, norm = record["step"], record["loss"], result.grad_norm
+            result, (step, means, sizes) = self._results.popleft(), self._unfinished.popleft()
+            record: Record = {"step": step, "loss": result.loss, **means}
+            loss, norm = record["loss"], result.grad_norm
             can_skip = is_scaled and result.loss_scale > 1  # an overflow then only lowers the scale
             if not math.isfinite(loss) or not (math.isfinite(norm) or can_skip):
                 flag = "--autocast" if pipe.plan.autocast == "float16" else "--dtype"
@@ -87,8 +95,9 @@ class Stepper:
                     "run stops before the weights are spoilt. Lower --lr"
                     + (f", or partition with {flag} bfloat16." if is_scaled else ".")
                 )
-            record["grad_norm"] = norm
+            record |= {"lr": self._settings.rate(step - 1), "grad_norm": norm}
             record |= {"loss_scale": result.loss_scale} if is_scaled else {}
             record |= {} if result.updated else {"skipped": True}
             since, self._since = self._since, time.perf_counter()
-            yield record | {"tokens_per_second": round(record["tokens"] / (self._since - since), 1)}
+            seconds = self._since - since + (0 if self._unfinished else self._filling)
+            yield record | sizes | {"tokens_per_second": round(sizes["tokens"] / seconds, 1)}

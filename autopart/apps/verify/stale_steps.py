@@ -21,7 +21,7 @@ from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.loading.tensors import Tensors
 from autopart.runtime.pipeline import Pipeline
 from autopart.runtime.precision import MixedPrecision
-from autopart.runtime.staleness.periods import with_two_versions
+from autopart.runtime.staleness.periods import versioned_weights
 
 STEPS = 4
 _MOMENTUM = 0.5
@@ -85,7 +85,7 @@ def by_the_rule(bundle: Bundle, model: Model, rates: Rates, loss_scale: float) -
     """Follow the plan's rule as docs/staleness.md states it, one microbatch after another."""
     plan, state, trained = bundle.plan, bundle.interface.state, model.parameters
     early = early_forwards(plan.schedule.actions(), plan.schedule.microbatches)
-    versioned = {state[value].name for value in with_two_versions(bundle)}
+    versioned = {state[value].name for value in versioned_weights(bundle)}
     stages = enumerate(bundle.manifest.stages)
     early_of = {state[v].name: early[at] for at, ports in stages for v in ports.state.values()}
     newest = {name: t.detach().to(_wide(t), copy=True) for name, t in trained.items()}

@@ -46,6 +46,7 @@ def save(pipe: RankState, path: Path, optimizer: torch.optim.Optimizer | None, e
     if pipe.precision and pipe.precision.is_scaled:
         scaling = {"loss_scale": pipe.loss_scale, "clean_steps": pipe.precision.clean_steps}
     if optimizer is not None and (stale := pipe.stale):
+        stale.forget_edited()
         scaling["stale_loss_scale"] = stale.loss_scale
         older = ((v, stale.weights[t]) for v, t in pipe.tensors.items() if t in stale.weights)
         of_optimizer |= {f"{state[value].name}:stale": Held(value, own) for value, own in older}
@@ -140,8 +141,8 @@ def _stale_loader(
             state = pipe.bundle.interface.state
             keys = ((each, f"{state[value].name}:stale") for value, each in pipe.tensors.items())
             older = {w: torch.empty_like(w).copy_(stored[key]) for w, key in keys if key in stored}
-            pipe.stale = StaleState(
-                older, saved.stale_loss_scale if saved.loss_scale else pipe.loss_scale
+            pipe.stale = StaleState.of(
+                pipe, older, saved.stale_loss_scale if saved.loss_scale else pipe.loss_scale
             )
 
     return load

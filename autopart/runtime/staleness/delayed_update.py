@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from autopart.compat import foreach, internals
+from autopart.errors import InputError
 from autopart.runtime.precision import MixedPrecision, update_masters
 from autopart.runtime.updates import batches_of
 
@@ -23,7 +24,7 @@ class DelayedUpdate:
         if isinstance(optimizer, MixedPrecision):
             self._inner, self._masters = optimizer.inner, optimizer.masters
         self._settings = [
-            {key: copy.copy(value) for key, value in group.items() if key != "params"}
+            {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
             for group in self._inner.param_groups
         ]
         for each in {optimizer, self._inner}:
@@ -74,8 +75,15 @@ class DelayedUpdate:
         latest = [{key: group[key] for key in settings} for group, settings in pairs]
         for group, settings in pairs:
             group.update(settings)
+        given = [dict(group) for group, _ in pairs]
         try:
             yield
+            for (group, _), before in zip(pairs, given, strict=True):
+                for key in (key for key in group if group[key] is not before.get(key)):
+                    raise InputError(
+                        f"{type(self._inner).__name__} keeps {key!r} in its groups, so it cannot "
+                        "update a few weights at a time, as --staleness needs."
+                    )
         finally:
             for (group, _), settings in zip(pairs, latest, strict=True):
                 group.update(settings)
@@ -83,7 +91,7 @@ class DelayedUpdate:
     def predict(self, weight: Tensor, out: Tensor) -> Tensor:
         """Put into `out` where this update would take a weight if its momentum stayed as it is.
 
-        `out` holds the weight's values. An optimizer without a momentum predicts no change.
+        `out` holds the weight's values. An optimizer other than Adam and SGD predicts no change.
         """
         master = self._masters.get(weight, weight)
         if master in self._moves:
@@ -93,12 +101,13 @@ class DelayedUpdate:
     @functools.cached_property
     def _moves(self) -> dict[Tensor, Callable[[Tensor, Tensor], object]]:
         found: dict[Tensor, Callable[[Tensor, Tensor], object]] = {}
+        is_sgd = isinstance(self._inner, torch.optim.SGD)
         for group, settings in zip(self._inner.param_groups, self._settings, strict=False):
             for master in group["params"]:
                 state = self._inner.state.get(master, {})
-                if state.keys() >= {"exp_avg", "exp_avg_sq", "step"} and "betas" in settings:
+                if state and isinstance(self._inner, torch.optim.Adam | torch.optim.AdamW):
                     found[master] = _as_adam(state, settings)
-                elif (momentum := state.get("momentum_buffer")) is not None:
+                elif is_sgd and (momentum := state.get("momentum_buffer")) is not None:
                     found[master] = functools.partial(_along, momentum, float(settings["lr"]))
         return found
 

@@ -23,7 +23,7 @@ from autopart.runtime.loading.bundle import Bundle
 from autopart.runtime.rank_state import RankState, StaleState
 from autopart.runtime.staleness.closing import Closing
 from autopart.runtime.staleness.delayed_update import DelayedUpdate
-from autopart.runtime.staleness.step import Predict, Step
+from autopart.runtime.staleness.step import Predict, Step, training_only
 from autopart.runtime.updates import StepResult
 
 
@@ -36,8 +36,8 @@ class _Round(NamedTuple):
     is_last: bool
 
 
-def with_two_versions(bundle: Bundle) -> set[int]:
-    """Return such weights. Even under prediction, a weight is one if several stages read it."""
+def versioned_weights(bundle: Bundle) -> set[int]:
+    """Return those with two versions. Under prediction, they are those that several stages read."""
     state, stages = bundle.interface.state, bundle.manifest.stages
     uses = collections.Counter(value for ports in stages for value in set(ports.state.values()))
     trained = (value for value in state if state[value].trainable)
@@ -49,14 +49,15 @@ class Periods:
 
     def __init__(self, pipe: RankState, shared: SharedTensors) -> None:
         manifest, state = pipe.bundle.manifest, pipe.bundle.interface.state
-        for value in set(manifest.totals.state.values()).intersection(manifest.written):
+        needed = {*manifest.totals.state.values(), *(v for v in state if state[v].trainable)}
+        for value in needed.intersection(manifest.written):
             raise InputError(
                 f"A step depends on what the one before writes to {state[value].name}, so the two "
                 "cannot overlap. Partition without --staleness."
             )
         self._pipe, self._shared, self._closing = pipe, shared, Closing(pipe)
         self._planned = pipe.plan.schedule.microbatches
-        versioned = with_two_versions(pipe.bundle)
+        versioned = versioned_weights(pipe.bundle)
         self._versioned = {tensor for value, tensor in pipe.tensors.items() if value in versioned}
         self._earlier: _Round | None = None
         self._started = 0
@@ -77,7 +78,8 @@ class Periods:
         if self._earlier and self._earlier.step.program is not program:
             self.drain()
         pipe, self._started = self._pipe, self._started + 1
-        stale, pipe.stale = pipe.stale or StaleState({}, pipe.loss_scale), None
+        stale, pipe.stale = pipe.stale or StaleState.of(pipe, {}, pipe.loss_scale), None
+        stale.forget_edited()
         weights = {each: stale.weights.pop(each, each.data) for each in self._versioned}
         with torch.enable_grad():
             checksum = comparison.checksum()
@@ -106,8 +108,10 @@ class Periods:
         assert either is not None
         program, closing = either.step.program, earlier if earlier and earlier.is_last else None
         masters = pipe.precision.masters if pipe.precision else ()
+        trained = {each for own in (earlier, later) if own for each in own.step.trained}
         try:
             with (
+                training_only(trained, pipe.parameters()),
                 pipe.weights.adding(masters, lambda _: True),
                 torch.enable_grad(),
                 autocast.turned_off(),
@@ -176,7 +180,7 @@ class Periods:
                 )
 
             if is_draining:
-                pipe.stale = StaleState(older, pipe.loss_scale)
+                pipe.stale = StaleState.of(pipe, older, pipe.loss_scale)
                 for weight in pipe.parameters():
                     if weight.requires_grad and weight not in step.gradients:
                         keep_older(weight)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
@@ -31,6 +31,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self.gradients: dict[Tensor, Tensor] = {}
+        self.trained = {each for each in self.pipe.parameters() if each.requires_grad}
         self._randomness = StepRandomness(self.pipe.transport)
         divided = self.divided = _with_own_inputs(self.divided)
         self.executor, self._kept = self.program.executor_for(
@@ -56,28 +57,48 @@ class Step:
 
     def _work(self, action: Action, predict: Predict | None) -> None:
         parameters = self.program.runners[action.stage].parameters
-        trained = [each for each in parameters if each.requires_grad]
+        trained = [each for each in parameters if each in self.trained]
         single = [each for each in trained if each not in self.weights] if predict else []
-        with self._randomness.scope(), self._in_place_of(trained), _predicted(single, predict):
+        with (
+            self._randomness.scope(),
+            training_only(self.trained, parameters),
+            self._in_place_of(parameters, trained),
+            _predicted(single, predict),
+        ):
             self.executor.carry_out([action])
             if single:
                 self.executor.copy_views_of(single)
 
     @contextlib.contextmanager
-    def _in_place_of(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+    def _in_place_of(
+        self, parameters: Sequence[Tensor], trained: Sequence[Tensor]
+    ) -> Iterator[None]:
         newest = {each: each.data for each in parameters if each in self.weights}
         for parameter in newest:
             parameter.data = self.weights[parameter]
-        for parameter in parameters:
+        for parameter in trained:
             parameter.grad = self.gradients.pop(parameter, None)
         try:
             yield
         finally:
             for parameter, data in newest.items():
                 parameter.data = data
-            for parameter in parameters:
+            for parameter in trained:
                 if parameter.grad is not None:
                     self.gradients[parameter], parameter.grad = parameter.grad, None
+
+
+@contextlib.contextmanager
+def training_only(trained: Container[Tensor], parameters: Iterable[Tensor]) -> Iterator[None]:
+    """The caller may freeze or unfreeze a weight while a step is in flight."""
+    changed = [each for each in parameters if each.requires_grad != (each in trained)]
+    for parameter in changed:
+        parameter.requires_grad_(not parameter.requires_grad)
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad_(not parameter.requires_grad)
 
 
 @contextlib.contextmanager

@@ -66,7 +66,7 @@ def test_verify_holds_a_bundle_to_its_rule_and_to_no_other(tmp_path, options, la
     assert verdict.passed
     assert verdict.checks[-2].label == f"{label}: gradients"
     # With no weight that is stale, the rule is the synchronous one.
-    synchronous = {"with_two_versions": lambda _: set(), "early_forwards": lambda *_: [0] * 99}
+    synchronous = {"versioned_weights": lambda _: set(), "early_forwards": lambda *_: [0] * 99}
     with mock.patch.multiple(stale_steps, **synchronous):
         wrong = [
             check.label for check in autopart.verify(tmp_path, model, batch).checks if check.wrong
