@@ -31,8 +31,8 @@ from autopart.solve.targets.limits import broken_limit
 
 LEAST_GAIN = 1.03
 _LEAST_STALE_GAIN = 1.1
-_NEAR_MISS, _FAR_MISS = 0.97, 0.85  # of that gain, from which a longer or a fuller search follows
-_SMALL, _MOST_OVERLAPPED = 256, 4096  # devices times microbatches
+_NEAR_MISS = 0.85  # of that gain
+_SMALL, _MOST_OVERLAPPED = 128, 4096  # devices times microbatches
 _MOST_SUGGESTIONS = 3
 _BUDGET = 8_000  # of `_Change.cost`; the most promising change is simulated whatever it costs
 _SEARCH, _FOR_AN_OP = 6, 0.2  # what a brief search takes in simulations, and an op's costing
@@ -116,22 +116,19 @@ class Adviser:
         return []
 
     def _stale_gain(self, options: PlanOptions) -> float:
-        """Search briefly on a short step, then on the whole, then fully, while there is hope."""
+        """Search briefly, on a step that is long enough to be steady. A near miss gets more."""
         planner, replicas = self._planners.under(options).prepared(self._degrees)
-        count, gain = replicas.microbatches, 0.0
-        searches = [(min(count, 2 * replicas.pp_size), 0), (count, 0)]
-        searches += [(count, EFFORT)] if replicas.pp_size * count <= _SMALL else []
-        for microbatches, effort in dict.fromkeys(searches):
+        count = replicas.microbatches
+
+        def gain_with(microbatches: int, effort: int) -> float:
             if planner.deadline.has_passed:
                 return 0.0
             found = planner.search(replicas.with_microbatches(microbatches), effort)
-            gain = self._seconds * microbatches / count / iteration_time(found)
-            is_hopeless = (
-                gain < (_FAR_MISS if microbatches == count else _NEAR_MISS) * _LEAST_STALE_GAIN
-            )
-            if is_hopeless or (microbatches == count and gain > _LEAST_STALE_GAIN):
-                break
-        return gain
+            return self._seconds * microbatches / count / iteration_time(found)
+
+        gain = gain_with(min(count, 2 * replicas.pp_size), 0)
+        is_near = _NEAR_MISS < gain / _LEAST_STALE_GAIN <= 1
+        return gain_with(count, EFFORT) if is_near and replicas.pp_size * count <= _SMALL else gain
 
     def _of_data_parallelism(self, device_flags: Sequence[str]) -> list[tuple[str, Suggestion]]:
         """Say so if a baseline without a pipeline, which the options ruled out, is faster."""
@@ -155,7 +152,8 @@ class Adviser:
                 words = f"Use no pipeline, but {name.upper()}"
                 if rows != self._rows * self._count:
                     words += f", for steps of {rows:,} rows"
-                found.append(("replicas", Suggestion(words, flags, gain)))
+                kind = "synchronous" if self._options.staleness else "replicas"
+                found.append((kind, Suggestion(words, flags, gain)))
         return found
 
     def _gain(self, change: _Change) -> float:

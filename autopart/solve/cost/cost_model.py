@@ -144,7 +144,9 @@ class CostModel:
     def stage(self, spec: StageSpec, device: Device) -> StageCost:
         cost = self._unsharded_stage(spec, device)
         if self._staleness:
-            return self._staleness.stage(cost)
+            users, own = self.chain.weight_users, range(spec.start, spec.stop)
+            shared = [v for v in cost.weights if not all(at in own for at in users[v])]
+            return self._staleness.stage(cost, shared)
         if not self.fsdp:
             return cost
         in_blocks = self._unsharded_stage(self.fsdp.of_blocks(spec), device).memory

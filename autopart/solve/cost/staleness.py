@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from autopart.ir.hardware import Work
 from autopart.ir.named_schedules import stages_by_device
@@ -41,12 +41,15 @@ class Staleness:
     def _gradient_bytes(self, values: Iterable[int]) -> list[int]:
         return [self.table.whole[value].gradients for value in self._trained(values)]
 
-    def stage(self, cost: StageCost) -> StageCost:
-        """While a stage runs on predicted weights, it keeps a copy of the true ones."""
+    def stage(self, cost: StageCost, shared: Collection[int]) -> StageCost:
+        """While a stage runs on predicted weights, it keeps a copy of the true ones.
+
+        Those that are `shared` with other stages are not predicted.
+        """
         if not self._predicts:
             return cost
-        copy = sum(self._weight_bytes(cost.weights))
-        scratch = 2 * max(self._gradient_bytes(cost.weights), default=0)
+        copy = sum(self._weight_bytes(predicted := cost.weights.difference(shared)))
+        scratch = 2 * max(self._gradient_bytes(predicted), default=0)
         peak = copy + max(cost.memory.forward_peak, scratch)
         return dataclasses.replace(cost, memory=dataclasses.replace(cost.memory, forward_peak=peak))
 
