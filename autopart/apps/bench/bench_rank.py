@@ -39,6 +39,10 @@ class _PacedTimeline(Timeline):
         self._pace, self._due = machine.Pace(), 0.0 if device.type == "cpu" else math.inf
         self._read()
 
+    @property
+    def mean_pace(self) -> float:
+        return statistics.fmean(self.paces or [0.0])
+
     def mark(self, name: str) -> None:
         self._read()
         super().mark(name)
@@ -106,7 +110,7 @@ def _timed(
     if pipe.device.type == "cuda":
         torch.cuda.synchronize(pipe.device)
     update = time.perf_counter() - stop if optimizer else 0.0
-    return TimedStep(stop - start, update, tuple(spans), statistics.fmean(timeline.paces or [0.0]))
+    return TimedStep(stop - start, update, tuple(spans), timeline.mean_pace)
 
 
 def _timed_periods(pipe: Pipeline, step: Callable[[], object], count: int) -> list[TimedStep]:
@@ -118,7 +122,7 @@ def _timed_periods(pipe: Pipeline, step: Callable[[], object], count: int) -> li
         start = time.perf_counter()
         pipe.timeline = timeline = _PacedTimeline(pipe.device)
         step()
-        spans, pace = timeline.finish(), statistics.fmean(timeline.paces or [0.0])
+        spans, pace = timeline.finish(), timeline.mean_pace
         found.append(TimedStep(time.perf_counter() - start, 0.0, tuple(spans), pace, start))
     pipe.timeline = None
     pipe.drain()

@@ -28,10 +28,8 @@ class GradientExchange:
     ) -> None:
         """`weights` are those that backward adds to. Some should get `sparse` gradients."""
         self._transport, self._weights, rank = transport, weights, transport.rank
-        state, mesh, held = bundle.interface.state, bundle.plan.mesh, set(slices.held_by(rank))
-        trained = (value for value in state if state[value].trainable)
-        # The same on every rank, since they compare flags for these.
-        self._shared = [v for v in trained if mesh.size > mesh.pp_size or slices.pp_ranks[v][1:]]
+        mesh, held = bundle.plan.mesh, set(slices.held_by(rank))
+        self._shared = slices.trained_on_several()  # all ranks compare flags for these
         self._copies = {
             value: slices.copies(value, rank) for value in self._shared if value in held
         }

@@ -41,6 +41,12 @@ class Slices:
         pp_rank = self._mesh.coordinates(rank).pp_rank
         return [value for value, holders in self.pp_ranks.items() if pp_rank in holders]
 
+    def trained_on_several(self) -> list[int]:
+        """Return the trained weights that more than one rank holds, in one order for all ranks."""
+        state, mesh = self._state, self._mesh
+        trained = (value for value in state if state[value].trainable)
+        return [value for value in trained if mesh.size > mesh.pp_size or self.pp_ranks[value][1:]]
+
     def is_sharded(self, value: int) -> bool:
         state, shard = self._state[value], self._plan.shard
         is_divided = shard == "full" or (shard == "optimizer" and state.trainable)

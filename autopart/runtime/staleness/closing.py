@@ -24,10 +24,8 @@ class Closing:
     """Its three methods are a period's closing actions, in their order."""
 
     def __init__(self, pipe: RankState) -> None:
-        self._pipe, state, slices = pipe, pipe.bundle.interface.state, pipe.slices
-        trained = (value for value in state if state[value].trainable)
-        # The same on every rank, since they add up a flag for each.
-        self._shared = [v for v in trained if pipe.plan.replicas > 1 or slices.pp_ranks[v][1:]]
+        self._pipe, slices = pipe, pipe.slices
+        self._shared = slices.trained_on_several()  # all ranks add up a flag for each
         self._how = {
             value: Summed(pipe.tensors[value], slices.copies(value, pipe.rank))
             for value in self._shared

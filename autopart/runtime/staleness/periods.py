@@ -78,7 +78,7 @@ class Periods:
         if self._earlier and self._earlier.step.program is not program:
             self.drain()
         pipe, self._started = self._pipe, self._started + 1
-        stale, pipe.stale = pipe.stale or StaleState.of(pipe, {}, pipe.loss_scale), None
+        stale, pipe.stale = pipe.stale or StaleState({}, pipe.loss_scale, {}), None
         stale.forget_edited()
         weights = {each: stale.weights.pop(each, each.data) for each in self._versioned}
         with torch.enable_grad():

@@ -197,7 +197,7 @@ class OverlappingGreedy(Greedy):
             stage.device.free -= stage.held * max(stage.in_flight - 1, 0)
             stage.device.queued += stage.queued * (stage.before.started - forwards)
         for task in lead.deferred:
-            stage = stages[task // (tasks.count // len(stages))]
+            stage = stages[tasks.parts(task)[0]]
             stage.device.deferred.append((task, stage))
             stage.device.deferred_bytes += stage.deferred
         self._hurries = hurries

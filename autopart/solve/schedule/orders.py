@@ -65,9 +65,9 @@ def work_in(actions: Sequence[Sequence[Action]]) -> list[list[Action]]:
 
 def classic_name(pipeline: CostedPipeline, actions: Sequence[Sequence[Action]]) -> str:
     """Return the named schedule that the actions follow, or else `SEARCHED`."""
-    work, shape = work_in(actions), (pipeline.placement, pipeline.microbatches)
     if pipeline.period:
         return SEARCHED
+    work, shape = work_in(actions), (pipeline.placement, pipeline.microbatches)
     is_split = any(action.kind == INPUT_GRADIENT for own in work for action in own)
     for name, named in NAMED_SCHEDULES.items():
         is_of_its_kind = named.has_virtual_stages == (len(pipeline.stages) > pipeline.pp_size)

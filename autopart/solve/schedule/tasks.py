@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from autopart.ir.schedule import BACKWARD, FORWARD
 from autopart.solve.cost.action_table import CODES, WORK_KINDS
 from autopart.solve.cost.costed_pipeline import CostedPipeline
@@ -61,10 +59,10 @@ class Tasks:
     def first(self, stage: int, kind: str) -> int:
         return int(self.number(stage, CODES[kind], 0))
 
-    def parts(self, tasks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def parts(self, tasks: Any) -> tuple[Any, Any, Any]:
         """The inverse of `number`."""
-        rest, microbatch = np.divmod(tasks, self.stride)
-        stage, kind = np.divmod(rest, len(WORK_KINDS))
+        rest, microbatch = divmod(tasks, self.stride)
+        stage, kind = divmod(rest, len(WORK_KINDS))
         return stage, kind, microbatch
 
     def inputs(self, start: Progress, stop: Progress) -> tuple[list[int], list[float]]:
